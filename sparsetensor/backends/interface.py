@@ -1,0 +1,108 @@
+"""What a backend provides, and the index structures that it is given."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+import torch
+
+# Dense entries that a scatter fills at a time: 16 KB of fp32, which stays in a core's L1 cache until the
+# values have been placed, and is eight 16-byte stores for each thread of a four-warp Triton program.
+BLOCK = 4096
+# Values in one row of a bucket plan.
+CHUNK = 1024
+
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    """View as integers of the same width, which copy and compare -0.0 and NaN like any other value."""
+    return tensor.view(_BITS[tensor.element_size()])
+
+
+def index_dtype(numel: int) -> torch.dtype:
+    return torch.int32 if numel < 2**31 else torch.int64
+
+
+class Positions:
+    """Strictly ascending positions in a flat buffer of `numel` entries. Kernels trust them unchecked."""
+
+    def __init__(self, indices: torch.Tensor, numel: int) -> None:
+        self.indices = indices
+        self.numel = numel
+        self.nnz = indices.shape[0]
+        self._starts: dict[int, torch.Tensor] = {}
+
+    def starts(self, step: int) -> torch.Tensor:
+        """For each multiple of `step` up to the buffer's end, how many positions lie below it."""
+        if step not in self._starts:
+            edges = torch.arange(0, self.numel + step, step, device=self.indices.device)
+            edges = edges.clamp_(max=self.numel).to(self.indices.dtype)
+            narrow = edges.dtype == torch.int32
+            # Never replaced: a kernel on another thread may hold the address of the first one.
+            self._starts.setdefault(step, torch.searchsorted(self.indices, edges, out_int32=narrow))
+        return self._starts[step]
+
+    @property
+    def nbytes(self) -> int:
+        return self.indices.nbytes + sum(table.nbytes for table in self._starts.values())
+
+
+class Segment(NamedTuple):
+    """One tensor of a bucket. Without positions, all of its entries are kept."""
+
+    positions: Positions | None
+    bucket_offset: int
+    packed_offset: int
+    kept: int
+
+
+class BucketPlan:
+    """Where the kept entries of a bucket's tensors lie, in the bucket and in its packed form."""
+
+    def __init__(self, tensors: Sequence[Positions | int], device: torch.device) -> None:
+        """`tensors` are in bucket order: the positions of a sparse one, or the size of a dense one."""
+        self.device = device
+        self.segments: list[Segment] = []
+        self.bucket_size = self.packed_size = 0
+        for tensor in tensors:
+            positions = None if isinstance(tensor, int) else tensor
+            size, kept = (tensor, tensor) if isinstance(tensor, int) else (tensor.numel, tensor.nnz)
+            self.segments.append(Segment(positions, self.bucket_size, self.packed_size, kept))
+            self.bucket_size += size
+            self.packed_size += kept
+
+    @cached_property
+    def chunks(self) -> torch.Tensor:
+        """Rows of (index address, index width or 0 if dense, bucket offset, packed offset, count).
+
+        Addresses spare a concatenated copy of the indices; `segments` keeps what they point to alive.
+        """
+        rows = [torch.empty(0, 5, dtype=torch.int64)]
+        for positions, bucket_offset, packed_offset, kept in self.segments:
+            first = torch.arange(0, kept, CHUNK)
+            zeros = torch.zeros_like(first)
+            if positions is None:
+                where = [zeros, zeros, first + bucket_offset]
+            else:
+                width = positions.indices.element_size()
+                where = [positions.indices.data_ptr() + first * width, zeros + width, zeros + bucket_offset]
+            rows.append(torch.stack([*where, first + packed_offset, (kept - first).clamp(max=CHUNK)], 1))
+        return torch.cat(rows).to(self.device)
+
+
+class Backend(Protocol):
+    """Every tensor is contiguous, 1-D and on one device. `values` has nnz + 1 entries: the kept values,
+    then the background, which is the value of every other position."""
+
+    def scatter(self, values: torch.Tensor, positions: Positions, out: torch.Tensor, start: int) -> None:
+        """Write entries `start` to `start + len(out)` of the dense buffer into `out`."""
+
+    def gather(self, dense: torch.Tensor, positions: Positions, values: torch.Tensor) -> None:
+        """Write the kept entries of `dense`, and a zero background, into `values`."""
+
+    def pack(self, bucket: torch.Tensor, plan: BucketPlan, packed: torch.Tensor) -> None:
+        """Copy the kept entries of every tensor in `bucket` into `packed`."""
+
+    def unpack(self, packed: torch.Tensor, plan: BucketPlan, bucket: torch.Tensor) -> None:
+        """Copy `packed` to the kept entries of `bucket`, and leave the others as they are."""

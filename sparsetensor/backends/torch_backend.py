@@ -1,0 +1,32 @@
+"""Plain torch: the oracle for the other backends, and the path for every other device."""
+
+import torch
+
+from .interface import BucketPlan, Positions
+
+
+def scatter(values: torch.Tensor, positions: Positions, out: torch.Tensor, start: int) -> None:
+    indices, kept = positions.indices, values[:-1]
+    if out.numel() != positions.numel and not out.is_meta:
+        edges = indices.new_tensor([start, start + out.numel()])
+        first, last = torch.searchsorted(indices, edges).tolist()
+        indices, kept = indices[first:last] - start, kept[first:last]
+    out.copy_(values[-1])
+    out.index_put_((indices,), kept)
+
+
+def gather(dense: torch.Tensor, positions: Positions, values: torch.Tensor) -> None:
+    torch.index_select(dense, 0, positions.indices, out=values[:-1])
+    values[-1:].zero_()
+
+
+def pack(bucket: torch.Tensor, plan: BucketPlan, packed: torch.Tensor) -> None:
+    for positions, bucket_offset, packed_offset, kept in plan.segments:
+        where = slice(kept) if positions is None else positions.indices
+        packed[packed_offset : packed_offset + kept] = bucket[bucket_offset:][where]
+
+
+def unpack(packed: torch.Tensor, plan: BucketPlan, bucket: torch.Tensor) -> None:
+    for positions, bucket_offset, packed_offset, kept in plan.segments:
+        where = slice(kept) if positions is None else positions.indices
+        bucket[bucket_offset:][where] = packed[packed_offset : packed_offset + kept]

@@ -1,0 +1,33 @@
+"""Launches `triton_kernels` on the current stream of the tensors' device."""
+
+import torch
+import triton
+
+from ..triton_kernels import bucket as bucket_kernels
+from ..triton_kernels import gather as gather_kernels
+from ..triton_kernels import scatter as scatter_kernels
+from .interface import BLOCK, CHUNK, BucketPlan, Positions, bits
+
+# Triton decides this when a kernel is defined, so it is read once, beside their import.
+INTERPRETED: bool = triton.knobs.runtime.interpret
+
+
+def scatter(values: torch.Tensor, positions: Positions, out: torch.Tensor, start: int) -> None:
+    with torch.cuda.device_of(out):
+        starts = positions.starts(BLOCK)
+        scatter_kernels.scatter(bits(values), positions.indices, starts, BLOCK, bits(out), start)
+
+
+def gather(dense: torch.Tensor, positions: Positions, values: torch.Tensor) -> None:
+    with torch.cuda.device_of(values):
+        gather_kernels.gather(bits(dense), positions.indices, bits(values))
+
+
+def pack(bucket: torch.Tensor, plan: BucketPlan, packed: torch.Tensor) -> None:
+    with torch.cuda.device_of(bucket):
+        bucket_kernels.pack(bits(bucket), bits(packed), plan.chunks, CHUNK)
+
+
+def unpack(packed: torch.Tensor, plan: BucketPlan, bucket: torch.Tensor) -> None:
+    with torch.cuda.device_of(bucket):
+        bucket_kernels.unpack(bits(bucket), bits(packed), plan.chunks, CHUNK)
