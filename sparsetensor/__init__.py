@@ -1,0 +1,20 @@
+"""Train pruned PyTorch models with packed weights, gradients, optimizer state and traffic."""
+
+from . import distributed, pruning
+from .backends import backend
+from .convert import densify, sparsify
+from .errors import MaskError, SparsityWarning
+from .report import summary
+from .tensor import SparseTensor
+
+__all__ = [
+    "MaskError",
+    "SparseTensor",
+    "SparsityWarning",
+    "backend",
+    "densify",
+    "distributed",
+    "pruning",
+    "sparsify",
+    "summary",
+]

@@ -1,0 +1,114 @@
+"""`summary`: what a model's training state takes, packed and dense."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from .tensor import SparseTensor
+
+
+@dataclass(frozen=True)
+class Row:
+    """One parameter. Bytes count it, its gradient if it has one now, and its optimizer state."""
+
+    name: str
+    shape: tuple[int, ...]
+    numel: int
+    nnz: int
+    packed_bytes: int
+    dense_bytes: int
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """Prints as a table. `rows` has one entry a parameter, and the other fields are their totals."""
+
+    rows: tuple[Row, ...]
+    numel: int
+    nnz: int
+    packed_bytes: int
+    dense_bytes: int
+    _counted: str
+
+    def __repr__(self) -> str:
+        header = ["parameter", "shape", "kept", "density", "packed", "dense"]
+        body = [[_printable(row.name), " x ".join(map(str, row.shape)), *_figures(row)] for row in self.rows]
+        total = ["total", "", *_figures(self)]
+        widths = [max(map(len, column)) for column in zip(header, *body, total)]
+        rule = ["-" * width for width in widths]
+        lines = [
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+            for name, *cells in (header, rule, *body, rule, total)
+        ]
+        if self.numel:
+            packed, dense = self.packed_bytes / self.numel, self.dense_bytes / self.numel
+            lines.append(f"{packed:.2f} bytes a parameter (dense: {dense:.2f}), counting {self._counted}")
+        return "\n".join(lines)
+
+
+def summary(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Summary:
+    """Each parameter's density, and its bytes as stored and as they would be dense.
+
+    Bytes are what exists now: weights, indices, any gradients, and the state of `optimizer`. What several
+    parameters share is counted at the first.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
+    rows = []
+    seen: set[Any] = set()
+    counted = {"weights": None}
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(f"parameter {name!r} is lazy and has no size yet: run one forward pass first")
+        state = list(_tensors(optimizer.state.get(parameter))) if optimizer is not None else []
+        grads = list(_tensors(parameter.grad))
+        counted.update(
+            {kind: None for kind, some in (("gradients", grads), ("optimizer state", state)) if some}
+        )
+        tensors = [parameter, *grads, *state]
+        nnz = parameter.nnz if isinstance(parameter, SparseTensor) else parameter.numel()
+        packed = sum(_stored_bytes(tensor, seen) for tensor in tensors)
+        dense = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+        rows.append(Row(name, tuple(parameter.shape), parameter.numel(), nnz, packed, dense))
+    numel, nnz = sum(row.numel for row in rows), sum(row.nnz for row in rows)
+    packed, dense = sum(row.packed_bytes for row in rows), sum(row.dense_bytes for row in rows)
+    return Summary(tuple(rows), numel, nnz, packed, dense, ", ".join(counted))
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)
+
+
+def _stored_bytes(tensor: torch.Tensor, seen: set[Any]) -> int:
+    if tensor.is_sparse:
+        return tensor.coalesce().indices().nbytes + tensor.coalesce().values().nbytes
+    if not isinstance(tensor, SparseTensor):
+        return tensor.nbytes
+    storage = tensor._packed
+    parts = {storage: storage.values.nbytes, storage.pattern: storage.pattern.nbytes}
+    new = sum(nbytes for part, nbytes in parts.items() if part not in seen)
+    seen.update(parts)
+    return new
+
+
+def _figures(row: Row | Summary) -> list[str]:
+    density = f"{row.nnz / row.numel:.1%}" if row.numel else "-"
+    return [f"{row.nnz:,}", density, _size(row.packed_bytes), _size(row.dense_bytes)]
+
+
+def _size(nbytes: int) -> str:
+    for scale, unit in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.1f} {unit}"
+    return f"{nbytes} B"
+
+
+def _printable(name: str) -> str:
+    return name if name.isprintable() else repr(name)

@@ -1,0 +1,143 @@
+"""`deepcopy`, pickle and `torch.save`, all packed.
+
+Stored files name the three `rebuild_*` functions by this module's path, so they must stay importable
+from here. `torch.load` may call them with anything, so they check all that a kernel will rely on.
+"""
+
+import copy
+import copyreg
+from typing import Any
+
+import torch
+
+from ..torch_private import no_torch_function
+from .geometry import compact_strides, extent
+from .packing import rearrange
+from .pattern import Pattern
+from .storage import PackedStorage
+from .subclass import DTYPES, SparseTensor, wrap, wrap_view
+from .tables import override
+
+FORMAT_VERSION = 1
+
+_OWN_ATTRIBUTES = ("_packed", "_order", "_is_param")
+
+
+def users_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    return {key: value for key, value in vars(tensor).items() if key not in _OWN_ATTRIBUTES}
+
+
+@override(torch.Tensor.__deepcopy__)
+def _deepcopy(tensor: SparseTensor, memo: dict[int, Any]) -> torch.Tensor:
+    if not tensor.is_leaf:
+        raise RuntimeError("only graph leaves can be deep-copied: detach() the SparseTensor first")
+    storage = tensor._packed
+    if tensor._is_param:  # Like nn.Parameter: its own memory, and no gradient.
+        stride = compact_strides(tensor)
+        copied = wrap(_clone(rearrange(tensor, stride)), tensor.shape, stride)
+        return torch.nn.Parameter(copied, tensor.requires_grad)
+    if id(storage) not in memo:  # Views of one storage stay so.
+        memo[id(storage)] = _clone(storage)
+    copied = wrap_view(
+        memo[id(storage)], tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+    )
+    copied.requires_grad_(tensor.requires_grad)
+    copied.grad = copy.deepcopy(tensor.grad, memo)
+    vars(copied).update(copy.deepcopy(users_attributes(tensor), memo))
+    return copied
+
+
+def _clone(storage: PackedStorage) -> PackedStorage:
+    return PackedStorage(storage.pattern, storage.values.clone(), name=storage.name)
+
+
+@override(SparseTensor.__reduce_ex__)
+def _reduce_tensor(tensor: SparseTensor) -> Any:
+    geometry = tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype
+    flags = tensor.requires_grad, tensor._is_param
+    return rebuild_tensor, (FORMAT_VERSION, tensor._packed, *geometry, *flags, users_attributes(tensor))
+
+
+def _reduce_storage(storage: PackedStorage) -> Any:
+    return rebuild_storage, (FORMAT_VERSION, storage.pattern, storage.values, storage.name)
+
+
+def _reduce_pattern(pattern: Pattern) -> Any:
+    # A copy, because multiprocessing moves the memory of what it pickles, and kernels hold the address.
+    indices = None if pattern.full else pattern.indices.clone()
+    return rebuild_pattern, (FORMAT_VERSION, pattern.numel, indices, pattern.digest.hex())
+
+
+def rebuild_pattern(version: int, *fields: Any) -> Pattern:
+    _check_version(version)
+    numel, indices, digest = fields
+    _require(_is_count(numel), "its size is not a count")
+    if indices is None:
+        return Pattern.all_kept(numel, torch.device("cpu"))
+    _require(_is_vector(indices, (torch.int32, torch.int64)), "its indices are not a vector of integers")
+    indices = indices.detach().clone()
+    if indices.is_meta:
+        return Pattern(indices, numel, False, b"")
+    in_range = len(indices) == 0 or (int(indices[0]) >= 0 and int(indices[-1]) < numel)
+    _require(in_range and bool((indices[1:] > indices[:-1]).all()), "its indices are out of range or order")
+    pattern = Pattern.from_indices(indices, numel)
+    _require(pattern.digest.hex() == digest, "its indices do not match their checksum")
+    return pattern
+
+
+def rebuild_storage(version: int, *fields: Any) -> PackedStorage:
+    _check_version(version)
+    pattern, values, name = fields
+    _require(type(pattern) is Pattern and (name is None or type(name) is str), "its storage is malformed")
+    _require(_is_vector(values, DTYPES) and len(values) == pattern.slots, "its values do not fit its indices")
+    return PackedStorage(pattern.to(values.device), values.detach(), name=name)
+
+
+def rebuild_tensor(version: int, *fields: Any) -> torch.Tensor:
+    _check_version(version)
+    storage, size, stride, offset, dtype, requires_grad, is_parameter, attributes = fields
+    _require(type(storage) is PackedStorage and isinstance(dtype, torch.dtype), "its storage is malformed")
+    _require(
+        len(size) == len(stride) and all(map(_is_count, (*size, *stride, offset))), "its shape is invalid"
+    )
+    length = extent(size, stride)
+    available = storage.pattern.numel * storage.values.element_size()
+    _require(length == 0 or (offset + length) * dtype.itemsize <= available, "its shape exceeds its storage")
+    for key in attributes:
+        _require(key not in _OWN_ATTRIBUTES and not hasattr(SparseTensor, key), f"it redefines {key!r}")
+    with no_torch_function():
+        tensor: torch.Tensor = wrap_view(storage, size, stride, offset, dtype).requires_grad_(requires_grad)
+        if is_parameter:
+            tensor = torch.nn.Parameter(tensor, requires_grad)
+    vars(tensor).update(attributes)
+    return tensor
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 2**62
+
+
+def _is_vector(value: Any, dtypes: tuple[torch.dtype, ...]) -> bool:
+    plain = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_neg()
+    return plain and value.dim() == 1 and value.dtype in dtypes and value.is_contiguous()
+
+
+def _check_version(version: Any) -> None:
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"this SparseTensor was stored in format {version!r}, and this release reads format "
+            f"{FORMAT_VERSION}: upgrade sparsetensor"
+        )
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ValueError(
+            f"cannot load a stored SparseTensor: {problem}. The file is damaged, or was written in "
+            "torch.save's legacy format, which SparseTensor does not support"
+        )
+
+
+copyreg.pickle(Pattern, _reduce_pattern)
+copyreg.pickle(PackedStorage, _reduce_storage)
+torch.serialization.add_safe_globals([rebuild_pattern, rebuild_storage, rebuild_tensor])

@@ -1,0 +1,38 @@
+"""What each ATen op does with a SparseTensor, one family a file.
+
+An op with a rule of its own is registered by `@rule`. Every other op gets its family's.
+"""
+
+from typing import Any
+
+import torch
+
+from ...torch_private import OpOverload, composite_kernel
+from ..tables import RULES, Args, Kwargs, Rule
+from . import collectives, copies, creation, fallback, foreach, matmul, pointwise, reductions, views
+
+__all__ = ["copies", "creation", "matmul", "reductions"]
+
+
+def _family_rule(op: OpOverload) -> Rule:
+    if (composite := composite_kernel(op)) is not None:
+
+        def decompose(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+            return composite(*args, **kwargs)
+
+        return decompose
+    if op.namespace == "c10d":
+        return collectives.collective
+    if op.namespace == "aten":
+        if torch.Tag.inplace_view in op.tags:
+            return views.in_place_view
+        if op.is_view:
+            return views.view
+        if pointwise.is_pointwise(op):
+            return pointwise.pointwise
+        if foreach.is_foreach(op):
+            return foreach.foreach
+    return fallback.fallback
+
+
+RULES.family_rule = _family_rule

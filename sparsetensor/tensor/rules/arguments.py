@@ -1,0 +1,48 @@
+"""Walking an op's arguments."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+from ...torch_private import OpOverload, op_name, written_arguments
+from ..tables import Args, Kwargs
+
+# Their schemas do not say that they update the running statistics.
+_BATCH_NORMS = {"aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm"}
+
+
+@cache
+def _written_arguments(op: OpOverload) -> list[tuple[int, str]]:
+    undeclared = [(3, "running_mean"), (4, "running_var")] if op_name(op) in _BATCH_NORMS else []
+    return written_arguments(op) + undeclared
+
+
+def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
+    """`value` with the function applied to each tensor in it, at any depth of lists, tuples and dicts."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if type(value) in (list, tuple):
+        return type(value)([map_tensors(function, item) for item in value])
+    if type(value) is dict:
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    return value
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    map_tensors(found.append, value)
+    return found
+
+
+def written(op: OpOverload, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
+    """The tensors that this call writes to."""
+    found: list[torch.Tensor] = []
+    for position, name in _written_arguments(op):
+        value = args[position] if position < len(args) else kwargs.get(name)
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif value is not None:
+            found.extend(value)
+    return found

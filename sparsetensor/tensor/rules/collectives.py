@@ -1,0 +1,34 @@
+"""`torch.distributed` calls on a SparseTensor, such as DDP's first broadcast.
+
+They send dense copies, since nothing says that the other ranks hold the same pattern.
+"""
+
+from typing import Any
+
+import torch
+
+from ...torch_private import OpOverload, op_name
+from .. import discards
+from ..subclass import SparseTensor
+from ..tables import Args, Kwargs
+from .arguments import map_tensors, tensors_in
+from .fallback import DenseCopies
+
+
+def collective(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    name = op_name(op)
+    # The schemas do not say so, but an op named like an in-place one fills its first argument.
+    targets = [t for t in tensors_in(args[0]) if isinstance(t, SparseTensor)] if name.endswith("_") else []
+    if targets and name.startswith("c10d::recv"):
+        # Waiting for it here would deadlock two ranks that each post a receive and then send.
+        raise RuntimeError("cannot receive into a SparseTensor: receive into a dense one, then copy_ it")
+    copies = DenseCopies(op, targets)
+    result = op(*map_tensors(copies.stand_in, args), **map_tensors(copies.stand_in, kwargs))
+    if targets:
+        boxed = result[-1] if isinstance(result, tuple) else result
+        if (work := torch.distributed.Work.unbox(boxed)) is not None:
+            work.wait()
+        if not discards.are_expected():
+            discards.report(copies.losers())
+        copies.write_back()
+    return map_tensors(copies.original, result)

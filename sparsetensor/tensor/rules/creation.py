@@ -1,0 +1,72 @@
+"""New tensors shaped like a SparseTensor. Optimizer state starts here, so it starts packed."""
+
+from typing import Any
+
+import torch
+
+from ...torch_private import OpOverload
+from ..geometry import format_strides
+from ..packing import pattern_in, plain
+from ..storage import PackedStorage
+from ..subclass import DTYPES, SparseTensor, wrap
+from ..tables import Args, Kwargs, rule
+from .arguments import map_tensors
+
+aten = torch.ops.aten
+
+
+def packed_strides(tensor: SparseTensor, options: Kwargs) -> tuple[int, ...] | None:
+    """The strides of a tensor like this one made with these options, or None if it must be dense."""
+    if (
+        tensor._order is None
+        or (options.get("dtype") or tensor.dtype) not in DTYPES
+        or options.get("layout") not in (None, torch.strided)
+    ):
+        return None
+    memory_format = options.get("memory_format")
+    if memory_format in (None, torch.preserve_format):
+        return tensor.stride()
+    return format_strides(tensor.shape, memory_format)
+
+
+def without_format(options: Kwargs) -> Kwargs:
+    return {key: value for key, value in options.items() if key != "memory_format"}
+
+
+@rule(aten.zeros_like.default, aten.ones_like.default, aten.full_like.default, aten.empty_like.default)
+def constant_like(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
+    tensor = args[0]
+    stride = packed_strides(tensor, kwargs)
+    if stride is None:
+        return dense_like(op, args, kwargs)
+    if op is aten.empty_like.default:  # Zeros cost little here, and can become a parameter.
+        op = aten.zeros_like.default
+    values = op(tensor._packed.values, *args[1:], **without_format(kwargs))
+    storage = PackedStorage(pattern_in(tensor, stride).to(values.device), values, name=tensor._packed.name)
+    return wrap(storage, tensor.shape, stride)
+
+
+@rule(aten.rand_like.default, aten.randn_like.default, aten.randint_like.default)
+def dense_like(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
+    """These read no value, so nothing is scattered."""
+    tensor = args[0]
+    return op(
+        tensor._packed.values.new_empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype),
+        *args[1:],
+        **kwargs,
+    )
+
+
+@rule(aten.new_empty.default, aten.new_zeros.default, aten.new_ones.default, aten.new_full.default)
+def new(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    tensor = args[0]
+    return op(tensor._packed.values.new_empty(0, dtype=tensor.dtype), *map_tensors(plain, args[1:]), **kwargs)
+
+
+@rule(aten.new_empty_strided.default)
+def new_empty_strided(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """Autograd copies a gradient that it may not keep into one of these."""
+    tensor, size, stride = args
+    if tensor.shape == tuple(size) and tensor.stride() == tuple(stride) and tensor._order is not None:
+        return constant_like(aten.zeros_like.default, (tensor,), kwargs)
+    return new(op, args, kwargs)

@@ -1,0 +1,115 @@
+"""Pointwise ops on one pattern run once over the kept values and the background, and are exact."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from ...torch_private import OpOverload, op_name
+from .. import discards
+from ..storage import PackedStorage
+from ..subclass import DTYPES, SparseTensor, wrap_like
+from ..tables import Args, Kwargs
+from .arguments import map_tensors, tensors_in, written
+from .fallback import fallback
+
+aten = torch.ops.aten
+
+# Tagged pointwise, but random or not returning a tensor.
+_IMPOSTORS = {"aten::equal", "aten::rrelu", "aten::rrelu_with_noise", "aten::rrelu_with_noise_"}
+_UNTAGGED = {"aten::zero_", "aten::zero", "aten::fill_", "aten::fill", "aten::abs_", "aten::rsub"}
+
+
+def is_pointwise(op: OpOverload) -> bool:
+    if op_name(op) in _IMPOSTORS or torch.Tag.nondeterministic_seeded in op.tags:
+        return False
+    return torch.Tag.pointwise in op.tags or op_name(op) in _UNTAGGED
+
+
+def leader(operands: Iterable[torch.Tensor]) -> SparseTensor | None:
+    """The first sparse operand, if all the others have their values in step with it or are scalars."""
+    first = None
+    for operand in operands:
+        if not isinstance(operand, SparseTensor):
+            if operand.dim() > 0:
+                return None
+        elif first is None:
+            # A 0-dim tensor promotes types unlike the 1-D values that would stand for it.
+            if operand._order is None or not operand._order[0]:
+                return None
+            first = operand
+        elif operand._packed.pattern is not first._packed.pattern or operand._order != first._order:
+            return None
+    return first
+
+
+def packed_values(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._packed.values if isinstance(tensor, SparseTensor) else tensor
+
+
+def from_values(like: SparseTensor, values: torch.Tensor) -> torch.Tensor:
+    """The tensor that these values stand for. Dense unless it is a float: `w != 0` is an ordinary mask."""
+    pattern = like._packed.pattern
+    if values.dtype in DTYPES:
+        return wrap_like(like, PackedStorage(pattern, values))
+    return pattern.scatter(values).as_strided(like.shape, like.stride())
+
+
+def pinned_storages(targets: Iterable[torch.Tensor]) -> list[PackedStorage]:
+    """Those whose background a write would have to leave at zero."""
+    storages = (target._packed for target in targets if isinstance(target, SparseTensor))
+    return [storage for storage in storages if storage.pinned and not storage.pattern.full]
+
+
+def losers(
+    pinned: Sequence[PackedStorage], run: Callable[[Callable[[torch.Tensor], torch.Tensor]], Any]
+) -> list[PackedStorage]:
+    """The storages that a write would leave with a nonzero background, found before it is made.
+
+    `run(stand_in)` makes the write on `stand_in(tensor)` in place of each tensor: here, one element on the
+    host. The first trial guesses 1 for a scalar on another device, so that clipping or scaling gradients
+    waits for nothing. It guesses 1 for inf and NaN too, since 0 * inf is not a value that anyone loses.
+    """
+
+    def trial(guess: bool) -> list[PackedStorage]:
+        backgrounds: dict[PackedStorage, torch.Tensor] = {}
+
+        def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+            if not isinstance(tensor, SparseTensor):
+                if (guess and not tensor.is_cpu) or tensor.is_meta:
+                    return torch.ones(tensor.shape, dtype=tensor.dtype, device="cpu")
+                return tensor.cpu().nan_to_num(1, 1, 1) if guess else tensor.cpu()
+            storage = tensor._packed
+            if storage not in backgrounds:
+                if storage.pinned or storage.pattern.full or tensor.is_meta:
+                    backgrounds[storage] = torch.zeros(1, dtype=tensor.dtype, device="cpu")
+                else:
+                    backgrounds[storage] = storage.background.to("cpu", copy=True)
+            return backgrounds[storage]
+
+        run(stand_in)
+        return [storage for storage in pinned if backgrounds[storage].item() != 0]
+
+    return trial(guess=True) and trial(guess=False)
+
+
+def pointwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    first = leader(tensors_in((args, kwargs)))
+    targets = written(op, args, kwargs)
+    if first is None or not all(isinstance(target, SparseTensor) for target in targets):
+        return fallback(op, args, kwargs)
+
+    def run(stand_in: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+        return op(*map_tensors(stand_in, args), **map_tensors(stand_in, kwargs))
+
+    if not targets:
+        return map_tensors(lambda values: from_values(first, values), run(packed_values))
+    if not any(isinstance(arg, SparseTensor) for arg in args):  # Only out= is sparse: it would be resized.
+        return fallback(op, args, kwargs)
+    pinned = pinned_storages(targets)
+    if pinned and not discards.are_expected():
+        discards.report(losers(pinned, run))
+    run(packed_values)
+    for storage in pinned:
+        storage.background.zero_()
+    return targets[0] if len(targets) == 1 else tuple(targets)

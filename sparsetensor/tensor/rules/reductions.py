@@ -1,0 +1,65 @@
+"""Norms, sums and extremes over a whole tensor, from its packed values. The results are plain."""
+
+import math
+from typing import Any
+
+import torch
+
+from ...torch_private import OpOverload
+from ..packing import plain
+from ..subclass import SparseTensor
+from ..tables import Args, Kwargs, rule
+from .fallback import fallback
+
+aten = torch.ops.aten
+
+
+def _same_norm(tensor: torch.Tensor, order: float) -> torch.Tensor:
+    """A plain tensor with the same norm: one entry stands for all the pruned ones."""
+    if not isinstance(tensor, SparseTensor) or tensor._order is None:
+        return plain(tensor)
+    storage = tensor._packed
+    if storage.pinned or storage.pattern.full or math.isinf(order):
+        return storage.values
+    if order < 1:  # The weight below would overflow, or does not exist.
+        return plain(tensor)
+    weight = (storage.pattern.numel - storage.pattern.nnz) ** (1 / order)
+    if tensor.dtype == torch.float16 and weight > 1:  # It could overflow where a float32 norm would not.
+        return plain(tensor)
+    return torch.cat([storage.kept, storage.background * weight])
+
+
+@rule(aten.linalg_vector_norm.default)
+def vector_norm(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    tensor, order, dims, keepdim = args + (2, None, False)[len(args) - 1 :]
+    rank = tensor.dim()
+    if dims and sorted(dim + rank if dim < 0 else dim for dim in dims) != list(range(rank)):
+        return fallback(op, args, kwargs)
+    norm = op(_same_norm(tensor, order), order, **kwargs)
+    return norm.view([1] * rank) if keepdim else norm
+
+
+@rule(aten._foreach_norm.Scalar)
+def foreach_norm(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    order = args[1] if len(args) > 1 else 2
+    return op([_same_norm(tensor, order) for tensor in args[0]], *args[1:], **kwargs)
+
+
+@rule(aten.max.default, aten.min.default, aten.any.default, aten.all.default)
+def extreme(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """How often a value occurs does not matter to these."""
+    tensor = args[0]
+    return fallback(op, args, kwargs) if tensor._order is None else op(tensor._packed.values)
+
+
+@rule(aten.sum.default)
+def total(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    tensor, storage = args[0], args[0]._packed
+    dtype = kwargs.get("dtype") or tensor.dtype
+    if tensor._order is None or dtype != tensor.dtype:
+        return fallback(op, args, kwargs)
+    if storage.pinned or storage.pattern.full:
+        return op(storage.values)
+    wide = torch.promote_types(dtype, torch.float32)
+    pruned = storage.pattern.numel - storage.pattern.nnz
+    return (storage.kept.sum(dtype=wide) + storage.background.sum(dtype=wide) * pruned).to(dtype)

@@ -1,0 +1,70 @@
+"""View ops. A view shares its base's storage, so only a size, strides and an offset are computed."""
+
+from typing import Any
+
+import torch
+
+from ... import torch_private
+from ...torch_private import OpOverload, op_name
+from ..geometry import format_strides
+from ..packing import plain
+from ..parameter import become_parameter
+from ..subclass import SparseTensor, adopt, update_order, view_in
+from ..tables import Args, Kwargs, rule
+from .arguments import map_tensors
+from .fallback import fallback
+
+aten = torch.ops.aten
+
+
+# These return views without saying so in their schemas.
+@rule(aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
+def view(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    base = args[0]
+    if not isinstance(base, SparseTensor):
+        return op(*map_tensors(plain, args), **kwargs)
+    with torch_private.no_torch_dispatch():
+        return map_tensors(lambda geometry: adopt(geometry, base._packed), op(*args, **kwargs))
+
+
+@rule(aten.detach.default, aten.lift_fresh.default)
+def detach(op: OpOverload, args: Args, kwargs: Kwargs) -> SparseTensor:
+    return view(aten.alias.default, args, kwargs)
+
+
+@rule(aten.as_strided_copy.default, aten.as_strided_scatter.default)
+def reads_whole_storage(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
+    base = args[0]
+    if isinstance(base, SparseTensor):
+        base = view_in(base._packed.pattern.scatter(base._packed.values), base)
+    return op(base, *map_tensors(plain, args[1:]), **kwargs)
+
+
+# Lazy conjugation and negation are flags that only a plain tensor can carry.
+rule(aten._conj.default, aten._neg_view.default)(fallback)
+
+
+def in_place_view(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
+    tensor = args[0]
+    name = op_name(op)
+    if name == "aten::set_":
+        raise RuntimeError(
+            "set_ cannot share memory with a SparseTensor: use copy_, assign to .data, or use "
+            "tensor.to_dense()"
+        )
+    if not isinstance(tensor, SparseTensor):
+        return op(*map_tensors(plain, args), **kwargs)
+    with torch_private.no_torch_dispatch():
+        if name in ("aten::resize_", "aten::resize_as_"):
+            size = args[1].shape if name == "aten::resize_as_" else torch.Size(args[1])
+            if size.numel() > tensor.numel():
+                raise RuntimeError(f"{name} cannot grow a SparseTensor: use tensor.to_dense()")
+            if size != tensor.shape or kwargs.get("memory_format") is not None:
+                stride = format_strides(size, kwargs.get("memory_format") or torch.contiguous_format)
+                tensor.as_strided_(size, stride)
+        else:
+            op(*args, **kwargs)
+    update_order(tensor)
+    if tensor._is_param:
+        become_parameter(tensor)
+    return tensor

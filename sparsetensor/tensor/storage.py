@@ -1,0 +1,58 @@
+"""What a SparseTensor and all its views share."""
+
+import torch
+
+from ..backends.interface import bits
+from .pattern import Pattern
+
+
+class PackedStorage:
+    """A dense buffer that is never stored: a pattern, its kept values, and the background.
+
+    `pinned` storage belongs to a parameter or its gradient: its background is always zero and a write
+    never changes its pattern. `frozen` and `name` describe the parameter, which its aliases cannot reach.
+    """
+
+    __slots__ = ("frozen", "name", "pattern", "pinned", "values")
+
+    def __init__(
+        self, pattern: Pattern, values: torch.Tensor, *, pinned: bool = False, name: str | None = None
+    ) -> None:
+        self.pattern = pattern
+        self.values = values
+        self.pinned = pinned
+        self.frozen = False
+        self.name = name
+
+    @property
+    def kept(self) -> torch.Tensor:
+        return self.values[: self.pattern.nnz]
+
+    @property
+    def background(self) -> torch.Tensor:
+        """One element, or none if nothing is pruned."""
+        return self.values[self.pattern.nnz :]
+
+    def has_zero_background(self) -> bool:
+        """Waits for the device, unless the storage is pinned."""
+        return self.pinned or self.values.is_meta or not self.background.any()
+
+    def describe(self) -> str:
+        return "a sparse parameter" if self.name is None else f"parameter {self.name!r}"
+
+    def write(self, buffer: torch.Tensor) -> None:
+        """Take new contents from a flat dense buffer that the caller gives up.
+
+        Pinned storage takes the kept entries. Any other takes everything: packed if all pruned positions
+        hold the same bits, and fully stored if not.
+        """
+        pattern = self.pattern
+        values = pattern.gather(buffer)
+        if not (self.pinned or pattern.full or buffer.is_meta):
+            # Kept positions count up from 0 until the first pruned one.
+            in_order = pattern.indices == torch.arange(pattern.nnz, device=pattern.device)
+            values[-1] = buffer[in_order.sum()]
+            if not torch.equal(bits(pattern.scatter(values)), bits(buffer)):
+                self.pattern, self.values = Pattern.all_kept(pattern.numel, pattern.device), buffer
+                return
+        self.values.copy_(values)

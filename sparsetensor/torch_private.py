@@ -1,0 +1,149 @@
+"""Every private PyTorch name that the library uses, with its reason. A test fails if one moves."""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
+from torch.utils._foreach_utils import _foreach_supported_types as _clipping_foreach_types
+
+OpOverload = torch._ops.OpOverload
+
+# A tensor with a size, strides and a device, but no memory.
+make_wrapper = torch.Tensor._make_wrapper_subclass
+# Inside a handler, reading `t.shape` must not come back through `__torch_function__`.
+no_torch_function = torch._C.DisableTorchFunctionSubclass
+# A view op on the bare wrapper computes the view's geometry, and touches no memory.
+no_torch_dispatch = torch._C._DisableTorchDispatch
+# Gives such a view, which comes back plain, its class again.
+make_subclass = torch.Tensor._make_subclass
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_library = torch.library.Library("aten", "IMPL")
+
+
+def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+    """Call `check(target, source)` before `target.data = source`, if either is a wrapper subclass.
+
+    With a plain target nothing else tells the subclass, and the target would be left without memory.
+    """
+    op = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(target: torch.Tensor, source: torch.Tensor) -> bool:
+        check(target, source)
+        with no_torch_function():
+            return op._op_dk(_COMPOSITE, target, source)
+
+    _library.impl(op, kernel, "PythonTLSSnapshot")
+
+
+def op_name(op: OpOverload) -> str:
+    """For example "aten::add_", without the overload."""
+    return op._schema.name
+
+
+def written_arguments(op: OpOverload) -> list[tuple[int, str]]:
+    """The position and name of each argument that the op declares it writes to."""
+    arguments = enumerate(op._schema.arguments)
+    return [(i, arg.name) for i, arg in arguments if arg.alias_info is not None and arg.alias_info.is_write]
+
+
+def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
+    """The op in terms of others. Autograd applies this before dispatch, except under inference_mode."""
+    name = op.name()  # Not `op.has_kernel_for_dispatch_key`, which counts Python decompositions too.
+    if not torch._C._dispatch_has_kernel(name) or not torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, _COMPOSITE
+    ):
+        return None
+    return lambda *args, **kwargs: op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def enable_foreach(tensor_type: type[torch.Tensor]) -> None:
+    """Optimizers and gradient clipping choose their foreach form only for the types in these lists."""
+    for types in (_optimizer_foreach_types, _clipping_foreach_types):
+        if tensor_type not in types:
+            types.append(tensor_type)
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is a stand-in, or a mode is watching: then no kernel may bypass the dispatcher."""
+    return type(tensor) is not torch.Tensor or torch._C._len_torch_dispatch_stack() > 0
+
+
+def in_memory(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor, contiguous and as its bytes say: autograd passes lazy zeros and lazy negations."""
+    if tensor._is_zerotensor() or tensor.is_neg():
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.contiguous()
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+# The call stack, unlike a flag set by hooks, is right after an exception and in every thread.
+_OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+_LOAD_STATE_DICT = nn.Module._load_from_state_dict.__code__
+
+
+def in_optimizer_step() -> bool:
+    return _running(_OPTIMIZER_STEP)
+
+
+def in_load_state_dict() -> bool:
+    return _running(_LOAD_STATE_DICT)
+
+
+def _running(code: CodeType) -> bool:
+    frame = sys._getframe(1).f_back
+    while frame is not None and frame.f_code is not code:
+        frame = frame.f_back
+    return frame is not None
+
+
+GRADIENT_HOOKS = "_backward_hooks"
+ACCUMULATION_HOOKS = "_post_accumulate_grad_hooks"
+_OUR_HOOK = -1  # Users' hooks are numbered from 0.
+
+
+def set_first_hook(tensor: torch.Tensor, kind: str, hook: Callable[..., Any] | None) -> None:
+    """Put our hook ahead of the user's, or remove it. `register_hook` appends, and refuses frozen tensors.
+
+    Assigning the dict also binds it to the tensor again, which `swap_tensors` leaves undone.
+    """
+    hooks = getattr(tensor, kind)
+    hooks = OrderedDict() if hooks is None else hooks  # Edited in place: users' handles point to it.
+    users = [(key, value) for key, value in hooks.items() if key != _OUR_HOOK]
+    hooks.clear()
+    hooks.update(users if hook is None else [(_OUR_HOOK, hook), *users])
+    setattr(tensor, kind, hooks)
+
+
+def is_held(parameter: Any) -> bool:
+    """Whether a view, a graph or a wrapper holds the parameter, so that `swap_tensors` would refuse it."""
+    if parameter._use_count() == 2 and parameter.requires_grad:
+        # The one holder that it allows is the gradient accumulator, which an old loss keeps alive.
+        with torch.enable_grad():
+            accumulator = torch.autograd.graph.get_gradient_edge(parameter)
+        held = parameter._use_count() > 2
+        del accumulator
+        return held
+    return parameter._use_count() > 1
+
+
+@contextmanager
+def rnn_references_dropped(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """RNNs keep weak references to their weights, which `swap_tensors` refuses."""
+    rnns = [module for module in modules if isinstance(module, nn.RNNBase)]
+    for rnn in rnns:
+        rnn._flat_weight_refs = []
+    try:
+        yield
+    finally:
+        for rnn in rnns:
+            rnn._init_flat_weights()
