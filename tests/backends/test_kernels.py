@@ -1,0 +1,141 @@
+"""Every backend against NumPy indexing, and so against each other, bit for bit."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as s
+
+import sparsetensor as st
+from sparsetensor.backends import BucketPlan, Positions, backend_for
+from sparsetensor.backends.interface import BLOCK, CHUNK, bits
+from tests.reference import BACKENDS, DTYPES
+
+each_backend = pytest.mark.parametrize(("name", "device"), BACKENDS, ids=[name for name, _ in BACKENDS])
+sizes = (
+    s.integers(1, 40)
+    | s.sampled_from([CHUNK - 1, CHUNK, BLOCK - 1, BLOCK, BLOCK + 1])
+    | s.integers(1, 3 * BLOCK)
+)
+densities = s.sampled_from([0, 0.001, 0.1, 0.5, 0.99, 1])
+index_dtypes = s.sampled_from([torch.int32, torch.int64])
+seeds = s.integers(0, 2**31)
+GUARD = 64
+
+
+def noise(count, dtype, device):
+    """Random bit patterns, so NaNs with payloads too."""
+    return (
+        torch.randint(256, (max(count, 1) * dtype.itemsize,), dtype=torch.uint8)
+        .view(dtype)[:count]
+        .to(device)
+    )
+
+
+def array(tensor):
+    return bits(tensor).cpu().numpy().copy()
+
+
+def random_positions(numel, density, dtype, device):
+    return Positions((torch.rand(numel) < density).nonzero().view(-1).to(device, dtype), numel)
+
+
+def check_writes(kernel, expected, dtype, device):
+    """The kernel writes `expected` over noise, and nothing on either side of it."""
+    memory = noise(len(expected) + 2 * GUARD, dtype, device)
+    wanted = array(memory)
+    wanted[GUARD:-GUARD] = expected
+    kernel(memory[GUARD:-GUARD])
+    np.testing.assert_array_equal(array(memory), wanted)
+
+
+def check_scatter_and_gather(kernels, positions, dtype, start, stop, zero_background):
+    device, indices = positions.indices.device, positions.indices.cpu().numpy()
+    values = noise(positions.nnz + 1, dtype, device)
+    if zero_background:
+        values[-1] = 0
+    expected = np.full(positions.numel, array(values)[-1])
+    expected[indices] = array(values)[:-1]
+    check_writes(
+        lambda out: kernels.scatter(values, positions, out, start), expected[start:stop], dtype, device
+    )
+
+    dense = noise(positions.numel, dtype, device)
+    expected = np.append(array(dense)[indices], array(dense).dtype.type(0))
+    check_writes(lambda out: kernels.gather(dense, positions, out), expected, dtype, device)
+
+
+def check_pack_and_unpack(kernels, tensors, dtype, device):
+    plan, kept, offset = BucketPlan(tensors, device), [], 0
+    for tensor in tensors:
+        dense = isinstance(tensor, int)
+        kept.append(offset + (np.arange(tensor) if dense else tensor.indices.cpu().numpy()))
+        offset += tensor if dense else tensor.numel
+    kept = np.concatenate(kept)
+    assert (plan.bucket_size, plan.packed_size) == (offset, len(kept))
+    bucket, packed = noise(offset, dtype, device), noise(len(kept), dtype, device)
+    check_writes(lambda out: kernels.pack(bucket, plan, out), array(bucket)[kept], dtype, device)
+    expected = array(bucket)
+    expected[kept] = array(packed)
+    check_writes(lambda out: kernels.unpack(packed, plan, out.copy_(bucket)), expected, dtype, device)
+
+
+@each_backend
+@given(sizes, densities, s.sampled_from([*DTYPES, torch.uint8]), index_dtypes, s.booleans(), seeds, s.data())
+def test_scatter_and_gather(name, device, numel, density, dtype, index_dtype, zero_background, seed, data):
+    torch.manual_seed(seed)
+    start = data.draw(s.just(0) | s.integers(0, numel - 1))
+    stop = data.draw(s.just(numel) | s.integers(start + 1, numel))
+    positions = random_positions(numel, density, index_dtype, device)
+    with st.backend(name):
+        check_scatter_and_gather(backend_for(device), positions, dtype, start, stop, zero_background)
+
+
+@each_backend
+@settings(max_examples=40)
+@given(
+    s.lists(s.tuples(sizes, s.none() | densities, index_dtypes), max_size=5), s.sampled_from(DTYPES), seeds
+)
+def test_pack_and_unpack(name, device, contents, dtype, seed):
+    torch.manual_seed(seed)
+    tensors = [
+        n if density is None else random_positions(n, density, kind, device) for n, density, kind in contents
+    ]
+    with st.backend(name):
+        check_pack_and_unpack(backend_for(device), [*tensors, 3], dtype, device)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize(("numel", "start"), [(700_001, 0), (700_001, 12_345), (9_000_001, 77)])
+def test_cpu_kernels_on_two_threads(two_threads, dtype, numel, start):
+    device = torch.device("cpu")
+    positions = random_positions(numel, 0.2, torch.int32, device)
+    for zero_background in (True, False):
+        check_scatter_and_gather(backend_for(device), positions, dtype, start, numel - 5, zero_background)
+    check_pack_and_unpack(backend_for(device), [1000, positions, 7], dtype, device)
+
+
+@each_backend
+@pytest.mark.parametrize("numel", [2**31 - 1, 2**31 + 5000, 2**32 + 5000])
+def test_offsets_beyond_32_bits(name, device, numel):
+    """The big buffer is never filled, so on the CPU it takes only the pages that are touched."""
+    indices = torch.tensor([3, 2**31 - 2**20, numel - 4000, numel - 1], device=device)
+    positions = Positions(indices.int() if numel < 2**31 else indices, numel)
+    values = torch.tensor([11, 22, 33, 44, 0], dtype=torch.uint8, device=device)
+    bucket = torch.empty(numel + 9, dtype=torch.uint8, device=device)
+    plan = BucketPlan([4, positions, 5], device)
+    packed = torch.arange(13, dtype=torch.uint8, device=device)
+    with st.backend(name):
+        kernels = backend_for(device)
+        tail = values.new_ones(4500)
+        kernels.scatter(values, positions, tail, numel - 4500)
+        assert tail.nonzero().view(-1).tolist() == [500, 4499]
+        assert tail[[500, 4499]].tolist() == [33, 44]
+
+        kernels.unpack(packed, plan, bucket)
+        assert bucket[indices + 4].tolist() == [4, 5, 6, 7]
+        assert bucket[-5:].tolist() == [8, 9, 10, 11, 12]
+        kernels.gather(bucket[4:-5], positions, values)
+        assert values.tolist() == [4, 5, 6, 7, 0]
+        kernels.pack(bucket, plan, packed.zero_())
+        assert packed.tolist() == list(range(13))

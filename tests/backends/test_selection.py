@@ -1,0 +1,66 @@
+import threading
+
+import pytest
+import torch
+
+import sparsetensor as st
+from sparsetensor.backends import backend_for, cpu, torch_backend
+from tests.processes import run_python
+
+CPU = torch.device("cpu")
+
+
+def test_the_default_follows_the_device():
+    assert backend_for(CPU) is cpu
+    assert backend_for(torch.device("mps")) is torch_backend
+
+
+def test_a_forced_backend_nests_reaches_other_threads_and_ends_with_its_block():
+    seen = []
+    with pytest.raises(KeyError), st.backend("torch"):
+        with st.backend("cpu"):
+            assert backend_for(CPU) is cpu
+        thread = threading.Thread(target=lambda: seen.append(backend_for(CPU)))
+        thread.start()
+        thread.join()
+        raise KeyError
+    assert seen == [torch_backend]
+    assert backend_for(CPU) is cpu
+
+
+def test_a_wrong_backend_is_explained():
+    with pytest.raises(ValueError, match="unknown backend 'cuda'"), st.backend("cuda"):
+        pass
+    with pytest.raises(RuntimeError, match="cannot run on cuda"), st.backend("cpu"):
+        backend_for(torch.device("cuda"))
+
+
+def test_triton_on_cpu_tensors_names_the_interpreter():
+    pytest.importorskip("triton")
+    source = """
+        import torch, sparsetensor as st
+        with st.backend("triton"):
+            try:
+                st.SparseTensor.from_dense(torch.ones(4), torch.arange(4) > 1)
+            except RuntimeError as error:
+                print(error)
+    """
+    assert "TRITON_INTERPRET=1" in run_python(source, TRITON_INTERPRET=None)
+
+
+def test_plain_torch_serves_where_triton_and_numba_are_missing():
+    source = """
+        import sys
+        sys.modules["triton"] = sys.modules["numba"] = None
+        import torch, sparsetensor as st
+        from sparsetensor.backends import backend_for, torch_backend
+        assert backend_for(torch.device("cuda")) is backend_for(torch.device("cpu")) is torch_backend
+        print(st.SparseTensor.from_dense(torch.ones(4), torch.arange(4) > 1).tolist())
+        try:
+            st.backend("triton").__enter__()
+        except RuntimeError as error:
+            print(error)
+    """
+    printed = run_python(source)
+    assert "[0.0, 0.0, 1.0, 1.0]" in printed
+    assert "needs triton" in printed

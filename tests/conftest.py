@@ -1,0 +1,48 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Read when the kernels are first imported.
+torch.backends.cudnn.allow_tf32 = False
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # Tests of threading set their own count.
+
+_common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=100, derandomize=True, **_common)
+settings.register_profile("thorough", max_examples=3000, **_common)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def dense_copies(monkeypatch):
+    """A list that gains an entry whenever anything is scattered or gathered."""
+    from sparsetensor.tensor.pattern import Pattern
+
+    calls = []
+
+    def counting(method):
+        def counted(*args):
+            calls.append(method.__name__)
+            return method(*args)
+
+        return counted
+
+    monkeypatch.setattr(Pattern, "scatter", counting(Pattern.scatter))
+    monkeypatch.setattr(Pattern, "gather", counting(Pattern.gather))
+    return calls

@@ -1,0 +1,120 @@
+"""The dense masked reference that every equivalence test compares with."""
+
+import copy
+import importlib.util
+
+import torch
+
+import sparsetensor as st
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
+# Each backend, with the device that it is tested on.
+BACKENDS = [("torch", DEVICE), ("cpu", torch.device("cpu"))]
+if importlib.util.find_spec("triton"):
+    BACKENDS.append(("triton", DEVICE))
+
+
+class Reference:
+    """A dense copy of a model: pruned weights zeroed, gradients masked as they arrive, and weights masked
+    again after each step."""
+
+    def __init__(self, model, mask):
+        self.model = copy.deepcopy(model)
+        parameters = dict(self.model.named_parameters(remove_duplicate=False))
+        self.masks = {parameters[name]: keep.bool() for name, keep in mask.items()}
+        self.mask_weights()
+        for parameter in self.masks:
+            if parameter.requires_grad:
+                parameter.register_hook(
+                    lambda grad, p=parameter: torch.where(self.masks[p].to(grad.device), grad, 0)
+                )
+
+    @torch.no_grad()
+    def mask_weights(self):
+        for parameter, keep in self.masks.items():
+            parameter.masked_fill_(~keep.to(parameter.device), 0)
+
+    def optimizer(self, make):
+        optimizer = make(self.model.parameters())
+        optimizer.register_step_post_hook(lambda *_: self.mask_weights())
+        return optimizer
+
+
+def random_mask(model, density=0.4):
+    return {name: torch.rand(p.shape) < density for name, p in model.named_parameters() if p.dim() > 1}
+
+
+def twins(model, mask=None):
+    """The model, sparsified, and its reference."""
+    mask = random_mask(model) if mask is None else mask
+    reference = Reference(model, mask)
+    return st.sparsify(model, mask), reference
+
+
+def pair(shape, density=0.4, dtype=torch.float64, device=DEVICE):
+    """A SparseTensor, and an equal dense tensor made without the library."""
+    values, mask = torch.randn(shape).to(device, dtype), (torch.rand(shape) < density).to(device)
+    return st.SparseTensor.from_dense(values, mask), torch.where(mask, values, 0)
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual.to_dense(), expected.to_dense(), rtol=0, atol=0, equal_nan=True)
+
+
+def assert_close(actual, expected, ulps=16):
+    """Equal but for rounding: within `ulps` units in the last place of the largest finite entry."""
+    actual, expected = actual.detach().to_dense(), expected.detach().to_dense()
+    if not expected.is_floating_point() or expected.numel() == 0:
+        return assert_equal(actual, expected)
+    info = torch.finfo(expected.dtype)
+    tolerance = ulps * info.eps * max(expected.nan_to_num(0, 0, 0).abs().max().item(), info.tiny)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance, equal_nan=True)
+
+
+def assert_packed_like(tensor, parameter):
+    assert type(tensor) is st.SparseTensor
+    assert tensor._packed.pattern is parameter._packed.pattern
+    assert len(tensor._packed.values) <= parameter.nnz + 1
+
+
+def assert_matches(model, reference, ulps=256):
+    """Weights and gradients equal the reference's, are packed, and are exactly zero where pruned."""
+    for ours, theirs in zip(model.parameters(), reference.model.parameters(), strict=True):
+        assert (ours.grad is None) == (theirs.grad is None)
+        for actual, expected in [(ours, theirs), (ours.grad, theirs.grad)][: 1 + (ours.grad is not None)]:
+            assert_close(actual, expected, ulps)
+            if theirs in reference.masks:
+                keep = reference.masks[theirs].to(ours.device)
+                assert_packed_like(actual, ours)
+                assert torch.equal(actual.mask(), keep)
+                assert not actual.to_dense()[~keep].any()
+
+
+def step(model, optimizer, inputs, clip=None):
+    """One ordinary training step. Returns the output."""
+    optimizer.zero_grad()
+    output = model(inputs)
+    (output - 0.5).square().mean().backward()
+    if clip is not None:
+        clip(list(model.parameters()))
+    optimizer.step()
+    return output
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, lr=0.1, momentum=0.9, weight_decay=0.01)
+
+
+def adamw(parameters):
+    return torch.optim.AdamW(parameters, lr=0.01, eps=1e-3)
+
+
+def train_both(model, reference, make_inputs, make_optimizer=sgd, steps=3, clip=None, ulps=256):
+    """Train the model and its reference side by side, comparing at every step."""
+    ours, theirs = make_optimizer(model.parameters()), reference.optimizer(make_optimizer)
+    for _ in range(steps):
+        inputs = make_inputs()
+        assert_close(step(model, ours, inputs, clip), step(reference.model, theirs, inputs, clip), ulps)
+        assert_matches(model, reference, ulps)
+    return ours, theirs

@@ -1,0 +1,83 @@
+"""The package as users get it: its import, its wheel, its example and its README."""
+
+import ast
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests.processes import ROOT, run_python
+
+
+def test_the_import_is_light_and_replaces_no_torch_function():
+    source = """
+        import sys, torch
+        owners = [torch, torch.Tensor, torch.nn.Module, torch.nn.functional, torch.optim.Optimizer]
+        before = [dict(vars(owner)) for owner in owners]
+        import sparsetensor
+        print([key for owner, old in zip(owners, before) for key in old if vars(owner)[key] is not old[key]])
+        print([name for name in ("triton", "numba", "mpi4py", "transformers") if name in sys.modules])
+    """
+    assert run_python(source).split() == ["[]", "[]"]
+
+
+LAYERS = ["triton_kernels", "backends", "tensor", "masks", "convert", "report", "pruning", "distributed"]
+
+
+def test_imports_point_one_way():
+    for depth, layer in enumerate(LAYERS):
+        folder = ROOT / "sparsetensor" / layer
+        paths = list(folder.rglob("*.py")) if folder.is_dir() else [folder.with_suffix(".py")]
+        for path in paths:
+            package = path.relative_to(ROOT).parts[:-1]
+            for node in ast.walk(ast.parse(path.read_text())):
+                if isinstance(node, ast.ImportFrom) and node.level == len(package):
+                    used = (
+                        [node.module.split(".")[0]] if node.module else [alias.name for alias in node.names]
+                    )
+                    assert not set(used) & set(LAYERS[depth + 1 :]) and layer != "triton_kernels", path
+
+
+def test_the_wheel_has_one_top_level_name_and_the_kernels(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(
+        ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info")
+    )
+    # Builds an sdist, and the wheel from that.
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", source], check=True, capture_output=True)
+    names = zipfile.ZipFile(next(source.glob("dist/*.whl"))).namelist()
+    assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == {"sparsetensor"}
+    assert {"sparsetensor/py.typed", "sparsetensor/triton_kernels/scatter.py"} <= set(names)
+
+
+def test_the_example_runs_on_a_users_file(tmp_path):
+    text = tmp_path / "my notes.txt"
+    text.write_text("Größe ist nicht alles. " * 200, encoding="utf-8")
+    launch = [
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
+    command = [sys.executable, "-m", "torch.distributed.run", *launch, ROOT / "examples" / "train_gpt.py"]
+    done = subprocess.run(
+        [*command, "--text", text, "--steps", "12"], capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    loss, state, sent, _ = (
+        [float(cell) for cell in line.split()[-3:]] for line in done.stdout.splitlines()[-4:]
+    )
+    assert max(loss[:2]) < 4  # Chance is 5.5.
+    assert state[2] <= 0.14 and sent[2] <= 0.11
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_the_snippets_run(page):
+    """Those that need several ranks say so by importing `sparsetensor.distributed`."""
+    snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert "bytes a parameter" in run_python(
+        "\n".join(s for s in snippets if "sparsetensor.distributed" not in s)
+    )

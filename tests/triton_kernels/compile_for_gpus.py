@@ -1,0 +1,73 @@
+"""Compiles every kernel for a GPU that need not be there, and prints what came out as JSON.
+
+It runs in a process of its own, since kernels defined under TRITON_INTERPRET=1 cannot be compiled.
+"""
+
+import json
+import re
+import subprocess
+import tempfile
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from sparsetensor.backends.interface import BLOCK, CHUNK
+from sparsetensor.triton_kernels import bucket, gather, scatter
+
+TARGETS = {
+    "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
+    "sm_100": GPUTarget("cuda", 100, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+
+def _variants(value, index):
+    value, index = f"*{value}", f"*{index}"
+    scatter_types = [value, index, index, value, "i64", "i64", "i64", "i64"]
+    yield "scatter", scatter._scatter_kernel, scatter_types, [BLOCK, scatter.TILE], ["start", "length"]
+    yield "gather", gather._gather_kernel, [value, index, value, "i64"], [gather.TILE], []
+    for name, packing in (("pack", True), ("unpack", False)):
+        yield name, bucket._bucket_kernel, [value, value, "*i64"], [packing, CHUNK], []
+
+
+def _compile(kernel, types, constants, aligned, target):
+    """As a launch would: pointers, and the `aligned` integers, are known multiples of 16."""
+    names = kernel.arg_names
+    signature = dict(zip(names, [*types, *["constexpr"] * len(constants)], strict=True))
+    known = [i for i, name in enumerate(names) if signature[name].startswith("*") or name in aligned]
+    attributes = {(i,): [["tt.divisibility", 16]] for i in known}
+    source = ASTSource(kernel, signature, dict(zip(names[len(types) :], constants)), attributes)
+    return triton.compile(source, target=target).asm
+
+
+def _spilled_bytes(asm):
+    if "amdgcn" in asm:
+        return int(re.search(r"\.private_segment_fixed_size:\s*(\d+)", asm["amdgcn"])[1])
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
+        )
+    return sum(int(size) for size in re.findall(r"(?:STACK|LOCAL):(\d+)", usage))
+
+
+def report(target):
+    rows = []
+    for value, index in [("i16", "i32"), ("i32", "i32"), ("i64", "i32"), ("u8", "i32"), ("i16", "i64")]:
+        for name, *variant in _variants(value, index):
+            asm = _compile(*variant, TARGETS[target])
+            text = asm.get("ptx") or asm["amdgcn"]
+            rows.append(
+                {
+                    "kernel": name,
+                    "value": value,
+                    "binary_bytes": len(asm.get("cubin") or asm["hsaco"]),
+                    "wide_stores": bool(re.search(r"st\.global\.(v4\.b32|v2\.b64)|_store_dwordx4", text)),
+                    "barrier": bool(re.search(r"bar\.sync|barrier\.sync|s_barrier", text)),
+                    "spilled_bytes": _spilled_bytes(asm),
+                }
+            )
+    print(json.dumps(rows))
