@@ -36,11 +36,16 @@ def pointer(typing_context: Any, address: Any, sample: Any, offset: Any) -> Any:
 
 
 @intrinsic
-def clear(typing_context: Any, target: Any, count: Any) -> Any:
-    """Zero `count` elements with libc's memset, which need not read a cache line to overwrite it."""
+def scratch(typing_context: Any, sample: Any, count: Any) -> Any:
+    """The address of `count` (a constant) elements on the stack, which last until the function returns."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        width = context.get_abi_sizeof(context.get_data_type(target.dtype))
-        cgutils.memset(builder, args[0], builder.mul(args[1], ir.IntType(64)(width)), 0)
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        memory = cgutils.alloca_once(
+            builder, ir.ArrayType(context.get_data_type(sample), count.literal_value)
+        )
+        memory.align = 64
+        return builder.ptrtoint(memory, ir.IntType(64))
 
-    return types.void(target, types.int64), generate
+    return types.int64(sample, count), generate
