@@ -26,7 +26,7 @@ ROWS, CONTEXT, LEARNING_RATE = 8, 64, 2e-3
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--text", type=Path, help="a text file (default: the Python language reference)")
 parser.add_argument("--sparsity", type=float, default=0.9, help="the fraction to prune (default: 0.9)")
-parser.add_argument("--steps", type=int, default=500, help="steps before pruning, and after (default: 500)")
+parser.add_argument("--steps", type=int, default=400, help="steps before pruning, and after (default: 400)")
 args = parser.parse_args()
 if "RANK" not in os.environ:
     parser.error("start it with: torchrun --standalone --nproc-per-node 2 examples/train_gpt.py")

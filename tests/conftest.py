@@ -2,7 +2,7 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when the kernels are first imported.
@@ -13,7 +13,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=100, derandomize=True, **_common)
 settings.register_profile("thorough", max_examples=3000, **_common)
-settings.load_profile("quick")
+settings.register_profile("first-failure", settings.get_profile("quick"), phases=[Phase.generate])
+
+
+def pytest_configure(config):
+    settings.load_profile(config.getoption("hypothesis_profile") or "quick")
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,7 @@ import datetime
 import multiprocessing
 import os
 import socket
+import stat
 import struct
 import subprocess
 import sys
@@ -51,6 +52,8 @@ def tcp_bytes_received():
     total = 0
     for descriptor in os.listdir("/proc/self/fd"):
         try:
+            if not stat.S_ISSOCK(os.fstat(int(descriptor)).st_mode):
+                continue
             with socket.fromfd(int(descriptor), socket.AF_INET, socket.SOCK_STREAM) as connection:
                 info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
         except OSError:

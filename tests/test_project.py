@@ -9,6 +9,7 @@ import zipfile
 
 import pytest
 
+from tests.planted_faults import FAULTS
 from tests.processes import ROOT, run_python
 
 
@@ -81,3 +82,9 @@ def test_the_snippets_run(page):
     assert "bytes a parameter" in run_python(
         "\n".join(s for s in snippets if "sparsetensor.distributed" not in s)
     )
+
+
+def test_every_planted_fault_still_applies():
+    assert not [
+        (path, text) for path, text, *_ in FAULTS if text not in (ROOT / "sparsetensor" / path).read_text()
+    ]

@@ -106,7 +106,9 @@ def test_pack_and_unpack(name, device, contents, dtype, seed):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
-@pytest.mark.parametrize(("numel", "start"), [(700_001, 0), (700_001, 12_345), (9_000_001, 77)])
+@pytest.mark.parametrize(
+    ("numel", "start"), [(700_001, 0), (700_001, 12_345), (9_000_001, 77), (9_000_001, 64)]
+)
 def test_cpu_kernels_on_two_threads(two_threads, dtype, numel, start):
     device = torch.device("cpu")
     positions = random_positions(numel, 0.2, torch.int32, device)

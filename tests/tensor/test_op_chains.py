@@ -12,7 +12,11 @@ from hypothesis import strategies as s
 import sparsetensor as st
 from tests.reference import BACKENDS, DTYPES, assert_close, assert_equal, pair
 
-shapes = s.lists(s.integers(1, 5), max_size=4) | s.lists(s.integers(0, 3), max_size=5)
+shapes = (
+    s.sampled_from([(3, 3), (4, 2, 4)])
+    | s.lists(s.integers(1, 5), max_size=4)
+    | s.lists(s.integers(0, 3), max_size=5)
+)
 densities = s.sampled_from([0, 0.1, 0.5, 0.9, 1])
 seeds = s.integers(0, 2**31)
 
@@ -75,6 +79,7 @@ WRITES = {
     "add_ dense": lambda t: t.add_(ramp(t)),
     "copy_ dense": lambda t: t.copy_(ramp(t)),
     "copy_ packed": lambda t: t.copy_(t * 2 + 1),
+    "copy_ transposed": lambda t: t.copy_(t.transpose(0, -1) + 1),
     "copy_ broadcast": lambda t: t.copy_(torch.tensor(5)),
     "out": lambda t: torch.add(t, 2, out=t),
     "masked_fill_": lambda t: t.masked_fill_(t < 0, 7),

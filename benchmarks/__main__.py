@@ -1,0 +1,48 @@
+"""Runs the benchmarks, and writes their tables as Markdown and JSON."""
+
+import argparse
+import json
+import platform
+from pathlib import Path
+
+import torch
+
+from . import kernels, steps, traffic
+from .timing import DEVICE
+
+SECTIONS = {"kernels": kernels, "steps": steps, "traffic": traffic}
+
+
+def hardware() -> str:
+    if DEVICE.type == "cuda":
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    name = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
+    capability = torch.backends.cpu.get_cpu_capability()
+    return f"{name} ({capability}), {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS), help="these sections")
+    parser.add_argument("--out", type=Path, default=Path("benchmarks/results"), help="default: %(default)s")
+    args = parser.parse_args()
+    args.out.mkdir(parents=True, exist_ok=True)
+    print(hardware(), end="\n\n")
+    tables = {}
+    for name in args.only:
+        torch.manual_seed(0)
+        tables[name] = []
+        for table in SECTIONS[name].run():
+            print(table.markdown(), flush=True)
+            tables[name].append(table)
+    markdown = [table.markdown() for section in tables.values() for table in section]
+    (args.out / "results.md").write_text("\n".join([hardware() + "\n", *markdown]), encoding="utf-8")
+    results = {name: [table.json() for table in section] for name, section in tables.items()}
+    (args.out / "results.json").write_text(json.dumps({"hardware": hardware(), **results}, indent=1))
+    print(f"Written to {args.out}")
+
+
+if __name__ == "__main__":
+    main()

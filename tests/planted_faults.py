@@ -1,0 +1,79 @@
+"""Plants one fault at a time in a copy of the source, and checks that the Hypothesis tests catch it.
+
+Run with `make faults`. It is too slow for CI, where `test_project.py` only checks that each still applies.
+"""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.processes import ROOT
+
+KERNELS, CHAINS, TRAINING = "backends/test_kernels.py", "tensor/test_op_chains.py", "test_training.py"
+
+# The file, its text, the faulty text, and the tests that must notice.
+FAULTS = [
+    ("triton_kernels/scatter.py", "while first < last:", "if first < last:", KERNELS),
+    (
+        "triton_kernels/scatter.py",
+        "(where >= 0) & (where < length)",
+        "(where >= 0) & (where <= length)",
+        KERNELS,
+    ),
+    ("triton_kernels/gather.py", "mask=slots <= nnz", "mask=slots < nnz", KERNELS),
+    ("triton_kernels/bucket.py", "bucket + tl.load(row + 2)", "bucket + tl.load(row + 3)", KERNELS),
+    ("backends/cpu/scatter.py", "= values[slot + 1]", "= values[slot]", KERNELS),
+    ("backends/cpu/gather.py", "values[nnz] = 0", "pass", KERNELS),
+    ("backends/cpu/bucket.py", "bucket[indices[slot]] = packed", "bucket[indices[slot]] += packed", KERNELS),
+    ("backends/torch_backend.py", "out.copy_(values[-1])", "out.zero_()", KERNELS),
+    ("tensor/rules/pointwise.py", " or operand._order != first._order", "", CHAINS),
+    ("tensor/rules/pointwise.py", "storage.background.zero_()", "pass", CHAINS),
+    ("tensor/rules/foreach.py", "copies.write_back()", "pass", CHAINS),
+    ("tensor/rules/reductions.py", "storage.background * weight", "storage.background", CHAINS),
+    ("tensor/rules/views.py", "    update_order(tensor)\n", "", CHAINS),
+    (
+        "tensor/rules/copies.py",
+        "packed = rearrange(source, target.stride())",
+        "packed = source._packed",
+        CHAINS,
+    ),
+    ("tensor/storage.py", "if not torch.equal(", "if False and not torch.equal(", CHAINS),
+    ("tensor/parameter.py", "= grad.to_dense()\n", "= grad.to_dense()\n    grad = grad * 1.001\n", TRAINING),
+]
+
+
+def caught(folder, path, text, fault, tests):
+    file = folder / "sparsetensor" / path
+    source = file.read_text()
+    file.write_text(source.replace(text, fault, 1))
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qx",
+        "-m",
+        "hypothesis",
+        "--hypothesis-profile=first-failure",
+    ]
+    done = subprocess.run([*command, f"tests/{tests}"], cwd=folder, capture_output=True)
+    file.write_text(source)
+    return done.returncode == 1 or done.returncode < 0  # A failed test or a crash, not a broken run.
+
+
+def main():
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary, "source")
+        shutil.copytree(ROOT, folder, symlinks=True, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+        missed = 0
+        for path, text, fault, tests in FAULTS:
+            noticed = caught(folder, path, text, fault, tests)
+            missed += not noticed
+            print(f"{'caught' if noticed else 'MISSED'}  {path}: {text.strip()}", flush=True)
+    print(f"{len(FAULTS) - missed} of {len(FAULTS)} faults caught")
+    return missed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
