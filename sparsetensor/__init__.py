@@ -1,7 +1,7 @@
 """Train pruned PyTorch models with packed weights, gradients, optimizer state and traffic."""
 
 from . import distributed, pruning
-from .backends import backend
+from .backends import backend, route
 from .convert import densify, sparsify
 from .errors import MaskError, SparsityWarning
 from .report import summary
@@ -15,6 +15,7 @@ __all__ = [
     "densify",
     "distributed",
     "pruning",
+    "route",
     "sparsify",
     "summary",
 ]

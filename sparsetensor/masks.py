@@ -1,7 +1,7 @@
 """Matching a user's masks to a model's parameters. Everything is checked before anything changes."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +32,8 @@ def match(model: nn.Module, masks: Mapping[str, Any]) -> list[Target]:
     parameters = dict(model.named_parameters(remove_duplicate=False))
     targets: dict[int, Target] = {}
     for name, mask in masks.items():
+        if not isinstance(name, str):
+            raise MaskError(f"the mask's keys must be parameter names, and one is a {type(name).__name__}")
         if name not in parameters:
             raise MaskError(f"the model has no parameter {name!r}{_suggestion(name, parameters)}")
         parameter, what = parameters[name], f"parameter {name!r}"
@@ -57,6 +59,8 @@ def _check_convertible(parameter: torch.Tensor, what: str) -> None:
     check_packable(parameter, what)
 
 
-def _suggestion(name: Any, names: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(str(name), list(names), n=1, cutoff=0.3)
+def _suggestion(name: str, names: Collection[str]) -> str:
+    if f"{name}_orig" in names:
+        return ": torch.nn.utils.prune has renamed it, so call prune.remove on its module first"
+    nearest = difflib.get_close_matches(name, list(names), n=1, cutoff=0.3)
     return f": did you mean {nearest[0]!r}?" if nearest else ": use the names from model.named_parameters()"

@@ -9,6 +9,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._prims_common import suggest_memory_format
+from torch._subclasses.fake_tensor import is_fake
+from torch.distributed.utils import _sync_module_states
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
 from torch.utils._foreach_utils import _foreach_supported_types as _clipping_foreach_types
 
@@ -18,6 +21,7 @@ OpOverload = torch._ops.OpOverload
 make_wrapper = torch.Tensor._make_wrapper_subclass
 # Inside a handler, reading `t.shape` must not come back through `__torch_function__`.
 no_torch_function = torch._C.DisableTorchFunctionSubclass
+with_torch_function = torch._C._EnableTorchFunction
 # A view op on the bare wrapper computes the view's geometry, and touches no memory.
 no_torch_dispatch = torch._C._DisableTorchDispatch
 # Gives such a view, which comes back plain, its class again.
@@ -25,6 +29,14 @@ make_subclass = torch.Tensor._make_subclass
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _library = torch.library.Library("aten", "IMPL")
+
+
+def forbid_raw_access(wrapper: torch.Tensor, message: str) -> None:
+    """C++ code that asks for the wrapper's memory gets this error. `torch.jit.save` would write zeros.
+
+    Not for gradients: `is_alias_of`, which DDP calls on them, raises it too.
+    """
+    torch._C._set_storage_data_ptr_access_error_msg(wrapper.untyped_storage()._cdata, message)  # type: ignore[attr-defined]
 
 
 def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
@@ -75,6 +87,11 @@ def is_traced(tensor: torch.Tensor) -> bool:
     return type(tensor) is not torch.Tensor or torch._C._len_torch_dispatch_stack() > 0
 
 
+def is_stand_in(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is one of a tracer's, with no values."""
+    return type(tensor) is not torch.Tensor and is_fake(tensor)
+
+
 def in_memory(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor, contiguous and as its bytes say: autograd passes lazy zeros and lazy negations."""
     if tensor._is_zerotensor() or tensor.is_neg():
@@ -99,11 +116,60 @@ def in_load_state_dict() -> bool:
     return _running(_LOAD_STATE_DICT)
 
 
-def _running(code: CodeType) -> bool:
+def in_ddp_broadcast() -> bool:
+    """Whether DistributedDataParallel is copying rank 0's parameters to the other ranks."""
+    return _running(_sync_module_states.__code__)
+
+
+def _running(code: CodeType, within: int = sys.maxsize) -> bool:
+    """Whether this code is among the nearest callers."""
     frame = sys._getframe(1).f_back
-    while frame is not None and frame.f_code is not code:
-        frame = frame.f_back
-    return frame is not None
+    while frame is not None and within > 0:
+        if frame.f_code is code:
+            return True
+        frame, within = frame.f_back, within - 1
+    return False
+
+
+class hidden_from_module_conversion:
+    """A static method that `Module.to` cannot see on an instance.
+
+    For a class with torch.compile's protocol it would use `swap_tensors`, which drops a parameter's hooks
+    and attributes and refuses one that DDP holds. Without it, it assigns `.data`, as for a dense parameter.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __get__(self, instance: Any, owner: type) -> Callable[..., Any]:
+        if instance is not None and _running(nn.Module._apply.__code__, within=4):
+            raise AttributeError(self._function.__name__)
+        return self._function
+
+
+def transforms_active() -> bool:
+    """Whether torch.func or forward-mode AD is at work. Neither supports a plain autograd Function."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def is_batched(grad: torch.Tensor) -> bool:
+    """Whether this gradient stands for several, as in `autograd.grad(is_grads_batched=True)`."""
+    return transforms_active() or torch._C._functorch.is_legacy_batchedtensor(grad)
+
+
+def is_channels_last(tensor: torch.Tensor) -> bool:
+    """As a convolution judges it when it chooses its output's memory format."""
+    return suggest_memory_format(tensor) != torch.contiguous_format
+
+
+def viewed_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that this one is a view of, if only PyTorch's own view ops lie between them."""
+    node: Any = tensor.grad_fn
+    while node is not None and node.next_functions:
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            return None
+        node = node.next_functions[0][0]
+    return None if node is None else tensor._base
 
 
 GRADIENT_HOOKS = "_backward_hooks"

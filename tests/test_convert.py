@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import sparsetensor as st
 from tests import architectures
@@ -76,7 +77,7 @@ ONES = torch.ones(11, 6)
     ("bad", "message"),
     [
         ({"embed.wieght": ONES}, "no parameter 'embed.wieght': did you mean 'embed.weight'"),
-        ({3: ONES}, "no parameter 3"),
+        ({3: ONES}, "keys must be parameter names"),
         ({"embed.weight": ONES.T}, r"'embed.weight' has shape \(6, 11\), not \(11, 6\): transpose"),
         ({"embed.weight": ONES[:1]}, r"shape \(1, 6\)"),
         ({"embed.weight": ONES * 0.5}, r"'embed.weight' holds 0.5"),
@@ -102,6 +103,8 @@ def test_other_wrong_arguments():
         st.sparsify(nn.Linear(2, 2), torch.eye(2))
     with pytest.raises(st.MaskError, match="meta device"):
         st.sparsify(nn.Linear(2, 2, device="meta"), mask)
+    with pytest.raises(st.MaskError, match=r"prune\.remove"):
+        st.sparsify(prune.identity(nn.Linear(2, 2), "weight"), mask)
     with pytest.raises(st.MaskError, match="lazy"):
         st.sparsify(nn.LazyLinear(2), mask)
     with pytest.raises(st.MaskError, match="complex64"):

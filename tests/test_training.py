@@ -33,19 +33,20 @@ each_architecture = pytest.mark.parametrize("name", architectures.NAMES)
     density=s.sampled_from([0, 0.1, 0.3, 0.7, 1]),
     dtype=s.sampled_from(DTYPES),
     backend=s.sampled_from(BACKENDS),
+    sparse_products=s.booleans(),
     optimizer=s.sampled_from([sgd, adamw]),
     mask_biases=s.booleans(),
     seed=s.integers(0, 2**31),
 )
 def test_outputs_gradients_and_steps_match(
-    name, width, density, dtype, backend, optimizer, mask_biases, seed
+    name, width, density, dtype, backend, sparse_products, optimizer, mask_biases, seed
 ):
     torch.manual_seed(seed)
     model, make_inputs = architectures.build(name, width, dtype, backend[1])
     mask = {
         n: torch.rand(p.shape) < density for n, p in model.named_parameters() if mask_biases or p.dim() > 1
     }
-    with st.backend(backend[0]):
+    with st.backend(backend[0]), st.route("sparse" if sparse_products and backend[0] == "cpu" else "dense"):
         train_both(*twins(model, mask), make_inputs, optimizer, ulps=8 if dtype.itemsize == 2 else 256)
 
 

@@ -1,6 +1,6 @@
 """What a backend provides, and the index structures that it is given."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
@@ -11,6 +11,8 @@ import torch
 BLOCK = 4096
 # Values in one row of a bucket plan.
 CHUNK = 1024
+
+_MOST_TABLES = 1024
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -31,21 +33,42 @@ class Positions:
         self.indices = indices
         self.numel = numel
         self.nnz = indices.shape[0]
-        self._starts: dict[int, torch.Tensor] = {}
+        self._tables: dict[Hashable, torch.Tensor] = {}
 
-    def starts(self, step: int) -> torch.Tensor:
-        """For each multiple of `step` up to the buffer's end, how many positions lie below it."""
-        if step not in self._starts:
-            edges = torch.arange(0, self.numel + step, step, device=self.indices.device)
-            edges = edges.clamp_(max=self.numel).to(self.indices.dtype)
-            narrow = edges.dtype == torch.int32
-            # Never replaced: a kernel on another thread may hold the address of the first one.
-            self._starts.setdefault(step, torch.searchsorted(self.indices, edges, out_int32=narrow))
-        return self._starts[step]
+    def table(self, key: Hashable, build: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """A small table derived from the indices, built once. Hold it while a kernel reads it."""
+        table = self._tables.get(key)
+        if table is None:
+            if len(self._tables) >= _MOST_TABLES:  # Ever new slices. The scatter's table may be in use.
+                self._tables = {key: table for key, table in self._tables.items() if key == BLOCK}
+            table = self._tables.setdefault(key, build())
+        return table
+
+    def below(self, edges: torch.Tensor) -> torch.Tensor:
+        """For each edge, how many positions lie below it."""
+        edges = edges.clamp(max=self.numel).to(self.indices.dtype)
+        return torch.searchsorted(self.indices, edges, out_int32=edges.dtype == torch.int32)
+
+    def block_starts(self) -> torch.Tensor:
+        """`below` each multiple of BLOCK, up to the buffer's end."""
+        device = self.indices.device
+        return self.table(
+            BLOCK, lambda: self.below(torch.arange(0, self.numel + BLOCK, BLOCK, device=device))
+        )
 
     @property
     def nbytes(self) -> int:
-        return self.indices.nbytes + sum(table.nbytes for table in self._starts.values())
+        return self.indices.nbytes + sum(table.nbytes for table in self._tables.values())
+
+
+class Matrix(NamedTuple):
+    """A row-major matrix that takes up part of a packed buffer, from entry `start` on. Zero where pruned."""
+
+    positions: Positions
+    values: torch.Tensor
+    start: int
+    rows: int
+    columns: int
 
 
 class Segment(NamedTuple):
@@ -106,3 +129,34 @@ class Backend(Protocol):
 
     def unpack(self, packed: torch.Tensor, plan: BucketPlan, bucket: torch.Tensor) -> None:
         """Copy `packed` to the kept entries of `bucket`, and leave the others as they are."""
+
+
+class SparseProducts(Protocol):
+    """What a backend may add: kernels that touch only a matrix's kept entries. All in float32 or float64.
+
+    An operand is contiguous and `(batch, features, length)`. That is `batch * length` tokens, and with a
+    length of 1 it is the usual row of features for each token.
+    """
+
+    def multiply(
+        self,
+        matrix: Matrix,
+        transposed: bool,
+        source: torch.Tensor,
+        bias: torch.Tensor | None,
+        out: torch.Tensor | None,
+        partner: torch.Tensor | None,
+        sampled: torch.Tensor | None,
+    ) -> bool:
+        """With M the matrix or its transpose: write `M @ source + bias` into `out`, and the kept entries
+        of `partner @ source.T`, summed over the batch, into `sampled`, which is laid out like the values.
+
+        Returns False, with nothing written, if `out` is wanted and `source` holds inf or NaN, which a
+        dense product would spread through the pruned entries too.
+        """
+
+    def look_up(self, matrix: Matrix, ids: torch.Tensor, out: torch.Tensor) -> None:
+        """Write the rows with these int64 ids, which the caller has checked. Any dtype."""
+
+    def add_rows(self, matrix: Matrix, ids: torch.Tensor, rows: torch.Tensor, skip: int) -> None:
+        """Add the kept entries of each dense row to the matrix's row with its id, unless that is `skip`."""

@@ -14,7 +14,7 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 
 def scatter(values: torch.Tensor, positions: Positions, out: torch.Tensor, start: int) -> None:
     with torch.cuda.device_of(out):
-        starts = positions.starts(BLOCK)
+        starts = positions.block_starts()
         scatter_kernels.scatter(bits(values), positions.indices, starts, BLOCK, bits(out), start)
 
 

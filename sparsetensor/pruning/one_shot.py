@@ -28,7 +28,9 @@ def magnitude(
         budget: "global" compares weights across all layers; "uniform" prunes that fraction of each layer.
     """
     if isinstance(sparsity, bool) or not isinstance(sparsity, Real) or not 0 <= sparsity <= 1:
-        raise ValueError(f"sparsity is the fraction to prune, from 0 to 1 (0.9 for 90%), not {sparsity!r}")
+        raise ValueError(
+            f"sparsity is the fraction to prune, a number from 0 to 1 (0.9 for 90%), not {sparsity!r}"
+        )
     if budget not in ("global", "uniform"):
         raise ValueError(f"budget must be 'global' or 'uniform' (per layer), not {budget!r}")
     weights = _prunable(model)

@@ -7,9 +7,12 @@ from collections.abc import Iterable
 import torch
 
 from .. import torch_private
-from ..errors import SparsityWarning
+from ..errors import MaskError, SparsityWarning
 from .pattern import Pattern
 from .storage import PackedStorage
+
+# A line's warnings all name the same parameter, so that Python shows a loop over a whole model once.
+_first_at: dict[tuple[str, int], str] = {}
 
 
 def are_expected() -> bool:
@@ -27,25 +30,38 @@ def would_discard(pattern: Pattern, buffer: torch.Tensor) -> bool:
 def report(losers: Iterable[PackedStorage]) -> None:
     """Call before one write, with the storages that would lose nonzeros: raises, or warns once."""
     losers = list(losers)
-    for storage in losers:
-        if storage.frozen and not torch_private.in_load_state_dict():
-            raise RuntimeError(
-                f"this write puts nonzeros at pruned positions of {storage.describe()}, which is frozen, so "
-                "training would never make up for losing them. Nothing was written. Call "
-                "sparsetensor.densify(model) first, or multiply the update by parameter.mask()"
-            )
-    if losers:
-        # No name in the text, so that Python shows a loop over all parameters once.
+    if not losers:
+        return
+    frozen = [storage for storage in losers if storage.frozen and not torch_private.in_load_state_dict()]
+    which = (frozen or losers)[0].describe()
+    if torch_private.in_ddp_broadcast():
+        message = (
+            f"{which} has a different mask on this rank than on rank 0, so the ranks would train different "
+            "models: compute the mask from identical weights, or broadcast it, before sparsify"
+        )
+        if frozen:
+            raise MaskError(message)
+        warnings.warn(message, SparsityWarning, stacklevel=_users_frame()[0])
+    elif frozen:
+        raise RuntimeError(
+            f"this write puts nonzeros at pruned positions of {which}, which is frozen, so training would "
+            "never make up for losing them. Nothing was written. Call sparsetensor.densify(model) first, "
+            "or multiply the update by parameter.mask()"
+        )
+    else:
+        level, line = _users_frame()
         warnings.warn(
-            "a write to a sparse parameter or gradient had nonzeros at pruned positions; they were "
-            "dropped. To keep them, call sparsetensor.densify(model) first",
+            f"a write had nonzeros at pruned positions, and they were dropped (on this line, first for "
+            f"{_first_at.setdefault(line, which)}). That is harmless when initialising or rewinding. To keep "
+            "them, call sparsetensor.densify(model) first",
             SparsityWarning,
-            stacklevel=_users_stack_level(),
+            stacklevel=level,
         )
 
 
-def _users_stack_level() -> int:
+def _users_frame() -> tuple[int, tuple[str, int]]:
+    """The stack level, file and line of the nearest caller outside this library and PyTorch."""
     level, frame = 1, sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in ("sparsetensor", "torch"):
         level, frame = level + 1, frame.f_back
-    return level
+    return level, (frame.f_code.co_filename, frame.f_lineno)

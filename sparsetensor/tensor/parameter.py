@@ -16,6 +16,8 @@ from .storage import PackedStorage
 from .subclass import SparseTensor, wrap, wrap_view
 from .tables import override
 
+_NO_MEMORY = "a packed parameter has no dense memory: use parameter.to_dense(), or densify the model first"
+
 _DATA: Any = torch.Tensor.data
 _GRAD: Any = torch.Tensor.grad
 _REQUIRES_GRAD: Any = torch.Tensor.requires_grad
@@ -32,6 +34,8 @@ def become_parameter(parameter: SparseTensor) -> None:
         )
     storage.pinned = True
     storage.frozen = not parameter.requires_grad
+    if not torch_private.is_stand_in(storage.values):
+        torch_private.forbid_raw_access(parameter, _NO_MEMORY)
     # The hook holds a twin, since a reference to the parameter would be a cycle.
     twin = wrap_view(
         storage, parameter.shape, parameter.stride(), parameter.storage_offset(), parameter.dtype

@@ -2,22 +2,24 @@
 
 import hashlib
 import threading
-import weakref
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+from weakref import WeakValueDictionary
 
-import numpy as np
 import torch
 
 from ..backends import Backend, Positions, backend_for, torch_backend
-from ..backends.interface import BLOCK, index_dtype
-from ..torch_private import in_memory, is_traced
+from ..backends.allocation import allocate
+from ..backends.interface import index_dtype
+from ..torch_private import in_backward, in_memory, is_traced
 
-# From here up, glibc maps fresh pages for every allocation. NumPy asks for huge ones, which took a
-# 64 MB scatter from 30 ms to 4.4 ms.
-_HUGE_BYTES = 32 * 2**20
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_interned: "weakref.WeakValueDictionary[tuple[bytes, torch.device], Pattern]" = weakref.WeakValueDictionary()
+_by_content: "WeakValueDictionary[tuple[bytes, torch.device], Pattern]" = WeakValueDictionary()
+_by_address: "WeakValueDictionary[tuple[Any, ...], Pattern]" = WeakValueDictionary()
 _interning = threading.Lock()
+_library = torch.library.Library("sparsetensor", "DEF")
 
 
 class Pattern(Positions):
@@ -52,6 +54,20 @@ class Pattern(Positions):
         return _intern(Pattern(indices, numel, False, _digest(numel, indices.cpu().numpy().data)))
 
     @staticmethod
+    def from_untrusted(indices: torch.Tensor, numel: int) -> "Pattern":
+        """From a copy of a vector of integers, which is checked first."""
+        indices = indices.detach().clone()
+        in_range = len(indices) == 0 or (int(indices[0]) >= 0 and int(indices[-1]) < numel)
+        if not (in_range and (indices[1:] > indices[:-1]).all()):
+            raise ValueError("a SparseTensor's indices are out of range or order")
+        return Pattern.from_indices(indices, numel)
+
+    @staticmethod
+    def holding(indices: torch.Tensor, numel: int) -> "Pattern":
+        """The pattern whose `indices` these are. Compiled code passes only tensors around."""
+        return _by_address.get(_address(indices, numel)) or Pattern.from_untrusted(indices, numel)
+
+    @staticmethod
     def all_kept(numel: int, device: torch.device) -> "Pattern":
         nothing = torch.empty(0, dtype=index_dtype(numel), device=device)
         return _intern(Pattern(nothing, numel, True, _digest(numel, b"all")))
@@ -59,7 +75,7 @@ class Pattern(Positions):
     def to(self, device: torch.device) -> "Pattern":
         if device == self.device:
             return self
-        known = _interned.get((self.digest, device))
+        known = _by_content.get((self.digest, device))
         if known is not None:
             return known
         if self.full:
@@ -86,44 +102,80 @@ class Pattern(Positions):
     def scatter(self, values: torch.Tensor, start: int = 0, stop: int | None = None) -> torch.Tensor:
         """A new tensor with entries `start` to `stop` of the dense buffer."""
         stop = self.numel if stop is None else stop
-        self._check(values, self.slots)
-        if not 0 <= start <= stop <= self.numel:
-            raise IndexError(f"entries {start} to {stop} lie outside a buffer of {self.numel}")
         if self.full:
             return values[start:stop].clone()
-        out = _allocate(values, stop - start)
-        if stop > start:
-            self._backend(out).scatter(in_memory(values), self, out, start)
-        return out
+        return _scatter(self, values, start, stop, in_backward())
 
     def gather(self, dense: torch.Tensor) -> torch.Tensor:
         """New values, with a zero background, from a flat dense buffer."""
-        self._check(dense, self.numel)
-        if self.full:
-            return dense.clone()
-        values = dense.new_empty(self.slots)
-        self._backend(values).gather(in_memory(dense), self, values)
-        return values
+        return dense.clone() if self.full else _gather(self, dense)
 
-    def _check(self, tensor: torch.Tensor, length: int) -> None:
+    def check(self, tensor: torch.Tensor, length: int) -> None:
+        """Kernels check nothing, so this stands before each."""
         if tensor.shape != (length,) or tensor.device != self.device:
             raise RuntimeError(
                 f"expected {length} values on {self.device}, got {tuple(tensor.shape)} on {tensor.device}"
             )
 
-    def _backend(self, out: torch.Tensor) -> Backend:
-        if is_traced(out) or out.is_complex():
-            return torch_backend
-        return backend_for(self.device)
+
+def opaque(signature: str, fake: Callable[..., Any]) -> Callable[[_Function], _Function]:
+    """Decorates a function of a pattern and plain tensors, which launches kernels.
+
+    Called eagerly it runs as it is. A tracer sees one op, `sparsetensor::<name>(indices, numel, ...)`, with
+    the rest of this signature. `fake(nnz, ...)` gives empty tensors like its results.
+    """
+
+    def decorate(function: _Function) -> _Function:
+        def real(indices: torch.Tensor, numel: int, *args: Any) -> Any:
+            return function(Pattern.holding(indices, numel), *args)
+
+        name = _library.define(
+            f"{function.__name__.lstrip('_')}(Tensor indices, SymInt numel, {signature[1:]}"
+        )
+        _library.impl(name, real, "CompositeExplicitAutograd")
+        op = getattr(torch.ops.sparsetensor, name).default
+        torch.library.register_fake(op, lambda indices, _, *args: fake(indices.shape[0], *args), lib=_library)
+
+        @wraps(function)
+        def call(pattern: Pattern, tensor: torch.Tensor, *args: Any) -> Any:
+            if is_traced(tensor):
+                return op(pattern.indices, pattern.numel, tensor, *args)
+            return function(pattern, tensor, *args)
+
+        return cast(_Function, call)
+
+    return decorate
 
 
-def _allocate(like: torch.Tensor, numel: int) -> torch.Tensor:
-    nbytes = numel * like.element_size()
-    if like.is_cpu and not is_traced(like) and nbytes >= _HUGE_BYTES:
-        memory = np.empty(nbytes + 64, np.uint8)
-        aligned = -memory.ctypes.data % 64
-        return torch.from_numpy(memory[aligned : aligned + nbytes]).view(like.dtype)
-    return like.new_empty(numel)
+def _backend(tensor: torch.Tensor) -> Backend:
+    return torch_backend if tensor.is_complex() else backend_for(tensor.device)
+
+
+# `again` keeps a compiler from merging backward's scatter with forward's, and so saving the dense weight.
+@opaque(
+    "(Tensor values, SymInt start, SymInt stop, bool again) -> Tensor",
+    lambda nnz, values, start, stop, again: values.new_empty(stop - start),
+)
+def _scatter(pattern: Pattern, values: torch.Tensor, start: int, stop: int, again: bool) -> torch.Tensor:
+    pattern.check(values, pattern.slots)
+    if not 0 <= start <= stop <= pattern.numel:
+        raise IndexError(f"entries {start} to {stop} lie outside a buffer of {pattern.numel}")
+    out = allocate(values, stop - start)
+    if stop > start:
+        _backend(out).scatter(in_memory(values), pattern, out, start)
+    return out
+
+
+@opaque("(Tensor dense) -> Tensor", lambda nnz, dense: dense.new_empty(nnz + 1))
+def _gather(pattern: Pattern, dense: torch.Tensor) -> torch.Tensor:
+    pattern.check(dense, pattern.numel)
+    values = dense.new_empty(pattern.slots)
+    _backend(dense).gather(in_memory(dense), pattern, values)
+    return values
+
+
+def _address(indices: torch.Tensor, numel: int) -> tuple[Any, ...]:
+    return indices.data_ptr(), indices.device, len(indices), numel
 
 
 def _digest(numel: int, content: bytes | memoryview) -> bytes:
@@ -134,9 +186,11 @@ def _digest(numel: int, content: bytes | memoryview) -> bytes:
 
 def _intern(new: Pattern) -> Pattern:
     with _interning:
-        pattern = _interned.setdefault((new.digest, new.device), new)
+        pattern = _by_content.setdefault((new.digest, new.device), new)
+        if not pattern.full:
+            _by_address[_address(pattern.indices, pattern.numel)] = pattern
     if pattern is new and new.device.type == "cuda" and not new.full:
         # Finished now, so that a step never builds it and any stream may read it.
-        new.starts(BLOCK)
+        new.block_starts()
         torch.cuda.current_stream(new.device).synchronize()
     return pattern

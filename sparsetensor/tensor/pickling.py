@@ -75,12 +75,12 @@ def rebuild_pattern(version: int, *fields: Any) -> Pattern:
     if indices is None:
         return Pattern.all_kept(numel, torch.device("cpu"))
     _require(_is_vector(indices, (torch.int32, torch.int64)), "its indices are not a vector of integers")
-    indices = indices.detach().clone()
     if indices.is_meta:
         return Pattern(indices, numel, False, b"")
-    in_range = len(indices) == 0 or (int(indices[0]) >= 0 and int(indices[-1]) < numel)
-    _require(in_range and bool((indices[1:] > indices[:-1]).all()), "its indices are out of range or order")
-    pattern = Pattern.from_indices(indices, numel)
+    try:
+        pattern = Pattern.from_untrusted(indices, numel)
+    except ValueError:
+        raise _refusal("its indices are out of range or order") from None
     _require(pattern.digest.hex() == digest, "its indices do not match their checksum")
     return pattern
 
@@ -132,10 +132,14 @@ def _check_version(version: Any) -> None:
 
 def _require(condition: bool, problem: str) -> None:
     if not condition:
-        raise ValueError(
-            f"cannot load a stored SparseTensor: {problem}. The file is damaged, or was written in "
-            "torch.save's legacy format, which SparseTensor does not support"
-        )
+        raise _refusal(problem)
+
+
+def _refusal(problem: str) -> ValueError:
+    return ValueError(
+        f"cannot load a stored SparseTensor: {problem}. The file is damaged, or was written in "
+        "torch.save's legacy format, which SparseTensor does not support"
+    )
 
 
 copyreg.pickle(Pattern, _reduce_pattern)

@@ -38,7 +38,7 @@ class PackedStorage:
         return self.pinned or self.values.is_meta or not self.background.any()
 
     def describe(self) -> str:
-        return "a sparse parameter" if self.name is None else f"parameter {self.name!r}"
+        return "a packed parameter or gradient" if self.name is None else f"parameter {self.name!r}"
 
     def write(self, buffer: torch.Tensor) -> None:
         """Take new contents from a flat dense buffer that the caller gives up.

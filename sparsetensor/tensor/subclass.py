@@ -9,7 +9,7 @@ from .. import torch_private
 from ..torch_private import OpOverload, no_torch_function
 from .geometry import Order, extent, order_of
 from .storage import PackedStorage
-from .tables import OVERRIDES, RULES, Args, Kwargs
+from .tables import OVERRIDES, RULES, SHORTCUTS, Args, Kwargs
 
 DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
@@ -75,10 +75,32 @@ class SparseTensor(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _call(SparseTensor.__reduce_ex__, self)
 
+    # torch.compile's protocol. It reads the two inner tensors by these names.
+    @property
+    def _packed_values(self) -> torch.Tensor:
+        return self._packed.values
+
+    @property
+    def _packed_indices(self) -> torch.Tensor:
+        return self._packed.pattern.indices
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return _call(SparseTensor.__tensor_flatten__, self)
+
+    @torch_private.hidden_from_module_conversion
+    def __tensor_unflatten__(*description: Any) -> "SparseTensor":
+        return _call(SparseTensor.__tensor_unflatten__, *description)
+
+    def _stable_hash_for_caching(self) -> str:
+        return _call(SparseTensor._stable_hash_for_caching, self)
+
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # It reads this method, and should see little of it.
+            with torch._C.DisableTorchFunctionSubclass():
+                return SHORTCUTS.get(func, func)(*args, **(kwargs or {}))
         for other in types:
             if other is not cls and other is not torch.Tensor:  # Another subclass goes first.
                 return other.__torch_function__(func, (other,), args, kwargs or {})  # type: ignore[attr-defined]

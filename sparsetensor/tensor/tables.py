@@ -1,4 +1,4 @@
-"""The two tables that SparseTensor consults, and the decorators that fill them."""
+"""The tables that SparseTensor consults, and the decorators that fill them."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -25,6 +25,8 @@ class _Rules(dict[OpOverload, Rule]):
 RULES = _Rules()
 # Above autograd: Python-level functions and attributes that need more than their ATen ops.
 OVERRIDES: dict[Callable[..., Any], Callable[..., Any]] = {}
+# The overrides that compute, which are the ones that torch.compile is given.
+SHORTCUTS: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
 def rule(*ops: OpOverload) -> Callable[[Rule], Rule]:
@@ -39,5 +41,13 @@ def override(*functions: Any) -> Callable[[_Function], _Function]:
     def register(function: _Function) -> _Function:
         OVERRIDES.update(dict.fromkeys(functions, function))
         return function
+
+    return register
+
+
+def shortcut(*functions: Any) -> Callable[[_Function], _Function]:
+    def register(function: _Function) -> _Function:
+        SHORTCUTS.update(dict.fromkeys(functions, function))
+        return override(*functions)(function)
 
     return register

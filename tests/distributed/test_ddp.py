@@ -176,7 +176,8 @@ def _different_masks(rank):
             model, {"0.weight": torch.eye(7, 6)} | ({} if masks[rank] is None else {"2.weight": masks[rank]})
         )
         loses_values = rank == 1 and not (masks[0] is eye and masks[1].sum() == 6)
-        with pytest.warns(st.SparsityWarning) if loses_values else contextlib.nullcontext():
+        warns = pytest.warns(st.SparsityWarning, match=r"'2\.weight' has a different mask on this rank")
+        with warns if loses_values else contextlib.nullcontext():
             ddp, _ = wrapped(model)
         with pytest.raises(st.MaskError, match=r"parameter '2\.weight' has a different mask on rank 1"):
             ddp(make_inputs()).sum().backward()

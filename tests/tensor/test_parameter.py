@@ -287,3 +287,25 @@ def test_a_foreach_write_warns_once(layer):
 def test_a_gradient_of_lazy_zeros(layer):
     layer.weight.sgn().sum().backward()
     assert_equal(layer.weight.grad, torch.zeros(5, 6).to(layer.bias))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("script", [False, True])
+def test_torchscript_runs_exactly_and_refuses_to_save(layer, script):
+    x = torch.randn(2, 3, 6).to(layer.bias)
+    with torch.no_grad():
+        module = torch.jit.script(layer) if script else torch.jit.trace(layer, x[0])
+    assert_close(module(x[1]), layer(x[1]))
+    with pytest.raises(RuntimeError, match="densify"):
+        torch.jit.save(module, io.BytesIO())
+    with pytest.raises(RuntimeError, match="to_dense"):
+        torch.utils.dlpack.to_dlpack(layer.weight.data)
+
+
+def test_a_loop_over_a_model_shows_one_warning_with_a_name():
+    model, _ = twins(architectures.build("linear")[0])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        for parameter in model.parameters():
+            nn.init.ones_(parameter)
+    assert len(caught) == 1 and "'0.weight'" in str(caught[0].message)

@@ -2,6 +2,8 @@
 
 from .bucket import pack, unpack
 from .gather import gather
+from .products import multiply
+from .rows import add_rows, look_up
 from .scatter import scatter
 
-__all__ = ["gather", "pack", "scatter", "unpack"]
+__all__ = ["add_rows", "gather", "look_up", "multiply", "pack", "scatter", "unpack"]

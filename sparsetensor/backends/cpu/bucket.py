@@ -1,17 +1,14 @@
 """Pack and unpack all the tensors of a DDP bucket in one call, a row of `BucketPlan.chunks` at a time."""
 
-from typing import Any
-
 import numpy as np
 import torch
-from numba import prange
 
 from ..interface import BucketPlan
-from .launch import launch, serial, thread_count, threaded
-from .memory import Pointer, bits_type, pointer
+from .launch import Part, helper, kernel, launch, thread_count
+from .memory import Pointer, bits_type, integers, pointer, shift
 
 
-@serial
+@helper
 def _move(bucket: Pointer, packed: Pointer, indices: Pointer, count: int, packing: bool) -> None:
     if packing:
         for slot in range(count):
@@ -21,33 +18,30 @@ def _move(bucket: Pointer, packed: Pointer, indices: Pointer, count: int, packin
             bucket[indices[slot]] = packed[slot]
 
 
-@serial
-def _part(args: tuple[Any, ...], part: int, parts: int) -> None:
-    bucket_at, packed_at, chunks_at, value_type, chunks, packing = args
-    for chunk in range(chunks * part // parts, chunks * (part + 1) // parts):
-        row = pointer(chunks_at, np.int64(0), 5 * chunk)
-        indices_at, width, count = row[0], row[1], row[4]
-        bucket, packed = pointer(bucket_at, value_type, row[2]), pointer(packed_at, value_type, row[3])
-        if width == 4:
-            _move(bucket, packed, pointer(indices_at, np.int32(0), 0), count, packing)
-        elif width == 8:
-            _move(bucket, packed, pointer(indices_at, np.int64(0), 0), count, packing)
-        else:
-            source, target = (bucket, packed) if packing else (packed, bucket)
-            for slot in range(count):
-                target[slot] = source[slot]
+@kernel
+def _bucket(value: type) -> Part:
+    def run(arguments_at: int, part: int, parts: int) -> None:
+        bucket_at, packed_at, chunks_at, chunks, packing = integers(arguments_at, 5)
+        for chunk in range(chunks * part // parts, chunks * (part + 1) // parts):
+            indices_at, width, bucket_offset, packed_offset, count = integers(chunks_at + 5 * 8 * chunk, 5)
+            bucket = shift(pointer(bucket_at, value), bucket_offset)
+            packed = shift(pointer(packed_at, value), packed_offset)
+            if width == 4:
+                _move(bucket, packed, pointer(indices_at, np.int32), count, packing)
+            elif width == 8:
+                _move(bucket, packed, pointer(indices_at, np.int64), count, packing)
+            else:
+                source, target = (bucket, packed) if packing else (packed, bucket)
+                for slot in range(count):
+                    target[slot] = source[slot]
 
-
-@threaded
-def _all_parts(parts: int, *args: Any) -> None:
-    for part in prange(parts):
-        _part(args, part, parts)
+    return run
 
 
 def _launch(bucket: torch.Tensor, packed: torch.Tensor, plan: BucketPlan, packing: bool) -> None:
     chunks = plan.chunks
-    args = bucket.data_ptr(), packed.data_ptr(), chunks.data_ptr(), bits_type(bucket), len(chunks), packing
-    launch(_part, _all_parts, thread_count(plan.packed_size), args)
+    arguments = bucket.data_ptr(), packed.data_ptr(), chunks.data_ptr(), len(chunks), packing
+    launch(_bucket(bits_type(bucket)), thread_count(plan.packed_size), *arguments)
 
 
 def pack(bucket: torch.Tensor, plan: BucketPlan, packed: torch.Tensor) -> None:

@@ -1,16 +1,24 @@
-"""Compiling a kernel, and running it on as many threads as torch uses."""
+"""Compiling a kernel, and running it on as many threads as torch uses.
+
+A kernel is a C function `(arguments_at, part, parts)` that does its share of the work. Its arguments are
+integers: sizes and addresses. So one threaded loop, compiled once, launches them all.
+"""
 
 import os
 import threading
+from array import array
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numba
 import torch
+from numba import prange
 
-Kernel = Callable[..., Any]
+from .memory import call
+
+Part = Callable[[int, int, int], None]
 
 # Below this many entries a thread, waking it costs more than it saves.
 GRAIN = 32768
@@ -28,21 +36,37 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
-def _compile(function: Kernel, **options: Any) -> Kernel:
+def _cached(decorator: Callable[..., Any], function: Callable[..., Any]) -> Any:
     try:
-        return numba.njit(function, cache=True, nogil=True, error_model="numpy", **options)
+        return decorator(cache=True)(function)
     except RuntimeError:  # No writable folder for the cache: compile once a process.
-        return numba.njit(function, nogil=True, error_model="numpy", **options)
+        return decorator()(function)
 
 
-def serial(function: Kernel) -> Kernel:
-    """Compile a kernel. One that is launched takes `(args, part, parts)` and does that share of the work."""
-    return _compile(function)
+def helper(function: Callable[..., Any]) -> Any:
+    """A function that only kernels call. It must not allocate or raise."""
+    return numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
-def threaded(function: Kernel) -> Kernel:
-    """Compile the `prange` loop over a kernel's parts. It takes `(parts, *args)`."""
-    return _compile(function, parallel=True)
+def kernel(specialise: Callable[..., Part]) -> Callable[..., Any]:
+    """Decorates a function from NumPy scalar types and constants to a kernel. Each is compiled once."""
+
+    @cache
+    def compiled(*constants: Any) -> Any:
+        part = specialise(*constants)
+        # A cache file each, since ranks that compile at once could mix up the entries of a shared one.
+        part.__qualname__ = "_".join(
+            [specialise.__name__, *(getattr(c, "__name__", str(c)) for c in constants)]
+        )
+        return _cached(partial(numba.cfunc, "void(int64, int64, int64)", error_model="numpy"), part)
+
+    return compiled
+
+
+@partial(_cached, partial(numba.njit, parallel=True, nogil=True))
+def _all_parts(kernel_at: int, arguments_at: int, parts: int) -> None:
+    for part in prange(parts):
+        call(kernel_at, arguments_at, part, parts)
 
 
 def thread_count(work: int) -> int:
@@ -52,17 +76,21 @@ def thread_count(work: int) -> int:
     return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS, work // GRAIN)
 
 
-def launch(part: Kernel, all_parts: Kernel, threads: int, args: tuple[Any, ...]) -> None:
+def launch(compiled: Any, threads: int, *arguments: int) -> None:
+    """The caller keeps alive every tensor whose address it passes."""
+    memory = array("q", arguments)
     if threads == 1:
-        part(args, 0, 1)
+        compiled.ctypes(memory.buffer_info()[0], 0, 1)
         return
     with _thread_pool():
         users_count = numba.get_num_threads()
-        numba.set_num_threads(threads)
+        if users_count != threads:
+            numba.set_num_threads(threads)
         try:
-            all_parts(threads, *args)
+            _all_parts(compiled.address, memory.buffer_info()[0], threads)
         finally:
-            numba.set_num_threads(users_count)
+            if users_count != threads:
+                numba.set_num_threads(users_count)
 
 
 @cache

@@ -6,6 +6,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from .vectors import splat
+
 LINE_BYTES = 64
 
 
@@ -16,12 +18,6 @@ def _line_type(pointer: Any) -> ir.VectorType:
 
 def _line_at(builder: Any, line: ir.VectorType, pointer: ir.Value, offset: ir.Value) -> ir.Value:
     return builder.bitcast(builder.gep(pointer, [offset]), line.as_pointer())
-
-
-def splat(builder: Any, vector: ir.VectorType, scalar: ir.Value) -> ir.Value:
-    """LLVM code for a vector with `scalar` in every lane."""
-    first = builder.insert_element(vector(ir.Undefined), scalar, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), vector.count)(None))
 
 
 @intrinsic

@@ -1,7 +1,6 @@
-"""How kernels reach a tensor's memory.
+"""How kernels reach memory: by address.
 
-They take its address and a sample scalar that gives the element type. `Tensor.numpy()` would cost more
-than a small kernel does, and would leave the tensor's storage unresizable for good.
+`Tensor.numpy()` would cost more than a small kernel does, and leave the storage unresizable for good.
 """
 
 from typing import Any
@@ -16,36 +15,59 @@ from numba.extending import intrinsic
 # To Numba: a typed pointer, subscripted without any check.
 Pointer = Any
 
-_BITS: dict[int, np.generic] = {1: np.int8(0), 2: np.int16(0), 4: np.int32(0), 8: np.int64(0)}
+_INT64 = ir.IntType(64)
+_BITS = {1: np.int8, 2: np.int16, 4: np.int32, 8: np.int64}
 
 
-def bits_type(tensor: torch.Tensor) -> np.generic:
-    """A sample integer as wide as the tensor's elements."""
+def bits_type(tensor: torch.Tensor) -> type:
+    """The integer type as wide as the tensor's elements."""
     return _BITS[tensor.element_size()]
 
 
 @intrinsic
-def pointer(typing_context: Any, address: Any, sample: Any, offset: Any) -> Any:
-    """A pointer to element `offset` of the array of `sample`'s type at `address`."""
-    result = types.CPointer(sample)
+def pointer(typing_context: Any, address: Any, element: Any) -> Any:
+    """A pointer to elements of a NumPy scalar type."""
+    result = types.CPointer(element.instance_type)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.gep(builder.inttoptr(args[0], context.get_value_type(result)), [args[2]])
+        return builder.inttoptr(args[0], context.get_value_type(result))
 
-    return result(types.int64, sample, types.int64), generate
+    return result(types.int64, element), generate
 
 
 @intrinsic
-def scratch(typing_context: Any, sample: Any, count: Any) -> Any:
-    """The address of `count` (a constant) elements on the stack, which last until the function returns."""
-    if not isinstance(count, types.IntegerLiteral):
-        return None
+def shift(typing_context: Any, start: Any, offset: Any) -> Any:
+    """The pointer `offset` elements further on."""
+    return start(start, types.int64), lambda context, builder, signature, args: builder.gep(args[0], args[1:])
+
+
+@intrinsic(prefer_literal=True)
+def scratch(typing_context: Any, like: Any, count: Any) -> Any:
+    """A pointer like this one to a constant `count` of elements on the stack, until the function returns."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        memory = cgutils.alloca_once(
-            builder, ir.ArrayType(context.get_data_type(sample), count.literal_value)
-        )
+        memory = cgutils.alloca_once(builder, context.get_data_type(like.dtype), count.literal_value)
         memory.align = 64
-        return builder.ptrtoint(memory, ir.IntType(64))
+        return memory
 
-    return types.int64(sample, count), generate
+    return like(like, count), generate
+
+
+@intrinsic(prefer_literal=True)
+def integers(typing_context: Any, address: Any, count: Any) -> Any:
+    """The tuple of a constant `count` of int64 at this address: a kernel's arguments."""
+    result = types.UniTuple(types.int64, count.literal_value)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.inttoptr(args[0], context.get_value_type(result).as_pointer()))
+
+    return result(types.int64, count), generate
+
+
+@intrinsic
+def call(typing_context: Any, kernel_at: Any, arguments_at: Any, part: Any, parts: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        kernel = ir.FunctionType(ir.VoidType(), [_INT64] * 3)
+        builder.call(builder.inttoptr(args[0], kernel.as_pointer()), args[1:])
+
+    return types.void(*[types.int64] * 4), generate

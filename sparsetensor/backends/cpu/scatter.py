@@ -3,19 +3,18 @@
 from typing import Any
 
 import torch
-from numba import prange
 
 from ..interface import BLOCK, Positions
-from .launch import launch, serial, thread_count, threaded
+from .launch import Part, helper, kernel, launch, thread_count
 from .lines import LINE_BYTES, fill_line, finish_streaming, line_length, stream_line
-from .memory import Pointer, bits_type, pointer, scratch
+from .memory import Pointer, bits_type, integers, pointer, scratch, shift
 
 # An output this large leaves the cache anyway. Streaming it took 64 MB from 3.6 ms to 1.9 on one thread.
 _STREAM_BYTES = 32 * 2**20
 _TWO_BLOCKS = 2 * BLOCK
 
 
-@serial
+@helper
 def _partial_block(out: Pointer, packed: tuple[Any, ...], low: int, high: int) -> None:
     values, indices, starts, background = packed
     if low < high:
@@ -26,7 +25,7 @@ def _partial_block(out: Pointer, packed: tuple[Any, ...], low: int, high: int) -
                 out[indices[slot]] = values[slot]
 
 
-@serial
+@helper
 def _cached_blocks(out: Pointer, packed: tuple[Any, ...], first: int, last: int) -> None:
     """Place each block's values while filling the next: one waits on the L1 cache and the other on L3."""
     values, indices, starts, background = packed
@@ -46,18 +45,17 @@ def _cached_blocks(out: Pointer, packed: tuple[Any, ...], first: int, last: int)
             out[indices[rest]] = values[rest]
 
 
-@serial
-def _streamed_blocks(out_at: int, packed: tuple[Any, ...], first: int, last: int) -> None:
+@helper
+def _streamed_blocks(out: Pointer, packed: tuple[Any, ...], first: int, last: int) -> None:
     """Build each block in one of two small buffers while writing the other out past the cache."""
     values, indices, starts, background = packed
-    out, buffers_at = pointer(out_at, background, 0), scratch(background, _TWO_BLOCKS)
-    line = line_length(out)
+    buffers, line = scratch(out, _TWO_BLOCKS), line_length(out)
     for position in range(0, _TWO_BLOCKS, line):
-        fill_line(pointer(buffers_at, background, 0), position, background)
+        fill_line(buffers, position, background)
     for block in range(first, last + 1):
         slot, end = (starts[block], starts[block + 1]) if block < last else (0, 0)
-        building = pointer(buffers_at, background, (block % 2 - block) * BLOCK)
-        built = pointer(buffers_at, background, ((block + 1) % 2 - block + 1) * BLOCK)
+        building = shift(buffers, (block % 2 - block) * BLOCK)
+        built = shift(buffers, ((block + 1) % 2 - block + 1) * BLOCK)
         for position in range(max(block - 1, first) * BLOCK, block * BLOCK, line):
             stream_line(out, built, position)
             fill_line(built, position, background)
@@ -70,34 +68,30 @@ def _streamed_blocks(out_at: int, packed: tuple[Any, ...], first: int, last: int
     finish_streaming()
 
 
-@serial
-def _part(args: tuple[Any, ...], part: int, parts: int) -> None:
-    """`out_at` is where position 0 would be."""
-    values_at, indices_at, starts_at, out_at, value_type, index_type, nnz, start, stop, streaming = args
-    values, out = pointer(values_at, value_type, 0), pointer(out_at, value_type, 0)
-    packed = values, pointer(indices_at, index_type, 0), pointer(starts_at, index_type, 0), values[nnz]
-    first_whole = (start + BLOCK - 1) // BLOCK
-    whole = max(stop // BLOCK - first_whole, 0)
-    first, last = first_whole + whole * part // parts, first_whole + whole * (part + 1) // parts
-    if streaming:
-        _streamed_blocks(out_at, packed, first, last)
-    else:
-        _cached_blocks(out, packed, first, last)
-    if part == 0:
-        _partial_block(out, packed, start, min(first_whole * BLOCK, stop))
-        _partial_block(out, packed, (first_whole + whole) * BLOCK, stop)
+@kernel
+def _scatter(value: type, index: type) -> Part:
+    def run(arguments_at: int, part: int, parts: int) -> None:
+        values_at, indices_at, starts_at, out_at, nnz, start, stop, streaming = integers(arguments_at, 8)
+        values, out = pointer(values_at, value), pointer(out_at, value)
+        packed = values, pointer(indices_at, index), pointer(starts_at, index), values[nnz]
+        first_whole = (start + BLOCK - 1) // BLOCK
+        whole = max(stop // BLOCK - first_whole, 0)
+        first, last = first_whole + whole * part // parts, first_whole + whole * (part + 1) // parts
+        if streaming:
+            _streamed_blocks(out, packed, first, last)
+        else:
+            _cached_blocks(out, packed, first, last)
+        if part == 0:
+            _partial_block(out, packed, start, min(first_whole * BLOCK, stop))
+            _partial_block(out, packed, (first_whole + whole) * BLOCK, stop)
 
-
-@threaded
-def _all_parts(parts: int, *args: Any) -> None:
-    for part in prange(parts):
-        _part(args, part, parts)
+    return run
 
 
 def scatter(values: torch.Tensor, positions: Positions, out: torch.Tensor, start: int) -> None:
-    indices, length = positions.indices, out.numel()
-    out_at = out.data_ptr() - start * out.element_size()
+    indices, starts, length = positions.indices, positions.block_starts(), out.numel()
+    out_at = out.data_ptr() - start * out.element_size()  # Where position 0 would be.
     streaming = out.nbytes >= _STREAM_BYTES and out_at % LINE_BYTES == 0
-    addresses = values.data_ptr(), indices.data_ptr(), positions.starts(BLOCK).data_ptr(), out_at
-    args = *addresses, bits_type(values), bits_type(indices), positions.nnz, start, start + length, streaming
-    launch(_part, _all_parts, thread_count(length), args)
+    addresses = values.data_ptr(), indices.data_ptr(), starts.data_ptr(), out_at
+    compiled = _scatter(bits_type(values), bits_type(indices))
+    launch(compiled, thread_count(length), *addresses, positions.nnz, start, start + length, streaming)

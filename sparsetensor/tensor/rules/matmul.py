@@ -1,22 +1,24 @@
-"""Products: scatter the weight into a dense copy that lasts for one call of the vendor's kernel.
+"""Products, where no shortcut has taken them: by the sparse kernels, or by the vendor's on a dense copy.
 
 Autograd saves the packed tensor, so backward scatters again.
 """
 
+import math
 from typing import Any
 
 import torch
 
 from ...torch_private import OpOverload
 from ..packing import plain
+from ..products import form_of, product
+from ..storage import PackedStorage
+from ..subclass import SparseTensor, span, wrap
 from ..tables import Args, Kwargs, rule
 
 aten = torch.ops.aten
 
 
 @rule(
-    aten.mm.default,
-    aten.addmm.default,
     aten.bmm.default,
     aten.baddbmm.default,
     aten.mv.default,
@@ -24,5 +26,40 @@ aten = torch.ops.aten
     aten.convolution.default,
     aten.convolution_backward.default,
 )
-def product(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+def on_dense_copies(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     return op(*map(plain, args), **kwargs)
+
+
+@rule(aten.mm.default, aten.addmm.default)
+def matrix_product(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    bias, left, right = args if len(args) == 3 else (None, *args)
+    on_left = isinstance(left, SparseTensor)
+    weight, x = (left, right) if on_left else (right, left)
+    usable = not kwargs and x.dim() == 2 and x.dtype == weight.dtype and not (on_left and bias is not None)
+    if usable and isinstance(weight, SparseTensor) and (bias is None or bias.dtype == x.dtype):
+        form = form_of(weight, x, bias, transposed=not on_left, features_last=not on_left)
+        if form is not None:
+            return product(weight._packed.pattern, weight._packed.values, x, bias, *form)
+    return on_dense_copies(op, args, kwargs)
+
+
+@rule(aten.select_backward.default, aten.slice_backward.default)
+def slice_gradient(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """A shortcut's gradient for one expert of a weight is that slice of a packed whole: keep it packed."""
+    grad, size = args[:2]
+    storage = grad._packed
+    if not storage.pinned or storage.pattern.full or math.prod(size) != storage.pattern.numel:
+        return on_dense_copies(op, args, kwargs)
+    whole = torch.empty(size, device="meta")
+    part = (aten.select.int if op is aten.select_backward.default else aten.slice.Tensor)(whole, *args[2:])
+    same_place = (part.shape, part.stride(), part.storage_offset()) == (
+        grad.shape,
+        grad.stride(),
+        grad.storage_offset(),
+    )
+    if not (same_place and part.is_contiguous() and grad.dtype == storage.values.dtype):
+        return on_dense_copies(op, args, kwargs)
+    start, stop = span(grad)
+    indices = storage.pattern.indices
+    inside = torch.nn.functional.pad((indices >= start) & (indices < stop), (0, 1))
+    return wrap(PackedStorage(storage.pattern, torch.where(inside, storage.values, 0)), size, whole.stride())

@@ -1,0 +1,182 @@
+"""A packed matrix times a dense tensor, and its backward, on plain tensors and by either route."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from ..backends import Matrix
+from ..backends.routes import sparse_kernels, sparse_pays
+from ..torch_private import in_memory, is_stand_in
+from .pattern import Pattern, opaque
+from .subclass import SparseTensor
+
+
+class Form(NamedTuple):
+    """A product with the row-major matrix W that lies in a packed buffer from entry `start` on.
+
+    With M = W.T if `transposed` and W if not, it is `x @ M.T` if `features_last`, and `M @ x` if not.
+    """
+
+    start: int
+    rows: int
+    columns: int
+    transposed: bool
+    features_last: bool
+
+
+_FORM = "SymInt start, SymInt rows, SymInt columns, bool transposed, bool features_last"
+
+
+def matrix_in(weight: SparseTensor) -> tuple[Any, int, int, bool] | None:
+    """The start, rows and columns of the row-major matrix that the weight's first two dimensions show, and
+    whether they show its transpose. None unless the weight is such a matrix, with zeros where pruned."""
+    storage, shape = weight._packed, weight.shape
+    if len(shape) < 2 or storage.pattern.full or weight.dtype != storage.values.dtype:
+        return None
+    (rows, columns), (down, across) = shape[:2], weight.stride()[:2]
+    if rows * columns != weight.numel() or rows * columns == 0:
+        return None
+    can_look = weight.is_cpu and not is_stand_in(storage.values)
+    if not (storage.pinned or (can_look and storage.has_zero_background())):
+        return None
+    if (across == 1 or columns == 1) and (down == columns or rows == 1):
+        return weight.storage_offset(), rows, columns, False
+    if (down == 1 or rows == 1) and (across == rows or columns == 1):
+        return weight.storage_offset(), columns, rows, True
+    return None
+
+
+def is_ordinary(tensor: Any, device: torch.device) -> bool:
+    """Whether a kernel can take this tensor: a plain one on the device, or a tracer's stand-in for one."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) and (
+        isinstance(tensor, SparseTensor) or not isinstance(tensor, torch.Tensor) or not is_stand_in(tensor)
+    ):
+        return False
+    return tensor.device == device and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def form_of(weight: SparseTensor, x: Any, bias: Any, transposed: bool, features_last: bool) -> Form | None:
+    """The form of the product with `weight`, or its transpose, as M. None for a product that has no such
+    form, and for a wrong one: PyTorch's own op then says what is wrong. Dtypes are the caller's to check."""
+    matrix, device = matrix_in(weight), weight.device
+    if matrix is None or not is_ordinary(x, device) or x.dim() < 2 - features_last or x.numel() == 0:
+        return None
+    start, rows, columns, flipped = matrix
+    transposed = transposed != flipped
+    outputs, inputs = (columns, rows) if transposed else (rows, columns)
+    if x.shape[-1 if features_last else -2] != inputs:
+        return None
+    if bias is not None and not (is_ordinary(bias, device) and bias.shape == (outputs,)):
+        return None
+    return Form(start, rows, columns, transposed, features_last)
+
+
+def _output_shape(x: torch.Tensor, form: Form) -> tuple[int, ...]:
+    outputs = form.columns if form.transposed else form.rows
+    return (*x.shape[:-1], outputs) if form.features_last else (*x.shape[:-2], outputs, x.shape[-1])
+
+
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """As the sparse kernels take it: contiguous, and in float32 at least."""
+    return in_memory(tensor if tensor.element_size() > 2 else tensor.float())
+
+
+def _operand(tensor: torch.Tensor, features_last: bool) -> torch.Tensor:
+    shape = tensor.shape
+    return tensor.view(-1, shape[-1], 1) if features_last else tensor.view(-1, shape[-2], shape[-1])
+
+
+def _by_sparse_kernels(
+    pattern: Pattern, values: torch.Tensor, x: torch.Tensor, bias: Any, form: Form, partner: Any, wanted: bool
+) -> tuple[Any, Any] | None:
+    """The product if `wanted`, and the kept entries of its matrix's gradient if `partner` is that of the
+    product. None if the dense route has to do it."""
+    kernels = sparse_kernels(pattern.device)
+    if kernels is None or not sparse_pays(pattern, form.rows, form.columns, values.dtype):
+        return None
+    pattern.check(values, pattern.slots)
+    dtype, values, last = values.dtype, widened(values), form.features_last
+    out = sampled = None
+    if wanted:
+        out = values.new_empty(_output_shape(x, form))
+    if partner is not None:
+        partner, sampled = _operand(widened(partner), last), torch.empty_like(values)
+    matrix, source = Matrix(pattern, values, *form[:3]), _operand(widened(x), last)
+    bias = None if bias is None else widened(bias)
+    target = None if out is None else _operand(out, last)
+    if not kernels.multiply(matrix, form.transposed, source, bias, target, partner, sampled):
+        return None
+    if dtype == values.dtype:
+        return out, sampled
+    return None if out is None else out.to(dtype), None if sampled is None else sampled.to(dtype)
+
+
+def dense_product(matrix: torch.Tensor, x: torch.Tensor, bias: Any, features_last: bool) -> torch.Tensor:
+    if features_last:
+        return F.linear(x, matrix, bias)
+    if bias is None:
+        return (matrix @ x).contiguous()
+    # A convolution, which adds its bias before it rounds.
+    out = F.conv1d(x.reshape(-1, *x.shape[-2:]), matrix.contiguous().unsqueeze(-1), bias)
+    return out.reshape(*x.shape[:-2], *out.shape[-2:]).contiguous()
+
+
+def outer_sum(left: torch.Tensor, right: torch.Tensor, features_last: bool) -> torch.Tensor:
+    """The sum over all tokens of the outer product of their features: a matrix's gradient."""
+    if not features_last:
+        left, right = left.mT, right.mT
+    return left.reshape(-1, left.shape[-1]).t().mm(right.reshape(-1, right.shape[-1]))
+
+
+def _by_dense_copy(
+    pattern: Pattern, values: torch.Tensor, x: torch.Tensor, bias: Any, form: Form
+) -> torch.Tensor:
+    start, rows, columns, transposed, features_last = form
+    matrix = pattern.scatter(values, start, start + rows * columns).view(rows, columns)
+    return dense_product(matrix.t() if transposed else matrix, x, bias, features_last)
+
+
+def gather_part(pattern: Pattern, dense: torch.Tensor, start: int) -> torch.Tensor:
+    """Values that hold the kept entries of this part of the buffer, and zeros elsewhere."""
+    dense = dense.view(-1)
+    if len(dense) != pattern.numel:
+        dense = F.pad(dense, (start, pattern.numel - start - len(dense)))
+    return pattern.gather(dense)
+
+
+@opaque(
+    f"(Tensor values, Tensor x, Tensor? bias, {_FORM}) -> Tensor",
+    lambda nnz, values, x, bias, *form: x.new_empty(_output_shape(x, Form(*form))),
+)
+def product(pattern: Pattern, values: torch.Tensor, x: torch.Tensor, bias: Any, *fields: Any) -> torch.Tensor:
+    """The product that `Form(*fields)` describes, plus a bias. Contiguous."""
+    form = Form(*fields)
+    results = _by_sparse_kernels(pattern, values, x, bias, form, None, True)
+    return _by_dense_copy(pattern, values, x, bias, form) if results is None else results[0]
+
+
+def _fake_backward(
+    nnz: int, values: torch.Tensor, grad: torch.Tensor, x: Any, for_x: bool, *fields: Any
+) -> Any:
+    form = Form(*fields)
+    shape = _output_shape(grad, form._replace(transposed=not form.transposed))
+    return grad.new_empty(shape if for_x else 0), values.new_empty(0 if x is None else nnz + 1)
+
+
+@opaque(f"(Tensor values, Tensor grad, Tensor? x, bool for_x, {_FORM}) -> (Tensor, Tensor)", _fake_backward)
+def product_backward(
+    pattern: Pattern, values: torch.Tensor, grad: torch.Tensor, x: Any, for_x: bool, *fields: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The gradient for x if `for_x`, and for the values if x is given. An empty tensor for one not wanted."""
+    start, rows, columns, transposed, features_last = fields
+    back = Form(start, rows, columns, not transposed, features_last)
+    grad_x, grad_values = _by_sparse_kernels(pattern, values, grad, None, back, x, for_x) or (None, None)
+    if for_x and grad_x is None:
+        grad_x = _by_dense_copy(pattern, values, grad, None, back)
+    if x is not None and grad_values is None:
+        dense = outer_sum(x, grad, features_last) if transposed else outer_sum(grad, x, features_last)
+        grad_values = gather_part(pattern, dense, start)
+    return grad.new_empty(0) if grad_x is None else grad_x, grad.new_empty(
+        0
+    ) if grad_values is None else grad_values
