@@ -65,6 +65,19 @@ def integers(typing_context: Any, address: Any, count: Any) -> Any:
 
 
 @intrinsic
+def prefetch(typing_context: Any, start: Any, offset: Any) -> Any:
+    """Start bringing an element into the L2 cache. Harmless at any address."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(builder.gep(args[0], args[1:]), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, *map(cgutils.int32_t, (0, 2, 1))])  # To read, to keep, data.
+
+    return types.void(start, types.int64), generate
+
+
+@intrinsic
 def call(typing_context: Any, kernel_at: Any, arguments_at: Any, part: Any, parts: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         kernel = ir.FunctionType(ir.VoidType(), [_INT64] * 3)

@@ -72,12 +72,6 @@ def _slots(matrix: Rows, row: int, first: int, last: int) -> tuple[int, int, int
     return _seek(matrix, row, first), _seek(matrix, row, last), matrix[2] + row * matrix[3]
 
 
-@helper
-def _rewind(cursors: Pointer, starts: Pointer, first: int, last: int) -> None:
-    for column in range(first, last):
-        cursors[column] = starts[column]
-
-
 @kernel
 def by_columns(value: type, index: type, registers: int) -> Part:
     """The transposed product: sort a panel of rows by column, and treat the columns as lines.
@@ -89,44 +83,39 @@ def by_columns(value: type, index: type, registers: int) -> Part:
         matrix, (values, sampled), rows, panel, share, tiles, outputs, rest = _arguments(
             arguments_at, value, index, part
         )
-        counts_at, cursors_at, picks_at, weights_at, sums_at = integers(rest, 5)
-        indices, (first, last, room) = matrix[1], share
-        starts, cursors = shift(pointer(counts_at, index), part), pointer(cursors_at, index)
-        picks = shift(pointer(picks_at, index), room)
-        weights, sums = shift(pointer(weights_at, value), room), shift(pointer(sums_at, value), room)
+        starts_at, cursors_at, picks_at, weights_at, sums_at, places_at = integers(rest, 6)
+        (_, indices, _, columns), (first, last, room) = matrix, share
+        cursors, sampling = pointer(cursors_at, index), outputs[3] & SAMPLE
         for top in range(0, rows, panel):
             bottom = min(top + panel, rows)
-            for column in range(first, last + 1):
-                starts[column] = 0
-            for row in range(top, bottom):
-                low, high, origin = _slots(matrix, row, first, last)
-                for slot in range(low, high):
-                    starts[indices[slot] - origin + 1] += 1
+            starts = shift(pointer(starts_at, index), top // panel * (columns + 1))
+            offset = room - starts[first]
+            picks, places = shift(pointer(picks_at, index), offset), shift(pointer(places_at, index), room)
+            weights, sums = shift(pointer(weights_at, value), offset), shift(pointer(sums_at, value), offset)
             for column in range(first, last):
-                starts[column + 1] += starts[column]
-
-            _rewind(cursors, starts, first, last)
+                cursors[column] = starts[column]
+            moved = 0
             for row in range(top, bottom):
                 low, high, origin = _slots(matrix, row, first, last)
                 for slot in range(low, high):
                     place = cursors[indices[slot] - origin]
                     cursors[indices[slot] - origin] = place + 1
                     picks[place], weights[place] = row, values[slot]
-            if outputs[3] & SAMPLE:
-                for place in range(starts[last]):
-                    sums[place] = 0
+                    if sampling:
+                        places[moved + slot - low] = place
+                moved += high - low
+            for place in range(starts[first], starts[last] if sampling else 0):
+                sums[place] = 0
 
             lines = starts, np.int64(1), picks, np.int64(0), np.int64(0), weights, sums
             run_lines(zeros(value, registers), tiles, rows, lines, first, last, outputs, top == 0)
 
-            if outputs[3] & SAMPLE:
-                _rewind(cursors, starts, first, last)
-                for row in range(top, bottom):
-                    low, high, origin = _slots(matrix, row, first, last)
-                    for slot in range(low, high):
-                        place = cursors[indices[slot] - origin]
-                        cursors[indices[slot] - origin] = place + 1
-                        sampled[slot] = sums[place]
+            moved = 0
+            for row in range(top, bottom if sampling else 0):
+                low, high, _ = _slots(matrix, row, first, last)
+                for slot in range(low, high):
+                    sampled[slot] = sums[places[moved + slot - low]]
+                moved += high - low
 
     return run
 

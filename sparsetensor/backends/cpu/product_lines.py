@@ -8,7 +8,7 @@ from typing import Any
 
 from .launch import helper
 from .memory import Pointer, scratch, shift
-from .tiles import exchange
+from .tiles import announce, exchange
 from .vectors import (
     REGISTER_BYTES,
     Vector,
@@ -94,6 +94,10 @@ def run_lines(
             if wanted & PRODUCT and not fresh:
                 exchange(zero, out, tile, block, count, totals, True)
             for line in range(block, block + count):
+                if wanted & PRODUCT:
+                    announce(zero, out, tile, block + lanes(tiles), line - block)
+                if wanted & SAMPLE:
+                    announce(zero, partner, tile, block + lanes(tiles), line - block)
                 place = (line - block) * size
                 total = zero
                 if wanted & PRODUCT and not fresh:

@@ -3,9 +3,10 @@
 from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 
 from ..allocation import allocate
-from ..interface import Matrix
+from ..interface import Matrix, Positions
 from .launch import launch, thread_count
 from .memory import bits_type
 from .product_kernels import by_columns, by_rows, by_spreading
@@ -13,17 +14,19 @@ from .product_lines import BIAS, PRODUCT, SAMPLE
 from .tiles import FLOATS, NARROW, tile_shape, tiled
 from .vectors import REGISTER_BYTES
 
-# Source features in a panel: with wide tiles 512 KB on AVX-512 and 256 KB on AVX2, half an L2 cache.
-_PANEL = 2048
+# A panel of source features is read again for every line, so it should stay in the L2 cache: 2048 of them
+# take 512 KB. Smaller is better while a line still has enough weights in it to repay its fixed cost.
+_PANEL_WEIGHTS, _SMALLEST_PANEL, _LARGEST_PANEL = 128, 256, 2048
 # Threads' shares begin at multiples of this many lines, so that no two write to one cache line.
 _SHARE = 16
 # A line's fixed cost, mostly its transposes, in kept weights.
 _LINE_COST = 8
 
 
-def _panel(features: int) -> int:
+def _panel(positions: Positions, features: int) -> int:
     """The size that cuts the features into equal panels."""
-    return -(-features // -(-features // _PANEL))
+    ideal = _PANEL_WEIGHTS * positions.numel // max(positions.nnz, 1)
+    return -(-features // -(-features // min(max(ideal, _SMALLEST_PANEL), _LARGEST_PANEL)))
 
 
 def row_starts(matrix: Matrix, panel: int) -> torch.Tensor:
@@ -38,28 +41,35 @@ def row_starts(matrix: Matrix, panel: int) -> torch.Tensor:
     return positions.table(("starts", start, rows, columns, panel), build)
 
 
-def _shares(matrix: Matrix, transposed: bool, threads: int) -> torch.Tensor:
+def _column_starts(matrix: Matrix, panel: int) -> torch.Tensor:
+    """For each panel of rows, how many of its kept entries lie left of each column, and of the last's end."""
+    positions, _, start, rows, columns = matrix
+
+    def build() -> torch.Tensor:
+        starts = row_starts(matrix, columns)
+        kept = (positions.indices[low:high] for low, high in pairwise([*starts[:-1:panel].tolist(), int(starts[-1])]))
+        counts = torch.stack([torch.bincount((indices - start) % columns, minlength=columns) for indices in kept])
+        return F.pad(counts.cumsum(1), (1, 0)).to(starts.dtype)
+
+    return positions.table(("columns", start, rows, columns, panel), build)
+
+
+def _shares(matrix: Matrix, transposed: bool, panel: int, threads: int) -> torch.Tensor:
     """For each thread: its first line, the line after its last, and the room that the threads before it
     need to sort a panel. The last row gives the room for all. Shares cost alike, however uneven the lines."""
     positions, _, start, rows, columns = matrix
 
     def build() -> torch.Tensor:
-        starts = row_starts(matrix, columns).long()
-        panels = [starts.diff()]
-        if transposed:
-            ends = [*starts[: -1 : _panel(rows)].tolist(), int(starts[-1])]
-            kept = (positions.indices[low:high] for low, high in pairwise(ends))
-            panels = [torch.bincount((indices - start) % columns, minlength=columns) for indices in kept]
-        before = torch.nn.functional.pad(torch.stack(panels).cumsum(1), (1, 0))
+        before = (_column_starts(matrix, panel) if transposed else row_starts(matrix, columns)[None]).long()
         lines = before.shape[1] - 1
-        cost = before.sum(0) + _LINE_COST * torch.arange(lines + 1, device="cpu")
+        cost = (before - before[:, :1]).sum(0) + _LINE_COST * torch.arange(lines + 1, device="cpu")
         edges = torch.searchsorted(cost, cost[-1] * torch.arange(threads + 1, device="cpu") // threads)
         edges = ((edges + _SHARE // 2) // _SHARE * _SHARE).clamp(max=lines)
         edges[-1] = lines
-        room = torch.nn.functional.pad(before[:, edges].diff().amax(0).cumsum(0), (1, 0))
+        room = F.pad(before[:, edges].diff().amax(0).cumsum(0), (1, 0))
         return torch.stack([edges, edges.roll(-1), room], 1)
 
-    return positions.table(("shares", start, rows, columns, transposed, threads), build)
+    return positions.table(("shares", start, rows, columns, transposed, panel, threads), build)
 
 
 def _address(tensor: torch.Tensor | None) -> int:
@@ -94,24 +104,23 @@ def multiply(
     lines, features = (columns, rows) if transposed else (rows, columns)
     kept = positions.nnz * rows * columns // positions.numel
     threads = thread_count((kept + _LINE_COST * lines) * -(-tokens // size) * registers)
-    panel = _panel(features)
+    panel = _panel(positions, features)
     starts, shares = (
         row_starts(matrix, columns if transposed else panel),
-        _shares(matrix, transposed, threads),
+        _shares(matrix, transposed, panel, threads),
     )
     if sampled is not None:
         sampled.zero_()
 
-    kernel, work = by_rows, []
+    kernel = by_rows
+    work: list[torch.Tensor | None] = []
     if spreading:
         kernel, work = by_spreading, [allocate(values, columns * REGISTER_BYTES // values.element_size())]
     elif transposed:
-        room = int(shares[-1, 2])
-        work = [indices.new_empty(columns + threads), indices.new_empty(columns), allocate(indices, room)]
-        kernel, work = (
-            by_columns,
-            [*work, allocate(values, room), allocate(values, room * (sampled is not None))],
-        )
+        room, sampling = int(shares[-1, 2]), sampled is not None
+        sorted_copy = [allocate(like, room) for like in (indices, values, *(values, indices) * sampling)]
+        kernel = by_columns
+        work = [_column_starts(matrix, panel), indices.new_empty(columns), *sorted_copy, None, None]
     wanted = PRODUCT * (out is not None) + SAMPLE * (sampled is not None) + BIAS * (bias is not None)
     launch(
         kernel(FLOATS[values.dtype], bits_type(indices), registers),

@@ -11,7 +11,7 @@ import torch
 
 from ..allocation import allocate
 from .launch import Part, helper, kernel, launch, thread_count
-from .memory import Pointer, integers, pointer, shift
+from .memory import Pointer, integers, pointer, prefetch, shift
 from .vectors import (
     REGISTER_BYTES,
     Vector,
@@ -100,6 +100,16 @@ def exchange(
                 for lane in range(run):
                     target[lane] = source[lane]
         done += run
+
+
+@helper
+def announce(like: Vector, operand: Operand, tile: int, first: int, turn: int) -> None:
+    """Prefetch one of `lanes` parts of what `exchange` will touch: more rows than the hardware follows."""
+    data, _, features, length = operand
+    rows = width(like) // lanes(data)
+    if length == 1:
+        for token in range(tile * width(like) + turn * rows, tile * width(like) + (turn + 1) * rows):
+            prefetch(data, token * features + first)
 
 
 # Features that are tiled at a time: they are still in the L1 cache for the test for inf and NaN.
