@@ -24,11 +24,17 @@ lint: $(READY)
 faults: $(READY)
 	$(BIN)/python -m tests.planted_faults
 
-bench: $(READY)
+bench: $(READY)-for-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(READY): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.12 ...")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -e '.[dev,plots]'
+	$(BIN)/python -m pip install -e '.[dev]'
+	touch $@
+
+# sparseprop is an optional peer: it builds only on x86 with a C++ compiler.
+$(READY)-for-bench: $(READY)
+	$(BIN)/python -m pip install -e '.[bench]'
+	-$(BIN)/python -m pip install --no-deps sparseprop scipy
 	touch $@

@@ -1,4 +1,4 @@
-"""Runs the benchmarks, and writes their tables as Markdown and JSON."""
+"""Runs the benchmarks, and writes their tables as Markdown and JSON, with plots."""
 
 import argparse
 import json
@@ -7,10 +7,14 @@ from pathlib import Path
 
 import torch
 
-from . import kernels, steps, traffic
+from . import generation, kernels, layers, plots, routes, scaling, steps, traffic
+from .table import Table
 from .timing import DEVICE
 
-SECTIONS = {"kernels": kernels, "steps": steps, "traffic": traffic}
+SECTIONS = {
+    section.__name__.rpartition(".")[2]: section
+    for section in (kernels, layers, routes, steps, generation, scaling, traffic)
+}
 
 
 def hardware() -> str:
@@ -30,8 +34,8 @@ def main() -> None:
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     print(hardware(), end="\n\n")
-    tables = {}
-    for name in args.only:
+    tables: dict[str, list[Table]] = {}
+    for name in (name for name in SECTIONS if name in args.only):
         torch.manual_seed(0)
         tables[name] = []
         for table in SECTIONS[name].run():
@@ -41,6 +45,7 @@ def main() -> None:
     (args.out / "results.md").write_text("\n".join([hardware() + "\n", *markdown]), encoding="utf-8")
     results = {name: [table.json() for table in section] for name, section in tables.items()}
     (args.out / "results.json").write_text(json.dumps({"hardware": hardware(), **results}, indent=1))
+    plots.draw(tables, hardware(), args.out)
     print(f"Written to {args.out}")
 
 

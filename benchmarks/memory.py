@@ -20,17 +20,18 @@ def _peak_so_far() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def _measure(workload: str, peer: str, sparsity: float) -> dict[str, float]:
-    torch.optim.AdamW([torch.zeros(1)])  # The first optimizer imports much of torch.
+def _measure(workload: str, peer: str, sparsity: float) -> float:
     start_up = _peak_so_far()
     step = Step(WORKLOADS[workload](), peer, sparsity, in_place=True)
     for _ in range(2):
         step()
-    return {"peak, MB": _peak_so_far() / 1e6, "above start-up, MB": (_peak_so_far() - start_up) / 1e6}
+    return (_peak_so_far() - start_up) / 1e6
 
 
-def peak_megabytes(workload: str, peer: str, sparsity: float = 0.9) -> dict[str, float]:
+def peak_megabytes(workload: str, peer: str, sparsity: float = 0.9) -> float:
     """Through two steps, with the dense model that they start from. On CUDA: what torch allocated. On the
-    CPU: the whole process, where start-up is torch's own libraries and Numba counts against us."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    CPU: the growth of a process that has imported torch and transformers, so Numba counts against us."""
+    models = ["transformers.models.gpt2.modeling_gpt2", "transformers.models.resnet.modeling_resnet"]
+    multiprocessing.set_forkserver_preload(["torch._dynamo", "sparsetensor", *models])
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
         return process.submit(_measure, workload, peer, sparsity).result()

@@ -1,15 +1,20 @@
 """Whole training steps: time, bytes of state and peak memory."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import sparsetensor as st
 
 from .memory import peak_megabytes
 from .table import Table
 from .timing import compare
-from .workloads import WORKLOADS, Step
+from .workloads import ROWS, WORKLOADS, Step, gpt, gpt2
 
-PEERS = {"dense": ("dense", 0.0), "torch.nn.utils.prune": ("prune", 0.9), "ours, 90%": ("ours", 0.9)}
+SPARSITIES = (0.5, 0.8, 0.9, 0.95, 0.99)
+# `prune` does the same work at any sparsity.
+PEERS = {"dense": ("dense", 0.0), "prune": ("prune", 0.9)} | {
+    f"ours, {s:.0%}": ("ours", s) for s in SPARSITIES
+}
 
 
 def _state_bytes(step: Step) -> float:
@@ -19,11 +24,29 @@ def _state_bytes(step: Step) -> float:
     return (summary.packed_bytes + 2 * masks) / summary.numel
 
 
+def _on_the_dense_route(step: Step) -> None:
+    with st.route("dense"):
+        step()
+
+
+def _variants() -> Table:
+    """The main tables use the default route, and for GPT-2 a token count that is no multiple of 64."""
+    rows = []
+    for name, workload, run in [
+        ("GPT-29M, dense route", gpt(), _on_the_dense_route),
+        (f"GPT-2 blocks, {ROWS * 128} tokens", gpt2(128), Step.__call__),
+    ]:
+        peers = {"dense": Step(workload, "dense"), "ours": partial(run, Step(workload, "ours"))}
+        timings = compare(peers, rounds=9 if run is _on_the_dense_route else 5)
+        rows.append({"variant": name, **timings, "speed-up": timings["dense"].over(timings["ours"])})
+    return Table("Training step at 90%, variants", rows)
+
+
 def run() -> Iterator[Table]:
     for name, build in WORKLOADS.items():
         workload = build()
         steps = {label: Step(workload, *peer) for label, peer in PEERS.items()}
-        timings = compare(steps, rounds=15)
+        timings = compare(steps, rounds=5)
         state = {label: _state_bytes(step) for label, step in steps.items()}
         del steps, workload
         rows = [
@@ -32,8 +55,9 @@ def run() -> Iterator[Table]:
                 "step": timings[label],
                 "speed-up": timings["dense"].over(timings[label]),
                 "state, bytes a parameter": state[label],
-                **peak_megabytes(name, *peer),
+                "peak memory, MB": peak_megabytes(name, *peer),
             }
             for label, peer in PEERS.items()
         ]
         yield Table(f"Training step, {name}", rows)
+    yield _variants()

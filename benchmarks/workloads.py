@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import prune
 
@@ -19,12 +20,42 @@ class Workload(NamedTuple):
     loss: Callable[[nn.Module], torch.Tensor]
 
 
-def gpt(rows: int = 4, **shape: int) -> Workload:
-    text = torch.randint(256, (rows, 129), device=DEVICE)
+# A GPU needs 8,192 tokens, or 64 images, to be busy.
+ROWS, IMAGES = (64, 64) if DEVICE.type == "cuda" else (4, 4)
+
+
+def gpt(**shape: int) -> Workload:
+    text = torch.randint(256, (ROWS, 129), device=DEVICE)
     return Workload(GPT(**shape).to(DEVICE), lambda model: model(text))
 
 
-WORKLOADS: dict[str, Callable[[], Workload]] = {"GPT-29M": gpt}
+def gpt2(length: int = 125) -> Workload:
+    """Four of GPT-2's blocks, dropout and all, over a byte vocabulary."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(n_layer=4, vocab_size=256, bos_token_id=0, eos_token_id=0, use_cache=False)
+    text = torch.randint(256, (ROWS, length), device=DEVICE)
+
+    def loss(model: nn.Module) -> torch.Tensor:
+        return F.cross_entropy(model(text).logits[:, :-1].flatten(0, 1), text[:, 1:].flatten())
+
+    return Workload(GPT2LMHeadModel(config).to(DEVICE), loss)
+
+
+def resnet18() -> Workload:
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    config = ResNetConfig(
+        layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], num_labels=1000
+    )
+    images, labels = (
+        torch.randn(IMAGES, 3, 224, 224, device=DEVICE),
+        torch.randint(1000, (IMAGES,), device=DEVICE),
+    )
+    return Workload(ResNetForImageClassification(config).to(DEVICE), lambda model: model(images, labels).loss)
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {"GPT-29M": gpt, "GPT-2 blocks": gpt2, "ResNet-18": resnet18}
 
 
 def random_mask(model: nn.Module, sparsity: float) -> dict[str, torch.Tensor]:

@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -16,6 +16,7 @@ from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach
 from torch.utils._foreach_utils import _foreach_supported_types as _clipping_foreach_types
 
 OpOverload = torch._ops.OpOverload
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # A tensor with a size, strides and a device, but no memory.
 make_wrapper = torch.Tensor._make_wrapper_subclass
@@ -145,6 +146,15 @@ class hidden_from_module_conversion:
         if instance is not None and _running(nn.Module._apply.__code__, within=4):
             raise AttributeError(self._function.__name__)
         return self._function
+
+
+def never_compiled(function: _Function) -> _Function:
+    """For what PyTorch calls back into. After a graph break Dynamo would compile it as a function of its
+    own, and reuse the result for other ops. It can still be inlined, and this does not load Dynamo."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def transforms_active() -> bool:

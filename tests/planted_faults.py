@@ -12,6 +12,7 @@ from pathlib import Path
 from tests.processes import ROOT
 
 KERNELS, CHAINS, TRAINING = "backends/test_kernels.py", "tensor/test_op_chains.py", "test_training.py"
+PRODUCTS, SHORTCUTS = "backends/test_products.py", "tensor/test_shortcuts.py"
 
 # The file, its text, the faulty text, and the tests that must notice.
 FAULTS = [
@@ -27,6 +28,12 @@ FAULTS = [
     ("backends/cpu/scatter.py", "= values[slot + 1]", "= values[slot]", KERNELS),
     ("backends/cpu/gather.py", "values[nnz] = 0", "pass", KERNELS),
     ("backends/cpu/bucket.py", "bucket[indices[slot]] = packed", "bucket[indices[slot]] += packed", KERNELS),
+    ("backends/cpu/product_lines.py", "return add(total, other)", "return total", PRODUCTS),
+    ("backends/cpu/product_kernels.py", "sums[place] = 0", "sums[place] = 1", PRODUCTS),
+    ("backends/cpu/tiles.py", "if reading and present < size:", "if False:", PRODUCTS),
+    ("backends/cpu/rows.py", " and row != skip", "", PRODUCTS),
+    ("tensor/products.py", "return start, columns, rows, True", "return 0, rows, columns, False", SHORTCUTS),
+    ("tensor/functions.py", "grad.sum(others) if", "grad.mean(others) if", TRAINING),
     ("backends/torch_backend.py", "out.copy_(values[-1])", "out.zero_()", KERNELS),
     ("tensor/rules/pointwise.py", " or operand._order != first._order", "", CHAINS),
     ("tensor/rules/pointwise.py", "storage.background.zero_()", "pass", CHAINS),
@@ -39,7 +46,7 @@ FAULTS = [
         "packed = source._packed",
         CHAINS,
     ),
-    ("tensor/storage.py", "if not torch.equal(", "if False and not torch.equal(", CHAINS),
+    ("tensor/storage.py", "return torch.equal(", "return True or torch.equal(", CHAINS),
     ("tensor/parameter.py", "= grad.to_dense()\n", "= grad.to_dense()\n    grad = grad * 1.001\n", TRAINING),
 ]
 
@@ -57,6 +64,8 @@ def caught(folder, path, text, fault, tests):
         "hypothesis",
         "--hypothesis-profile=first-failure",
     ]
+    for cached in folder.rglob("*.nb[ic]"):  # Numba does not notice a change to a kernel's helpers.
+        cached.unlink()
     done = subprocess.run([*command, f"tests/{tests}"], cwd=folder, capture_output=True)
     file.write_text(source)
     return done.returncode == 1 or done.returncode < 0  # A failed test or a crash, not a broken run.

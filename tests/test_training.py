@@ -1,5 +1,7 @@
 """Whole models against the reference."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -19,6 +21,7 @@ from tests.reference import (
     assert_matches,
     random_mask,
     sgd,
+    step,
     train_both,
     twins,
 )
@@ -188,3 +191,25 @@ def test_a_step_on_cuda_never_waits_for_the_device():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert model.head.weight.grad.values().any()
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
+def test_a_step_can_be_captured_in_a_cuda_graph():
+    model, make_inputs = architectures.build("linear")
+    model, reference = twins(model)
+    make = partial(torch.optim.AdamW, eps=1e-3, fused=True, capturable=True)
+    ours, theirs, inputs = make(model.parameters()), reference.optimizer(make), make_inputs()
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step(model, ours, inputs)
+    torch.cuda.current_stream().wait_stream(stream)
+    step(reference.model, theirs, inputs)
+    ours.zero_grad()
+    with torch.cuda.graph(graph):
+        step(model, ours, inputs)
+    for _ in range(3):
+        inputs.copy_(make_inputs())
+        graph.replay()
+        step(reference.model, theirs, inputs)
+    assert_matches(model, reference)

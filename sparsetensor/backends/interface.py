@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
@@ -12,7 +12,8 @@ BLOCK = 4096
 # Values in one row of a bucket plan.
 CHUNK = 1024
 
-_MOST_TABLES = 1024
+_MOST_TABLES = 4096
+_Table = TypeVar("_Table")
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -33,10 +34,10 @@ class Positions:
         self.indices = indices
         self.numel = numel
         self.nnz = indices.shape[0]
-        self._tables: dict[Hashable, torch.Tensor] = {}
+        self._tables: dict[Hashable, Any] = {}
 
-    def table(self, key: Hashable, build: Callable[[], torch.Tensor]) -> torch.Tensor:
-        """A small table derived from the indices, built once. Hold it while a kernel reads it."""
+    def table(self, key: Hashable, build: Callable[[], _Table]) -> _Table:
+        """Something small derived from the indices, built once. Hold it while a kernel reads it."""
         table = self._tables.get(key)
         if table is None:
             if len(self._tables) >= _MOST_TABLES:  # Ever new slices. The scatter's table may be in use.
@@ -58,7 +59,7 @@ class Positions:
 
     @property
     def nbytes(self) -> int:
-        return self.indices.nbytes + sum(table.nbytes for table in self._tables.values())
+        return self.indices.nbytes + sum(getattr(table, "nbytes", 0) for table in self._tables.values())
 
 
 class Matrix(NamedTuple):
@@ -134,14 +135,15 @@ class Backend(Protocol):
 class SparseProducts(Protocol):
     """What a backend may add: kernels that touch only a matrix's kept entries. All in float32 or float64.
 
-    An operand is contiguous and `(batch, features, length)`. That is `batch * length` tokens, and with a
-    length of 1 it is the usual row of features for each token.
+    An operand is contiguous and laid out as `(batch, features, length)`. That is `batch * length` tokens,
+    and with a length of 1 it is the usual row of features for each token.
     """
 
     def multiply(
         self,
         matrix: Matrix,
         transposed: bool,
+        length: int,
         source: torch.Tensor,
         bias: torch.Tensor | None,
         out: torch.Tensor | None,

@@ -6,28 +6,33 @@ import triton
 from ..triton_kernels import bucket as bucket_kernels
 from ..triton_kernels import gather as gather_kernels
 from ..triton_kernels import scatter as scatter_kernels
-from .interface import BLOCK, CHUNK, BucketPlan, Positions, bits
+from .interface import BLOCK, CHUNK, BucketPlan, Positions
 
 # Triton decides this when a kernel is defined, so it is read once, beside their import.
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 
+def _movable(tensor: torch.Tensor) -> torch.Tensor:
+    """Loads and stores keep a number's bits, so only bool, which Triton packs its own way, needs a view."""
+    return tensor.view(torch.uint8) if tensor.dtype is torch.bool else tensor
+
+
 def scatter(values: torch.Tensor, positions: Positions, out: torch.Tensor, start: int) -> None:
     with torch.cuda.device_of(out):
         starts = positions.block_starts()
-        scatter_kernels.scatter(bits(values), positions.indices, starts, BLOCK, bits(out), start)
+        scatter_kernels.scatter(_movable(values), positions.indices, starts, BLOCK, _movable(out), start)
 
 
 def gather(dense: torch.Tensor, positions: Positions, values: torch.Tensor) -> None:
     with torch.cuda.device_of(values):
-        gather_kernels.gather(bits(dense), positions.indices, bits(values))
+        gather_kernels.gather(_movable(dense), positions.indices, _movable(values))
 
 
 def pack(bucket: torch.Tensor, plan: BucketPlan, packed: torch.Tensor) -> None:
     with torch.cuda.device_of(bucket):
-        bucket_kernels.pack(bits(bucket), bits(packed), plan.chunks, CHUNK)
+        bucket_kernels.pack(_movable(bucket), _movable(packed), plan.chunks, CHUNK)
 
 
 def unpack(packed: torch.Tensor, plan: BucketPlan, bucket: torch.Tensor) -> None:
     with torch.cuda.device_of(bucket):
-        bucket_kernels.unpack(bits(bucket), bits(packed), plan.chunks, CHUNK)
+        bucket_kernels.unpack(_movable(bucket), _movable(packed), plan.chunks, CHUNK)

@@ -9,6 +9,7 @@ from ..backends import BucketPlan, backend_for
 from ..tensor import SparseTensor
 from ..tensor.parameter import gradient_layout
 from ..tensor.pattern import Pattern
+from ..torch_private import never_compiled
 from .agreement import check_same_patterns
 
 _FORMAT_VERSION = 1
@@ -69,6 +70,7 @@ def _pattern(parameter: torch.Tensor) -> Pattern | None:
 
 
 # DDP checks this signature: the name `bucket`, and annotations that are these very objects.
+@never_compiled
 def packed_allreduce_hook(state: PackedState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     """Average a bucket's gradients, sending only kept entries and dense parameters. Asynchronous.
 

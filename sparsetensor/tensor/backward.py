@@ -38,7 +38,7 @@ def _grad(outputs: Any, inputs: Any, *args: Any, materialize_grads: bool = False
 
 
 @override(torch.autograd.backward)
-def _backward(tensors: Any, *args: Any, inputs: Any = None, **options: Any) -> None:
+def _backward(tensors: Any, *, inputs: Any = None, **options: Any) -> None:
     with torch.enable_grad():
         tensors = _plain(tensors)
         if inputs:
@@ -47,7 +47,7 @@ def _backward(tensors: Any, *args: Any, inputs: Any = None, **options: Any) -> N
                 if isinstance(tensor, SparseTensor):
                     tensor.retain_grad()
     with with_torch_function():
-        torch.autograd.backward(tensors, *args, inputs=_edges(inputs) if inputs else None, **options)
+        torch.autograd.backward(tensors, inputs=_edges(inputs) if inputs else None, **options)
 
 
 @override(torch.Tensor.backward)

@@ -4,19 +4,24 @@ from typing import Any
 
 import torch
 
-from ..torch_private import is_batched, no_torch_function
+from ..torch_private import is_batched, never_compiled, no_torch_function
 from .lookups import lookup, lookup_backward
-from .products import Form, dense_product, is_ordinary, outer_sum, product, product_backward
+from .products import Form, cast, dense_product, is_ordinary, outer_sum, product, product_backward
 from .storage import PackedStorage
 from .subclass import SparseTensor, wrap_like, wrap_view
 
 
 def _gradient(weight: SparseTensor, values: torch.Tensor) -> SparseTensor:
     """For a view of a parameter this is the same view of a whole gradient, which autograd then undoes."""
-    storage = PackedStorage(weight._packed.pattern, values.to(weight.dtype), pinned=True)
+    storage = PackedStorage(weight._packed.pattern, cast(values, weight._packed.values.dtype), pinned=True)
     if weight._order is not None:
         return wrap_like(weight, storage)
     return wrap_view(storage, weight.shape, weight.stride(), weight.storage_offset(), weight.dtype)
+
+
+def _writable(output: torch.Tensor) -> torch.Tensor:
+    """Autograd forbids writing to a view that a Function returns."""
+    return output.detach() if output._is_view() else output
 
 
 class Product(torch.autograd.Function):
@@ -30,10 +35,10 @@ class Product(torch.autograd.Function):
         ctx.form, ctx.as_is = form, as_is
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         storage = weight._packed
-        # Detached, because autograd forbids writing to a view that a Function returns.
-        return product(storage.pattern, storage.values.to(x.dtype), x, bias, *form).detach()
+        return _writable(product(storage.pattern, cast(storage.values, x.dtype), x, bias, *form))
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:  # type: ignore[override]
         x, weight = ctx.saved_tensors  # Outside the guard: a checkpoint recomputes here.
         with no_torch_function():
@@ -43,17 +48,17 @@ class Product(torch.autograd.Function):
                 kept = grad.dim() - (1 if form.features_last else 2)
                 others = [dim for dim in range(grad.dim()) if dim != kept]
                 grad_bias = grad.sum(others) if others else grad
-            if needs_torch_ops(grad, weight):
+            if _needs_torch_ops(grad, weight):
                 matrix = weight.to(grad.dtype).reshape(weight.shape[:2])
                 if for_x:
                     grad_x = dense_product(
                         matrix.t() if ctx.as_is else matrix, grad, None, form.features_last
                     )
                 if for_weight:
-                    sides = (grad, x) if ctx.as_is else (x, grad)
-                    grad_weight = outer_sum(*sides, form.features_last).reshape(weight.shape)
+                    left, right = (grad, x) if ctx.as_is else (x, grad)
+                    grad_weight = outer_sum(left, right, form.features_last).reshape(weight.shape)
             elif for_x or for_weight:
-                values = weight._packed.values.to(grad.dtype)
+                values = cast(weight._packed.values, grad.dtype)
                 grad_x, values = product_backward(weight._packed.pattern, values, grad, x, for_x, *form)
                 grad_weight = _gradient(weight, values) if for_weight else None
             return grad_x if for_x else None, grad_weight, grad_bias, None, None
@@ -67,13 +72,14 @@ class Lookup(torch.autograd.Function):
         # Only the weight's layout is needed, so a later write to it must not count as a change.
         ctx.skip, ctx.matrix, ctx.weight, ctx.pattern = skip, matrix, weight, weight._packed.pattern
         ctx.save_for_backward(ids)
-        return lookup(ctx.pattern, weight._packed.values, ids, *matrix).detach()
+        return _writable(lookup(ctx.pattern, weight._packed.values, ids, *matrix))
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:  # type: ignore[override]
         (ids,), weight = ctx.saved_tensors, ctx.weight
         with no_torch_function():
-            if needs_torch_ops(grad, weight) or weight._packed.pattern is not ctx.pattern:
+            if _needs_torch_ops(grad, weight) or weight._packed.pattern is not ctx.pattern:
                 dense = torch.ops.aten.embedding_dense_backward(grad, ids, ctx.matrix[1], ctx.skip, False)
                 return None, dense, None, None
             return (
@@ -84,7 +90,7 @@ class Lookup(torch.autograd.Function):
             )
 
 
-def needs_torch_ops(grad: torch.Tensor, weight: torch.Tensor) -> bool:
+def _needs_torch_ops(grad: torch.Tensor, weight: torch.Tensor) -> bool:
     """Whether this backward is itself being differentiated or batched, or has been handed something odd.
 
     A saved-tensor hook, such as `save_on_cpu`, may give the weight back as any equal tensor.

@@ -6,6 +6,7 @@ from typing import Any, TypeGuard
 import torch
 
 from ..errors import MaskError
+from ..torch_private import never_compiled
 from .geometry import compact_strides, flatten_in, format_strides, order_of
 from .pattern import Pattern
 from .storage import PackedStorage
@@ -81,6 +82,7 @@ class Pack(torch.autograd.Function):
         return pack(tensor, pattern, stride)
 
     @staticmethod
+    @never_compiled
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:  # type: ignore[override]
         return Pack.apply(grad, *ctx.layout).to_dense(), None, None
 

@@ -7,7 +7,13 @@ from typing import Any
 import torch
 
 from .. import torch_private
-from ..torch_private import ACCUMULATION_HOOKS, GRADIENT_HOOKS, no_torch_function, set_first_hook
+from ..torch_private import (
+    ACCUMULATION_HOOKS,
+    GRADIENT_HOOKS,
+    never_compiled,
+    no_torch_function,
+    set_first_hook,
+)
 from . import discards
 from .geometry import compact_strides, flatten_in
 from .packing import Pack, check_packable, is_packed_as, mask_of, pack, pattern_in, plain
@@ -57,6 +63,17 @@ def gradient_layout(parameter: SparseTensor) -> tuple[Pattern, tuple[int, ...]]:
     return pattern_in(parameter, stride), stride
 
 
+def _is_ready(parameter: SparseTensor, grad: torch.Tensor | None) -> bool:
+    """The usual case, as a shortcut leaves it, told quickly."""
+    return (
+        isinstance(grad, SparseTensor)
+        and grad._packed.pinned
+        and grad._packed.pattern is parameter._packed.pattern
+        and grad._order is not None
+        and grad._order == parameter._order
+    )
+
+
 def as_gradient(parameter: SparseTensor, grad: torch.Tensor) -> SparseTensor:
     """`grad` masked, packed and pinned like the parameter. The same object, if it already is."""
     pattern, stride = gradient_layout(parameter)
@@ -69,8 +86,9 @@ def as_gradient(parameter: SparseTensor, grad: torch.Tensor) -> SparseTensor:
     return packed
 
 
+@never_compiled
 def _mask_gradient(parameter: SparseTensor, grad: torch.Tensor | None) -> torch.Tensor | None:
-    if grad is None:
+    if grad is None or _is_ready(parameter, grad):
         return None
     with no_torch_function():
         if grad.is_sparse:  # From sparse=True. A hook may not change the layout; accumulation packs it.
@@ -78,12 +96,13 @@ def _mask_gradient(parameter: SparseTensor, grad: torch.Tensor | None) -> torch.
         return as_gradient(parameter, grad)
 
 
+@never_compiled
 def repack_gradient(parameter: SparseTensor) -> None:
     """Pack whatever a user's hook, a copy made by autograd, or a change of mask has left in `.grad`."""
     with no_torch_function():
         grad = parameter.grad
-        if grad is not None and (packed := as_gradient(parameter, grad)) is not grad:
-            parameter.grad = packed
+        if grad is not None and not _is_ready(parameter, grad):
+            parameter.grad = as_gradient(parameter, grad)
 
 
 @override(_GRAD.__get__)
@@ -101,7 +120,7 @@ def _get_grad(tensor: SparseTensor) -> torch.Tensor | None:
 def _set_grad(tensor: torch.Tensor, grad: Any) -> None:
     # For anything that does not fit, PyTorch raises below.
     fits = isinstance(grad, torch.Tensor) and grad.shape == tensor.shape and grad.device == tensor.device
-    if fits and isinstance(tensor, SparseTensor) and tensor._is_param:
+    if fits and isinstance(tensor, SparseTensor) and tensor._is_param and not tensor._packed.traced_input:
         packed = as_gradient(tensor, grad)
         _report_discards(grad, packed, packed._packed)
         grad = packed

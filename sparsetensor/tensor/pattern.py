@@ -12,7 +12,7 @@ import torch
 from ..backends import Backend, Positions, backend_for, torch_backend
 from ..backends.allocation import allocate
 from ..backends.interface import index_dtype
-from ..torch_private import in_backward, in_memory, is_traced
+from ..torch_private import in_backward, in_memory, is_stand_in, is_traced
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -34,7 +34,7 @@ class Pattern(Positions):
         self.full = full
         self.nnz = numel if full else self.nnz
         self.slots = self.nnz if full else self.nnz + 1
-        self.device = indices.device
+        self.device, self.device_type = indices.device, indices.device.type
         self.digest = digest
         # The same mask in other memory orders, so that a gradient or a moment finds it without a search.
         self.rearranged: dict[Any, Pattern] = {}
@@ -70,11 +70,20 @@ class Pattern(Positions):
     @staticmethod
     def all_kept(numel: int, device: torch.device) -> "Pattern":
         nothing = torch.empty(0, dtype=index_dtype(numel), device=device)
+        if is_stand_in(nothing):
+            return Pattern.stand_in(nothing, numel, True)
         return _intern(Pattern(nothing, numel, True, _digest(numel, b"all")))
+
+    @staticmethod
+    def stand_in(indices: torch.Tensor, numel: int, full: bool) -> "Pattern":
+        """Over indices that have no values. Not interned, and equal to no other."""
+        return Pattern(indices, numel, full, id(indices).to_bytes(8))
 
     def to(self, device: torch.device) -> "Pattern":
         if device == self.device:
             return self
+        if is_stand_in(self.indices):
+            return Pattern.stand_in(self.indices.to(device), self.numel, self.full)
         known = _by_content.get((self.digest, device))
         if known is not None:
             return known

@@ -76,7 +76,7 @@ def rebuild_pattern(version: int, *fields: Any) -> Pattern:
         return Pattern.all_kept(numel, torch.device("cpu"))
     _require(_is_vector(indices, (torch.int32, torch.int64)), "its indices are not a vector of integers")
     if indices.is_meta:
-        return Pattern(indices, numel, False, b"")
+        return Pattern.stand_in(indices, numel, False)
     try:
         pattern = Pattern.from_untrusted(indices, numel)
     except ValueError:

@@ -1,5 +1,6 @@
 """A packed matrix times a dense tensor, and its backward, on plain tensors and by either route."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -31,19 +32,27 @@ _FORM = "SymInt start, SymInt rows, SymInt columns, bool transposed, bool featur
 def matrix_in(weight: SparseTensor) -> tuple[Any, int, int, bool] | None:
     """The start, rows and columns of the row-major matrix that the weight's first two dimensions show, and
     whether they show its transpose. None unless the weight is such a matrix, with zeros where pruned."""
-    storage, shape = weight._packed, weight.shape
-    if len(shape) < 2 or storage.pattern.full or weight.dtype != storage.values.dtype:
+    storage = weight._packed
+    if storage.pattern.full:
         return None
-    (rows, columns), (down, across) = shape[:2], weight.stride()[:2]
-    if rows * columns != weight.numel() or rows * columns == 0:
+    if not storage.pinned and not (
+        weight.is_cpu and not is_stand_in(storage.values) and storage.has_zero_background()
+    ):
         return None
-    can_look = weight.is_cpu and not is_stand_in(storage.values)
-    if not (storage.pinned or (can_look and storage.has_zero_background())):
+    start: Any
+    if weight._order is not None:
+        (size, stride), start = weight._order, 0
+    elif weight.dtype == storage.values.dtype:
+        size, stride, start = weight.shape, weight.stride(), weight.storage_offset()
+    else:
         return None
+    if len(size) < 2 or 0 in size or math.prod(size[2:]) != 1:
+        return None
+    rows, columns, down, across = size[0], size[1], stride[0], stride[1]
     if (across == 1 or columns == 1) and (down == columns or rows == 1):
-        return weight.storage_offset(), rows, columns, False
+        return start, rows, columns, False
     if (down == 1 or rows == 1) and (across == rows or columns == 1):
-        return weight.storage_offset(), columns, rows, True
+        return start, columns, rows, True
     return None
 
 
@@ -59,7 +68,7 @@ def is_ordinary(tensor: Any, device: torch.device) -> bool:
 def form_of(weight: SparseTensor, x: Any, bias: Any, transposed: bool, features_last: bool) -> Form | None:
     """The form of the product with `weight`, or its transpose, as M. None for a product that has no such
     form, and for a wrong one: PyTorch's own op then says what is wrong. Dtypes are the caller's to check."""
-    matrix, device = matrix_in(weight), weight.device
+    matrix, device = matrix_in(weight), weight._packed.pattern.device
     if matrix is None or not is_ordinary(x, device) or x.dim() < 2 - features_last or x.numel() == 0:
         return None
     start, rows, columns, flipped = matrix
@@ -77,14 +86,14 @@ def _output_shape(x: torch.Tensor, form: Form) -> tuple[int, ...]:
     return (*x.shape[:-1], outputs) if form.features_last else (*x.shape[:-2], outputs, x.shape[-1])
 
 
+def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`to`, at a tenth of its cost when there is nothing to do."""
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+
+
 def widened(tensor: torch.Tensor) -> torch.Tensor:
     """As the sparse kernels take it: contiguous, and in float32 at least."""
     return in_memory(tensor if tensor.element_size() > 2 else tensor.float())
-
-
-def _operand(tensor: torch.Tensor, features_last: bool) -> torch.Tensor:
-    shape = tensor.shape
-    return tensor.view(-1, shape[-1], 1) if features_last else tensor.view(-1, shape[-2], shape[-1])
 
 
 def _by_sparse_kernels(
@@ -96,18 +105,17 @@ def _by_sparse_kernels(
     if kernels is None or not sparse_pays(pattern, form.rows, form.columns, values.dtype):
         return None
     pattern.check(values, pattern.slots)
-    dtype, values, last = values.dtype, widened(values), form.features_last
-    out = sampled = None
-    if wanted:
-        out = values.new_empty(_output_shape(x, form))
+    dtype, values = values.dtype, widened(values)
+    out = values.new_empty(_output_shape(x, form)) if wanted else None
+    sampled = None
     if partner is not None:
-        partner, sampled = _operand(widened(partner), last), torch.empty_like(values)
-    matrix, source = Matrix(pattern, values, *form[:3]), _operand(widened(x), last)
-    bias = None if bias is None else widened(bias)
-    target = None if out is None else _operand(out, last)
-    if not kernels.multiply(matrix, form.transposed, source, bias, target, partner, sampled):
+        partner, sampled = widened(partner), torch.empty_like(values)
+    if bias is not None:
+        bias = widened(bias)
+    matrix, length = Matrix(pattern, values, *form[:3]), 1 if form.features_last else x.shape[-1]
+    if not kernels.multiply(matrix, form.transposed, length, widened(x), bias, out, partner, sampled):
         return None
-    if dtype == values.dtype:
+    if dtype is values.dtype:
         return out, sampled
     return None if out is None else out.to(dtype), None if sampled is None else sampled.to(dtype)
 
@@ -126,7 +134,9 @@ def outer_sum(left: torch.Tensor, right: torch.Tensor, features_last: bool) -> t
     """The sum over all tokens of the outer product of their features: a matrix's gradient."""
     if not features_last:
         left, right = left.mT, right.mT
-    return left.reshape(-1, left.shape[-1]).t().mm(right.reshape(-1, right.shape[-1]))
+    if left.dim() != 2:
+        left, right = left.reshape(-1, left.shape[-1]), right.reshape(-1, right.shape[-1])
+    return left.t().mm(right)
 
 
 def _by_dense_copy(
@@ -140,8 +150,8 @@ def _by_dense_copy(
 def gather_part(pattern: Pattern, dense: torch.Tensor, start: int) -> torch.Tensor:
     """Values that hold the kept entries of this part of the buffer, and zeros elsewhere."""
     dense = dense.view(-1)
-    if len(dense) != pattern.numel:
-        dense = F.pad(dense, (start, pattern.numel - start - len(dense)))
+    if dense.numel() != pattern.numel:
+        dense = F.pad(dense, (start, pattern.numel - start - dense.numel()))
     return pattern.gather(dense)
 
 

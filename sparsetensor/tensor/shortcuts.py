@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from .. import torch_private
 from .functions import Lookup, Product
 from .lookups import lookup
-from .products import form_of, is_ordinary, matrix_in, product
+from .products import cast, form_of, is_ordinary, matrix_in, product
 from .subclass import DTYPES, SparseTensor
 from .tables import override, shortcut
 
@@ -34,7 +34,7 @@ def _product(x: Any, weight: Any, bias: Any, as_is: bool, features_last: bool) -
     form = form_of(weight, x, bias, not as_is, features_last) if _applies(weight) else None
     if form is None:
         return None
-    dtype, device = weight.dtype, weight.device.type
+    dtype, device = weight._packed.values.dtype, weight._packed.pattern.device_type
     if device != "meta" and torch.is_autocast_enabled(device) and dtype != torch.float64:
         if any(t is not None and t.dtype not in DTYPES[1:] for t in (x, bias)):
             return None
@@ -44,7 +44,7 @@ def _product(x: Any, weight: Any, bias: Any, as_is: bool, features_last: bool) -
         return None
     if torch.is_grad_enabled():
         return Product.apply(x, weight, bias, form, as_is)
-    return product(weight._packed.pattern, weight._packed.values.to(dtype), x, bias, *form)
+    return product(weight._packed.pattern, cast(weight._packed.values, dtype), x, bias, *form)
 
 
 def _is_matrix(tensor: Any) -> bool:

@@ -3,6 +3,7 @@
 import torch
 
 from ..backends.interface import bits
+from ..torch_private import is_stand_in
 from .pattern import Pattern
 
 
@@ -11,9 +12,10 @@ class PackedStorage:
 
     `pinned` storage belongs to a parameter or its gradient: its background is always zero and a write
     never changes its pattern. `frozen` and `name` describe the parameter, which its aliases cannot reach.
+    A `traced_input` must keep its values tensor, since the compiler would not notice another in its place.
     """
 
-    __slots__ = ("frozen", "name", "pattern", "pinned", "values")
+    __slots__ = ("frozen", "name", "pattern", "pinned", "traced_input", "values")
 
     def __init__(
         self, pattern: Pattern, values: torch.Tensor, *, pinned: bool = False, name: str | None = None
@@ -21,7 +23,7 @@ class PackedStorage:
         self.pattern = pattern
         self.values = values
         self.pinned = pinned
-        self.frozen = False
+        self.frozen = self.traced_input = False
         self.name = name
 
     @property
@@ -48,11 +50,17 @@ class PackedStorage:
         """
         pattern = self.pattern
         values = pattern.gather(buffer)
-        if not (self.pinned or pattern.full or buffer.is_meta):
-            # Kept positions count up from 0 until the first pruned one.
-            in_order = pattern.indices == torch.arange(pattern.nnz, device=pattern.device)
-            values[-1] = buffer[in_order.sum()]
-            if not torch.equal(bits(pattern.scatter(values)), bits(buffer)):
-                self.pattern, self.values = Pattern.all_kept(pattern.numel, pattern.device), buffer
-                return
-        self.values.copy_(values)
+        if self.pinned or pattern.full or buffer.is_meta or self._fits(buffer, values):
+            self.values.copy_(values)
+        else:
+            self.pattern, self.values = Pattern.all_kept(pattern.numel, pattern.device), buffer
+
+    def _fits(self, buffer: torch.Tensor, values: torch.Tensor) -> bool:
+        """Sets the background of `values`, and says whether they now stand for the buffer."""
+        if is_stand_in(buffer) and not self.traced_input:  # For an input, the test below breaks the graph.
+            return False
+        pattern = self.pattern
+        # Kept positions count up from 0 until the first pruned one.
+        in_order = pattern.indices == torch.arange(pattern.indices.shape[0], device=pattern.device)
+        values[-1:].copy_(buffer.index_select(0, in_order.sum(0, keepdim=True)))
+        return torch.equal(bits(pattern.scatter(values)), bits(buffer))

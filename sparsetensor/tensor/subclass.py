@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .. import torch_private
-from ..torch_private import OpOverload, no_torch_function
+from ..torch_private import OpOverload, never_compiled, no_torch_function
 from .geometry import Order, extent, order_of
 from .storage import PackedStorage
 from .tables import OVERRIDES, RULES, SHORTCUTS, Args, Kwargs
@@ -95,6 +95,7 @@ class SparseTensor(torch.Tensor):
         return _call(SparseTensor._stable_hash_for_caching, self)
 
     @classmethod
+    @never_compiled
     def __torch_function__(
         cls, func: Callable[..., Any], types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
@@ -108,6 +109,7 @@ class SparseTensor(torch.Tensor):
             return OVERRIDES.get(func, func)(*args, **(kwargs or {}))
 
     @classmethod
+    @never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: OpOverload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
@@ -115,6 +117,7 @@ class SparseTensor(torch.Tensor):
             return RULES[op](op, args, kwargs or {})
 
 
+@never_compiled
 def _call(name: Callable[..., Any], *args: Any) -> Any:
     """Methods are written in the modules that own their job, which register them under the method."""
     with no_torch_function():

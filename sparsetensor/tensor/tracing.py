@@ -25,7 +25,7 @@ class _Description(NamedTuple):
     pinned: bool
     is_parameter: bool
     # For a tensor that is not the whole of its storage: its offset and dtype.
-    view: tuple[int, torch.dtype] | None
+    view: tuple[Any, torch.dtype] | None
 
 
 @override(SparseTensor.__tensor_flatten__)
@@ -45,20 +45,16 @@ def _unflatten(
     values, indices = (inner[name] for name in _INNER)
     numel, full, pinned, is_parameter, view = description
     if is_stand_in(indices) or indices.is_meta:
-        pattern = _stand_in_pattern(indices, numel, full)
+        pattern = Pattern.stand_in(indices, numel, full)
     else:
         pattern = Pattern.all_kept(numel, indices.device) if full else Pattern.holding(indices, numel)
     storage = PackedStorage(pattern, values, pinned=pinned)
+    storage.traced_input = is_stand_in(values)
     tensor = wrap(storage, size, stride) if view is None else wrap_view(storage, size, stride, *view)
     if is_parameter:  # With its hooks, so that the traced backward packs each gradient as it appears.
         vars(tensor)["_is_param"] = True
         become_parameter(tensor)
     return tensor
-
-
-def _stand_in_pattern(indices: torch.Tensor, numel: int, full: bool) -> Pattern:
-    """Known to equal another only if the tracer gives both the same tensor."""
-    return Pattern(indices, numel, full, id(indices).to_bytes(8))
 
 
 @override(SparseTensor._stable_hash_for_caching)
@@ -81,5 +77,6 @@ def _prepare_compiler() -> None:
     torch.compiler.allow_in_graph(list(set(SHORTCUTS.values())))
     # A parameter's sizes are otherwise constants, and each layer's count of kept entries would recompile.
     config = torch.compiler.config
-    ours = [f".*\\.{name}" for name in _INNER]
+    # Only a module's parameters: Dynamo fails on an optimizer's tensors if their sizes are symbols.
+    ours = [rf".*_parameters\[.*\.{name}" for name in _INNER]
     config.dynamic_sources = ",".join(filter(None, [config.dynamic_sources, *ours]))

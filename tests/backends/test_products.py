@@ -44,7 +44,7 @@ def check_multiply(matrix, dense, mask, transposed, batch, length, product=True,
         guarded(*shape, dtype=dtype) for shape in (partner.shape, matrix.values.shape)
     )
     wanted = out if product else None, partner if sample else None, sampled if sample else None
-    assert cpu.multiply(matrix, transposed, source, bias, *wanted)
+    assert cpu.multiply(matrix, transposed, length, source, bias, *wanted)
     assert out_is_whole() and sampled_is_whole()
     if product:
         expected = (dense.T if transposed else dense).double() @ source.double()
@@ -120,9 +120,9 @@ def test_other_register_widths_and_many_threads():
 def test_a_source_that_is_not_finite_is_declined(flaw, tokens):
     matrix, _, _ = random_matrix(5, 70, 0.2, torch.float32)
     source, out = torch.full((tokens, 70, 1), 3e38), torch.zeros(tokens, 5, 1)
-    assert cpu.multiply(matrix, False, source, None, out, None, None)
+    assert cpu.multiply(matrix, False, 1, source, None, out, None, None)
     source[-1, -1] = flaw
-    assert not cpu.multiply(matrix, False, source, None, out.zero_(), None, None)
+    assert not cpu.multiply(matrix, False, 1, source, None, out.zero_(), None, None)
     assert not out.any()
 
 

@@ -212,6 +212,19 @@ def test_the_link_carries_only_kept_values():
     run_ranks(_traffic)
 
 
+def _compiled(rank):
+    for inside in (False, True):
+        model = nn.Sequential(*(nn.Linear(400, 400) for _ in range(3))).to(DEVICE, torch.float64)
+        model, reference = twins(model)
+        ddp, _ = wrapped(model, bucket_cap_mb=1)  # The compiler splits its graph at each bucket.
+        (model if inside else ddp).compile(backend="aot_eager")
+        train_on_shards(ddp, reference, lambda: torch.randn(3, 400, dtype=torch.float64).to(DEVICE))
+
+
+def test_with_torch_compile():
+    run_ranks(_compiled)
+
+
 def _by_hand(rank):
     mask = torch.eye(4, device=DEVICE)
     parameter = nn.Parameter(st.SparseTensor.from_dense(torch.full_like(mask, rank + 1), mask))

@@ -80,6 +80,8 @@ OTHER_CALLS = {
     "columns": (lambda n, i, o: ((o, i + 2), (n, i)), lambda x, w, b: F.linear(x, w[:, 1:-1], b)),
     "scaled addmm": (lambda n, i, o: ((i, o), (n, i)), lambda x, w, b: torch.addmm(b, x, w, beta=2, alpha=3)),
     "broadcast addmm": (lambda n, i, o: ((i, o), (n, i)), lambda x, w, b: torch.addmm(b[:1], x, w)),
+    "copied weight": (lambda n, i, o: ((o, i), (n, i)), lambda x, w, b: x @ w.t().contiguous()),
+    "edited copy": (lambda n, i, o: ((o, i), (n, i)), lambda x, w, b: F.linear(x, w.clone().add_(x[0]))),
     "both packed": (lambda n, i, o: ((o, i), (o,)), lambda x, w, b: x @ (w @ w.t())),
     "unbind": (lambda n, i, o: ((2, i, o), (n, i)), lambda x, w, b: sum(x @ expert for expert in w)),
     "padded conv": (lambda n, i, o: ((o, i, 1), (2, i, n)), lambda x, w, b: F.conv1d(x, w, b, padding=1)),

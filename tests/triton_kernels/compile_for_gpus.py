@@ -56,7 +56,10 @@ def _spilled_bytes(asm):
 
 def report(target):
     rows = []
-    for value, index in [("i16", "i32"), ("i32", "i32"), ("i64", "i32"), ("u8", "i32"), ("i16", "i64")]:
+    for value, index in [
+        *((value, "i32") for value in ("fp16", "bf16", "fp32", "fp64", "u8")),
+        ("bf16", "i64"),
+    ]:
         for name, *variant in _variants(value, index):
             asm = _compile(*variant, TARGETS[target])
             text = asm.get("ptx") or asm["amdgcn"]
@@ -65,7 +68,9 @@ def report(target):
                     "kernel": name,
                     "value": value,
                     "binary_bytes": len(asm.get("cubin") or asm["hsaco"]),
-                    "wide_stores": bool(re.search(r"st\.global\.(v4\.b32|v2\.b64)|_store_dwordx4", text)),
+                    "wide_stores": bool(
+                        re.search(r"st\.global\.(v4\.[bf]32|v2\.[bf]64)|_store_dwordx4", text)
+                    ),
                     "barrier": bool(re.search(r"bar\.sync|barrier\.sync|s_barrier", text)),
                     "spilled_bytes": _spilled_bytes(asm),
                 }

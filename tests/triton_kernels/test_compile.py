@@ -16,5 +16,5 @@ def test_kernels_compile_with_wide_stores_and_no_spills(target):
         assert row["binary_bytes"] > 0 and row["spilled_bytes"] == 0, row
         if row["kernel"] == "scatter":  # The interpreter runs one thread, so it cannot miss the barrier.
             assert row["barrier"] and row["wide_stores"], row
-        if row["kernel"] == "gather" and row["value"] in ("i32", "i64"):
+        if row["kernel"] == "gather" and row["value"] in ("fp32", "fp64"):
             assert row["wide_stores"], row

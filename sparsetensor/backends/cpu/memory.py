@@ -41,6 +41,11 @@ def shift(typing_context: Any, start: Any, offset: Any) -> Any:
     return start(start, types.int64), lambda context, builder, signature, args: builder.gep(args[0], args[1:])
 
 
+@intrinsic
+def address_of(typing_context: Any, start: Any) -> Any:
+    return types.int64(start), lambda context, builder, signature, args: builder.ptrtoint(args[0], _INT64)
+
+
 @intrinsic(prefer_literal=True)
 def scratch(typing_context: Any, like: Any, count: Any) -> Any:
     """A pointer like this one to a constant `count` of elements on the stack, until the function returns."""

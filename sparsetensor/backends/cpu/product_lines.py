@@ -7,7 +7,7 @@ product. Each weight picks a vector from a tile of the source.
 from typing import Any
 
 from .launch import helper
-from .memory import Pointer, scratch, shift
+from .memory import Pointer, prefetch, scratch, shift
 from .tiles import announce, exchange
 from .vectors import (
     REGISTER_BYTES,
@@ -48,7 +48,7 @@ def _product(total: Vector, zero: Vector, source: Pointer, lines: Lines, slot: i
 
 
 @helper
-def _product_and_sample(
+def product_and_sample(
     total: Vector, partner: Vector, source: Pointer, lines: Lines, slot: int, end: int
 ) -> Vector:
     """Backward's two products read the same vectors, and reading them is what takes the time."""
@@ -69,6 +69,14 @@ def _product_and_sample(
         total = add_scaled(total, values[rest], picked)
         add_sums(sampled, rest, (partial_dot(picked, partner),))
     return total
+
+
+@helper
+def _announce_line(lines: Lines, line: int) -> None:
+    starts, step, indices, _, _, values, _ = lines
+    for slot in range(starts[line * step], starts[line * step + 1], 16):
+        prefetch(indices, slot)
+        prefetch(values, slot)
 
 
 @helper
@@ -98,6 +106,8 @@ def run_lines(
                     announce(zero, out, tile, block + lanes(tiles), line - block)
                 if wanted & SAMPLE:
                     announce(zero, partner, tile, block + lanes(tiles), line - block)
+                if step > 1 and line + 2 < last:  # A panel takes only a piece of each row's weights.
+                    _announce_line(lines, line + 2)
                 place = (line - block) * size
                 total = zero
                 if wanted & PRODUCT and not fresh:
@@ -107,7 +117,7 @@ def run_lines(
                 source = shift(tiles, (tile * features - origin - line * pitch) * size)
                 slot, end = starts[line * step], starts[line * step + 1]
                 if wanted & SAMPLE:
-                    total = _product_and_sample(total, load(zero, partners, place), source, lines, slot, end)
+                    total = product_and_sample(total, load(zero, partners, place), source, lines, slot, end)
                 else:
                     total = _product(total, zero, source, lines, slot, end)
                 store(total, totals, place)

@@ -1,6 +1,7 @@
 """Products that touch only a matrix's kept entries: planning the work, and launching its kernel."""
 
 from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +11,6 @@ from ..interface import Matrix, Positions
 from .launch import launch, thread_count
 from .memory import bits_type
 from .product_kernels import by_columns, by_rows, by_spreading
-from .product_lines import BIAS, PRODUCT, SAMPLE
 from .tiles import FLOATS, NARROW, tile_shape, tiled
 from .vectors import REGISTER_BYTES
 
@@ -47,8 +47,13 @@ def _column_starts(matrix: Matrix, panel: int) -> torch.Tensor:
 
     def build() -> torch.Tensor:
         starts = row_starts(matrix, columns)
-        kept = (positions.indices[low:high] for low, high in pairwise([*starts[:-1:panel].tolist(), int(starts[-1])]))
-        counts = torch.stack([torch.bincount((indices - start) % columns, minlength=columns) for indices in kept])
+        kept = (
+            positions.indices[low:high]
+            for low, high in pairwise([*starts[:-1:panel].tolist(), int(starts[-1])])
+        )
+        counts = torch.stack(
+            [torch.bincount((indices - start) % columns, minlength=columns) for indices in kept]
+        )
         return F.pad(counts.cumsum(1), (1, 0)).to(starts.dtype)
 
     return positions.table(("columns", start, rows, columns, panel), build)
@@ -72,70 +77,70 @@ def _shares(matrix: Matrix, transposed: bool, panel: int, threads: int) -> torch
     return positions.table(("shares", start, rows, columns, transposed, panel, threads), build)
 
 
-def _address(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+class _Plan(NamedTuple):
+    """What is the same for every product of a kind with one matrix."""
+
+    kernel: Any
+    # The tables that `arguments` points to, kept alive.
+    tables: tuple[torch.Tensor, ...]
+    arguments: tuple[int, ...]
+    # How much memory the kernel works in, counted in values.
+    work: int
+
+
+def _plan(matrix: Matrix, transposed: bool, registers: int, threads: int) -> _Plan:
+    positions, values, start, rows, columns = matrix
+    panel = _panel(positions, rows if transposed else columns)
+    starts = row_starts(matrix, columns if transposed else panel)
+    shares = _shares(matrix, transposed, panel, threads)
+    sorting = transposed and registers != NARROW
+    column_starts = _column_starts(matrix, panel) if sorting else starts
+    walk = by_columns if sorting else by_spreading if transposed else by_rows
+    kernel = walk(FLOATS[values.dtype], bits_type(positions.indices), registers)
+    tables = positions.indices, starts, column_starts, shares
+    room = int(shares[-1, 2])
+    arguments = *(table.data_ptr() for table in tables), start, rows, columns, panel, room
+    work_bytes = 2 * columns * REGISTER_BYTES * transposed
+    if sorting:
+        work_bytes = 2 * room * values.element_size() + (2 * room + columns) * starts.element_size()
+    return _Plan(kernel, tables, arguments, -(-work_bytes // values.element_size()))
 
 
 def multiply(
     matrix: Matrix,
     transposed: bool,
+    length: int,
     source: torch.Tensor,
     bias: torch.Tensor | None,
     out: torch.Tensor | None,
     partner: torch.Tensor | None,
     sampled: torch.Tensor | None,
 ) -> bool:
-    positions, values, start, rows, columns = matrix
-    indices = positions.indices
     if out is None and transposed:  # A sample is symmetric, and by rows it needs no sort.
         assert partner is not None
-        return multiply(matrix, False, partner, None, None, source, sampled)
-    batch, _, length = source.shape
-    tokens = batch * length
-    registers, size = tile_shape(tokens, source.element_size())
-    spreading = transposed and registers == NARROW
-    if spreading and sampled is not None:
-        done = multiply(matrix, True, source, bias, out, None, None)
-        return done and multiply(matrix, True, source, None, None, partner, sampled)
-
-    tiles, finite = tiled(source)
+        return multiply(matrix, False, length, partner, None, None, source, sampled)
+    positions, values, start, rows, columns = matrix
+    lines, features = (columns, rows) if transposed else (rows, columns)
+    tokens, itemsize = source.numel() // features, values.element_size()
+    registers, size = tile_shape(tokens, itemsize)
+    tiles, finite = tiled(source, tokens, features, length, registers, size)
     if out is not None and not finite:
         return False
-    lines, features = (columns, rows) if transposed else (rows, columns)
+
     kept = positions.nnz * rows * columns // positions.numel
     threads = thread_count((kept + _LINE_COST * lines) * -(-tokens // size) * registers)
-    panel = _panel(positions, features)
-    starts, shares = (
-        row_starts(matrix, columns if transposed else panel),
-        _shares(matrix, transposed, panel, threads),
-    )
+    key = start, rows, columns, transposed, registers, threads, itemsize
+    plan = positions.table(key, lambda: _plan(matrix, transposed, registers, threads))
+    work = None
+    if plan.work:
+        work = allocate(values, plan.work)
     if sampled is not None:
         sampled.zero_()
-
-    kernel = by_rows
-    work: list[torch.Tensor | None] = []
-    if spreading:
-        kernel, work = by_spreading, [allocate(values, columns * REGISTER_BYTES // values.element_size())]
-    elif transposed:
-        room, sampling = int(shares[-1, 2]), sampled is not None
-        sorted_copy = [allocate(like, room) for like in (indices, values, *(values, indices) * sampling)]
-        kernel = by_columns
-        work = [_column_starts(matrix, panel), indices.new_empty(columns), *sorted_copy, None, None]
-    wanted = PRODUCT * (out is not None) + SAMPLE * (sampled is not None) + BIAS * (bias is not None)
     launch(
-        kernel(FLOATS[values.dtype], bits_type(indices), registers),
+        plan.kernel,
         threads,
-        *(
-            starts.data_ptr(),
-            indices.data_ptr(),
-            values.data_ptr(),
-            start,
-            rows,
-            columns,
-            panel,
-            shares.data_ptr(),
-        ),
-        *(tiles.data_ptr(), tokens, lines, length, *map(_address, (out, bias, partner, sampled)), wanted),
-        *map(_address, work),
+        *plan.arguments,
+        *(values.data_ptr(), tiles.data_ptr(), tokens, lines, length),
+        *[0 if tensor is None else tensor.data_ptr() for tensor in (out, bias, partner, sampled, work)],
     )
     return True

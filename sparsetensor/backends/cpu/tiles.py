@@ -135,13 +135,12 @@ def _tile(value: type, registers: int) -> Part:
     return run
 
 
-def tiled(operand: torch.Tensor) -> tuple[torch.Tensor, bool]:
+def tiled(
+    operand: torch.Tensor, tokens: int, features: int, length: int, registers: int, size: int
+) -> tuple[torch.Tensor, bool]:
     """The operand's tiles, one after another, and whether all its entries are finite."""
-    batch, features, length = operand.shape
-    tokens, value = batch * length, FLOATS[operand.dtype]
-    registers, size = tile_shape(tokens, operand.element_size())
     tiles = allocate(operand, (tokens + size - 1) // size * size * features)
-    threads = thread_count(tokens * features)
+    threads, value = thread_count(tokens * features), FLOATS[operand.dtype]
     flaws = array("f" if value is np.float32 else "d", [0] * threads)
     arguments = operand.data_ptr(), tokens, features, length, tiles.data_ptr(), flaws.buffer_info()[0]
     launch(_tile(value, registers), threads, *arguments)

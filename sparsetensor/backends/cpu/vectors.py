@@ -144,15 +144,17 @@ def _swap_runs(builder: Any, first: ir.Value, second: ir.Value, run: int) -> tup
 
 @intrinsic
 def add_sums(typing_context: Any, start: Any, offset: Any, vectors: Any) -> Any:
-    """Add the sum of each of a tuple of 1, 2 or 4 one-register vectors to consecutive elements."""
+    """Add the sum of each of a tuple of one or four one-register vectors to consecutive elements.
+
+    Either way the lanes add up in the same order, so a result does not depend on its neighbours.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        level, run = cgutils.unpack_tuple(builder, args[2]), 1
-        while len(level) > 1:
-            level, run = [_fold(builder, *level[i : i + 2], run) for i in range(0, len(level), 2)], run * 2
-        sums = level[0]
-        while (half := sums.type.count // 2) >= len(vectors):
+        a, b, c, d = cgutils.unpack_tuple(builder, args[2]) * (4 // len(vectors))
+        sums = _fold(builder, _fold(builder, a, b, 1), _fold(builder, c, d, 1), 2)
+        while (half := sums.type.count // 2) >= 4:
             sums = builder.fadd(*(_shuffle(builder, sums, sums, range(i, i + half)) for i in (0, half)))
+        sums = _shuffle(builder, sums, sums, range(len(vectors)))
         target = _at(builder, args[0], args[1], sums.type)
         builder.store(builder.fadd(builder.load(target, align=1), sums), target, align=1)
 

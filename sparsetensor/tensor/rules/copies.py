@@ -43,7 +43,8 @@ def copy_(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
             _copy_values(storage, packed, options)
             return target
         # A parameter takes the mask of a checkpoint, and any other tensor that of what it is given.
-        if not storage.pinned or (torch_private.in_load_state_dict() and packed.has_zero_background()):
+        adopts = not storage.pinned or (torch_private.in_load_state_dict() and packed.has_zero_background())
+        if adopts and not storage.traced_input:
             values = packed.values.to(storage.values, copy=True)
             storage.pattern, storage.values = packed.pattern.to(values.device), values
             if target._is_param:

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from ...torch_private import OpOverload
+from ...torch_private import OpOverload, is_stand_in
 from ..geometry import format_strides
-from ..packing import pattern_in, plain
+from ..packing import is_packed_as, pattern_in, plain
 from ..storage import PackedStorage
 from ..subclass import DTYPES, SparseTensor, wrap
 from ..tables import Args, Kwargs, rule
@@ -26,7 +26,10 @@ def packed_strides(tensor: SparseTensor, options: Kwargs) -> tuple[int, ...] | N
     memory_format = options.get("memory_format")
     if memory_format in (None, torch.preserve_format):
         return tensor.stride()
-    return format_strides(tensor.shape, memory_format)
+    stride = format_strides(tensor.shape, memory_format)
+    if is_stand_in(tensor._packed.values) and not is_packed_as(tensor, tensor._packed.pattern, stride):
+        return None  # Another memory order needs another pattern, which a tracer cannot find.
+    return stride
 
 
 def without_format(options: Kwargs) -> Kwargs:

@@ -32,7 +32,7 @@ def on_dense_copies(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 @rule(aten.mm.default, aten.addmm.default)
 def matrix_product(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    bias, left, right = args if len(args) == 3 else (None, *args)
+    bias, (left, right) = args[0] if len(args) == 3 else None, args[-2:]
     on_left = isinstance(left, SparseTensor)
     weight, x = (left, right) if on_left else (right, left)
     usable = not kwargs and x.dim() == 2 and x.dtype == weight.dtype and not (on_left and bias is not None)

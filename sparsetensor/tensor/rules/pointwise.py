@@ -17,7 +17,16 @@ aten = torch.ops.aten
 
 # Tagged pointwise, but random or not returning a tensor.
 _IMPOSTORS = {"aten::equal", "aten::rrelu", "aten::rrelu_with_noise", "aten::rrelu_with_noise_"}
-_UNTAGGED = {"aten::zero_", "aten::zero", "aten::fill_", "aten::fill", "aten::abs_", "aten::rsub"}
+_UNTAGGED = {
+    "aten::zero_",
+    "aten::zero",
+    "aten::fill_",
+    "aten::fill",
+    "aten::abs_",
+    "aten::rsub",
+    "aten::masked_fill",
+    "aten::masked_fill_",
+}
 
 
 def is_pointwise(op: OpOverload) -> bool:

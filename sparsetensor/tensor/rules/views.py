@@ -15,6 +15,7 @@ from .arguments import map_tensors
 from .fallback import fallback
 
 aten = torch.ops.aten
+_alias = aten.alias.default
 
 
 # These return views without saying so in their schemas.
@@ -29,7 +30,12 @@ def view(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 @rule(aten.detach.default, aten.lift_fresh.default)
 def detach(op: OpOverload, args: Args, kwargs: Kwargs) -> SparseTensor:
-    return view(aten.alias.default, args, kwargs)
+    """Autograd detaches every gradient that it stores, so this skips working out the order again."""
+    tensor = args[0]
+    with torch_private.no_torch_dispatch():
+        alias = torch_private.make_subclass(SparseTensor, _alias(tensor))
+    alias._packed, alias._order = tensor._packed, tensor._order
+    return alias
 
 
 @rule(aten.as_strided_copy.default, aten.as_strided_scatter.default)
