@@ -64,8 +64,6 @@ def caught(folder, path, text, fault, tests):
         "hypothesis",
         "--hypothesis-profile=first-failure",
     ]
-    for cached in folder.rglob("*.nb[ic]"):  # Numba does not notice a change to a kernel's helpers.
-        cached.unlink()
     done = subprocess.run([*command, f"tests/{tests}"], cwd=folder, capture_output=True)
     file.write_text(source)
     return done.returncode == 1 or done.returncode < 0  # A failed test or a crash, not a broken run.

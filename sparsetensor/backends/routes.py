@@ -13,7 +13,9 @@ from .selection import backend_for
 # `rows * columns`. Only shape, density and dtype count, so that every rank and run chooses alike.
 # docs/performance.md has the measurements.
 _BREAK_EVEN = {torch.float64: 0.6, torch.float32: 0.6, torch.float16: 0.6, torch.bfloat16: 0.12}
-_EDGE_COST = 8
+_EDGE_COST = 4
+# oneDNN's convolutions are a faster rival than the GEMM is.
+_CONVOLUTION_BREAK_EVEN = 0.25
 
 # Process-wide, like the backend: backward may run on another thread.
 _forced: str | None = None
@@ -48,6 +50,6 @@ def sparse_kernels(device: torch.device) -> SparseProducts | None:
     return None
 
 
-def sparse_pays(positions: Positions, rows: int, columns: int, dtype: torch.dtype) -> bool:
-    edges = _EDGE_COST * (rows + columns) / (rows * columns)
-    return _forced == "sparse" or positions.nnz / positions.numel + edges <= _BREAK_EVEN[dtype]
+def sparse_pays(positions: Positions, rows: int, columns: int, dtype: torch.dtype, convolution: bool = False) -> bool:
+    cost = positions.nnz / positions.numel + _EDGE_COST * (rows + columns) / (rows * columns)
+    return _forced == "sparse" or cost <= min(_BREAK_EVEN[dtype], _CONVOLUTION_BREAK_EVEN if convolution else 1)

@@ -29,7 +29,7 @@ def _applies(weight: Any) -> bool:
     return isinstance(base, SparseTensor) and base._is_param
 
 
-def _product(x: Any, weight: Any, bias: Any, as_is: bool, features_last: bool) -> torch.Tensor | None:
+def weight_product(x: Any, weight: Any, bias: Any, as_is: bool, features_last: bool) -> torch.Tensor | None:
     """The product with the weight, or its transpose, as `Form`'s M. None where no shortcut applies."""
     form = form_of(weight, x, bias, not as_is, features_last) if _applies(weight) else None
     if form is None:
@@ -53,22 +53,22 @@ def _is_matrix(tensor: Any) -> bool:
 
 @shortcut(F.linear)
 def linear(input: Any, weight: Any, bias: Any = None, **options: Any) -> torch.Tensor:
-    out = _product(input, weight, bias, True, True) if _is_matrix(weight) and not options else None
+    out = weight_product(input, weight, bias, True, True) if _is_matrix(weight) and not options else None
     return F.linear(input, weight, bias, **options) if out is None else out
 
 
 @shortcut(torch.addmm, torch.Tensor.addmm)
 def addmm(input: Any, mat1: Any, mat2: Any, *rest: Any, **options: Any) -> torch.Tensor:
     usable = _is_matrix(mat2) and isinstance(mat1, torch.Tensor) and mat1.dim() == 2 and not (rest or options)
-    out = _product(mat1, mat2, input, False, True) if usable else None
+    out = weight_product(mat1, mat2, input, False, True) if usable else None
     return torch.addmm(input, mat1, mat2, *rest, **options) if out is None else out
 
 
 def _matmul(left: Any, right: Any) -> torch.Tensor | None:
     if _is_matrix(right):
-        return _product(left, right, None, False, True)
+        return weight_product(left, right, None, False, True)
     if _is_matrix(left) and isinstance(right, torch.Tensor):
-        return _product(right, left, None, True, right.dim() == 1)
+        return weight_product(right, left, None, True, right.dim() == 1)
     return None
 
 
@@ -82,51 +82,6 @@ def matmul(input: Any, other: Any, **options: Any) -> torch.Tensor:
 def mm(input: Any, mat2: Any, *rest: Any, **options: Any) -> torch.Tensor:
     out = _matmul(input, mat2) if input.dim() == mat2.dim() == 2 and not (rest or options) else None
     return torch.mm(input, mat2, *rest, **options) if out is None else out
-
-
-def _each(value: Any, count: int) -> list[Any]:
-    values = list(value) if isinstance(value, tuple | list) else [value]
-    return values * count if len(values) == 1 else values
-
-
-def _pointwise_convolution(x: Any, weight: Any, bias: Any, stride: Any, padding: Any, groups: Any) -> Any:
-    """A 1x1 convolution is a product over channels. On a GPU the vendor's convolution does it as well."""
-    if not (isinstance(weight, SparseTensor) and weight.is_cpu and groups == 1 and x.dim() == weight.dim()):
-        return None
-    strides = _each(stride, x.dim() - 2)
-    unpadded = all(amount in (0, "valid", "same") for amount in _each(padding, 1))
-    if not unpadded or len(strides) != x.dim() - 2 or min(strides) < 1 or matrix_in(weight) is None:
-        return None
-    channels_last = any(torch_private.is_channels_last(tensor) for tensor in (x, weight))
-    if max(strides) > 1:
-        if padding == "same":
-            return None
-        x = x[(..., *(slice(None, None, step) for step in strides))]
-    if channels_last:
-        out = _product(x.movedim(1, -1), weight, bias, True, True)
-        return None if out is None else out.movedim(-1, 1)
-    out = _product(x.flatten(2), weight, bias, True, False)
-    return None if out is None else out.unflatten(2, x.shape[2:])
-
-
-def _convolution(function: Any, dimensions: int) -> None:
-    @shortcut(function)
-    def convolution(
-        input: Any,
-        weight: Any,
-        bias: Any = None,
-        stride: Any = 1,
-        padding: Any = 0,
-        dilation: Any = 1,
-        groups: Any = 1,
-    ) -> torch.Tensor:
-        usable = weight.dim() == 2 + dimensions and set(_each(dilation, 1)) == {1}
-        out = _pointwise_convolution(input, weight, bias, stride, padding, groups) if usable else None
-        return function(input, weight, bias, stride, padding, dilation, groups) if out is None else out
-
-
-for _dimensions, _function in enumerate((F.conv1d, F.conv2d, F.conv3d), 1):
-    _convolution(_function, _dimensions)
 
 
 @shortcut(F.embedding)

@@ -1,11 +1,13 @@
 """torch.compile with `fullgraph=True`, against the eager dense reference."""
 
+import contextlib
 import copy
 
 import pytest
 import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import sparsetensor as st
 from examples.byte_gpt import GPT, Block
@@ -26,6 +28,9 @@ from tests.tensor.test_shortcuts import CALLS, OTHER_CALLS, assert_same_gradient
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
+    # Before 2.14, inductor may fail on the CPU's fused attention in float64, for a dense model too.
+    with sdpa_kernel(SDPBackend.MATH) if torch.__version__ < "2.14" else contextlib.nullcontext():
+        yield
 
 
 def train_compiled(compiled, model, reference, make_inputs, steps=3):

@@ -64,6 +64,10 @@ CALLS = {
         lambda n, i, o: ((o, i, 1, 1), (2, i, n, 3)),
         lambda x, w, b: F.conv2d(last(x), w, b),
     ),
+    "conv2d, few patches": (
+        lambda n, i, o: ((o + 12, i, 3, 2), (2, i, 4, 3)),
+        lambda x, w, b: F.conv2d(x, w, F.pad(b, (0, 12)), (2, 1), 1, (1, 3)),
+    ),
     "conv3d": (
         lambda n, i, o: ((o, i, 1, 1, 1), (1, i, 2, n, 2)),
         lambda x, w, b: F.conv3d(x, w, b, (1, 2, 1)),

@@ -4,12 +4,14 @@ A kernel is a C function `(arguments_at, part, parts)` that does its share of th
 integers: sizes and addresses. So one threaded loop, compiled once, launches them all.
 """
 
+import hashlib
 import os
 import threading
 from array import array
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -43,6 +45,13 @@ def _cached(decorator: Callable[..., Any], function: Callable[..., Any]) -> Any:
         return decorator()(function)
 
 
+@cache
+def _source_digest() -> str:
+    folder = Path(__file__).parent
+    sources = [*sorted(folder.glob("*.py")), folder.parent / "interface.py"]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:8]
+
+
 def helper(function: Callable[..., Any]) -> Any:
     """A function that only kernels call. It must not allocate or raise."""
     return numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
@@ -54,9 +63,10 @@ def kernel(specialise: Callable[..., Part]) -> Callable[..., Any]:
     @cache
     def compiled(*constants: Any) -> Any:
         part = specialise(*constants)
-        # A cache file each, since ranks that compile at once could mix up the entries of a shared one.
+        # A cache file each, since ranks that compile at once could mix up the entries of a shared one. Numba
+        # watches only the kernel's own source, so the name also stands for its helpers'.
         part.__qualname__ = "_".join(
-            [specialise.__name__, *(getattr(c, "__name__", str(c)) for c in constants)]
+            [specialise.__name__, _source_digest(), *(getattr(c, "__name__", str(c)) for c in constants)]
         )
         return _cached(partial(numba.cfunc, "void(int64, int64, int64)", error_model="numpy"), part)
 

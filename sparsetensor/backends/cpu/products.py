@@ -11,7 +11,7 @@ from ..interface import Matrix, Positions
 from .launch import launch, thread_count
 from .memory import bits_type
 from .product_kernels import by_columns, by_rows, by_spreading
-from .tiles import FLOATS, NARROW, tile_shape, tiled
+from .tiles import FLOATS, WIDE, tile_shape, tiled
 from .vectors import REGISTER_BYTES
 
 # A panel of source features is read again for every line, so it should stay in the L2 cache: 2048 of them
@@ -93,7 +93,7 @@ def _plan(matrix: Matrix, transposed: bool, registers: int, threads: int) -> _Pl
     panel = _panel(positions, rows if transposed else columns)
     starts = row_starts(matrix, columns if transposed else panel)
     shares = _shares(matrix, transposed, panel, threads)
-    sorting = transposed and registers != NARROW
+    sorting = transposed and registers == WIDE
     column_starts = _column_starts(matrix, panel) if sorting else starts
     walk = by_columns if sorting else by_spreading if transposed else by_rows
     kernel = walk(FLOATS[values.dtype], bits_type(positions.indices), registers)
@@ -128,7 +128,7 @@ def multiply(
         return False
 
     kept = positions.nnz * rows * columns // positions.numel
-    threads = thread_count((kept + _LINE_COST * lines) * -(-tokens // size) * registers)
+    threads = thread_count((kept + _LINE_COST * lines) * -(-tokens // size) * max(registers, 1))
     key = start, rows, columns, transposed, registers, threads, itemsize
     plan = positions.table(key, lambda: _plan(matrix, transposed, registers, threads))
     work = None

@@ -29,8 +29,8 @@ from .vectors import (
 FLOATS = {torch.float32: np.float32, torch.float64: np.float64}
 
 # Registers in a tile's vector. Four amortise a weight's index and value, and still leave backward enough
-# of AVX2's sixteen. One serves a few tokens, as in generation.
-WIDE, NARROW = 4, 1
+# of AVX2's sixteen. One serves a few tokens, and a single lane one token, as in generation.
+WIDE, NARROW, SINGLE = 4, 1, 0
 
 # To Numba: (pointer, tokens, features, length) of a contiguous `(batch, features, length)` tensor.
 Operand = Any
@@ -38,6 +38,8 @@ Operand = Any
 
 def tile_shape(tokens: int, element_size: int) -> tuple[int, int]:
     """The registers and the tokens of a tile."""
+    if tokens == 1:
+        return SINGLE, 1
     count = REGISTER_BYTES // element_size
     registers = NARROW if tokens <= 2 * count else WIDE
     return registers, registers * count

@@ -60,8 +60,8 @@ def _multiply_add(builder: Any, left: ir.Value, right: ir.Value, total: ir.Value
 
 @intrinsic(prefer_literal=True)
 def zeros(typing_context: Any, element: Any, registers: Any) -> Any:
-    """A vector of a NumPy float type, a constant number of registers wide."""
-    result = VectorType(element.instance_type, _lanes(element.instance_type) * registers.literal_value)
+    """A vector of a NumPy float type, a constant number of registers wide. Of none: one lane."""
+    result = VectorType(element.instance_type, _lanes(element.instance_type) * registers.literal_value or 1)
     return result(element, registers), lambda context, *_: context.get_value_type(result)(None)
 
 
@@ -118,6 +118,9 @@ def partial_dot(typing_context: Any, left: Any, right: Any) -> Any:
     count = _lanes(left.element)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if left.width < count:
+            product = builder.fmul(*args)
+            return _shuffle(builder, product, product.type(None), [0] + [1] * (count - 1))
         total = None
         for first in range(0, left.width, count):
             a, b = (_shuffle(builder, arg, arg, range(first, first + count)) for arg in args)
