@@ -83,7 +83,7 @@ def _row(size: int) -> dict[str, object]:
         layers["sparseprop"] = SparseLinear.from_dense(copy.deepcopy(dense))
     peers = {name: forward_and_backward(layer, dense, 576) for name, layer in layers.items()}
     peers |= {f"ours, {route} route": forward_and_backward(packed, dense, 576, route) for route in ROUTES}
-    timings = compare(peers, rounds=7)
+    timings = compare(peers, rounds=7 if size < 4096 else 5)
     return {"size": size, **timings, "speed-up": timings["dense"].over(timings[f"ours, {ROUTES[0]} route"])}
 
 

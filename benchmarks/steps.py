@@ -46,7 +46,7 @@ def run() -> Iterator[Table]:
     for name, build in WORKLOADS.items():
         workload = build()
         steps = {label: Step(workload, *peer) for label, peer in PEERS.items()}
-        timings = compare(steps, rounds=5)
+        timings = compare(steps, rounds=11 if name == "ResNet-18" else 5)  # Its differences are small.
         state = {label: _state_bytes(step) for label, step in steps.items()}
         del steps, workload
         rows = [

@@ -50,6 +50,10 @@ def sparse_kernels(device: torch.device) -> SparseProducts | None:
     return None
 
 
-def sparse_pays(positions: Positions, rows: int, columns: int, dtype: torch.dtype, convolution: bool = False) -> bool:
+def sparse_pays(
+    positions: Positions, rows: int, columns: int, dtype: torch.dtype, convolution: bool = False
+) -> bool:
     cost = positions.nnz / positions.numel + _EDGE_COST * (rows + columns) / (rows * columns)
-    return _forced == "sparse" or cost <= min(_BREAK_EVEN[dtype], _CONVOLUTION_BREAK_EVEN if convolution else 1)
+    return _forced == "sparse" or cost <= min(
+        _BREAK_EVEN[dtype], _CONVOLUTION_BREAK_EVEN if convolution else 1
+    )

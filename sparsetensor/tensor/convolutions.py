@@ -75,7 +75,9 @@ def _pays(weight: SparseTensor) -> bool:
         dtype = torch.get_autocast_dtype("cpu")
     if weight.numel() == 0 or sparse_kernels(weight.device) is None:
         return False
-    return sparse_pays(weight._packed.pattern, len(weight), weight.numel() // len(weight), dtype, convolution=True)
+    return sparse_pays(
+        weight._packed.pattern, len(weight), weight.numel() // len(weight), dtype, convolution=True
+    )
 
 
 def _register(function: Any, dimensions: int) -> None:

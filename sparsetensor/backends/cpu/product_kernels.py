@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .launch import Part, helper, kernel
-from .memory import Pointer, address_of, integers, pointer, shift
+from .memory import Pointer, address_of, integers, pointer, prefetch, shift
 from .product_lines import BIAS, PRODUCT, SAMPLE, Lines, product_and_sample, run_lines
 from .tiles import exchange
 from .vectors import add_scaled, full, load, store, width, zeros
@@ -155,6 +155,11 @@ def by_spreading(value: type, index: type, registers: int) -> Part:
                 exchange(zero, partner, tile, first, last - first, shift(partners, first * size), True)
             for row in range(rows):
                 low, high, origin = _slots(matrix, row, first, last)
+                # A thread's piece of a later row lies at about the same place in it, too far on for the hardware.
+                ahead = starts[min(row + 2, rows)] - starts[row]
+                for slot in range(low + ahead - 16, high + ahead + 16, 16):
+                    prefetch(indices, slot)
+                    prefetch(values, slot)
                 source, shifted = load(zero, tiles, (tile * rows + row) * size), shift(totals, -origin * size)
                 for slot in range(low, high):
                     place = indices[slot] * size
