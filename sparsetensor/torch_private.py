@@ -22,11 +22,14 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 make_wrapper = torch.Tensor._make_wrapper_subclass
 # Inside a handler, reading `t.shape` must not come back through `__torch_function__`.
 no_torch_function = torch._C.DisableTorchFunctionSubclass
+# For a call that must come back through it after all: a backward pass, or attention's inner products.
 with_torch_function = torch._C._EnableTorchFunction
 # A view op on the bare wrapper computes the view's geometry, and touches no memory.
 no_torch_dispatch = torch._C._DisableTorchDispatch
 # Gives such a view, which comes back plain, its class again.
 make_subclass = torch.Tensor._make_subclass
+# Cheaper than detaching every output in case it is one.
+is_view = torch.Tensor._is_view
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _library = torch.library.Library("aten", "IMPL")

@@ -23,7 +23,8 @@ def _pointwise(x: torch.Tensor, weight: SparseTensor, bias: Any, stride: list[in
     """A 1x1 convolution is a product over channels."""
     channels_last = any(torch_private.is_channels_last(tensor) for tensor in (x, weight))
     if max(stride) > 1:
-        x = x[(..., *(slice(None, None, step) for step in stride))]
+        every: Any = (..., *(slice(None, None, step) for step in stride))
+        x = x[every]
     if channels_last:
         out = weight_product(x.movedim(1, -1), weight, bias, True, True)
         return None if out is None else out.movedim(-1, 1)
@@ -31,7 +32,7 @@ def _pointwise(x: torch.Tensor, weight: SparseTensor, bias: Any, stride: list[in
     return None if out is None else out.unflatten(2, x.shape[2:])
 
 
-def _unfolded(x: torch.Tensor, weight: SparseTensor, bias: Any, *window: list[int]) -> torch.Tensor | None:
+def _unfolded(x: torch.Tensor, weight: SparseTensor, bias: Any, *window: Any) -> torch.Tensor | None:
     """Deep in a network a weight outgrows its input's patches, which are then the cheaper thing to copy."""
     stride, padding, dilation = window
     if not (x.is_contiguous() and weight.is_contiguous()):

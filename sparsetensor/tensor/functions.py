@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..torch_private import is_batched, never_compiled, no_torch_function
+from ..torch_private import is_batched, is_view, never_compiled, no_torch_function
 from .lookups import lookup, lookup_backward
 from .products import Form, cast, dense_product, is_ordinary, outer_sum, product, product_backward
 from .storage import PackedStorage
@@ -21,7 +21,7 @@ def _gradient(weight: SparseTensor, values: torch.Tensor) -> SparseTensor:
 
 def _writable(output: torch.Tensor) -> torch.Tensor:
     """Autograd forbids writing to a view that a Function returns."""
-    return output.detach() if output._is_view() else output
+    return output.detach() if is_view(output) else output
 
 
 class Product(torch.autograd.Function):

@@ -121,8 +121,8 @@ def _by_sparse_kernels(
 
 
 def dense_product(matrix: torch.Tensor, x: torch.Tensor, bias: Any, features_last: bool) -> torch.Tensor:
-    if features_last:
-        return F.linear(x, matrix, bias)
+    if features_last:  # Unless it is contiguous, a batch would be multiplied an item at a time.
+        return F.linear(x.contiguous() if x.dim() > 2 else x, matrix, bias)
     if bias is None:
         return (matrix @ x).contiguous()
     # A convolution, which adds its bias before it rounds.

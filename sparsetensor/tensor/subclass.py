@@ -100,7 +100,7 @@ class SparseTensor(torch.Tensor):
         cls, func: Callable[..., Any], types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         if torch.compiler.is_dynamo_compiling():  # It reads this method, and should see little of it.
-            with torch._C.DisableTorchFunctionSubclass():
+            with no_torch_function():
                 return SHORTCUTS.get(func, func)(*args, **(kwargs or {}))
         for other in types:
             if other is not cls and other is not torch.Tensor:  # Another subclass goes first.

@@ -155,7 +155,7 @@ def by_spreading(value: type, index: type, registers: int) -> Part:
                 exchange(zero, partner, tile, first, last - first, shift(partners, first * size), True)
             for row in range(rows):
                 low, high, origin = _slots(matrix, row, first, last)
-                # A thread's piece of a later row lies at about the same place in it, too far on for the hardware.
+                # This thread's piece of a later row: at about the same place in it, but a jump away.
                 ahead = starts[min(row + 2, rows)] - starts[row]
                 for slot in range(low + ahead - 16, high + ahead + 16, 16):
                     prefetch(indices, slot)
