@@ -165,6 +165,11 @@ def transforms_active() -> bool:
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python half, which only serves torch.func and costs microseconds."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
 def is_batched(grad: torch.Tensor) -> bool:
     """Whether this gradient stands for several, as in `autograd.grad(is_grads_batched=True)`."""
     return transforms_active() or torch._C._functorch.is_legacy_batchedtensor(grad)

@@ -7,7 +7,7 @@ from ..backends import Matrix
 from ..backends.routes import sparse_kernels
 from ..torch_private import in_memory
 from .pattern import Pattern, opaque
-from .products import gather_part, widened
+from .products import gather_part
 
 _MATRIX = "SymInt start, SymInt rows, SymInt columns"
 
@@ -45,11 +45,11 @@ def lookup_backward(
 ) -> torch.Tensor:
     """The gradient for the values. Row `skip`, the padding, gets none."""
     kernels = sparse_kernels(pattern.device)
-    if kernels is None:
+    if kernels is None or grad.shape != (*ids.shape, columns):
         return gather_part(
             pattern, torch.ops.aten.embedding_dense_backward(grad, ids, rows, skip, False), start
         )
-    wide = widened(grad)
+    wide = in_memory(grad if grad.element_size() > 2 else grad.float())
     values = wide.new_zeros(pattern.slots)
     kernels.add_rows(Matrix(pattern, values, start, rows, columns), _checked(ids, rows), wide, skip)
     return values.to(grad.dtype)

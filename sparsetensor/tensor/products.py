@@ -91,11 +91,6 @@ def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
-def widened(tensor: torch.Tensor) -> torch.Tensor:
-    """As the sparse kernels take it: contiguous, and in float32 at least."""
-    return in_memory(tensor if tensor.element_size() > 2 else tensor.float())
-
-
 def _by_sparse_kernels(
     pattern: Pattern, values: torch.Tensor, x: torch.Tensor, bias: Any, form: Form, partner: Any, wanted: bool
 ) -> tuple[Any, Any] | None:
@@ -105,15 +100,20 @@ def _by_sparse_kernels(
     if kernels is None or not sparse_pays(pattern, form.rows, form.columns, values.dtype):
         return None
     pattern.check(values, pattern.slots)
-    dtype, values = values.dtype, widened(values)
-    out = values.new_empty(_output_shape(x, form)) if wanted else None
+    dtype, shape = values.dtype, _output_shape(x, form)
+    if partner is not None and (partner.shape != shape or partner.dtype is not dtype or not partner.is_cpu):
+        return None  # The saved input has been replaced since forward. PyTorch's op will say so.
+    if dtype.itemsize == 2:  # The kernels compute in float32 at least.
+        values, x = values.float(), x.float()
+        bias, partner = (None if tensor is None else tensor.float() for tensor in (bias, partner))
+    out = values.new_empty(shape) if wanted else None
     sampled = None
     if partner is not None:
-        partner, sampled = widened(partner), torch.empty_like(values)
+        partner, sampled = in_memory(partner), torch.empty_like(values)
     if bias is not None:
-        bias = widened(bias)
-    matrix, length = Matrix(pattern, values, *form[:3]), 1 if form.features_last else x.shape[-1]
-    if not kernels.multiply(matrix, form.transposed, length, widened(x), bias, out, partner, sampled):
+        bias = in_memory(bias)
+    matrix, length = Matrix(pattern, values.contiguous(), *form[:3]), 1 if form.features_last else x.shape[-1]
+    if not kernels.multiply(matrix, form.transposed, length, in_memory(x), bias, out, partner, sampled):
         return None
     if dtype is values.dtype:
         return out, sampled

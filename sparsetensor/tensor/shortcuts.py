@@ -16,6 +16,8 @@ from .products import cast, form_of, is_ordinary, matrix_in, product
 from .subclass import DTYPES, SparseTensor
 from .tables import override, shortcut
 
+_apply_product = torch_private.direct_apply(Product)
+
 
 def _applies(weight: Any) -> bool:
     if not isinstance(weight, SparseTensor) or torch_private.transforms_active() or torch.jit.is_tracing():
@@ -43,7 +45,7 @@ def weight_product(x: Any, weight: Any, bias: Any, as_is: bool, features_last: b
     elif x.dtype != dtype or (bias is not None and bias.dtype != dtype):
         return None
     if torch.is_grad_enabled():
-        return Product.apply(x, weight, bias, form, as_is)
+        return _apply_product(x, weight, bias, form, as_is)
     return product(weight._packed.pattern, cast(weight._packed.values, dtype), x, bias, *form)
 
 

@@ -344,3 +344,12 @@ def test_a_wrong_route_is_explained():
         st.backend("torch"),
     ):
         call(*ours)
+
+
+def test_an_input_replaced_before_backward_raises():
+    call, ours, _ = both("linear", device="cpu")
+    with st.route("sparse"):
+        output = call(*ours)
+        ours[0].data = ours[0].data[:1].clone()
+        with pytest.raises(RuntimeError, match="shapes"):
+            output.sum().backward()

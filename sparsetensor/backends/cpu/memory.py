@@ -3,6 +3,7 @@
 `Tensor.numpy()` would cost more than a small kernel does, and leave the storage unresizable for good.
 """
 
+from array import array
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from ..allocation import allocate
+
 # To Numba: a typed pointer, subscripted without any check.
 Pointer = Any
 
+# Up to here a Python array is made sooner than a tensor.
+_SMALL_BYTES = 16384
+_BYTE = torch.empty(0, dtype=torch.uint8, device="cpu")
 _INT64 = ir.IntType(64)
 _BITS = {1: np.int8, 2: np.int16, 4: np.int32, 8: np.int64}
 
@@ -22,6 +28,15 @@ _BITS = {1: np.int8, 2: np.int16, 4: np.int32, 8: np.int64}
 def bits_type(tensor: torch.Tensor) -> type:
     """The integer type as wide as the tensor's elements."""
     return _BITS[tensor.element_size()]
+
+
+def workspace(nbytes: int) -> tuple[Any, int]:
+    """Memory for a kernel to work in: its owner, to be held until the kernel ends, and its address."""
+    if nbytes <= _SMALL_BYTES:
+        small = array("b", bytes(nbytes + 64))
+        return small, (small.buffer_info()[0] + 63) & -64
+    large = allocate(_BYTE, nbytes)
+    return large, large.data_ptr()
 
 
 @intrinsic

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from ..allocation import allocate
 from ..interface import Matrix, Positions
 from .launch import launch, thread_count
-from .memory import bits_type
+from .memory import bits_type, workspace
 from .product_kernels import by_columns, by_rows, by_spreading
-from .tiles import FLOATS, WIDE, tile_shape, tiled
+from .tiles import FLOATS, WIDE, tile_shape, write_tiles
 from .vectors import REGISTER_BYTES
 
 # A panel of source features is read again for every line, so it should stay in the L2 cache: 2048 of them
@@ -84,8 +83,7 @@ class _Plan(NamedTuple):
     # The tables that `arguments` points to, kept alive.
     tables: tuple[torch.Tensor, ...]
     arguments: tuple[int, ...]
-    # How much memory the kernel works in, counted in values.
-    work: int
+    work_bytes: int
 
 
 def _plan(matrix: Matrix, transposed: bool, registers: int, threads: int) -> _Plan:
@@ -103,7 +101,7 @@ def _plan(matrix: Matrix, transposed: bool, registers: int, threads: int) -> _Pl
     work_bytes = 2 * columns * REGISTER_BYTES * transposed
     if sorting:
         work_bytes = 2 * room * values.element_size() + (2 * room + columns) * starts.element_size()
-    return _Plan(kernel, tables, arguments, -(-work_bytes // values.element_size()))
+    return _Plan(kernel, tables, arguments, work_bytes)
 
 
 def multiply(
@@ -123,24 +121,26 @@ def multiply(
     lines, features = (columns, rows) if transposed else (rows, columns)
     tokens, itemsize = source.numel() // features, values.element_size()
     registers, size = tile_shape(tokens, itemsize)
-    tiles, finite = tiled(source, tokens, features, length, registers, size)
-    if out is not None and not finite:
-        return False
-
+    vectors = -(-tokens // size)
     kept = positions.nnz * rows * columns // positions.numel
-    threads = thread_count((kept + _LINE_COST * lines) * -(-tokens // size) * max(registers, 1))
+    threads = thread_count((kept + _LINE_COST * lines) * vectors * (registers or 1))
     key = start, rows, columns, transposed, registers, threads, itemsize
     plan = positions.table(key, lambda: _plan(matrix, transposed, registers, threads))
-    work = None
-    if plan.work:
-        work = allocate(values, plan.work)
+
+    tile_bytes = (vectors * size * features * itemsize + 63) & -64
+    memory, tiles_at = workspace(tile_bytes + plan.work_bytes)
+    finite = write_tiles(source, FLOATS[values.dtype], (tokens, features, length), registers, tiles_at)
+    if out is not None and not finite:
+        return False
     if sampled is not None:
         sampled.zero_()
     launch(
         plan.kernel,
         threads,
         *plan.arguments,
-        *(values.data_ptr(), tiles.data_ptr(), tokens, lines, length),
-        *[0 if tensor is None else tensor.data_ptr() for tensor in (out, bias, partner, sampled, work)],
+        *(values.data_ptr(), tiles_at, tokens, lines, length),
+        *[0 if tensor is None else tensor.data_ptr() for tensor in (out, bias, partner, sampled)],
+        tiles_at + tile_bytes,
     )
+    del memory
     return True

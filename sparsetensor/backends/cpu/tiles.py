@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..allocation import allocate
 from .launch import Part, helper, kernel, launch, thread_count
 from .memory import Pointer, integers, pointer, prefetch, shift
 from .vectors import (
@@ -137,13 +136,14 @@ def _tile(value: type, registers: int) -> Part:
     return run
 
 
-def tiled(
-    operand: torch.Tensor, tokens: int, features: int, length: int, registers: int, size: int
-) -> tuple[torch.Tensor, bool]:
-    """The operand's tiles, one after another, and whether all its entries are finite."""
-    tiles = allocate(operand, (tokens + size - 1) // size * size * features)
-    threads, value = thread_count(tokens * features), FLOATS[operand.dtype]
+def write_tiles(
+    operand: torch.Tensor, value: type, shape: tuple[int, int, int], registers: int, tiles_at: int
+) -> bool:
+    """Write the operand's tiles, one after another, and say whether all its entries are finite.
+
+    `shape` is its tokens, features and length.
+    """
+    threads = thread_count(shape[0] * shape[1])
     flaws = array("f" if value is np.float32 else "d", [0] * threads)
-    arguments = operand.data_ptr(), tokens, features, length, tiles.data_ptr(), flaws.buffer_info()[0]
-    launch(_tile(value, registers), threads, *arguments)
-    return tiles, not any(flaws)
+    launch(_tile(value, registers), threads, operand.data_ptr(), *shape, tiles_at, flaws.buffer_info()[0])
+    return not any(flaws)
