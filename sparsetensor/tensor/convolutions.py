@@ -35,7 +35,7 @@ def _pointwise(x: torch.Tensor, weight: SparseTensor, bias: Any, stride: list[in
 def _unfolded(x: torch.Tensor, weight: SparseTensor, bias: Any, *window: Any) -> torch.Tensor | None:
     """Deep in a network a weight outgrows its input's patches, which are then the cheaper thing to copy."""
     stride, padding, dilation = window
-    if not (x.is_contiguous() and weight.is_contiguous()):
+    if not weight.is_contiguous() or any(map(torch_private.is_channels_last, (x, weight))):
         return None
     sides = zip(x.shape[2:], weight.shape[2:], stride, padding, dilation)
     size = [(side + 2 * pad - gap * (taps - 1) - 1) // step + 1 for side, taps, step, pad, gap in sides]

@@ -14,7 +14,7 @@ _MATRIX = "SymInt start, SymInt rows, SymInt columns"
 
 def _checked(ids: torch.Tensor, rows: int) -> torch.Tensor:
     ids = in_memory(ids.long())
-    lowest, highest = map(int, torch.aminmax(ids))
+    lowest, highest = map(int, torch.aminmax(ids)) if ids.numel() else (0, 0)
     if lowest < 0 or highest >= rows:
         raise IndexError(f"index out of range in self: ids run from {lowest} to {highest}, for {rows} rows")
     return ids

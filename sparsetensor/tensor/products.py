@@ -69,7 +69,7 @@ def form_of(weight: SparseTensor, x: Any, bias: Any, transposed: bool, features_
     """The form of the product with `weight`, or its transpose, as M. None for a product that has no such
     form, and for a wrong one: PyTorch's own op then says what is wrong. Dtypes are the caller's to check."""
     matrix, device = matrix_in(weight), weight._packed.pattern.device
-    if matrix is None or not is_ordinary(x, device) or x.dim() < 2 - features_last or x.numel() == 0:
+    if matrix is None or not is_ordinary(x, device) or x.dim() < 2 - features_last:
         return None
     start, rows, columns, flipped = matrix
     transposed = transposed != flipped
@@ -103,6 +103,8 @@ def _by_sparse_kernels(
     dtype, shape = values.dtype, _output_shape(x, form)
     if partner is not None and (partner.shape != shape or partner.dtype is not dtype or not partner.is_cpu):
         return None  # The saved input has been replaced since forward. PyTorch's op will say so.
+    if x.numel() == 0:  # An expert that got no token. Asked here, since a tracer may not know the count.
+        return x.new_empty(shape), None if partner is None else torch.zeros_like(values)
     if dtype.itemsize == 2:  # The kernels compute in float32 at least.
         values, x = values.float(), x.float()
         bias, partner = (None if tensor is None else tensor.float() for tensor in (bias, partner))

@@ -98,7 +98,7 @@ def embedding(
 ) -> torch.Tensor:
     usable = _is_matrix(weight) and max_norm is None and not scale_grad_by_freq and _applies(weight)
     usable = usable and is_ordinary(input, weight.device) and input.dtype in (torch.int64, torch.int32)
-    matrix = matrix_in(weight) if usable and input.numel() > 0 else None
+    matrix = matrix_in(weight) if usable else None
     if matrix is None or matrix[3] or not (padding_idx is None or -matrix[1] <= padding_idx < matrix[1]):
         return F.embedding(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
     if not torch.is_grad_enabled():

@@ -188,3 +188,17 @@ def test_a_weight_whose_dtype_alone_is_read():
     inputs = make_inputs()
     compiled = torch.compile(first_layer, fullgraph=True, backend="aot_eager")
     assert_close(compiled(model, inputs), first_layer(reference.model, inputs))
+
+
+@pytest.mark.parametrize("threshold", [4, 99])
+def test_a_token_count_that_depends_on_the_data(threshold):
+    def routed(model, ids):
+        return model(ids[ids > threshold]).square().sum()
+
+    model, make_inputs = architectures.build("tied", width=40)
+    model, reference = twins(model, random_mask(model, 0.1))
+    ids = make_inputs()
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        torch.compile(routed, fullgraph=True, backend="aot_eager")(model, ids).backward()
+    routed(reference.model, ids).backward()
+    assert_matches(model, reference)

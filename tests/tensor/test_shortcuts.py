@@ -90,6 +90,7 @@ OTHER_CALLS = {
     "unbind": (lambda n, i, o: ((2, i, o), (n, i)), lambda x, w, b: sum(x @ expert for expert in w)),
     "padded conv": (lambda n, i, o: ((o, i, 1), (2, i, n)), lambda x, w, b: F.conv1d(x, w, b, padding=1)),
     "unbatched conv": (lambda n, i, o: ((o, i, 1), (i, n)), lambda x, w, b: F.conv1d(x, w, b)),
+    "no ids": (lambda n, i, o: ((i, o), (0, 2)), lambda x, w, b: F.embedding(x.long(), w)),
     "no tokens": (lambda n, i, o: ((o, i), (0, i)), lambda x, w, b: F.linear(x, w, b)),
 }
 
@@ -353,3 +354,10 @@ def test_an_input_replaced_before_backward_raises():
         ours[0].data = ours[0].data[:1].clone()
         with pytest.raises(RuntimeError, match="shapes"):
             output.sum().backward()
+
+
+def test_a_padded_channels_last_convolution_keeps_its_layout():
+    model, reference = twins(nn.Conv2d(4, 96, 1, padding=1).to(memory_format=torch.channels_last))
+    x = torch.randn(2, 4, 3, 3)
+    with st.route("sparse"):
+        assert model(x).stride() == reference.model(x).stride()
