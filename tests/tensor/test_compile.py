@@ -150,7 +150,7 @@ def test_a_compiled_optimizer_step_is_right():
     for _ in range(3):
         inputs = make_inputs()
         step(model, ours, inputs), step(reference.model, theirs, inputs)
-    assert_matches(model, reference, ulps=2**33)  # Compiled, it counts steps in float32.
+    assert_matches(model, reference, ulps=2**37)  # 3e-5: compiled, it works out 1 - 0.999**t in float32.
     assert copy.deepcopy(model)[0].weight.nnz == model[0].weight.nnz
 
 
