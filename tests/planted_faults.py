@@ -51,28 +51,27 @@ FAULTS = [
 ]
 
 
+def run_tests(folder, *tests):
+    options = ["-qx", "-m", "hypothesis", "--hypothesis-profile=first-failure"]
+    command = [sys.executable, "-m", "pytest", *options, *(f"tests/{name}" for name in tests)]
+    return subprocess.run(command, cwd=folder, capture_output=True).returncode
+
+
 def caught(folder, path, text, fault, tests):
     file = folder / "sparsetensor" / path
     source = file.read_text()
     file.write_text(source.replace(text, fault, 1))
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-qx",
-        "-m",
-        "hypothesis",
-        "--hypothesis-profile=first-failure",
-    ]
-    done = subprocess.run([*command, f"tests/{tests}"], cwd=folder, capture_output=True)
+    status = run_tests(folder, tests)
     file.write_text(source)
-    return done.returncode == 1 or done.returncode < 0  # A failed test or a crash, not a broken run.
+    return status == 1 or status < 0  # A failed test or a crash, not a broken run.
 
 
 def main():
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary, "source")
         shutil.copytree(ROOT, folder, symlinks=True, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+        if run_tests(folder, *sorted({tests for *_, tests in FAULTS})) != 0:
+            return "the tests fail even without a fault"
         missed = 0
         for path, text, fault, tests in FAULTS:
             noticed = caught(folder, path, text, fault, tests)
