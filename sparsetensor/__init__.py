@@ -5,6 +5,7 @@ from .backends import backend, route
 from .convert import densify, sparsify
 from .errors import MaskError, SparsityWarning
 from .report import summary
+from .slow_spots import fallbacks
 from .tensor import SparseTensor
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "backend",
     "densify",
     "distributed",
+    "fallbacks",
     "pruning",
     "route",
     "sparsify",

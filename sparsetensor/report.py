@@ -1,12 +1,13 @@
 """`summary`: what a model's training state takes, packed and dense."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
+from . import text
 from .tensor import SparseTensor
 
 
@@ -33,16 +34,16 @@ class Summary:
     dense_bytes: int
     _counted: str
 
+    @staticmethod
+    def of(rows: Sequence[Row], counted: str) -> "Summary":
+        numel, nnz = sum(row.numel for row in rows), sum(row.nnz for row in rows)
+        packed, dense = sum(row.packed_bytes for row in rows), sum(row.dense_bytes for row in rows)
+        return Summary(tuple(rows), numel, nnz, packed, dense, counted)
+
     def __repr__(self) -> str:
         header = ["parameter", "shape", "kept", "density", "packed", "dense"]
-        body = [[_printable(row.name), " x ".join(map(str, row.shape)), *_figures(row)] for row in self.rows]
-        total = ["total", "", *_figures(self)]
-        widths = [max(map(len, column)) for column in zip(header, *body, total)]
-        rule = ["-" * width for width in widths]
-        lines = [
-            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
-            for name, *cells in (header, rule, *body, rule, total)
-        ]
+        body = [[text.printable(r.name), " x ".join(map(str, r.shape)), *_figures(r)] for r in self.rows]
+        lines = [text.table(header, body, ["total", "", *_figures(self)])]
         if self.numel:
             packed, dense = self.packed_bytes / self.numel, self.dense_bytes / self.numel
             lines.append(f"{packed:.2f} bytes a parameter (dense: {dense:.2f}), counting {self._counted}")
@@ -73,9 +74,7 @@ def summary(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) ->
         packed = sum(_stored_bytes(tensor, seen) for tensor in tensors)
         dense = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         rows.append(Row(name, tuple(parameter.shape), parameter.numel(), nnz, packed, dense))
-    numel, nnz = sum(row.numel for row in rows), sum(row.nnz for row in rows)
-    packed, dense = sum(row.packed_bytes for row in rows), sum(row.dense_bytes for row in rows)
-    return Summary(tuple(rows), numel, nnz, packed, dense, ", ".join(counted))
+    return Summary.of(rows, ", ".join(counted))
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:
@@ -100,15 +99,4 @@ def _stored_bytes(tensor: torch.Tensor, seen: set[Any]) -> int:
 
 def _figures(row: Row | Summary) -> list[str]:
     density = f"{row.nnz / row.numel:.1%}" if row.numel else "-"
-    return [f"{row.nnz:,}", density, _size(row.packed_bytes), _size(row.dense_bytes)]
-
-
-def _size(nbytes: int) -> str:
-    for scale, unit in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
-        if nbytes >= scale:
-            return f"{nbytes / scale:.1f} {unit}"
-    return f"{nbytes} B"
-
-
-def _printable(name: str) -> str:
-    return name if name.isprintable() else repr(name)
+    return [f"{row.nnz:,}", density, text.size(row.packed_bytes), text.size(row.dense_bytes)]

@@ -23,7 +23,7 @@ def collective(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         # Waiting for it here would deadlock two ranks that each post a receive and then send.
         raise RuntimeError("cannot receive into a SparseTensor: receive into a dense one, then copy_ it")
     copies = DenseCopies(op, targets)
-    result = op(*map_tensors(copies.stand_in, args), **map_tensors(copies.stand_in, kwargs))
+    result = copies.call(map_tensors(copies.stand_in, args), map_tensors(copies.stand_in, kwargs))
     if targets:
         boxed = result[-1] if isinstance(result, tuple) else result
         if (work := torch.distributed.Work.unbox(boxed)) is not None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ...torch_private import OpOverload, op_name
-from .. import discards
+from .. import discards, tally
 from ..storage import PackedStorage
 from ..subclass import SparseTensor, dense_copy, view_in
 from ..tables import Args, Kwargs
@@ -30,6 +30,7 @@ class DenseCopies:
                     self._buffers[storage] = storage.pattern.scatter(storage.values)
                 self._targets.append((target, view_in(self._buffers[storage], target)))
         self._copies = {id(target): copy for target, copy in self._targets}
+        self._copied = [target for target, _ in self._targets]
 
     def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         if not isinstance(tensor, SparseTensor):
@@ -41,7 +42,13 @@ class DenseCopies:
                 # Some kernels, such as torch.sparse.mm's, prepare for backward only if they see this.
                 copy = copy.detach().requires_grad_()
             self._copies[id(tensor)] = copy
+            self._copied.append(tensor)
         return self._copies[id(tensor)]
+
+    def call(self, args: Iterable[Any], kwargs: Kwargs) -> Any:
+        """Run the op on arguments that `stand_in` has been through."""
+        tally.count(self._op, self._copied)
+        return self._op(*args, **kwargs)
 
     def original(self, tensor: torch.Tensor) -> torch.Tensor:
         """The argument that a returned tensor stands in for, if any."""
@@ -66,7 +73,7 @@ class DenseCopies:
 def fallback(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     targets = written(op, args, kwargs)
     copies = DenseCopies(op, targets)
-    result = op(*map_tensors(copies.stand_in, args), **map_tensors(copies.stand_in, kwargs))
+    result = copies.call(map_tensors(copies.stand_in, args), map_tensors(copies.stand_in, kwargs))
     if not targets:
         return result
     if not discards.are_expected():

@@ -79,7 +79,7 @@ def foreach(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
     lost = losers(pinned, trial) if checked and pinned else []
     discards.report(lost)
-    results = op(*_substitute(args, leaders, packed_values, copies.stand_in), **kwargs)
+    results = copies.call(_substitute(args, leaders, packed_values, copies.stand_in), kwargs)
     if not targets:
         return [from_values(leaders[i], out) if i in leaders else out for i, out in enumerate(results)]
     if pinned:

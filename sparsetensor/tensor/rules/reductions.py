@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from ...torch_private import OpOverload
-from ..packing import plain
 from ..subclass import SparseTensor
 from ..tables import Args, Kwargs, rule
 from .fallback import fallback
@@ -15,17 +14,17 @@ aten = torch.ops.aten
 
 
 def _same_norm(tensor: torch.Tensor, order: float) -> torch.Tensor:
-    """A plain tensor with the same norm: one entry stands for all the pruned ones."""
+    """A tensor with the same norm: plain if one entry can stand for all the pruned ones, and else itself."""
     if not isinstance(tensor, SparseTensor) or tensor._order is None:
-        return plain(tensor)
+        return tensor
     storage = tensor._packed
     if storage.pinned or storage.pattern.full or math.isinf(order):
         return storage.values
     if order < 1:  # The weight below would overflow, or does not exist.
-        return plain(tensor)
+        return tensor
     weight = (storage.pattern.numel - storage.pattern.nnz) ** (1 / order)
     if tensor.dtype == torch.float16 and weight > 1:  # It could overflow where a float32 norm would not.
-        return plain(tensor)
+        return tensor
     return torch.cat([storage.kept, storage.background * weight])
 
 
@@ -35,14 +34,14 @@ def vector_norm(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     rank = tensor.dim()
     if dims and sorted(dim + rank if dim < 0 else dim for dim in dims) != list(range(rank)):
         return fallback(op, args, kwargs)
-    norm = op(_same_norm(tensor, order), order, **kwargs)
+    norm = fallback(op, (_same_norm(tensor, order), order), kwargs)
     return norm.view([1] * rank) if keepdim else norm
 
 
 @rule(aten._foreach_norm.Scalar)
 def foreach_norm(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     order = args[1] if len(args) > 1 else 2
-    return op([_same_norm(tensor, order) for tensor in args[0]], *args[1:], **kwargs)
+    return fallback(op, ([_same_norm(tensor, order) for tensor in args[0]], *args[1:]), kwargs)
 
 
 @rule(aten.max.default, aten.min.default, aten.any.default, aten.all.default)

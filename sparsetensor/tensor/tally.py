@@ -1,0 +1,41 @@
+"""A count of the ops that needed a dense copy for want of a rule."""
+
+import threading
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ..torch_private import OpOverload
+from .subclass import SparseTensor
+
+
+class Fallback(NamedTuple):
+    """One op: its calls, the bytes of all their dense copies, and the first parameter that it was seen on."""
+
+    op: str
+    calls: int
+    dense_bytes: int
+    parameter: str | None
+
+
+_seen: dict[OpOverload, Fallback] = {}
+_counting = threading.Lock()
+
+
+def count(op: OpOverload, tensors: Iterable[SparseTensor]) -> None:
+    """One call, which makes dense copies of these."""
+    tensors = list(tensors)
+    if not tensors:
+        return
+    nbytes = sum(t.numel() * t.element_size() for t in tensors if type(t.numel()) is int)
+    name = next(filter(None, (tensor._packed.name for tensor in tensors)), None)
+    with _counting:
+        old = _seen.get(op) or Fallback(str(op), 0, 0, None)
+        _seen[op] = Fallback(old.op, old.calls + 1, old.dense_bytes + nbytes, old.parameter or name)
+
+
+def read(reset: bool) -> list[Fallback]:
+    with _counting:
+        rows = list(_seen.values())
+        if reset:
+            _seen.clear()
+    return rows
