@@ -108,6 +108,7 @@ def test_other_register_widths_and_many_threads():
         from sparsetensor.backends.cpu.vectors import REGISTER_BYTES
         from tests.backends.test_products import check_multiply, random_matrix
         torch.set_num_threads(7)
+        torch.manual_seed(0)
         for shape, transposed, tokens in itertools.product([(40, 9000), (900, 700)], [False, True], [3, 70]):
             check_multiply(*random_matrix(*shape, "uneven", torch.float32), transposed, tokens, 1)
         print(REGISTER_BYTES)
