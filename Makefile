@@ -3,8 +3,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+OLDEST_TORCH := torch==$(shell sed -n 's/^ *"torch>=\(.*\)",/\1/p' pyproject.toml).0
+CPU_TORCH ?= torch==2.13.0+cpu
 
-.PHONY: demo test lint faults bench
+.PHONY: demo finetune test test-oldest test-cpu opinfo lint faults bench
 
 # make demo TEXT=book.txt trains on your own file.
 demo: $(READY)
@@ -12,29 +14,47 @@ demo: $(READY)
 	$(BIN)/torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 \
 		examples/train_gpt.py $(if $(TEXT),--text "$$TEXT") $(ARGS)
 
-test: $(READY)
+finetune: $(READY)-for-examples
+	$(BIN)/python examples/finetune_distilgpt2.py $(if $(TEXT),--text "$$TEXT") $(ARGS)
+
+test: $(READY)-for-dev
 	$(BIN)/pytest -q -n 2 $(ARGS)
 
-lint: $(READY)
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest TORCH='$(OLDEST_TORCH)'
+
+# On Linux, give pip the index of PyTorch's CPU builds in PIP_EXTRA_INDEX_URL. A torchvision built for CUDA
+# does not import beside such a build: then it goes, and the timm tests are skipped.
+test-cpu:
+	$(MAKE) .venv-cpu/.ready-for-dev VENV=.venv-cpu TORCH='$(CPU_TORCH)'
+	.venv-cpu/bin/python -m pip uninstall -qy triton
+	.venv-cpu/bin/python -c 'import torchvision' 2>/dev/null || .venv-cpu/bin/python -m pip uninstall -qy torchvision timm
+	$(MAKE) test VENV=.venv-cpu TORCH='$(CPU_TORCH)'
+
+# All of PyTorch's operator samples. The suite runs a few of each operator's.
+opinfo: $(READY)-for-dev
+	$(BIN)/python -m tests.opinfo $(ARGS)
+
+lint: $(READY)-for-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 # Plants faults in a copy of the kernels and rules, and checks that the tests catch each.
-faults: $(READY)
+faults: $(READY)-for-dev
 	$(BIN)/python -m tests.planted_faults
 
+# sparseprop is an optional peer: it builds only on x86 with a C++ compiler.
 bench: $(READY)-for-bench
+	-$(BIN)/python -m pip install -q --no-deps sparseprop scipy
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(READY): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.12 ...")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -e '.[dev]'
+	$(BIN)/python -m pip install -e . $(TORCH)
 	touch $@
 
-# sparseprop is an optional peer: it builds only on x86 with a C++ compiler.
-$(READY)-for-bench: $(READY)
-	$(BIN)/python -m pip install -e '.[bench]'
-	-$(BIN)/python -m pip install --no-deps sparseprop scipy
+$(READY)-for-%: $(READY)
+	$(BIN)/python -m pip install -e '.[$*]' $(TORCH)
 	touch $@

@@ -2,6 +2,7 @@
 
 from . import distributed, pruning
 from .backends import backend, route
+from .checkpoint import load, save
 from .convert import densify, sparsify
 from .errors import MaskError, SparsityWarning
 from .report import summary
@@ -16,8 +17,10 @@ __all__ = [
     "densify",
     "distributed",
     "fallbacks",
+    "load",
     "pruning",
     "route",
+    "save",
     "sparsify",
     "summary",
 ]

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from . import text
+from .swapping import check_model
 from .tensor import SparseTensor
 
 
@@ -56,8 +57,7 @@ def summary(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) ->
     Bytes are what exists now: weights, indices, any gradients, and the state of `optimizer`. What several
     parameters share is counted at the first.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
+    check_model(model)
     rows = []
     seen: set[Any] = set()
     counted = {"weights": None}

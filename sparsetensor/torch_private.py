@@ -1,10 +1,11 @@
 """Every private PyTorch name that the library uses, with its reason. A test fails if one moves."""
 
+import inspect
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import is_fake
 from torch.distributed.utils import _sync_module_states
+from torch.nn.utils.prune import BasePruningMethod
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
 from torch.utils._foreach_utils import _foreach_supported_types as _clipping_foreach_types
 
@@ -110,29 +112,59 @@ def in_backward() -> bool:
 # The call stack, unlike a flag set by hooks, is right after an exception and in every thread.
 _OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 _LOAD_STATE_DICT = nn.Module._load_from_state_dict.__code__
+_CAST_OPTIMIZER_STATE = torch.optim.Optimizer._process_value_according_to_param_policy.__code__
+_LOAD_OPTIMIZER = inspect.unwrap(torch.optim.Optimizer.load_state_dict).__code__
+_DISTRIBUTED_LOADER = "torch.distributed.checkpoint.state_dict_loader"
 
 
 def in_optimizer_step() -> bool:
-    return _running(_OPTIMIZER_STEP)
+    return _running(_OPTIMIZER_STEP) is not None
 
 
 def in_load_state_dict() -> bool:
-    return _running(_LOAD_STATE_DICT)
+    """Whether a module or `torch.distributed.checkpoint` is loading a checkpoint."""
+    return _running(_LOAD_STATE_DICT) is not None or called_from(_DISTRIBUTED_LOADER)
+
+
+def loading_optimizer() -> torch.optim.Optimizer | None:
+    """The optimizer whose `load_state_dict` is casting a piece of state, if that is the caller."""
+    frame = _running(_CAST_OPTIMIZER_STATE, within=3) and _running(_LOAD_OPTIMIZER)
+    return frame.f_locals["self"] if frame else None
+
+
+def after_loads(optimizer: torch.optim.Optimizer, hook: Callable[[torch.optim.Optimizer], None]) -> None:
+    """Register the hook ahead of the user's, unless it is there already."""
+    if hook not in optimizer._optimizer_load_state_dict_post_hooks.values():
+        optimizer.register_load_state_dict_post_hook(hook, prepend=True)
 
 
 def in_ddp_broadcast() -> bool:
     """Whether DistributedDataParallel is copying rank 0's parameters to the other ranks."""
-    return _running(_sync_module_states.__code__)
+    return _running(_sync_module_states.__code__) is not None
 
 
-def _running(code: CodeType, within: int = sys.maxsize) -> bool:
-    """Whether this code is among the nearest callers."""
+def in_checkpoint_staging() -> bool:
+    """Whether the caller is `async_save`'s. It knows a wrapper subclass by an address of 0, asks `new_empty`
+    for another on the CPU, and gives that one copies of the attributes."""
+    return called_from("torch.distributed.checkpoint._state_dict_stager", within=3)
+
+
+def called_from(module: str, within: int = sys.maxsize) -> bool:
+    """Whether code of this module is among the nearest callers."""
+    frame = sys._getframe(1).f_back if module in sys.modules else None
+    while frame is not None and within > 0 and frame.f_globals.get("__name__") != module:
+        frame, within = frame.f_back, within - 1
+    return frame is not None and within > 0
+
+
+def _running(code: CodeType, within: int = sys.maxsize) -> FrameType | None:
+    """This code's frame, if it is among the nearest callers."""
     frame = sys._getframe(1).f_back
     while frame is not None and within > 0:
         if frame.f_code is code:
-            return True
+            return frame
         frame, within = frame.f_back, within - 1
-    return False
+    return None
 
 
 class hidden_from_module_conversion:
@@ -231,3 +263,18 @@ def rnn_references_dropped(modules: Iterable[nn.Module]) -> Iterator[None]:
     finally:
         for rnn in rnns:
             rnn._init_flat_weights()
+
+
+def pruned_names(module: nn.Module) -> list[str]:
+    """The module's own parameters that `torch.nn.utils.prune` is masking, by their original names."""
+    hooks = module._forward_pre_hooks.values()
+    return [hook._tensor_name for hook in hooks if isinstance(hook, BasePruningMethod)]
+
+
+def keep_encoders_padded(modules: Iterable[nn.Module], is_packed: Callable[[torch.Tensor], bool]) -> None:
+    """A TransformerEncoder chooses nested tensors by its first layer alone, and a packed layer takes none."""
+    for module in modules:
+        if isinstance(module, nn.TransformerEncoder):
+            packed = [any(map(is_packed, layer.parameters())) for layer in module.layers]
+            if any(packed) and not packed[0]:
+                module.use_nested_tensor = False

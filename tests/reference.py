@@ -118,3 +118,28 @@ def train_both(model, reference, make_inputs, make_optimizer=sgd, steps=3, clip=
         assert_close(step(model, ours, inputs, clip), step(reference.model, theirs, inputs, clip), ulps)
         assert_matches(model, reference, ulps)
     return ours, theirs
+
+
+def masks_of(model):
+    """The packed parameters' masks, as lists."""
+    return {name: p.mask().tolist() for name, p in model.named_parameters() if isinstance(p, st.SparseTensor)}
+
+
+def assert_state_packed(optimizer):
+    packed = [(p, state) for p, state in optimizer.state.items() if isinstance(p, st.SparseTensor)]
+    for parameter, state in packed:
+        for value in state.values():
+            if value.dim():
+                assert_packed_like(value, parameter)
+    return len(packed)
+
+
+def assert_same_state(model, other):
+    """The same keys, bits and masks."""
+    ours, theirs = model.state_dict(), other.state_dict()
+    assert ours.keys() == theirs.keys()
+    for name, tensor in ours.items():
+        assert type(tensor) is type(theirs[name]), name
+        assert_equal(tensor, theirs[name])
+        if isinstance(tensor, st.SparseTensor):
+            assert torch.equal(tensor.mask(), theirs[name].mask()), name

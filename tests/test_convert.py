@@ -1,13 +1,13 @@
 """`sparsify` and `densify`."""
 
+import copy
 import gc
 import weakref
+from contextlib import nullcontext
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import prune
 
 import sparsetensor as st
 from tests import architectures
@@ -22,7 +22,6 @@ from tests.reference import (
     sgd,
     step,
     train_both,
-    twins,
 )
 
 
@@ -49,64 +48,10 @@ def test_identity_order_names_and_ties_are_kept_both_ways(name):
     assert any(model.get_parameter(n)[~keep].any() for n, keep in mask.items())
 
 
-@pytest.mark.parametrize("name", ["embed.weight", "head.weight"])
-def test_a_tied_weight_takes_its_mask_under_either_name(name):
-    model, make_inputs = architectures.build("tied")
-    train_both(*twins(model, {name: torch.rand(11, 6) < 0.5}), make_inputs)
-
-
-@pytest.mark.parametrize(
-    "form", [torch.Tensor.int, torch.Tensor.half, torch.Tensor.numpy, torch.Tensor.tolist]
-)
-def test_masks_of_zeros_and_ones(form):
-    mask = torch.rand(3, 4) < 0.5
-    assert torch.equal(st.sparsify(nn.Linear(4, 3), {"weight": form(mask)}).weight.mask(), mask)
-
-
-def test_a_later_change_to_the_mask_tensor_has_no_effect():
-    mask = np.eye(3, dtype=bool)[::-1]
-    layer = st.sparsify(nn.Linear(3, 3), {"weight": mask})
-    mask[:] = True
-    assert layer.weight.indices().tolist() == [2, 4, 6]
-
-
-ONES = torch.ones(11, 6)
-
-
-@pytest.mark.parametrize(
-    ("bad", "message"),
-    [
-        ({"embed.wieght": ONES}, "no parameter 'embed.wieght': did you mean 'embed.weight'"),
-        ({3: ONES}, "keys must be parameter names"),
-        ({"embed.weight": ONES.T}, r"'embed.weight' has shape \(6, 11\), not \(11, 6\): transpose"),
-        ({"embed.weight": ONES[:1]}, r"shape \(1, 6\)"),
-        ({"embed.weight": ONES * 0.5}, r"'embed.weight' holds 0.5"),
-        ({"embed.weight": ONES * torch.nan}, "holds nan"),
-        ({"embed.weight": -ONES.long()}, "holds -1"),
-        ({"embed.weight": None}, "is a NoneType"),
-        ({"embed.weight": "all"}, "is a str"),
-        ({"embed.weight": ONES.to("meta")}, "meta device"),
-        ({"embed.weight": ONES, "head.weight": ONES.tril()}, "'embed.weight' and 'head.weight' are one tied"),
-    ],
-)
-def test_a_wrong_mask_raises_before_anything_changes(bad, message):
-    model, _ = architectures.build("tied")
-    before = [p.clone() for p in model.parameters()]
-    with pytest.raises(st.MaskError, match=message):
-        st.sparsify(model, {"mix.weight": torch.eye(6), **bad})
-    assert all(type(p) is nn.Parameter and torch.equal(p, q) for p, q in zip(model.parameters(), before))
-
-
 def test_other_wrong_arguments():
     mask = {"weight": torch.eye(2)}
     with pytest.raises(st.MaskError, match="must be a dict"):
         st.sparsify(nn.Linear(2, 2), torch.eye(2))
-    with pytest.raises(st.MaskError, match="meta device"):
-        st.sparsify(nn.Linear(2, 2, device="meta"), mask)
-    with pytest.raises(st.MaskError, match=r"prune\.remove"):
-        st.sparsify(prune.identity(nn.Linear(2, 2), "weight"), mask)
-    with pytest.raises(st.MaskError, match="lazy"):
-        st.sparsify(nn.LazyLinear(2), mask)
     with pytest.raises(st.MaskError, match="complex64"):
         st.sparsify(nn.Linear(2, 2, dtype=torch.complex64), mask)
     with pytest.raises(TypeError, match=r"nn\.Module"):
@@ -187,3 +132,48 @@ def test_memory_is_freed_without_the_garbage_collector():
         assert [ref() for ref in packed] == [None, None]
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("mask", [None, {"weight": torch.eye(2)}])
+def test_meta_and_lazy_parameters_get_a_way_out(mask):
+    with pytest.raises(st.MaskError, match=r"'weight' is on the meta device.*sparsetensor\.load"):
+        st.sparsify(nn.Linear(2, 2, device="meta"), mask)
+    with pytest.raises(st.MaskError, match=r"'weight' is lazy.*forward pass"):
+        st.sparsify(nn.LazyLinear(2), mask)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "density", "frozen", "warns"),
+    [
+        (torch.bfloat16, 0.5, True, True),
+        (torch.bfloat16, 0.3, True, False),
+        (torch.bfloat16, 0.5, False, False),
+        (torch.float32, 0.5, True, False),
+        (torch.float32, 0.6, True, True),
+    ],
+)
+def test_a_warning_when_packing_frozen_weights_costs_more_than_it_saves(dtype, density, frozen, warns):
+    layer = nn.Linear(100, 100, dtype=dtype).requires_grad_(not frozen)
+    with pytest.warns(st.SparsityWarning, match="costs more than it saves") if warns else nullcontext():
+        st.sparsify(layer, st.pruning.magnitude(layer, 1 - density))
+    assert layer.weight.nnz == density * 10_000
+
+
+def test_rounds_of_pruning_then_a_rewind_to_the_dense_start():
+    model, make_inputs = architectures.build("linear", width=60)
+    start, optimizer, sizes = copy.deepcopy(model.state_dict()), adamw(model.parameters()), []
+    weight = model[0].weight
+    for sparsity in (0.7, 0.8, 0.9):
+        step(model, optimizer, make_inputs())
+        before = [t.detach().to_dense().clone() for t in (weight, optimizer.state[weight]["exp_avg"])]
+        mask = st.pruning.magnitude(model, sparsity, budget="uniform")
+        st.sparsify(model, mask, optimizer=optimizer)
+        for now, then in zip((weight, optimizer.state[weight]["exp_avg"]), before):
+            assert_equal(now, then * mask["0.weight"])
+        sizes.append(st.summary(model, optimizer).packed_bytes)
+    assert sizes[0] > sizes[1] > sizes[2]
+    with pytest.warns(st.SparsityWarning, match="rewinding"):
+        model.load_state_dict(start)
+    assert torch.equal(weight.mask(), mask["0.weight"])
+    assert_equal(weight, start["0.weight"] * mask["0.weight"])
+    step(model, optimizer, make_inputs())

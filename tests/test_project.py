@@ -20,12 +20,26 @@ def test_the_import_is_light_and_replaces_no_torch_function():
         before = [dict(vars(owner)) for owner in owners]
         import sparsetensor
         print([key for owner, old in zip(owners, before) for key in old if vars(owner)[key] is not old[key]])
-        print([name for name in ("triton", "numba", "mpi4py", "transformers") if name in sys.modules])
+        print(list({"triton", "numba", "mpi4py", "transformers", "safetensors"} & set(sys.modules)))
     """
     assert run_python(source).split() == ["[]", "[]"]
 
 
-LAYERS = ["triton_kernels", "backends", "tensor", "masks", "convert", "report", "pruning", "distributed"]
+LAYERS = [
+    "triton_kernels",
+    "backends",
+    "tensor",
+    "files",
+    "masks",
+    "swapping",
+    "convert",
+    "checkpoint",
+    "report",
+    "slow_spots",
+    "pruning",
+    "distributed",
+    "cli",
+]
 
 
 def test_imports_point_one_way():

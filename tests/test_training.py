@@ -67,9 +67,11 @@ def test_inference_matches_and_training_goes_on_after_it(name, mode):
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_an_encoder_in_eval_with_a_padding_mask(mode):
+@pytest.mark.parametrize("packed", ["layers", "layers.1", "layers.1.linear1"])
+def test_an_encoder_in_eval_with_a_padding_mask(mode, packed):
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
-    model, reference = twins(nn.TransformerEncoder(layer, 2).to(DEVICE, torch.float64).eval())
+    model = nn.TransformerEncoder(layer, 2).to(DEVICE, torch.float64).eval()
+    model, reference = twins(model, {k: v for k, v in random_mask(model).items() if k.startswith(packed)})
     x = torch.randn(2, 5, 8, dtype=torch.float64, device=DEVICE)
     padding = torch.arange(5, device=DEVICE) >= torch.tensor([[5], [3]], device=DEVICE)
     with mode():

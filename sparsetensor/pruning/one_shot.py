@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ..errors import SparsityWarning
+from ..swapping import check_model
 from ..tensor import SparseTensor
 from ..tensor.packing import check_packable
 from .selection import drop_lowest, ranks_of
@@ -50,8 +51,7 @@ def magnitude(
 
 
 def _prunable(model: nn.Module) -> dict[str, torch.Tensor]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
+    check_model(model)
     weights: dict[str, torch.Tensor] = {}
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter):

@@ -1,15 +1,28 @@
 """The tensor subclass. Importing the modules below fills its tables of rules and overrides."""
 
-from . import backward, convolutions, exporting, parameter, pickling, rules, shortcuts, tracing
+from . import (
+    addresses,
+    backward,
+    convolutions,
+    exporting,
+    parameter,
+    pickling,
+    resuming,
+    rules,
+    shortcuts,
+    tracing,
+)
 from .subclass import SparseTensor
 
 __all__ = [
     "SparseTensor",
+    "addresses",
     "backward",
     "convolutions",
     "exporting",
     "parameter",
     "pickling",
+    "resuming",
     "rules",
     "shortcuts",
     "tracing",

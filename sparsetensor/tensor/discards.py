@@ -1,4 +1,4 @@
-"""Telling the user when a write to a parameter or its gradient loses values at pruned positions."""
+"""Telling the user when a write to a parameter or its gradient does not fit the mask."""
 
 import sys
 import warnings
@@ -12,7 +12,7 @@ from .pattern import Pattern
 from .storage import PackedStorage
 
 # A line's warnings all name the same parameter, so that Python shows a loop over a whole model once.
-_first_at: dict[tuple[str, int], str] = {}
+_first_at: dict[tuple[str, str, int], str] = {}
 
 
 def are_expected() -> bool:
@@ -49,14 +49,29 @@ def report(losers: Iterable[PackedStorage]) -> None:
             "or multiply the update by parameter.mask()"
         )
     else:
-        level, line = _users_frame()
-        warnings.warn(
-            f"a write had nonzeros at pruned positions, and they were dropped (on this line, first for "
-            f"{_first_at.setdefault(line, which)}). That is harmless when initialising or rewinding. To keep "
-            "them, call sparsetensor.densify(model) first",
-            SparsityWarning,
-            stacklevel=level,
+        warn(
+            "a write had nonzeros at pruned positions, and they were dropped (on this line, first for {}). "
+            "That is harmless when initialising or rewinding. To keep them, call sparsetensor.densify(model) "
+            "first",
+            which,
         )
+
+
+def report_regrowth(storage: PackedStorage) -> None:
+    """Call when training starts after a dense checkpoint was loaded."""
+    hollow, storage.dense_load = storage.dense_load == "hollow", None
+    if hollow:
+        warn(
+            "a loaded checkpoint is sparser than the model's mask (first for {}), so training will regrow "
+            "weights that it had pruned. To keep its masks, call sparsetensor.sparsify(model) after loading",
+            storage.describe(),
+        )
+
+
+def warn(message: str, which: str) -> None:
+    """At the user's line. `{}` in the message stands for the first parameter that the line warned of."""
+    level, line = _users_frame()
+    warnings.warn(message.format(_first_at.setdefault((message, *line), which)), SparsityWarning, level)
 
 
 def _users_frame() -> tuple[int, tuple[str, int]]:

@@ -1,12 +1,10 @@
 """Tensor methods that reach for memory without going through an ATen op."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from .storage import PackedStorage
 from .subclass import SparseTensor, dense_copy
 from .tables import override
 
@@ -70,16 +68,3 @@ def _share_memory(tensor: SparseTensor) -> SparseTensor:
 @override(torch.Tensor.is_shared)
 def _is_shared(tensor: SparseTensor) -> bool:
     return tensor._packed.values.is_shared()
-
-
-@dataclass(frozen=True)
-class NotAnAddress:
-    """What `data_ptr()` returns. Libraries compare and hash it to find tied weights; none can read it."""
-
-    storage: PackedStorage
-    byte_offset: int
-
-
-@override(torch.Tensor.data_ptr)
-def _data_ptr(tensor: SparseTensor) -> NotAnAddress:
-    return NotAnAddress(tensor._packed, int(tensor.storage_offset()) * tensor.element_size())

@@ -110,6 +110,12 @@ def check_packable(tensor: torch.Tensor, what: str) -> None:
         raise MaskError(f"{what} is on the meta device, so it has no values to pack: load it first")
 
 
+def check_mask_shape(has: torch.Size, needs: torch.Size, what: str) -> None:
+    if has != needs:
+        hint = ": transpose it" if len(has) == 2 and has[::-1] == needs else ""
+        raise MaskError(f"the mask for {what} has shape {tuple(has)}, not {tuple(needs)}{hint}")
+
+
 def as_mask(mask: Any, shape: torch.Size, what: str) -> torch.Tensor:
     """`mask` as a bool tensor. Never broadcast, transposed or rounded."""
     if not isinstance(mask, torch.Tensor):
@@ -121,10 +127,8 @@ def as_mask(mask: Any, shape: torch.Size, what: str) -> torch.Tensor:
             ) from None
     if mask.is_meta:
         raise MaskError(f"the mask for {what} is on the meta device, so it has no values")
+    check_mask_shape(mask.shape, shape, what)
     mask = mask.detach().to_dense()
-    if mask.shape != shape:
-        hint = ": transpose it" if mask.dim() == 2 and mask.shape[::-1] == shape else ""
-        raise MaskError(f"the mask for {what} has shape {tuple(mask.shape)}, not {tuple(shape)}{hint}")
     if mask.dtype == torch.bool:
         return mask
     kept = mask == 1

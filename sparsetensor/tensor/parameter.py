@@ -50,6 +50,15 @@ def become_parameter(parameter: SparseTensor) -> None:
     set_first_hook(parameter, ACCUMULATION_HOOKS, repack_gradient)
 
 
+def change_mask(parameter: SparseTensor, packed: PackedStorage) -> None:
+    """Take this pattern and these values inside the storage, where every alias and wrapper sees them."""
+    storage = parameter._packed
+    storage.pattern, storage.values, storage.dense_load = packed.pattern, packed.values, None
+    torch.autograd.graph.increment_version(parameter)
+    if parameter._is_param:
+        repack_gradient(parameter)
+
+
 def remove_hooks(parameter: torch.Tensor) -> None:
     set_first_hook(parameter, GRADIENT_HOOKS, None)
     set_first_hook(parameter, ACCUMULATION_HOOKS, None)
@@ -88,6 +97,8 @@ def as_gradient(parameter: SparseTensor, grad: torch.Tensor) -> SparseTensor:
 
 @never_compiled
 def _mask_gradient(parameter: SparseTensor, grad: torch.Tensor | None) -> torch.Tensor | None:
+    if parameter._packed.dense_load is not None:
+        discards.report_regrowth(parameter._packed)
     if grad is None or _is_ready(parameter, grad):
         return None
     with no_torch_function():
@@ -110,10 +121,18 @@ def _get_grad(tensor: SparseTensor) -> torch.Tensor | None:
     grad = tensor.grad
     # DDP stores plain gradients from C++ (bucket views, or for a parameter that this rank did not use),
     # and relies on finding them there until backward ends.
-    if type(grad) is torch.Tensor and tensor._is_param and not torch_private.in_backward():
+    misfit = type(grad) is torch.Tensor or (isinstance(grad, SparseTensor) and _has_old_mask(tensor, grad))
+    if misfit and tensor._is_param and not torch_private.in_backward():
         repack_gradient(tensor)
         return tensor.grad
     return grad
+
+
+def _has_old_mask(parameter: SparseTensor, grad: SparseTensor) -> bool:
+    """After a checkpoint has changed the mask through an alias. Halfway through `Module.to`, more differs."""
+    return grad._packed.pattern is not parameter._packed.pattern and (
+        (grad._order, grad.dtype, grad.device) == (parameter._order, parameter.dtype, parameter.device)
+    )
 
 
 @override(_GRAD.__set__)
@@ -150,7 +169,7 @@ def _set_data(tensor: SparseTensor, source: torch.Tensor) -> None:
     tensor.data = new
     tensor._packed, tensor._order = new._packed, new._order
     if old.pinned:
-        new._packed.pinned, new._packed.name = True, old.name
+        new._packed.pinned, new._packed.name, new._packed.dense_load = True, old.name, old.dense_load
     if tensor._is_param:
         become_parameter(tensor)
 

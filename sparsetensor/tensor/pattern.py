@@ -79,6 +79,9 @@ class Pattern(Positions):
         """Over indices that have no values. Not interned, and equal to no other."""
         return Pattern(indices, numel, full, id(indices).to_bytes(8))
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Pattern":
+        return self
+
     def to(self, device: torch.device) -> "Pattern":
         if device == self.device:
             return self

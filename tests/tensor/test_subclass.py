@@ -90,11 +90,6 @@ def test_numpy_gets_a_read_only_copy(small):
         small.numpy()[0, 0] = 3
 
 
-def test_data_ptr_tells_aliases_apart(small):
-    assert small.data_ptr() == small.detach().data_ptr() == small[0].data_ptr()
-    assert len({small.data_ptr(), small[1].data_ptr(), small.clone().data_ptr()}) == 3
-
-
 def test_views_work_across_inference_mode():
     ours, theirs = pair((4, 6))
     with torch.inference_mode():

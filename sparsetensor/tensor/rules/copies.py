@@ -9,7 +9,8 @@ from ...torch_private import OpOverload
 from .. import discards
 from ..geometry import flatten_in
 from ..packing import plain, rearrange
-from ..parameter import repack_gradient
+from ..parameter import change_mask
+from ..resuming import note_dense_load
 from ..storage import PackedStorage
 from ..subclass import SparseTensor, wrap, wrap_view
 from ..tables import Args, Kwargs, rule
@@ -41,21 +42,28 @@ def copy_(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
         packed = rearrange(source, target.stride())
         if packed.pattern.digest == storage.pattern.digest:
             _copy_values(storage, packed, options)
+            if (
+                storage.dense_load is not None
+                and packed is not storage
+                and torch_private.in_load_state_dict()
+            ):
+                storage.dense_load = None
             return target
         # A parameter takes the mask of a checkpoint, and any other tensor that of what it is given.
         adopts = not storage.pinned or (torch_private.in_load_state_dict() and packed.has_zero_background())
         if adopts and not storage.traced_input:
             values = packed.values.to(storage.values, copy=True)
-            storage.pattern, storage.values = packed.pattern.to(values.device), values
-            if target._is_param:
-                repack_gradient(target)
+            change_mask(target, PackedStorage(packed.pattern.to(values.device), values))
             return target
     if not storage.pinned or source.layout != torch.strided:
         return fallback(op, args, kwargs)
     buffer = flatten_in(plain(source).to(target.device, target.dtype, *options), target.stride())
-    if not discards.are_expected() and discards.would_discard(storage.pattern, buffer):
+    lost = not discards.are_expected() and discards.would_discard(storage.pattern, buffer)
+    if lost:
         discards.report([storage])
     storage.write(buffer)
+    if torch_private.in_load_state_dict():
+        note_dense_load(target, lost)
     return target
 
 

@@ -1,0 +1,162 @@
+"""`save` and `load`: a model's state as a packed safetensors file."""
+
+import os
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from .files import container, packed
+from .files.contents import Contents, Entry, contents_of
+from .files.folders import PACKED_WEIGHTS
+from .names import Names
+from .swapping import changes_in_place, check_model, check_swappable, converting, make_packed, make_plain
+from .tensor import SparseTensor
+from .tensor.geometry import compact_strides
+from .tensor.packing import pack, pattern_in
+from .tensor.subclass import DTYPES
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Write the model's parameters and buffers, with their masks, to one safetensors file.
+
+    The file replaces any old one only once it is complete. Tied weights are stored once.
+    """
+    check_model(model)
+    packed.write(path, contents_of(_state_of(model)))
+
+
+def load(
+    model: Model,
+    path: str | os.PathLike[str],
+    *,
+    strict: bool = True,
+    device: torch.device | str | None = None,
+) -> Model:
+    """Fill a dense, sparse or meta-device model from a packed file, in place, and return it.
+
+    Each parameter that is packed in the file becomes packed, with the file's mask. Parameters keep their
+    identity, ties, dtype and device. No packed weight is ever dense.
+
+    Args:
+        path: a file from `save` or `sparsetensor pack`, or a folder from the latter.
+        strict: whether names that only the file or only the model has are an error.
+        device: where parameters and buffers go that are on the meta device. By default, the CPU.
+
+    Raises:
+        ValueError: the file is damaged, foreign or newer, or does not fit the model. Nothing has changed.
+    """
+    path = Path(path, PACKED_WEIGHTS) if os.path.isdir(path) else Path(path)
+    device = torch.device("cpu" if device is None else device)
+    with converting(model):
+        state = _state_of(model)
+        with container.opened(path) as file:
+            entries = _assign(model, state, packed.contents_in(file, path), strict, f"{str(path)!r}")
+            swapped = [name for name, found in entries.items() if _needs_swap(state[name], found[0])]
+            check_swappable((name, state[name]) for name in swapped)
+            # All is read and checked before the first change.
+            loaded = {name: _read(name, state[name], found, device) for name, found in entries.items()}
+        for name, tensor in loaded.items():
+            _install(name, state[name], tensor)
+        # The rest is copied by the modules themselves, whose hooks run.
+        by_identity = {id(state[name]): tensor for name, tensor in loaded.items()}
+        for name, target in list(state.items()):
+            if id(target) in by_identity:
+                state[name] = by_identity[id(target)]
+            else:
+                del state[name]
+        model.load_state_dict(state, strict=False)
+    return model
+
+
+def _state_of(model: nn.Module) -> dict[str, Any]:
+    state = model.state_dict(keep_vars=True)
+    for name, value in state.items():
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(
+                f"{name!r} in the model's state is a {type(value).__name__}, and a safetensors file holds "
+                "only tensors: use torch.save(model.state_dict(), path), which is packed too"
+            )
+        if nn.parameter.is_lazy(value):
+            raise ValueError(f"{name!r} is lazy and has no shape yet: run one forward pass first")
+        if type(value) not in (torch.Tensor, nn.Parameter, SparseTensor):
+            raise TypeError(f"{name!r} is a {type(value).__name__}: convert it to a plain tensor first")
+    return state
+
+
+def _assign(
+    model: nn.Module, state: dict[str, Any], contents: Contents, strict: bool, file: str
+) -> dict[str, list[Entry]]:
+    """The entries for each of the model's tensors, under the first name that the file has for it."""
+    names, prefix = Names(state), getattr(model, "base_model_prefix", "")
+    entries: dict[str, list[Entry]] = {}
+    first_names: dict[int, str] = {}
+    unknown = []
+    for key in (*contents.entries, *contents.ties):
+        # Hugging Face publishes some models' weights without the head, and so without its prefix.
+        name, entry = names.find(key, f"{prefix}.{key}"), contents.entries[contents.ties.get(key, key)]
+        if name is None:
+            unknown.append(key)
+        elif entry.spec.shape != state[name].shape:
+            raise ValueError(
+                f"{name!r} has shape {tuple(state[name].shape)}, but {entry.spec.shape} in {file}"
+            )
+        elif entry not in (found := entries.setdefault(first_names.setdefault(id(state[name]), name), [])):
+            found.append(entry)
+    missing = [name for name, tensor in state.items() if id(tensor) not in first_names]
+    if (unknown or missing) and (strict or not entries):
+        lacks = [
+            f"the {who} lacks {_some(keys)}" for who, keys in (("model", unknown), ("file", missing)) if keys
+        ]
+        advice = ". To load the rest, pass strict=False" if entries else ""
+        raise ValueError(f"{file} does not fit the model: {', and '.join(lacks)}{advice}")
+    unsaved = [name for name, b in model.named_buffers() if b.is_meta and id(b) not in first_names]
+    if unsaved and strict:
+        raise ValueError(
+            f"no checkpoint holds the buffer {_some(unsaved)}, which is on the meta device. Build the model "
+            "under accelerate's init_empty_weights(), which computes buffers, or pass strict=False and set it"
+        )
+    return entries
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _becomes_packed(target: torch.Tensor, is_packed: bool) -> bool:
+    return is_packed and isinstance(target, nn.Parameter) and target.dtype in DTYPES
+
+
+def _needs_swap(target: torch.Tensor, entry: Entry) -> bool:
+    return target.is_meta or (_becomes_packed(target, entry.nnz is not None) and not changes_in_place(target))
+
+
+def _read(name: str, target: torch.Tensor, entries: list[Entry], device: torch.device) -> torch.Tensor:
+    """In the form in which the target will hold it."""
+    tensor = entries[0].read()
+    for other in entries[1:]:
+        if not torch.equal(tensor.to_dense(), other.read().to_dense().to(tensor.dtype)):
+            raise ValueError(
+                f"{name!r} is tied in the model, but the file has different values for its names"
+            )
+    device, stride = device if target.is_meta else target.device, compact_strides(target)
+    if _becomes_packed(target, isinstance(tensor, SparseTensor)):
+        assert isinstance(tensor, SparseTensor)
+        return pack(tensor, pattern_in(tensor, stride), stride).to(device, target.dtype)
+    if target.is_meta:
+        return torch.empty_strided(target.shape, stride, dtype=target.dtype, device=device).copy_(tensor)
+    return tensor
+
+
+def _install(name: str, target: torch.Tensor, tensor: torch.Tensor) -> None:
+    """Make the changes of type and device that `load_state_dict` cannot."""
+    if _becomes_packed(target, isinstance(tensor, SparseTensor)):
+        assert isinstance(tensor, SparseTensor)
+        make_packed(name, target, tensor)
+    elif target.is_meta and isinstance(target, nn.Parameter):
+        make_plain(target, tensor)
+    elif target.is_meta:
+        torch.utils.swap_tensors(target, tensor.detach())

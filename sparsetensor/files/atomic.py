@@ -1,0 +1,29 @@
+"""Writing a file or folder so that a crash leaves either the old one or the new one."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A name beside `path` to make the new file or folder under. It is renamed if the block ends well."""
+    target = Path(os.path.realpath(path))  # Through a link, not over it.
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {os.fspath(path)!r}: its folder does not exist")
+    if target.exists() and not (target.is_file() or target.is_dir()):
+        raise OSError(f"cannot write {os.fspath(path)!r}: it is not a regular file")
+    draft = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.partial")
+    try:
+        yield draft
+        if draft.is_file() and target.is_file():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    finally:
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        else:
+            draft.unlink(missing_ok=True)

@@ -1,0 +1,143 @@
+"""The safetensors container. Its own library reads; it cannot write without holding every tensor at once."""
+
+import json
+import math
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import text
+from .atomic import replacing
+
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "C64": torch.complex64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
+_METADATA = "__metadata__"
+
+
+class Spec(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+
+class Container(NamedTuple):
+    """An open file, whose header has been checked against its length."""
+
+    specs: dict[str, Spec]
+    metadata: dict[str, str]
+    read: Callable[[str], torch.Tensor]
+
+
+def unreadable(path: Path, problem: str) -> ValueError:
+    return ValueError(f"cannot read {str(path)!r}: {problem}")
+
+
+def require_file(path: Path) -> None:
+    if not path.is_file():
+        if not path.exists():
+            raise FileNotFoundError(f"cannot read {str(path)!r}: there is no such file")
+        raise unreadable(path, "it is not a file")
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Container]:
+    from safetensors import SafetensorError, safe_open
+
+    def checked(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        try:
+            return function(*args, **options)
+        except (SafetensorError, RuntimeError, TypeError, OverflowError) as error:
+            cause = text.printable(str(error).splitlines()[0][:200])
+            raise unreadable(path, f"it is cut short, damaged or not a safetensors file ({cause})") from None
+
+    require_file(path)
+    # Not memory-mapped: pages once read would count as the process's memory, and a file cut short crashes it.
+    with checked(safe_open, path, "pt", backend="pread") as file:
+        specs = {}
+        for name in file.offset_keys():
+            view = file.get_slice(name)
+            if view.get_dtype() not in DTYPES:
+                raise unreadable(path, f"{name!r} has dtype {view.get_dtype()}, which is not supported")
+            specs[name] = Spec(DTYPES[view.get_dtype()], tuple(view.get_shape()))
+        yield Container(specs, file.metadata() or {}, lambda name: checked(file.get_tensor, name))
+
+
+def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
+    if flat.stride() != (1,):  # Even a single element keeps the stride of what it was cut from.
+        flat = flat.new_empty(flat.shape).copy_(flat)
+    return flat.view(torch.uint8).numpy().data
+
+
+def write(
+    path: str | os.PathLike[str],
+    specs: Mapping[str, Spec],
+    pieces: Iterable[tuple[str, torch.Tensor]],
+    metadata: Callable[[], dict[str, str]],
+) -> None:
+    """Write atomically. Tensors come in any order, each as one piece or as consecutive flat ones.
+
+    `metadata` is called before the pieces for its length, and after them for its contents.
+    """
+    if sys.byteorder != "little":
+        raise NotImplementedError("safetensors files can be written only on a little-endian machine")
+    if os.path.isdir(path):
+        raise IsADirectoryError(f"cannot write {os.fspath(path)!r}: it is a folder, so name a file in it")
+    header: dict[str, Any] = {}
+    spans, end = {}, 0
+    for name, spec in sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize):  # So all are aligned.
+        if spec.dtype not in _CODES or name == _METADATA:
+            raise ValueError(f"a safetensors file cannot hold {name!r}, of dtype {spec.dtype}")
+        spans[name], end = [end, end + spec.nbytes], end + spec.nbytes
+        header[name] = {"dtype": _CODES[spec.dtype], "shape": spec.shape, "data_offsets": tuple(spans[name])}
+
+    def encoded_header() -> bytes:
+        encoded = json.dumps({_METADATA: metadata(), **header}, separators=(",", ":")).encode()
+        encoded += b" " * (-len(encoded) % 8)
+        return len(encoded).to_bytes(8, "little") + encoded
+
+    start = len(encoded_header())
+    with replacing(path) as draft:
+        if start + end > shutil.disk_usage(draft.parent).free > 0:  # Some mounts report no size at all.
+            raise OSError(f"cannot write {os.fspath(path)!r}: its disk has no room for {text.size(end)}")
+        with open(draft, "xb") as file:
+            for name, piece in pieces:
+                file.seek(start + spans[name][0])
+                spans[name][0] += file.write(raw_bytes(piece))
+            final = encoded_header()
+            if len(final) != start or any(written != stop for written, stop in spans.values()):
+                raise RuntimeError(f"cannot write {os.fspath(path)!r}: a tensor changed size meanwhile")
+            file.seek(0)
+            file.write(final)
+            file.flush()
+            os.fsync(file.fileno())

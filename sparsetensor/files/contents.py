@@ -1,0 +1,46 @@
+"""What a checkpoint holds, described before any of it is read."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple
+
+import torch
+
+from ..tensor import SparseTensor
+from .container import Spec
+
+
+class Entry(NamedTuple):
+    """`read` gives a SparseTensor with `nnz` kept entries, or a plain tensor if that is None."""
+
+    spec: Spec
+    nnz: int | None
+    read: Callable[[], torch.Tensor]
+
+
+class Contents(NamedTuple):
+    """`ties` maps each further name of a tensor to its name in `entries`."""
+
+    entries: dict[str, Entry]
+    ties: dict[str, str]
+
+
+def contents_of(tensors: Mapping[str, torch.Tensor]) -> Contents:
+    """Of tensors in memory. Those that show the same memory in the same way are tied."""
+    contents = Contents({}, {})
+    first_names: dict[Hashable, str] = {}
+    for name, tensor in tensors.items():
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise ValueError(f"{name!r} is not an ordinary dense tensor: convert it to one first")
+        if tensor.is_meta:
+            raise ValueError(f"{name!r} is on the meta device, so it has no values")
+        place = tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
+        first = first_names.setdefault((place, tensor.is_conj(), tensor.is_neg()), name)
+        if first != name and tensor.numel():
+            contents.ties[name] = first
+            continue
+        spec = Spec(tensor.dtype, tuple(tensor.shape))
+        if isinstance(tensor, SparseTensor) and tensor._packed.has_zero_background():
+            contents.entries[name] = Entry(spec, tensor.nnz, tensor.detach)
+        else:
+            contents.entries[name] = Entry(spec, None, tensor.detach().to_dense)
+    return contents

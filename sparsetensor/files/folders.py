@@ -1,0 +1,48 @@
+"""Hugging Face model folders: which files hold the weights, and which go along with them."""
+
+import json
+from pathlib import Path
+
+from .container import unreadable
+
+# A name of its own, so that `from_pretrained` fails on a packed folder and initialises nothing afresh.
+PACKED_WEIGHTS = "model.packed.safetensors"
+DENSE_WEIGHTS = "model.safetensors"
+
+_SINGLE_FILES = (PACKED_WEIGHTS, DENSE_WEIGHTS, "pytorch_model.bin")
+# The same weights for other frameworks.
+_OTHER_FORMATS = (".h5", ".msgpack", ".onnx", ".ot", ".tflite", ".gguf")
+
+
+def weight_files(folder: Path) -> list[Path]:
+    for name in _SINGLE_FILES:
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            return [folder / shard for shard in _shards(index)]
+    raise unreadable(folder, f"the folder holds none of {', '.join(_SINGLE_FILES)}, and no index of shards")
+
+
+def _shards(index: Path) -> list[str]:
+    try:
+        shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        beside = all(Path(shard).name == shard for shard in shards)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise unreadable(index, "it is not an index of shards") from None
+    if not beside:
+        raise unreadable(index, "it names a shard outside its folder")
+    return shards
+
+
+def companions(folder: Path) -> list[Path]:
+    """The configuration, the tokenizer and whatever else lies beside the weights."""
+
+    def holds_weights(name: str) -> bool:
+        ours = name.startswith(("model", "pytorch_model")) and name.removesuffix(".index.json").endswith(
+            (".safetensors", ".bin")
+        )
+        return ours or name.endswith(_OTHER_FORMATS)
+
+    weights = weight_files(folder)
+    files = (path for path in sorted(folder.iterdir()) if path.is_file() and path not in weights)
+    return [path for path in files if not holds_weights(path.name)]

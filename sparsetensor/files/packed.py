@@ -1,0 +1,169 @@
+"""The packed checkpoint format, which docs/checkpoints.md defines. Nothing in a file is trusted."""
+
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..backends.interface import index_dtype
+from ..tensor import SparseTensor
+from ..tensor.geometry import format_strides
+from ..tensor.pattern import Pattern
+from ..tensor.storage import PackedStorage
+from ..tensor.subclass import DTYPES, wrap
+from . import container
+from .container import Container, Spec, raw_bytes, unreadable
+from .contents import Contents, Entry
+
+FORMAT_VERSION = 1
+METADATA_KEY = "sparsetensor"
+
+_BITMASK, _INDICES = ":bitmask", ":indices"
+
+
+def _mask_specs(numel: int, nnz: int) -> dict[str, Spec]:
+    return {_BITMASK: Spec(torch.uint8, ((numel + 7) // 8,)), _INDICES: Spec(index_dtype(numel), (nnz,))}
+
+
+def _stored_as(entry: Entry) -> dict[str, Spec]:
+    """The tensors that stand for an entry, by the suffix of their names."""
+    if entry.nnz is None:
+        return {"": entry.spec}
+    masks = _mask_specs(entry.spec.numel, entry.nnz)
+    smaller = min(masks, key=lambda suffix: masks[suffix].nbytes)
+    return {"": Spec(entry.spec.dtype, (entry.nnz,)), smaller: masks[smaller]}
+
+
+def stored_bytes(entry: Entry) -> int:
+    return sum(spec.nbytes for spec in _stored_as(entry).values())
+
+
+def write(path: str | os.PathLike[str], contents: Contents) -> None:
+    """Reads each entry once, and holds one at a time."""
+    specs: dict[str, Spec] = {}
+    for name, entry in contents.entries.items():
+        if name.endswith((_BITMASK, _INDICES)):
+            raise ValueError(f"cannot store {name!r}: names that end so are kept for masks")
+        specs.update({name + suffix: spec for suffix, spec in _stored_as(entry).items()})
+    checksums = dict.fromkeys(contents.entries, 0)
+
+    def pieces() -> Iterator[tuple[str, torch.Tensor]]:
+        for name, entry in contents.entries.items():
+            tensor = entry.read()
+            for suffix in _stored_as(entry):
+                piece = _encode(tensor, suffix).cpu()
+                checksums[name] = zlib.crc32(raw_bytes(piece), checksums[name])
+                yield name + suffix, piece
+
+    def metadata() -> dict[str, str]:
+        tensors = {
+            name: {"crc32": f"{checksums[name]:08x}"}
+            | ({} if entry.nnz is None else {"dense_shape": entry.spec.shape})
+            for name, entry in contents.entries.items()
+        }
+        description = {"version": FORMAT_VERSION, "tensors": tensors, "ties": contents.ties}
+        return {METADATA_KEY: json.dumps(description, separators=(",", ":"))}
+
+    container.write(path, specs, pieces(), metadata)
+
+
+def _encode(tensor: torch.Tensor, suffix: str) -> torch.Tensor:
+    if not isinstance(tensor, SparseTensor):
+        return tensor
+    if suffix == _BITMASK:
+        return torch.from_numpy(np.packbits(tensor.mask().cpu().numpy(), bitorder="little"))
+    return tensor.indices() if suffix == _INDICES else tensor.values()
+
+
+def contents_in(file: Container, path: Path) -> Contents:
+    """Checks the description against the header. Each entry checks its own bytes when it is read."""
+    description = _description(file, path)
+    tensors, ties = description.get("tensors"), description.get("ties")
+    _require(isinstance(tensors, dict) and isinstance(ties, dict), path, "its description is incomplete")
+    assert isinstance(tensors, dict) and isinstance(ties, dict)
+    entries = {name: _entry(file, path, name, facts) for name, facts in tensors.items()}
+    expected = {
+        name + suffix for name, entry in entries.items() for suffix in _suffixes(file, name, entry.nnz)
+    }
+    _require(expected == file.specs.keys(), path, "it holds tensors that its description lacks")
+    for name, first in ties.items():
+        _require(name not in entries and isinstance(first, str) and first in entries, path, "a tie is broken")
+    return Contents(entries, ties)
+
+
+def _description(file: Container, path: Path) -> dict[str, Any]:
+    if METADATA_KEY not in file.metadata:
+        raise unreadable(
+            path,
+            "it is an ordinary safetensors file, not one that sparsetensor wrote. Convert it with "
+            "`sparsetensor pack`, or load it as usual and call sparsify(model)",
+        )
+    try:
+        description = json.loads(file.metadata[METADATA_KEY])
+    except (ValueError, RecursionError):
+        description = None
+    version = description.get("version") if isinstance(description, dict) else None
+    _require(type(version) is int and version >= 1, path, "its description has no format version")
+    if version != FORMAT_VERSION:
+        raise unreadable(
+            path, f"it has format {version}, and this release reads {FORMAT_VERSION}: upgrade sparsetensor"
+        )
+    return description
+
+
+def _suffixes(file: Container, name: str, nnz: int | None) -> list[str]:
+    return [""] if nnz is None else ["", _BITMASK if name + _BITMASK in file.specs else _INDICES]
+
+
+def _entry(file: Container, path: Path, name: str, facts: Any) -> Entry:
+    _require(isinstance(facts, dict) and name in file.specs, path, f"{name!r} is missing")
+    spec, nnz = file.specs[name], None
+    if "dense_shape" in facts:
+        shape = facts["dense_shape"]
+        _require(_is_shape(shape), path, f"the shape of {name!r} is invalid")
+        _require(spec.dtype in DTYPES and len(spec.shape) == 1, path, f"{name!r} is no vector of floats")
+        spec, nnz = Spec(spec.dtype, tuple(shape)), spec.numel
+        suffix = _suffixes(file, name, nnz)[1]
+        fits = nnz <= spec.numel and file.specs.get(name + suffix) == _mask_specs(spec.numel, nnz)[suffix]
+        _require(fits, path, f"the mask of {name!r} does not fit its declared shape and its values")
+    return Entry(spec, nnz, partial(_read, file, path, name, spec, nnz, facts.get("crc32")))
+
+
+def _is_shape(shape: Any) -> bool:
+    if not (isinstance(shape, list) and len(shape) <= 64 and all(type(n) is int and n >= 0 for n in shape)):
+        return False
+    return Spec(torch.float64, tuple(max(n, 1) for n in shape)).nbytes < 2**63
+
+
+def _read(file: Container, path: Path, name: str, spec: Spec, nnz: int | None, crc32: Any) -> torch.Tensor:
+    pieces, checksum = {suffix: file.read(name + suffix) for suffix in _suffixes(file, name, nnz)}, 0
+    for piece in pieces.values():
+        checksum = zlib.crc32(raw_bytes(piece), checksum)
+    _require(f"{checksum:08x}" == crc32, path, f"{name!r} does not match its checksum")
+    values = pieces[""]
+    if nnz is None:
+        return values
+    if _BITMASK in pieces:
+        bitmask = pieces[_BITMASK].numpy()
+        bools = torch.from_numpy(np.unpackbits(bitmask, bitorder="little").view(bool))
+        _require(int(bools.count_nonzero()) == nnz, path, f"the mask of {name!r} does not fit its values")
+        pieces[_INDICES] = bools.nonzero().view(-1)
+    try:
+        pattern = Pattern.from_untrusted(pieces[_INDICES], spec.numel)
+    except ValueError:
+        raise unreadable(path, f"it is damaged: the indices of {name!r} are out of range or order") from None
+    values = torch.cat([values, values.new_zeros(pattern.slots - nnz)])
+    return wrap(
+        PackedStorage(pattern, values), spec.shape, format_strides(spec.shape, torch.contiguous_format)
+    )
+
+
+def _require(condition: bool, path: Path, problem: str) -> None:
+    if not condition:
+        raise unreadable(path, f"it is damaged: {problem}")

@@ -1,0 +1,63 @@
+"""Masks that `torch.nn.utils.prune` or `torch.ao.pruning` is applying to a model on every forward pass."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize, prune
+
+from ..errors import MaskError
+from ..torch_private import pruned_names
+
+
+class LiveMask(NamedTuple):
+    """`name` is the parameter's once `remove` has taken the pruning off. It keeps its identity."""
+
+    name: str
+    parameter: torch.Tensor
+    mask: Any
+    remove: Callable[[], object]
+    # Why this pruning cannot be taken over, if it cannot.
+    obstacle: str | None = None
+
+    def check(self) -> None:
+        if self.obstacle is not None:
+            raise MaskError(f"parameter {self.name!r} {self.obstacle}")
+
+
+def live_masks(model: nn.Module) -> Iterator[LiveMask]:
+    seen = set()
+    for path, module in model.named_modules(remove_duplicate=False):
+        for live in (*_from_prune(module), *_from_ao(module)):
+            remove = live.remove if id(module) not in seen else lambda: None
+            yield live._replace(name=f"{path}.{live.name}".removeprefix("."), remove=remove)
+        seen.add(id(module))
+
+
+def _from_prune(module: nn.Module) -> Iterator[LiveMask]:
+    for name in pruned_names(module):
+        # The product from the last forward pass holds the parameter. The next pass computes it again.
+        setattr(module, name, getattr(module, name).detach())
+        parameter, mask = getattr(module, f"{name}_orig"), getattr(module, f"{name}_mask")
+        yield LiveMask(name, parameter, mask, partial(prune.remove, module, name))
+
+
+def _from_ao(module: nn.Module) -> Iterator[LiveMask]:
+    parametrizations: Any = module.parametrizations if parametrize.is_parametrized(module) else {}
+    for name, steps in parametrizations.items():
+        # By name, since importing torch.ao is slow.
+        kinds = [type(step).__name__ for step in steps]
+        if not {"FakeSparsity", "FakeStructuredSparsity"} & set(kinds) or not steps.is_tensor:
+            continue
+        obstacle = None
+        if len(steps) > 1:
+            obstacle = (
+                f"has several parametrizations ({', '.join(kinds)}): fold them in first, with "
+                "torch.nn.utils.parametrize.remove_parametrizations"
+            )
+        elif kinds != ["FakeSparsity"]:
+            obstacle = "is under structured pruning, which shrinks the layer: call the pruner's prune()"
+        remove = partial(parametrize.remove_parametrizations, module, name, leave_parametrized=False)
+        yield LiveMask(name, steps.original, getattr(steps[0], "mask", None), remove, obstacle)

@@ -1,0 +1,21 @@
+"""Telling a pruned weight from one that merely has zeros."""
+
+import torch
+
+from ..tensor import SparseTensor
+from ..tensor.subclass import DTYPES
+
+# Rounding to 16 bits leaves a trained matrix with a few exact zeros, far fewer than this.
+_FEWEST_ZEROS = 0.001
+
+
+def looks_pruned(weight: torch.Tensor, padding_row: int | None = None) -> bool:
+    """Biases, norms and all-zero matrices, such as LoRA's, start at zero and must be free to train."""
+    if weight.dim() < 2 or weight.dtype not in DTYPES or weight.layout != torch.strided:
+        return False
+    stored = weight.detach().values() if isinstance(weight, SparseTensor) else weight
+    nonzeros = int(stored.count_nonzero())
+    zeros = stored.numel() - nonzeros
+    if padding_row is not None and not isinstance(weight, SparseTensor):
+        zeros -= int((weight[padding_row] == 0).sum())
+    return nonzeros > 0 and zeros >= _FEWEST_ZEROS * weight.numel()
