@@ -16,6 +16,7 @@ from torch.distributed.utils import _sync_module_states
 from torch.nn.utils.prune import BasePruningMethod
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
 from torch.utils._foreach_utils import _foreach_supported_types as _clipping_foreach_types
+from torch.utils._pytree import tree_leaves
 
 OpOverload = torch._ops.OpOverload
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -195,6 +196,25 @@ def never_compiled(function: _Function) -> _Function:
 def transforms_active() -> bool:
     """Whether torch.func or forward-mode AD is at work. Neither supports a plain autograd Function."""
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+# torch.func's reverse-mode transforms turn these hooks off. Below dispatch, nothing else shows that one runs.
+outside_func_grad = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
+_DIFFERENTIATED = {"grad_and_value_impl": "diff_args", "_vjp_with_argnums": "diff_primals"}
+
+
+def newly_differentiated() -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Once for each running reverse-mode transform: the wrappers of its inputs, with the tensors inside."""
+    frame = sys._getframe(1).f_back
+    while frame is not None:
+        name = _DIFFERENTIATED.get(frame.f_code.co_name)
+        if name and frame.f_globals["__name__"] == "torch._functorch.eager_transforms":
+            variables = frame.f_locals
+            if name in variables and "seen by sparsetensor" not in variables:
+                variables["seen by sparsetensor"] = True
+                for wrapper in tree_leaves(variables[name]):
+                    yield wrapper, torch.func.debug_unwrap(wrapper)
+        frame = frame.f_back
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

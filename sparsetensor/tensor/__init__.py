@@ -11,6 +11,7 @@ from . import (
     rules,
     shortcuts,
     tracing,
+    transforms,
 )
 from .subclass import SparseTensor
 
@@ -26,4 +27,5 @@ __all__ = [
     "rules",
     "shortcuts",
     "tracing",
+    "transforms",
 ]

@@ -114,6 +114,8 @@ class SparseTensor(torch.Tensor):
         cls, op: OpOverload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         with no_torch_function():
+            if not torch_private.outside_func_grad():
+                OVERRIDES[torch.func.grad]()
             return RULES[op](op, args, kwargs or {})
 
 

@@ -1,0 +1,39 @@
+"""`torch.func` over a model's packed parameters."""
+
+import pytest
+import torch
+from torch.func import functional_call, grad, jacrev, vjp, vmap
+
+from tests import architectures
+from tests.reference import assert_close, pair, twins
+
+TRANSFORMS = {
+    "grad": lambda loss, weights, x: grad(loss)(weights, x),
+    "vjp": lambda loss, weights, x: vjp(lambda w: loss(w, x), weights)[1](torch.ones_like(loss(weights, x)))[
+        0
+    ],
+    "jacrev": lambda loss, weights, x: jacrev(loss)(weights, x),
+    "per sample": lambda loss, weights, x: {
+        k: g.mean(0) for k, g in vmap(grad(loss), (None, 0))(weights, x).items()
+    },
+}
+
+
+@pytest.mark.parametrize("name", ["linear", "tied", "conv"])
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("detached", [False, True])
+def test_gradients_are_masked(name, transform, detached):
+    model, make_inputs = architectures.build(name)
+    model, reference = twins(model)
+    inputs, weights = make_inputs(), {k: p.detach() if detached else p for k, p in model.named_parameters()}
+    grads = TRANSFORMS[transform](lambda w, x: functional_call(model, w, x).square().mean(), weights, inputs)
+    reference.model(inputs).square().mean().backward()
+    for key, parameter in reference.model.named_parameters():
+        assert_close(grads[key], parameter.grad, ulps=256)
+
+
+def test_second_derivatives_are_masked_and_other_tensors_gradients_are_not():
+    ours, theirs = pair((3, 4))
+    assert_close(grad(lambda w: w.exp().sum())(ours), theirs.exp())
+    second = grad(lambda w: grad(lambda v: v.exp().sum())(w).sum())(torch.nn.Parameter(ours))
+    assert_close(second, theirs.exp() * ours.mask())
