@@ -143,3 +143,15 @@ def assert_same_state(model, other):
         assert_equal(tensor, theirs[name])
         if isinstance(tensor, st.SparseTensor):
             assert torch.equal(tensor.mask(), theirs[name].mask()), name
+
+
+def assert_trained_alike(model, reference, start, fraction):
+    """Packed under the reference's masks, and within this fraction of how far training moved from `start`."""
+    moved = apart = 0
+    for ours, theirs, first in zip(*(m.parameters() for m in (model, reference.model, start)), strict=True):
+        assert isinstance(ours, st.SparseTensor) == (theirs in reference.masks)
+        keep = reference.masks.get(theirs, torch.tensor(True)).to(theirs.device)
+        assert not isinstance(ours, st.SparseTensor) or torch.equal(ours.mask(), keep)
+        moved += (theirs - first.to(theirs.device) * keep).square().sum().item()
+        apart += (ours.to_dense() - theirs).square().sum().item()
+    assert moved > 0 and (apart / moved) ** 0.5 <= fraction, (apart / moved) ** 0.5

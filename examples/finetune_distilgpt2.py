@@ -1,0 +1,121 @@
+"""Prune a pretrained distilgpt2, fine-tune it with Trainer, and compare with torch.nn.utils.prune.
+
+    python examples/finetune_distilgpt2.py [--text FILE] [--save FILE]
+
+Both runs get the same mask, batches and dropout, each in a process of its own so that its peak memory is
+its own. The lines that use sparsetensor are marked with arrows.
+"""
+
+import argparse
+import math
+import multiprocessing
+import resource
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+from byte_gpt import read_text
+from torch.nn.utils import prune
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+
+import sparsetensor as st
+
+ROWS, CONTEXT, VALIDATION_ROWS = 4, 128, 32
+
+
+def fine_tune(method: str, args: argparse.Namespace, tokens: list[list[int]]) -> dict[str, float]:
+    data = [{"input_ids": row, "labels": row} for row in tokens]
+    model = AutoModelForCausalLM.from_pretrained(args.model)
+    with tempfile.TemporaryDirectory() as folder:
+        options = TrainingArguments(
+            folder,
+            max_steps=args.steps,
+            learning_rate=1e-3,
+            warmup_steps=args.steps // 10,
+            per_device_train_batch_size=ROWS,
+            per_device_eval_batch_size=ROWS,
+            save_strategy="no",
+            dataloader_pin_memory=torch.cuda.is_available(),
+        )
+        trainer = Trainer(
+            model, options, train_dataset=data[VALIDATION_ROWS:], eval_dataset=data[:VALIDATION_ROWS]
+        )
+        figures = {"perplexity, pretrained": math.exp(trainer.evaluate()["eval_loss"])}
+
+        mask = st.pruning.magnitude(model, args.sparsity, budget="uniform")  # <--
+        if method == "sparsetensor":
+            st.sparsify(model, mask)  # <--
+        else:
+            apply_with_prune(model, mask)
+        del mask
+
+        figures["perplexity, pruned"] = math.exp(trainer.evaluate()["eval_loss"])
+        seconds = trainer.train().metrics["train_runtime"]
+        figures["perplexity, fine-tuned"] = math.exp(trainer.evaluate()["eval_loss"])
+    figures["weights, masks and Adam (MB)"] = state_bytes(model, trainer.optimizer) / 1e6
+    figures["peak memory (MB)"] = peak_bytes() / 1e6
+    figures["time a step (s)"] = seconds / args.steps
+    if method == "sparsetensor" and args.save:
+        st.save(model, args.save)  # <--
+    return figures
+
+
+def apply_with_prune(model: torch.nn.Module, mask: dict[str, torch.Tensor]) -> None:
+    """It masks a module's use of a weight, so a tied weight needs it once for each."""
+    by_parameter = {model.get_parameter(name): keep for name, keep in mask.items()}
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter in by_parameter:
+                prune.custom_from_mask(module, name, by_parameter[parameter])
+
+
+def state_bytes(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> int:
+    """What is held between steps. prune keeps a float mask and the masked product beside each weight."""
+    masks = sum(buffer.nbytes for name, buffer in model.named_buffers() if name.endswith("weight_mask"))
+    return st.summary(model, optimizer).packed_bytes + 2 * masks
+
+
+def peak_bytes() -> int:
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument(
+        "--model", default="distilbert/distilgpt2", help="a causal language model or its folder"
+    )
+    parser.add_argument("--text", type=Path, help="a text file (default: the Python language reference)")
+    parser.add_argument("--sparsity", type=float, default=0.8, help="the fraction to prune (default: 0.8)")
+    parser.add_argument("--steps", type=int, default=150, help="steps of fine-tuning (default: 150)")
+    parser.add_argument("--save", type=Path, help="write the result to this packed .safetensors file")
+    args = parser.parse_args()
+    if not 0 <= args.sparsity < 1 or args.steps < 1:
+        parser.error("--sparsity must be at least 0 and below 1, and --steps at least 1")
+    if args.save and (args.save.is_dir() or not args.save.parent.is_dir()):
+        parser.error("--save must name a file in a folder that exists")
+    try:
+        text = read_text(args.text).numpy().tobytes().decode(errors="replace")
+        ids = AutoTokenizer.from_pretrained(args.model)(text, verbose=False)["input_ids"]
+    except OSError as error:
+        parser.error(str(error))
+    tokens = [ids[start : start + CONTEXT] for start in range(0, len(ids) - CONTEXT + 1, CONTEXT)]
+    if len(tokens) < 2 * VALIDATION_ROWS:
+        parser.error(f"the text has {len(ids)} tokens, and this needs {2 * VALIDATION_ROWS * CONTEXT}")
+
+    results = {}
+    for method in ("sparsetensor", "prune"):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            results[method] = process.submit(fine_tune, method, args, tokens).result()
+    setup = f"{args.sparsity:.0%} sparse, {args.steps} steps"
+    print(f"\n{setup:30}{'prune':>12}{'sparsetensor':>14}{'ratio':>8}")
+    for name, theirs in results["prune"].items():
+        ours = results["sparsetensor"][name]
+        print(f"{name:30}{theirs:12.2f}{ours:14.2f}{ours / theirs:8.2f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""The trainers' examples run as they stand. Those for a pretrained model get a tiny one."""
+
+import importlib.util
+import re
+import runpy
+import subprocess
+import sys
+
+import pytest
+from transformers import ByT5Tokenizer, GPT2Config, GPT2LMHeadModel
+
+import sparsetensor as st
+from tests.processes import ROOT
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def pretrained(tmp_path):
+    config = GPT2Config(
+        vocab_size=384, n_positions=128, n_embd=64, n_layer=1, n_head=2, bos_token_id=1, eos_token_id=1
+    )
+    GPT2LMHeadModel(config).save_pretrained(tmp_path / "tiny")
+    ByT5Tokenizer().save_pretrained(tmp_path / "tiny")
+    return tmp_path / "tiny"
+
+
+def losses(output):
+    return [float(loss) for loss in re.findall(r"step \d+: loss (\S+)", output)]
+
+
+def share_of_dense(output):
+    packed, dense = re.search(r"(\S+) bytes a parameter \(dense: (\S+)\)", output).groups()
+    return float(packed) / float(dense)
+
+
+@pytest.mark.parametrize("name", ["with_trainer.py", "with_lightning.py"])
+def test_trainer_and_lightning_end_packed(name, run, tmp_path):
+    output = run(name, tmp_path)
+    assert share_of_dense(output) < 0.3 and "optimizer state" in output
+
+
+def test_accelerate_resumes(run, tmp_path):
+    first, second = (run("with_accelerate.py", tmp_path) for _ in range(2))
+    assert losses(second)[0] < 0.7 * losses(first)[0] and share_of_dense(second) < 0.3
+
+
+def test_peft_learns(run, pretrained):
+    output = run("with_peft.py", pretrained)
+    assert losses(output)[-1] < losses(output)[0] - 0.1 and " 40.0% " in output
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("timm"), reason="it needs a torchvision that imports")
+def test_timm_learns(run):
+    output = run("with_timm.py")
+    assert int(output.split()[-1].rstrip("%")) >= 90 and share_of_dense(output) < 0.25
+
+
+def test_the_headline_example_agrees_with_prune(pretrained, tmp_path):
+    options = ["--model", pretrained, "--steps", "10", "--save", tmp_path / "out.safetensors"]
+    command = [sys.executable, EXAMPLES / "finetune_distilgpt2.py", *options]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    _, pruned, tuned, state, _, _ = (
+        [float(x) for x in line.split()[-3:]] for line in done.stdout.splitlines()[-6:]
+    )
+    assert tuned[1] == pytest.approx(tuned[0], rel=1e-3) and tuned[1] < 0.9 * pruned[1] and state[2] < 0.2
+    assert (
+        st.load(GPT2LMHeadModel.from_pretrained(pretrained), tmp_path / "out.safetensors").lm_head.weight.nnz
+        == 4915
+    )
