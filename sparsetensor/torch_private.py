@@ -115,6 +115,8 @@ _OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 _LOAD_STATE_DICT = nn.Module._load_from_state_dict.__code__
 _CAST_OPTIMIZER_STATE = torch.optim.Optimizer._process_value_according_to_param_policy.__code__
 _LOAD_OPTIMIZER = inspect.unwrap(torch.optim.Optimizer.load_state_dict).__code__
+_FSDP1_SETUP = "torch.distributed.fsdp._init_utils"
+_FSDP2_SETUP = "torch.distributed.fsdp._fully_shard._fsdp_init"
 _DISTRIBUTED_LOADER = "torch.distributed.checkpoint.state_dict_loader"
 
 
@@ -148,6 +150,10 @@ def in_checkpoint_staging() -> bool:
     """Whether the caller is `async_save`'s. It knows a wrapper subclass by an address of 0, asks `new_empty`
     for another on the CPU, and gives that one copies of the attributes."""
     return called_from("torch.distributed.checkpoint._state_dict_stager", within=3)
+
+
+def in_fsdp_setup() -> bool:
+    return called_from(_FSDP2_SETUP, within=3) or called_from(_FSDP1_SETUP, within=3)
 
 
 def called_from(module: str, within: int = sys.maxsize) -> bool:
