@@ -134,14 +134,17 @@ def main():
     parser.add_argument("--part", type=int, nargs=2, default=(0, 1), metavar=("I", "N"))
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    torch.set_num_threads(1)  # On more, max_unpool's dense kernel races where indices repeat.
     chosen = [op for op in op_db if not options.operators or op.name in options.operators]
     counts, refused, wrong, covered = collections.Counter(), collections.defaultdict(list), [], set()
+    undefined = 0
     for op in tqdm(list(itertools.islice(chosen, options.part[0], None, options.part[1])), disable=None):
         name = f"{op.name}.{op.variant_test_name}".rstrip(".")
         for kind, run, function, sample, position in calls_of(op, options.samples):
             try:
                 refusal = check(run, function, sample, position, not op.name.startswith(UNINITIALISED))
             except Undefined:
+                undefined += 1
                 continue
             except Exception as error:
                 refusal = None
@@ -157,6 +160,7 @@ def main():
         print("WRONG:", " ".join(line.split()))
     print(f"torch {torch.__version__}: {len(covered)} operators, {calls:,} calls {dict(counts)}")
     print(f"{len(wrong)} wrong, {refusals} refused ({refusals / max(calls, 1):.3%})")
+    print(f"not counted: {undefined:,} calls that dense PyTorch refuses too")
     return 0 if calls and not wrong and refusals <= MOST_REFUSED * calls else 1
 
 

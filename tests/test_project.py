@@ -89,13 +89,26 @@ def test_the_example_runs_on_a_users_file(tmp_path):
     assert state[2] <= 0.14 and sent[2] <= 0.11
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_the_snippets_run(page):
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/masks.md", "docs/checkpoints.md"])
+def test_the_snippets_run(page, tmp_path, monkeypatch, capsys):
     """Those that need several ranks say so by importing `sparsetensor.distributed`."""
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert "bytes a parameter" in run_python(
-        "\n".join(s for s in snippets if "sparsetensor.distributed" not in s)
-    )
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(s for s in snippets if "sparsetensor.distributed" not in s), {})
+    assert "bytes a parameter" in capsys.readouterr().out
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!https)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], (
+                    page,
+                    anchor,
+                )
 
 
 def test_every_planted_fault_still_applies():
