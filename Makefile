@@ -18,7 +18,7 @@ finetune: $(READY)-for-examples
 	$(BIN)/python examples/finetune_distilgpt2.py $(if $(TEXT),--text "$$TEXT") $(ARGS)
 
 test: $(READY)-for-dev
-	$(BIN)/pytest -q -n 2 $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest TORCH='$(OLDEST_TORCH)'

@@ -90,7 +90,7 @@ def main() -> None:
     )
     parser.add_argument("--text", type=Path, help="a text file (default: the Python language reference)")
     parser.add_argument("--sparsity", type=float, default=0.8, help="the fraction to prune (default: 0.8)")
-    parser.add_argument("--steps", type=int, default=150, help="steps of fine-tuning (default: 150)")
+    parser.add_argument("--steps", type=int, default=100, help="steps of fine-tuning (default: 100)")
     parser.add_argument("--save", type=Path, help="write the result to this packed .safetensors file")
     args = parser.parse_args()
     if not 0 <= args.sparsity < 1 or args.steps < 1:

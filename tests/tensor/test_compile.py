@@ -88,6 +88,7 @@ def test_every_call_traces(name):
     assert_same_gradients(ours, theirs)
 
 
+@torch._dynamo.config.patch(recompile_limit=8)  # The default, which importing timm raises to a million.
 def test_blocks_with_different_masks_share_one_compilation_and_a_new_mask_is_honoured():
     counter = CompileCounterWithBackend("inductor")
     blocks = nn.Sequential(*(Block(8, 2) for _ in range(torch._dynamo.config.recompile_limit + 3)))
