@@ -115,6 +115,19 @@ class BucketPlan:
         return torch.cat(rows).to(self.device)
 
 
+class Candidates(NamedTuple):
+    """Zeroed slots for `sift` to fill. The last `tie_slots` are for entries equal to the threshold.
+
+    `counts` is three int64: the entries above the threshold, whether or not they found a slot; those equal
+    to it, counted at least until their slots are full; and those that were not finite.
+    """
+
+    values: torch.Tensor
+    indices: torch.Tensor
+    counts: torch.Tensor
+    tie_slots: int
+
+
 class Backend(Protocol):
     """Every tensor is contiguous, 1-D and on one device. `values` has nnz + 1 entries: the kept values,
     then the background, which is the value of every other position."""
@@ -130,6 +143,16 @@ class Backend(Protocol):
 
     def unpack(self, packed: torch.Tensor, plan: BucketPlan, bucket: torch.Tensor) -> None:
         """Copy `packed` to the kept entries of `bucket`, and leave the others as they are."""
+
+    def sift(
+        self, gradient: torch.Tensor, residual: torch.Tensor, factors: torch.Tensor, found: Candidates
+    ) -> None:
+        """One pass of top-k with error feedback. `factors` is (keep, gain, threshold), like `residual` in
+        float32 or float64.
+
+        Sets `residual` to `residual * keep + gradient * gain`, leaving out each term that would make it inf
+        or NaN. Copies the nonzero results whose magnitude reaches the threshold into `found`, in any order.
+        """
 
 
 class SparseProducts(Protocol):

@@ -2,7 +2,7 @@
 
 import torch
 
-from .interface import BucketPlan, Positions
+from .interface import BucketPlan, Candidates, Positions
 
 
 def scatter(values: torch.Tensor, positions: Positions, out: torch.Tensor, start: int) -> None:
@@ -30,3 +30,17 @@ def unpack(packed: torch.Tensor, plan: BucketPlan, bucket: torch.Tensor) -> None
     for positions, bucket_offset, packed_offset, kept in plan.segments:
         where = slice(kept) if positions is None else positions.indices
         bucket[bucket_offset:][where] = packed[packed_offset : packed_offset + kept]
+
+
+def sift(gradient: torch.Tensor, residual: torch.Tensor, factors: torch.Tensor, found: Candidates) -> None:
+    keep, gain, threshold = factors
+    total = residual.mul_(keep) + gradient.to(residual.dtype) * gain
+    finite = total.isfinite()
+    size = residual.copy_(total.where(finite, residual)).abs()
+    above, tied = size > threshold, (size == threshold) & (size > 0)
+    found.counts.copy_(torch.stack([above.sum(), tied.sum(), (~finite).sum()]))
+    boundary = len(found.values) - found.tie_slots
+    for chosen, first, room in ((above, 0, boundary), (tied, boundary, found.tie_slots)):
+        positions = chosen.nonzero().view(-1)[:room]
+        found.indices[first : first + len(positions)] = positions
+        found.values[first : first + len(positions)] = residual[positions]

@@ -6,7 +6,8 @@ import triton
 from ..triton_kernels import bucket as bucket_kernels
 from ..triton_kernels import gather as gather_kernels
 from ..triton_kernels import scatter as scatter_kernels
-from .interface import BLOCK, CHUNK, BucketPlan, Positions
+from ..triton_kernels import sift as sift_kernels
+from .interface import BLOCK, CHUNK, BucketPlan, Candidates, Positions
 
 # Triton decides this when a kernel is defined, so it is read once, beside their import.
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -36,3 +37,8 @@ def pack(bucket: torch.Tensor, plan: BucketPlan, packed: torch.Tensor) -> None:
 def unpack(packed: torch.Tensor, plan: BucketPlan, bucket: torch.Tensor) -> None:
     with torch.cuda.device_of(bucket):
         bucket_kernels.unpack(_movable(bucket), _movable(packed), plan.chunks, CHUNK)
+
+
+def sift(gradient: torch.Tensor, residual: torch.Tensor, factors: torch.Tensor, found: Candidates) -> None:
+    with torch.cuda.device_of(residual):
+        sift_kernels.sift(gradient, residual, factors, *found)

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from sparsetensor.backends.interface import BLOCK, CHUNK
-from sparsetensor.triton_kernels import bucket, gather, scatter
+from sparsetensor.triton_kernels import bucket, gather, scatter, sift
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -30,6 +30,9 @@ def _variants(value, index):
     yield "gather", gather._gather_kernel, [value, index, value, "i64"], [gather.TILE], []
     for name, packing in (("pack", True), ("unpack", False)):
         yield name, bucket._bucket_kernel, [value, value, "*i64"], [packing, CHUNK], []
+    if value != "*u8" and index == "*i32":
+        wide = value if value == "*fp64" else "*fp32"
+        yield "sift", sift._sift_kernel, [value, *[wide] * 3, "*i64", "*i64", *["i64"] * 3], [sift.TILE], []
 
 
 def _compile(kernel, types, constants, aligned, target):

@@ -5,5 +5,6 @@ from .gather import gather
 from .products import multiply
 from .rows import add_rows, look_up
 from .scatter import scatter
+from .sift import sift
 
-__all__ = ["add_rows", "gather", "look_up", "multiply", "pack", "scatter", "unpack"]
+__all__ = ["add_rows", "gather", "look_up", "multiply", "pack", "scatter", "sift", "unpack"]
