@@ -1,6 +1,6 @@
 """Train pruned PyTorch models with packed weights, gradients, optimizer state and traffic."""
 
-from . import distributed, pruning
+from . import distributed, optim, pruning
 from .backends import backend, route
 from .checkpoint import load, save
 from .convert import densify, sparsify
@@ -18,6 +18,7 @@ __all__ = [
     "distributed",
     "fallbacks",
     "load",
+    "optim",
     "pruning",
     "route",
     "save",

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from . import sharded
 from .files import container, packed
 from .files.contents import Contents, Entry, contents_of
 from .files.folders import PACKED_WEIGHTS
@@ -23,10 +24,14 @@ Model = TypeVar("Model", bound=nn.Module)
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Write the model's parameters and buffers, with their masks, to one safetensors file.
 
-    The file replaces any old one only once it is complete. Tied weights are stored once.
+    The file replaces any old one only once it is complete. Tied weights are stored once. For a model under
+    `fully_shard`, call it on every rank: they gather the packed values, and rank 0 writes.
     """
     check_model(model)
-    packed.write(path, contents_of(_state_of(model)))
+    if sharded.has_shards(model):
+        sharded.on_first_rank(lambda state: packed.write(path, contents_of(_checked(state))), model)
+    else:
+        packed.write(path, contents_of(_checked(model.state_dict(keep_vars=True))))
 
 
 def load(
@@ -52,7 +57,8 @@ def load(
     path = Path(path, PACKED_WEIGHTS) if os.path.isdir(path) else Path(path)
     device = torch.device("cpu" if device is None else device)
     with converting(model):
-        state = _state_of(model)
+        sharded.refuse(model, "load the model first")
+        state = _checked(model.state_dict(keep_vars=True))
         with container.opened(path) as file:
             entries = _assign(model, state, packed.contents_in(file, path), strict, f"{str(path)!r}")
             swapped = [name for name, found in entries.items() if _needs_swap(state[name], found[0])]
@@ -72,8 +78,7 @@ def load(
     return model
 
 
-def _state_of(model: nn.Module) -> dict[str, Any]:
-    state = model.state_dict(keep_vars=True)
+def _checked(state: dict[str, Any]) -> dict[str, Any]:
     for name, value in state.items():
         if not isinstance(value, torch.Tensor):
             raise TypeError(

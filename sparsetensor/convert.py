@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from . import masks, text
+from . import masks, sharded, text
 from .errors import MaskError, SparsityWarning
 from .masks.forms import Masks
 from .swapping import changes_in_place, check_swappable, converting, make_packed, make_plain
@@ -59,6 +59,7 @@ def densify(model: Model, optimizer: torch.optim.Optimizer | None = None) -> Mod
     """
     _check_optimizer(optimizer)
     with converting(model):
+        sharded.refuse(model, "save it with sparsetensor.save, and load that into an unsharded model")
         sparse = [(name, p) for name, p in model.named_parameters() if isinstance(p, SparseTensor)]
         check_swappable(sparse)
         for _, parameter in sparse:

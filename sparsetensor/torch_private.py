@@ -291,6 +291,11 @@ def rnn_references_dropped(modules: Iterable[nn.Module]) -> Iterator[None]:
             rnn._init_flat_weights()
 
 
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """What the module has registered, whatever its attributes of those names give."""
+    return module._parameters
+
+
 def pruned_names(module: nn.Module) -> list[str]:
     """The module's own parameters that `torch.nn.utils.prune` is masking, by their original names."""
     hooks = module._forward_pre_hooks.values()

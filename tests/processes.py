@@ -17,6 +17,10 @@ import torch
 import torch.distributed as dist
 
 ROOT = Path(__file__).parent.parent
+TORCHRUN = [
+    *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
+    *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+]
 
 
 def run_ranks(function, *args, world=2):

@@ -10,7 +10,7 @@ import zipfile
 import pytest
 
 from tests.planted_faults import FAULTS
-from tests.processes import ROOT, run_python
+from tests.processes import ROOT, TORCHRUN, run_python
 
 
 def test_the_import_is_light_and_replaces_no_torch_function():
@@ -32,11 +32,14 @@ LAYERS = [
     "files",
     "masks",
     "swapping",
+    "bare_values",
+    "sharded",
     "convert",
     "checkpoint",
     "report",
     "slow_spots",
     "pruning",
+    "optim",
     "distributed",
     "cli",
 ]
@@ -71,13 +74,7 @@ def test_the_wheel_has_one_top_level_name_and_the_kernels(tmp_path):
 def test_the_example_runs_on_a_users_file(tmp_path):
     text = tmp_path / "my notes.txt"
     text.write_text("Größe ist nicht alles. " * 200, encoding="utf-8")
-    launch = [
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-    ]
-    command = [sys.executable, "-m", "torch.distributed.run", *launch, ROOT / "examples" / "train_gpt.py"]
+    command = [*TORCHRUN, ROOT / "examples" / "train_gpt.py"]
     done = subprocess.run(
         [*command, "--text", text, "--steps", "12"], capture_output=True, text=True, timeout=600
     )

@@ -17,7 +17,7 @@ def check_same_patterns(
     parameters: Sequence[torch.Tensor], patterns: Sequence[Pattern | None], group: "dist.ProcessGroup | None"
 ) -> None:
     """A collective. Raises the same MaskError on every rank unless all give equal patterns (None: dense)."""
-    device = parameters[0].device
+    device = _device_for(group, parameters[0].device)
     digests = (bytes(_DIGEST_BYTES) if p is None else p.digest[:_DIGEST_BYTES] for p in patterns)
     everyones = _all_gather(b"".join(digests), device, group)
     for index, parameter in enumerate(parameters):
@@ -34,6 +34,14 @@ def check_same_patterns(
                 f"{which} has a different mask on rank {ranks[others[0]]} than on rank {ranks[0]}: compute "
                 "the mask from identical weights, or broadcast it, before sparsify"
             )
+
+
+def _device_for(group: "dist.ProcessGroup | None", theirs: torch.device) -> torch.device:
+    """The parameters' device, unless FSDP has yet to move them to one that the group serves."""
+    backends = dist.get_backend_config(group)
+    if f"{theirs.type}:" in backends:
+        return theirs
+    return torch.device("cpu" if "cpu:" in backends else backends.partition(":")[0])
 
 
 def _all_gather(message: bytes, device: torch.device, group: "dist.ProcessGroup | None") -> list[bytes]:

@@ -17,6 +17,6 @@ def _device(tensor: SparseTensor) -> torch.device:
     if torch_private.in_fsdp_setup() and tensor._is_param:
         raise RuntimeError(
             f"PyTorch's FSDP would train {tensor._packed.describe()} without its mask. Use "
-            "DistributedDataParallel, or call sparsetensor.densify(model) first"
+            "sparsetensor.distributed.fully_shard, which takes the same arguments"
         )
     return tensor.device

@@ -1,4 +1,4 @@
-"""DDP on real ranks, with the hook and without, against one process on the joined batch."""
+"""DDP on real ranks, with packed buckets, the plain hook and neither, against one process."""
 
 import contextlib
 import itertools
@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import sparsetensor as st
 from examples.byte_gpt import GPT
-from sparsetensor.distributed import PackedState, packed_allreduce_hook
+from sparsetensor.distributed import PackedState, TopKState, packed_allreduce_hook, topk_hook
 from tests import architectures
 from tests.processes import run_ranks, tcp_bytes_received
 from tests.reference import (
@@ -23,17 +23,24 @@ from tests.reference import (
     adamw,
     assert_equal,
     assert_matches,
+    masks_of,
     random_mask,
     sgd,
     step,
     twins,
 )
 
+WAYS = ["buckets", "hook", "stock"]
 
-def wrapped(model, hook=True, **options):
-    ddp, state = DDP(model, **options), PackedState(options.get("process_group"))
-    if hook:
-        ddp.register_comm_hook(state, packed_allreduce_hook)
+
+def wrapped(model, way="buckets", state=None, **options):
+    ddp, state = DDP(model, **options), state or PackedState(options.get("process_group"))
+    if way == "hook":
+        ddp.register_comm_hook(state, topk_hook if isinstance(state, TopKState) else packed_allreduce_hook)
+    elif way == "buckets":
+        st.distributed.register_comm_hook(ddp, state)
+    elif way == "late":
+        st.distributed.register_comm_hook(model, state)
     return ddp, state
 
 
@@ -47,17 +54,20 @@ def train_on_shards(ddp, reference, make_inputs, steps=3, ulps=256):
         assert_matches(ddp.module, reference, ulps)
 
 
-def _matches(rank, hook):
+def _matches(rank, way):
     variants = [{}, {"bucket_cap_mb": 1e-4}, {"gradient_as_bucket_view": True}, {"static_graph": True}]
+    variants.append({"find_unused_parameters": True, "gradient_as_bucket_view": True})
     for name, options in itertools.product(["linear", "conv", "attention", "tied"], variants):
         model, make_inputs = architectures.build(name)
         model, reference = twins(model.to(memory_format=torch.channels_last))
-        train_on_shards(wrapped(model, hook, **options)[0], reference, make_inputs)
+        train_on_shards(wrapped(model, way, **options)[0], reference, make_inputs)
 
 
-@pytest.mark.parametrize(("hook", "world"), [(True, 2), (True, 3), (False, 2)])
-def test_ranks_match_one_process(hook, world):
-    run_ranks(_matches, hook, world=world)
+@pytest.mark.parametrize(
+    ("way", "world"), [("buckets", 2), ("late", 3), ("buckets", 4), ("hook", 2), ("hook", 3), ("stock", 2)]
+)
+def test_ranks_match_one_process(way, world):
+    run_ranks(_matches, way, world=world)
 
 
 def _every_backend(rank):
@@ -65,7 +75,9 @@ def _every_backend(rank):
         model, make_inputs = architectures.build("linear", dtype=dtype, device=device)
         with st.backend(backend):
             model, reference = twins(model)
-            train_on_shards(wrapped(model)[0], reference, make_inputs, ulps=8 if dtype.itemsize == 2 else 256)
+            train_on_shards(
+                wrapped(model, "hook")[0], reference, make_inputs, ulps=8 if dtype.itemsize == 2 else 256
+            )
 
 
 def test_every_backend_packs_buckets():
@@ -84,7 +96,7 @@ class Reversed(nn.Module):
 
 
 def _odd_layers(rank):
-    for hook in (True, False):
+    for way in WAYS:
         model = Reversed().to(DEVICE, torch.float64)
         model.layers[3].requires_grad_(False)
         mask = random_mask(model) | {
@@ -95,7 +107,7 @@ def _odd_layers(rank):
         with torch.no_grad():
             for parameter in model.parameters():
                 parameter.mul_(1 + rank)  # DDP must bring back rank 0's values.
-        ddp, _ = wrapped(model, hook, bucket_cap_mb=1e-5)
+        ddp, _ = wrapped(model, way, bucket_cap_mb=1e-5)
         train_on_shards(ddp.to(DEVICE), reference, lambda: torch.randn(3, 6, dtype=torch.float64).to(DEVICE))
 
 
@@ -114,9 +126,9 @@ class Branches(nn.Module):
 
 def _unused(rank):
     """Branch 0 runs under no_sync, each rank has a branch to itself, and no one uses branch 3."""
-    for hook, view in itertools.product((True, False), repeat=2):
+    for way, view in itertools.product([*WAYS, "late"], (True, False)):
         model, reference = twins(Branches().to(DEVICE, torch.float64))
-        ddp, _ = wrapped(model, hook, find_unused_parameters=True, gradient_as_bucket_view=view)
+        ddp, _ = wrapped(model, way, find_unused_parameters=True, gradient_as_bucket_view=view)
         for _ in range(2):
             inputs = torch.randn(2, 3, 6, dtype=torch.float64).to(DEVICE)
             with ddp.no_sync():
@@ -134,12 +146,12 @@ def test_no_sync_and_unused_parameters():
     run_ranks(_unused)
 
 
-def _uneven(rank):
+def _uneven(rank, way):
     model, make_inputs = architectures.build("linear")
     model, reference = twins(model)
     batches = [make_inputs() * (rank + 1) for _ in range(5)][: 3 + 2 * rank]
     for ddp, optimizer in [
-        (wrapped(model)[0], sgd(model.parameters())),
+        (wrapped(model, way)[0], sgd(model.parameters())),
         (DDP(reference.model), reference.optimizer(sgd)),
     ]:
         with ddp.join():
@@ -148,16 +160,19 @@ def _uneven(rank):
     assert_matches(model, reference)
 
 
-def test_join_is_as_in_stock_ddp():
-    run_ranks(_uneven)
+@pytest.mark.parametrize("way", ["buckets", "hook"])
+def test_join_is_as_in_stock_ddp(way):
+    run_ranks(_uneven, way)
 
 
 def _subgroup_and_new_mask(rank):
     group = dist.new_group([1, 2])
-    if rank > 0:
+    variants = [("hook", {}), ("buckets", {}), ("late", {"static_graph": True})]
+    variants.append(("buckets", {"find_unused_parameters": True, "gradient_as_bucket_view": True}))
+    for way, options in variants if rank > 0 else []:
         model, make_inputs = architectures.build("linear")
         model, reference = twins(model)
-        ddp, _ = wrapped(model, process_group=group)
+        ddp, _ = wrapped(model, way, process_group=group, **options)
         train_on_shards(ddp, reference, make_inputs)
         mask = random_mask(model)
         st.sparsify(model, mask)
@@ -170,7 +185,9 @@ def test_a_subgroup_and_a_mask_that_changes():
 
 def _different_masks(rank):
     eye = torch.eye(3, 7)
-    for masks in [(eye, eye.flip(1)), (eye, eye + eye.flip(1)), (None, eye)]:
+    for way, masks in itertools.product(
+        ["hook", "late"], [(eye, eye.flip(1)), (eye, eye + eye.flip(1)), (None, eye)]
+    ):
         model, make_inputs = architectures.build("linear")
         st.sparsify(
             model, {"0.weight": torch.eye(7, 6)} | ({} if masks[rank] is None else {"2.weight": masks[rank]})
@@ -178,7 +195,7 @@ def _different_masks(rank):
         loses_values = rank == 1 and not (masks[0] is eye and masks[1].sum() == 6)
         warns = pytest.warns(st.SparsityWarning, match=r"'2\.weight' has a different mask on this rank")
         with warns if loses_values else contextlib.nullcontext():
-            ddp, _ = wrapped(model)
+            ddp, _ = wrapped(model, way)
         with pytest.raises(st.MaskError, match=r"parameter '2\.weight' has a different mask on rank 1"):
             ddp(make_inputs()).sum().backward()
 
@@ -187,13 +204,13 @@ def test_different_masks_raise_on_every_rank():
     run_ranks(_different_masks)
 
 
-def _traffic(rank):
+def _traffic(rank, way, wire_dtype):
     received = {}
     for sparse in (False, True):
         model = GPT(blocks=1, width=256, heads=4, context=16)
         if sparse:
             st.sparsify(model, random_mask(model, 0.1))
-        ddp, state = wrapped(model, hook=sparse)
+        ddp, state = wrapped(model, way if sparse else "stock", PackedState(wire_dtype=wire_dtype))
         for measured in (False, False, True):
             dist.barrier()
             before, counted = tcp_bytes_received(), state.bytes_sent
@@ -202,21 +219,27 @@ def _traffic(rank):
             if measured:
                 received[sparse] = tcp_bytes_received() - before
     summary = st.summary(model)
-    assert state.bytes_sent - counted == 4 * summary.nnz and state.bytes_dense == 3 * 4 * summary.numel
-    assert 4 * summary.nnz <= received[True] <= 1.02 * 4 * summary.nnz
-    assert received[True] <= 0.11 * received[False]
+    # A packed bucket also holds one zero for each packed parameter.
+    size = 2 if wire_dtype else 4
+    expected = size * (summary.nnz + (way == "buckets") * len(masks_of(model)))
+    assert state.bytes_sent - counted == expected and state.bytes_dense == 3 * 4 * summary.numel
+    assert expected <= received[True] <= 1.02 * expected
+    assert received[True] <= 0.11 * size / 4 * received[False]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's socket counters")
-def test_the_link_carries_only_kept_values():
-    run_ranks(_traffic)
+@pytest.mark.parametrize(
+    ("way", "wire_dtype"), [("hook", None), ("buckets", None), ("buckets", torch.bfloat16)]
+)
+def test_the_link_carries_only_kept_values(way, wire_dtype):
+    run_ranks(_traffic, way, wire_dtype)
 
 
 def _compiled(rank):
-    for inside in (False, True):
+    for way, inside in [("hook", False), ("buckets", False), ("buckets", True), ("late", True)]:
         model = nn.Sequential(*(nn.Linear(400, 400) for _ in range(3))).to(DEVICE, torch.float64)
         model, reference = twins(model)
-        ddp, _ = wrapped(model, bucket_cap_mb=1)  # The compiler splits its graph at each bucket.
+        ddp, _ = wrapped(model, way, bucket_cap_mb=1)  # The compiler splits its graph at each bucket.
         (model if inside else ddp).compile(backend="aot_eager")
         train_on_shards(ddp, reference, lambda: torch.randn(3, 400, dtype=torch.float64).to(DEVICE))
 
@@ -242,9 +265,14 @@ def test_collectives_called_by_hand():
 
 
 def test_the_state_pickles_with_a_version():
-    state = PackedState(process_group=sys.stdout)
+    state = PackedState(process_group=sys.stdout, wire_dtype=torch.float16)
     state.bytes_sent, state.bytes_dense = 5, 50
-    assert state.__getstate__() == {"version": 1, "bytes_sent": 5, "bytes_dense": 50}
+    assert state.__getstate__() == {
+        "version": 1,
+        "bytes_sent": 5,
+        "bytes_dense": 50,
+        "wire_dtype": torch.float16,
+    }
     loaded = pickle.loads(pickle.dumps(state))
     assert (loaded.bytes_sent, loaded.bytes_dense, loaded.process_group) == (5, 50, None)
     with pytest.raises(ValueError, match="upgrade"):

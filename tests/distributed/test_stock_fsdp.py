@@ -12,7 +12,9 @@ def _refused(rank):
     for shard in (fully_shard, lambda model: FullyShardedDataParallel(model, device_id=device)):
         model, make_inputs = architectures.build("linear")
         model, reference = twins(model, {"2.weight": random_mask(model)["2.weight"]})
-        with pytest.raises(RuntimeError, match=r"FSDP would train parameter '2\.weight' without its mask"):
+        with pytest.raises(
+            RuntimeError, match=r"FSDP would train parameter '2\.weight' without.*distributed\.fully_shard"
+        ):
             shard(model)
         train_both(model, reference, make_inputs)
 

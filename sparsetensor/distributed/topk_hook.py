@@ -1,0 +1,186 @@
+"""A DDP communication hook that sends only each bucket's largest entries, and keeps the rest for later."""
+
+import math
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+
+from ..backends.interface import index_dtype
+from ..torch_private import never_compiled
+from .hook_state import HookState, PackedBucket, check_version
+from .residuals import Group, Residuals
+from .selection import METHODS, Feedback
+
+_FORMAT_VERSION = 1
+
+
+class TopKState(HookState):
+    """The state of `topk_hook`. Use one for each DDP model. It differs between ranks.
+
+    Args:
+        density: the fraction of each bucket's entries to send. For a packed model, of its kept entries.
+        process_group: the group that DDP was given, if not the default one.
+        warmup_steps: this many steps send everything first.
+        method: "threshold" finds the largest entries without a sort. "exact", by `torch.topk`, and "random"
+            are for comparison.
+        scaler: the run's GradScaler, so that residuals follow its scale. Without it, an overflow drops them.
+
+    Attributes:
+        steps: the backward passes that have been reduced.
+        bytes_sent: the bytes that this rank has handed to collectives so far.
+        bytes_dense: the bytes that stock DDP would have handed over.
+    """
+
+    def __init__(
+        self,
+        density: float = 0.001,
+        process_group: "dist.ProcessGroup | None" = None,
+        *,
+        warmup_steps: int = 0,
+        method: Literal["threshold", "exact", "random"] = "threshold",
+        scaler: "torch.amp.GradScaler | None" = None,
+    ) -> None:
+        if isinstance(density, bool) or not isinstance(density, int | float) or not 0 < density <= 1:
+            raise ValueError(f"density is the fraction to send, above 0 and at most 1, not {density!r}")
+        if type(warmup_steps) is not int or warmup_steps < 0:
+            raise ValueError(f"warmup_steps must be a count, not {warmup_steps!r}")
+        if method not in METHODS:
+            raise ValueError(f"method must be one of {', '.join(map(repr, METHODS))}, not {method!r}")
+        super().__init__(process_group)
+        self.density, self.warmup_steps, self.method, self.scaler = (
+            float(density),
+            warmup_steps,
+            method,
+            scaler,
+        )
+        self.steps = 0
+        self._residuals = Residuals()
+        # Whether the residuals outlive this step's start, and what a loaded state said of the last step.
+        self._keep: torch.Tensor | None = None
+        self._overflowed = False
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's residuals and counts, as copies, for `torch.save`. Settings are not in it."""
+        overflowed = self._overflowed or any(group.overflowed for group in self._residuals.groups.values())
+        return {
+            "version": _FORMAT_VERSION,
+            "rank": self._rank(),
+            "counts": (self.steps, self.bytes_sent, self.bytes_dense),
+            "overflowed": overflowed,
+            **self._residuals.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take what `state_dict` gave on this rank of a run with as many ranks."""
+        check_version(state, _FORMAT_VERSION, "TopKState")
+        if "residuals" not in state:
+            raise ValueError("this is not the stored state of a TopKState")
+        if None not in (state["rank"], self._rank()) and state["rank"] != self._rank():
+            raise ValueError(
+                "this TopKState was stored by rank {} of {}, and this is rank {} of {}: ".format(
+                    *state["rank"], *self._rank() or ()
+                )
+                + "each rank saves and loads its own. On another number of ranks, start with a new one"
+            )
+        self._residuals, self._overflowed = Residuals.loaded(state), state["overflowed"]
+        self.steps, self.bytes_sent, self.bytes_dense = state["counts"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A process group and a scaler are not stored: set them again after loading."""
+        settings = {"density": self.density, "warmup_steps": self.warmup_steps, "method": self.method}
+        return {**self.state_dict(), "rank": None, "settings": settings}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        check_version(state, _FORMAT_VERSION, "TopKState")
+        TopKState.__init__(self, **state["settings"])
+        self.load_state_dict(state)
+
+    def _rank(self) -> tuple[int, int] | None:
+        group = self.process_group
+        return (dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else None
+
+    def _start_step(self, device: torch.device) -> None:
+        """An overflow means a new loss scale. Residuals in an unknown one are no use."""
+        overflowed = torch.full((), self._overflowed, device=device)
+        for group in self._residuals.groups.values():
+            overflowed |= group.overflowed.to(device)
+        self._keep, self._overflowed = ~overflowed if self.scaler is None else None, False
+
+    def _select(self, group: Group, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The values to send, in the gradient's scale and divided among the ranks, and their indices."""
+        one = torch.ones_like(group.aim)
+        scale = one if self.scaler is None else self.scaler.scale(one).to(one.dtype)
+        keep = one if self._keep is None else self._keep.to(one)
+        rank, world = self._rank() or (0, 1)
+        seed = hash((self.steps, rank, group.pieces[0].number)) % 2**63
+        values, indices, flawed = METHODS[self.method](
+            gradient,
+            Feedback(group.residual, keep, 1 / scale, group.aim),
+            math.ceil(self.density * len(gradient)),
+            torch.Generator(gradient.device).manual_seed(seed),
+        )
+        # Every rank must see an overflow, wherever in the bucket it was.
+        return torch.where(flawed, torch.nan, values * (scale / world)), indices
+
+    def _exchange(self, bucket: PackedBucket) -> torch.futures.Future[torch.Tensor]:
+        vector, world = bucket.vector, dist.get_world_size(self.process_group)
+        groups, chosen = [], []
+        for pieces in self._residuals.split(bucket.pieces):
+            group = self._residuals.group(pieces, vector)
+            positions = None if pieces == bucket.pieces else _positions(bucket, group)
+            if len(group.residual):
+                values, indices = self._select(group, vector if positions is None else vector[positions])
+                groups.append(group)
+                chosen.append((values, indices if positions is None else positions[indices]))
+        values, indices = (torch.cat(parts) for parts in zip(*chosen))
+        indices = indices.to(index_dtype(len(vector)))
+        message = torch.cat([values.view(torch.int32), indices.view(torch.int32)])
+        everyones = message.new_empty(world, len(message))
+        self.bytes_sent += message.nbytes
+
+        def add_up(done: torch.futures.Future[Any]) -> torch.Tensor:
+            done.value()  # Raises if a peer has died.
+            boundary = values.nbytes // 4
+            all_values = (
+                everyones[:, :boundary].clone(memory_format=torch.contiguous_format).view(values.dtype)
+            )
+            all_indices = (
+                everyones[:, boundary:].clone(memory_format=torch.contiguous_format).view(indices.dtype)
+            )
+            all_values = all_values.to(vector.dtype)
+            for group in groups:
+                torch.logical_not(all_values.isfinite().all(), out=group.overflowed)
+            vector.zero_()
+            for rank in range(world):  # In turn, so that every rank rounds alike.
+                vector.index_add_(0, all_indices[rank], all_values[rank])
+            return bucket.restore(vector)
+
+        gathering = dist.all_gather(list(everyones), message, group=self.process_group, async_op=True)
+        return gathering.get_future().then(add_up)
+
+
+def _positions(bucket: PackedBucket, group: Group) -> torch.Tensor:
+    everything = torch.arange(len(bucket.vector), device=bucket.vector.device)
+    parts = dict(zip(bucket.pieces, everything.split([piece.length for piece in bucket.pieces])))
+    return torch.cat([parts[piece] for piece in group.pieces])
+
+
+# DDP checks this signature: the name `bucket`, and annotations that are these very objects.
+@never_compiled
+def topk_hook(state: TopKState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """Average each rank's largest entries of a bucket, and add the others to its next gradient. Asynchronous.
+
+    Use it as `ddp.register_comm_hook(TopKState(density=0.001), topk_hook)`, on a dense or packed model.
+    """
+    if not isinstance(state, TopKState):
+        raise TypeError("register the hook as ddp.register_comm_hook(TopKState(density=0.001), topk_hook)")
+    packed = state._pack(bucket)
+    if bucket.index() == 0:
+        state._start_step(packed.vector.device)
+    sends_all = state.steps < state.warmup_steps or len(packed.vector) == 0
+    future = state._average(packed, None) if sends_all else state._exchange(packed)
+    if bucket.is_last():
+        state.steps += 1
+        state._residuals.end_step()
+    return future

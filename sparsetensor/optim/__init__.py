@@ -1,0 +1,5 @@
+"""Optimizers."""
+
+from .host_offload import HostOffload
+
+__all__ = ["HostOffload"]

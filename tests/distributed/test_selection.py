@@ -1,0 +1,123 @@
+"""Top-k selection with error feedback, in one process, on every backend."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as s
+
+import sparsetensor as st
+from sparsetensor.backends import Candidates, backend_for
+from sparsetensor.distributed.selection import METHODS, Feedback
+from tests.reference import BACKENDS, DTYPES, assert_equal
+
+backends = pytest.mark.parametrize(("backend", "device"), BACKENDS)
+
+
+def sifted(gradient, residual, factors, room, tie_slots):
+    slots, residual = room + tie_slots, residual.clone()
+    indices = residual.new_zeros(slots, dtype=torch.int64)
+    found = Candidates(residual.new_zeros(slots), indices, indices.new_zeros(3), tie_slots)
+    backend_for(residual.device).sift(gradient, residual, residual.new_tensor(factors), found)
+    return residual, found
+
+
+def check_sift(device, length, dtype, keep, threshold, room):
+    wide = torch.promote_types(dtype, torch.float32)
+    gradient, old = (torch.randint(-4, 5, (length,)).to(device, one) for one in (dtype, wide))
+    flawed = torch.rand(length, device=device) < 0.02
+    gradient[flawed] = torch.tensor([torch.inf, -torch.inf, torch.nan]).to(gradient)[
+        torch.randint(3, (int(flawed.sum()),))
+    ]
+    residual, found = sifted(gradient, old, [keep, 0.5, threshold], room, room)
+    assert_equal(residual, old * keep + gradient.masked_fill(flawed, 0) * 0.5)
+    above, tied = residual.abs() > threshold, (residual.abs() == threshold) & (residual != 0)
+    assert found.counts[0] == above.sum() and found.counts[2] == flawed.sum()
+    assert min(room, tied.sum()) <= found.counts[1] <= tied.sum()
+    for chosen, values, indices in zip((above, tied), found.values.split(room), found.indices.split(room)):
+        count = min(room, int(chosen.sum()))
+        assert len(indices[:count].unique()) == count and chosen[indices[:count]].all()
+        assert torch.equal(values[:count], residual[indices[:count]]) and not values[count:].any()
+
+
+@backends
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@given(
+    s.integers(1, 70) | s.sampled_from([1024, 2500]),
+    s.sampled_from(DTYPES),
+    s.sampled_from([0, 1]),
+    s.sampled_from([0, 2, 4.25, 9]),
+    s.sampled_from([1, 5, 3000]),
+    s.integers(0, 2**31),
+)
+def test_the_fused_pass(backend, device, length, dtype, keep, threshold, room, seed):
+    torch.manual_seed(seed)
+    with st.backend(backend):
+        check_sift(device, length, dtype, keep, threshold, room)
+
+
+@pytest.mark.parametrize("room", [100, 30_000, 200_001])
+def test_the_fused_pass_on_two_threads(room, two_threads):
+    check_sift("cpu", 200_001, torch.float32, 1, 4, room)
+
+
+def run(gradients, k, method="threshold", aim=1.0):
+    """What each step takes, as a dense vector, and the feedback."""
+    one, generator = torch.ones(()), torch.Generator().manual_seed(0)
+    feedback = Feedback(torch.zeros_like(gradients[0]), one, one, one * aim)
+    sent = []
+    for gradient in gradients:
+        values, indices, flawed = METHODS[method](gradient, feedback, k, generator)
+        assert len(values) == k and not flawed
+        sent.append(torch.zeros_like(gradient).index_add_(0, indices, values))
+    return sent, feedback
+
+
+N, K = 200_000, 200
+GRADIENTS = {
+    "normal": lambda: torch.randn(N),
+    "heavy-tailed": lambda: torch.empty(N).cauchy_(),
+    "one loud layer": lambda: torch.randn(N) * torch.where(torch.arange(N) > N - 900, 1e3, 1),
+    "periodic": lambda: torch.randn(N) * torch.where(torch.arange(N) % 12 == 0, 1e3, 1),
+    "constant": lambda: torch.ones(N),
+    "mostly zero": lambda: torch.randn(N) * (torch.rand(N) < 0.0015),
+}
+
+
+@pytest.mark.parametrize("kind", GRADIENTS)
+def test_k_entries_go_each_step_as_large_as_exact_top_ks_and_nothing_is_lost(kind):
+    gradients = [GRADIENTS[kind]() for _ in range(20)]
+    (sent, feedback), (exact, _) = run(gradients, K), run(gradients, K, "exact")
+    assert [int(one.count_nonzero()) for one in sent] == [K] * 20
+    assert sum(one.abs().sum() for one in sent) >= 0.99 * sum(one.abs().sum() for one in exact)
+    total = sum(gradient.double() for gradient in gradients)
+    assert (sum(sent) + feedback.residual - total).abs().max() <= 1e-5 * total.abs().max()
+
+
+def test_zeros_send_nothing_and_leave_the_threshold_ready():
+    sent, feedback = run([torch.zeros(N)] * 10 + [torch.randn(N)], K)
+    assert [int(one.count_nonzero()) for one in sent] == [0] * 10 + [K] and feedback.aim == 1
+
+
+def test_a_late_outlier_is_not_starved_by_ties():
+    gradient = torch.ones(N)
+    gradient[-1] = 2
+    assert all(sent[-1] == 2 for sent in run([gradient], K)[0])
+
+
+@pytest.mark.parametrize("aim", [0.25, 4])
+def test_a_wrong_threshold_corrects_itself(aim):
+    sent, feedback = run([torch.randn(N) for _ in range(12)], K, aim=aim)
+    assert all(one.count_nonzero() == K for one in sent[4:]) and 0.5 < feedback.aim < 2
+
+
+@pytest.mark.parametrize("method", METHODS)
+@given(s.integers(1, 300), s.floats(0, 1))
+def test_any_size_and_density(method, length, density):
+    k, gradient = max(1, round(length * density)), torch.randperm(length) + 1.0
+    (sent,), feedback = run([gradient], k, method)
+    assert sent.count_nonzero() == k and torch.equal(sent + feedback.residual, gradient)
+    assert method == "random" or sent[sent != 0].min() == length - k + 1
+
+
+def test_random_k_reaches_every_entry():
+    assert sum(run([torch.ones(25)] * 60, 7, "random")[0]).all()
