@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 OLDEST_TORCH := torch==$(shell sed -n 's/^ *"torch>=\(.*\)",/\1/p' pyproject.toml).0
 CPU_TORCH ?= torch==2.13.0+cpu
 
-.PHONY: demo finetune test test-oldest test-cpu opinfo lint faults bench
+.PHONY: demo finetune test test-oldest test-cpu opinfo lint faults bench bench-links bench-topk
 
 # make demo TEXT=book.txt trains on your own file.
 demo: $(READY)
@@ -48,6 +48,12 @@ faults: $(READY)-for-dev
 bench: $(READY)-for-bench
 	-$(BIN)/python -m pip install -q --no-deps sparseprop scipy
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-links: $(READY)-for-plots
+	$(BIN)/python -m benchmarks.links $(ARGS)
+
+bench-topk: $(READY)-for-plots
+	$(BIN)/python -m benchmarks.topk_accuracy $(ARGS)
 
 $(READY): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.12 ...")'

@@ -2,29 +2,18 @@
 
 import argparse
 import json
-import platform
 from pathlib import Path
 
 import torch
 
-from . import generation, kernels, layers, plots, routes, scaling, steps, traffic
+from . import generation, kernels, layers, plots, routes, scaling, selection, steps, traffic
 from .table import Table
-from .timing import DEVICE
+from .timing import hardware
 
 SECTIONS = {
     section.__name__.rpartition(".")[2]: section
-    for section in (kernels, layers, routes, steps, generation, scaling, traffic)
+    for section in (kernels, layers, routes, steps, generation, scaling, selection, traffic)
 }
-
-
-def hardware() -> str:
-    if DEVICE.type == "cuda":
-        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    name = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
-    capability = torch.backends.cpu.get_cpu_capability()
-    return f"{name} ({capability}), {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
 def main() -> None:

@@ -1,8 +1,10 @@
 """Timing peers against each other: warmed up, taking turns, with medians and spread."""
 
+import platform
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -52,3 +54,13 @@ def compare(peers: dict[str, Callable[[], Any]], rounds: int = 9, turn: float = 
         for name, function in peers.items():
             samples[name].append(_seconds(function, calls[name]))
     return {name: Timing(seconds) for name, seconds in samples.items()}
+
+
+def hardware() -> str:
+    if DEVICE.type == "cuda":
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    name = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
+    capability = torch.backends.cpu.get_cpu_capability()
+    return f"{name} ({capability}), {torch.get_num_threads()} threads, torch {torch.__version__}"

@@ -1,0 +1,167 @@
+"""DDP steps of GPT-29M on two CPU ranks, over a loopback link whose rate is limited.
+
+It makes a network namespace of its own, so it needs Linux with `unshare` and iproute2, and either root or
+unprivileged user namespaces. Both directions share the rate.
+"""
+
+import argparse
+import copy
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from matplotlib.figure import Figure
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.nn.parallel import DistributedDataParallel
+
+import sparsetensor as st
+from examples.byte_gpt import GPT
+from tests.processes import run_ranks, tcp_bytes_received
+
+from .table import Table
+from .timing import Timing, hardware
+from .workloads import prepared
+
+LINKS = {"1 Gbit/s": "1gbit", "10 Gbit/s": "10gbit", "unlimited": None}
+PEERS = ["dense DDP", "fp16 hook", "PowerSGD, rank 4", "top-k, unpruned", "ours, 90%", "ours, 90%, bf16 wire"]
+_INSIDE = "SPARSETENSOR_BENCH_NAMESPACE"
+_PATH = f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
+
+
+def _wrapped(peer: str, start: torch.nn.Module) -> DistributedDataParallel:
+    torch.manual_seed(0)
+    model = prepared(copy.deepcopy(start), "ours" if peer.startswith("ours") else "dense", 0.9)
+    # PowerSGD starts collectives from callbacks, which on gloo is safe only with a single bucket.
+    ddp = DistributedDataParallel(model, bucket_cap_mb=1000 if peer.startswith("PowerSGD") else None)
+    if peer == "fp16 hook":
+        ddp.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    elif peer.startswith("PowerSGD"):
+        state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
+        ddp.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    elif peer.startswith("top-k"):
+        st.distributed.register_comm_hook(ddp, st.distributed.TopKState(density=0.001))
+    elif peer.startswith("ours"):
+        wire_dtype = torch.bfloat16 if "bf16" in peer else None
+        st.distributed.register_comm_hook(ddp, st.distributed.PackedState(wire_dtype=wire_dtype))
+    return ddp
+
+
+def _network(*command: str, check: bool = True) -> None:
+    subprocess.run(command, check=check, env={"PATH": _PATH}, stderr=None if check else subprocess.DEVNULL)
+
+
+def _limit(rate: str | None) -> None:
+    _network("tc", "qdisc", "del", "dev", "lo", "root", check=False)
+    if rate is not None:
+        _network(
+            "tc",
+            "qdisc",
+            "add",
+            "dev",
+            "lo",
+            "root",
+            "tbf",
+            "rate",
+            rate,
+            "burst",
+            "256kb",
+            "latency",
+            "100ms",
+        )
+
+
+def _measure(rank: int, rounds: int, results: Path) -> None:
+    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // 2))
+    start = GPT()
+    models = {peer: _wrapped(peer, start) for peer in PEERS}
+    optimizers = {peer: torch.optim.AdamW(ddp.parameters(), 1e-4, fused=True) for peer, ddp in models.items()}
+    text = torch.randint(256, (4, 129), generator=torch.Generator().manual_seed(rank))
+
+    def step(peer: str) -> list[float]:
+        """Seconds, and the bytes that both ranks received."""
+        before = tcp_bytes_received()
+        dist.barrier()
+        started = time.perf_counter()
+        optimizers[peer].zero_grad()
+        models[peer](text).backward()
+        optimizers[peer].step()
+        dist.barrier()
+        seconds, received = time.perf_counter() - started, torch.tensor(tcp_bytes_received() - before)
+        dist.all_reduce(received)
+        return [seconds, received.item()]
+
+    for peer in PEERS * 3:  # Kernels compile, buckets regroup, and PowerSGD starts.
+        step(peer)
+    samples = {}
+    for link, rate in LINKS.items():
+        if rank == 0:
+            _limit(rate)
+        samples[link] = [{peer: step(peer) for peer in PEERS} for _ in range(rounds)]
+    if rank == 0:
+        results.write_text(json.dumps(samples))
+
+
+def _table(samples: dict[str, list[dict[str, list[float]]]]) -> Table:
+    table = Table("GPT-29M, two ranks, 4 x 128 tokens each")
+    for peer in PEERS:
+        row: dict[str, object] = {"peer": peer, "MB a step": samples["unlimited"][-1][peer][1] / 1e6}
+        for link, rounds in samples.items():
+            ours, dense = (Timing([one[name][0] for one in rounds]) for name in (peer, "dense DDP"))
+            row |= {link: ours, f"speed-up at {link}": dense.over(ours)}
+        table.rows.append(row)
+    return table
+
+
+def _plot(table: Table) -> Figure:
+    figure = Figure((11, 3.4), layout="constrained")
+    panels = figure.subplots(1, len(LINKS) + 1, sharey=True)
+    colours = ["C0" if peer.startswith(("ours", "top-k")) else "gray" for peer in PEERS]
+    slowest = max(row[link].median for row in table.rows for link in LINKS)
+    for axes, link in zip(panels, LINKS):
+        axes.bar_label(axes.barh(PEERS, [row[link].median for row in table.rows], color=colours), fmt=" %.2f")
+        axes.set(title=link, xlabel="seconds a step", xlim=(0, 1.25 * slowest))
+    sizes = [row["MB a step"] for row in table.rows]
+    panels[-1].bar_label(panels[-1].barh(PEERS, sizes, color=colours), fmt=" %.3g")
+    panels[-1].set(title="On the link", xlabel="MB a step", xlim=(0, 1.25 * max(sizes)))
+    panels[0].invert_yaxis()
+    figure.supxlabel(f"{table.title}. {hardware()}", fontsize="small", color="gray")
+    return figure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.links", description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
+    parser.add_argument("--out", type=Path, default=Path("benchmarks/results"), help="default: %(default)s")
+    args = parser.parse_args()
+    if missing := [tool for tool in ("unshare", "ip", "tc") if not shutil.which(tool, path=_PATH)]:
+        parser.error(f"it needs {' and '.join(missing)}, from util-linux and iproute2")
+    here = os.readlink("/proc/self/ns/net")
+    if os.environ.get(_INSIDE, here) == here:  # The limit must never land on the machine's own loopback.
+        command = [
+            "unshare",
+            "--map-root-user",
+            "--net",
+            sys.executable,
+            "-m",
+            "benchmarks.links",
+            *sys.argv[1:],
+        ]
+        sys.exit(
+            subprocess.run(command, env=os.environ | {_INSIDE: here, "CUDA_VISIBLE_DEVICES": ""}).returncode
+        )
+    _network("ip", "link", "set", "lo", "up", "mtu", "9000")
+    args.out.mkdir(parents=True, exist_ok=True)
+    run_ranks(_measure, max(2, args.rounds), args.out / "links.json")
+    table = _table(json.loads((args.out / "links.json").read_text()))
+    print(hardware(), table.markdown(), sep="\n\n")
+    _plot(table).savefig(args.out / "links.png", dpi=100)
+
+
+if __name__ == "__main__":
+    main()
