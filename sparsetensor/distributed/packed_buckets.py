@@ -27,7 +27,7 @@ Hook = Callable[[Any, dist.GradBucket], torch.futures.Future[torch.Tensor]]
 def install(ddp: DistributedDataParallel, state: HookState, hook: Hook) -> None:
     """A collective. Call it again after masks have changed."""
     old = ddp.reducer if isinstance(ddp.reducer, PackedReducer) else None
-    parameters = ddp_private.reduced_parameters(ddp) if old is None else old.parameters
+    parameters = ddp_private.reduced_parameters(ddp)
     stand_ins = [_stand_in(parameter) for parameter in parameters]
     state._serve(parameters, stand_ins)
     # Held across the change, so that they stay on the streams where DDP made them.
@@ -95,7 +95,6 @@ class PackedReducer:
         accumulators: Sequence[Any],
     ) -> None:
         self._reducer, self._stand_ins, self._accumulators = reducer, stand_ins, accumulators
-        self.parameters = parameters
         self._packed = {i: p for i, p in enumerate(parameters) if isinstance(p, SparseTensor)}
         self._patterns = {index: parameter._packed.pattern for index, parameter in self._packed.items()}
         # Whether the coming backward pass will be reduced, and whether it has begun.

@@ -38,7 +38,8 @@ def by_threshold(gradient: torch.Tensor, feedback: Feedback, k: int, generator: 
     residual, keep, gain, aim = feedback
     stride = max(1, _OVERSHOOT * k // _SAMPLES_ABOVE)
     probes = _one_from_each(len(residual) // stride, len(residual), generator)
-    sizes = (residual[probes] * keep + gradient[probes].to(residual.dtype) * gain).nan_to_num_(0, 0, 0).abs_()
+    old, new = residual.gather(0, probes), gradient.gather(0, probes).to(residual.dtype)
+    sizes = (old * keep + new * gain).nan_to_num_(0, 0, 0).abs_()
     rank = _OVERSHOOT * k / stride
     ladder = sizes.topk(min(len(sizes), round(rank * _MOST_CORRECTION))).values
     if len(ladder) == len(sizes):  # At a high density, entries below every sample may be wanted.
@@ -55,7 +56,7 @@ def by_threshold(gradient: torch.Tensor, feedback: Feedback, k: int, generator: 
     corrected = torch.where(too_few, aim * 1.5, torch.where(too_many, aim / 1.5, aim**0.95))
     aim.copy_(corrected.clamp_(1 / _MOST_CORRECTION, _MOST_CORRECTION))
     best = found.values.abs().topk(k, sorted=False).indices
-    return _take(residual, found.values[best], found.indices[best], flawed > 0)
+    return _take(residual, found.values.gather(0, best), found.indices.gather(0, best), flawed > 0)
 
 
 def exactly(gradient: torch.Tensor, feedback: Feedback, k: int, generator: torch.Generator) -> Taken:
@@ -91,10 +92,11 @@ def _one_from_each(count: int, length: int, generator: torch.Generator) -> torch
     """A random position in each of `count` near-equal runs. Distinct, and with no sort."""
     width, longer = divmod(length, count)
     runs = torch.arange(count, device=generator.device)
-    offsets = torch.randint(2**62, (count,), generator=generator, device=generator.device)
-    return runs * width + runs.clamp(max=longer) + offsets % (width + (runs < longer))
+    fractions = torch.rand(count, generator=generator, device=generator.device)
+    widths = width + (runs < longer)
+    return runs * width + runs.clamp(max=longer) + torch.minimum((fractions * widths).long(), widths - 1)
 
 
 def _take(residual: torch.Tensor, values: torch.Tensor, indices: torch.Tensor, flawed: torch.Tensor) -> Taken:
-    residual.index_add_(0, indices, values, alpha=-1)  # Not a fill: empty slots all point to entry 0.
+    residual.scatter_add_(0, indices, -values)  # Not a fill: empty slots all point to entry 0.
     return Taken(values, indices, flawed)

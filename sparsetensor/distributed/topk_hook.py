@@ -151,6 +151,8 @@ class TopKState(HookState):
             all_values = all_values.to(vector.dtype)
             for group in groups:
                 torch.logical_not(all_values.isfinite().all(), out=group.overflowed)
+            if vector.is_cuda:  # This runs on another stream than the one that allocated it.
+                vector.record_stream(torch.cuda.current_stream(vector.device))
             vector.zero_()
             for rank in range(world):  # In turn, so that every rank rounds alike.
                 vector.index_add_(0, all_indices[rank], all_values[rank])

@@ -42,7 +42,11 @@ def new_state(parameter: torch.Tensor) -> torch.Tensor:
 
 
 def fits(state: torch.Tensor, parameter: torch.Tensor) -> bool:
-    if state.device != _HOST or state.dtype != host_dtype(parameter):
+    if (
+        state.device != _HOST
+        or state.dtype != host_dtype(parameter)
+        or (parameter.is_cuda and not state.is_pinned())
+    ):
         return False
     if not isinstance(parameter, SparseTensor):
         return not isinstance(state, SparseTensor) and state.stride() == compact_strides(parameter)

@@ -1,33 +1,51 @@
 """Error feedback and threshold selection in one pass. The earliest entries get the slots."""
 
+from typing import Any
+
 import numpy as np
 import torch
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
 from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.extending import intrinsic
 
 from ..interface import Candidates
-from .launch import Part, helper, kernel, launch, thread_count
-from .memory import Pointer, integers, pointer, prefetch, shift
+from .launch import Part, kernel, launch, thread_count
+from .memory import integers, pointer, prefetch, shift
+from .vectors import splat
 
-# Entries whose hits fit one integer. The loop over them has no branch, so it is vectorised.
+# Entries a turn. Numba's own code for such a loop was scalar, and took twice as long as the memory does.
 _RUN = 32
 _AHEAD = 1024
 
 
-@helper
+@intrinsic(prefer_literal=True)
 def _update(
-    gradient: Pointer, residual: Pointer, length: int, keep: float, gain: float, bar: float, largest: float
-) -> tuple[np.uint32, np.uint32]:
-    """A bit for each entry that reaches the bar, and the number that were not finite."""
-    hits, flawed = np.uint32(0), np.uint32(0)
-    for lane in range(length):
-        old = residual[lane] * keep
-        total = old + gradient[lane] * gain
-        finite = abs(total) <= largest
-        total = total if finite else old
-        residual[lane] = total
-        hits = np.uint32(hits | np.uint32(np.uint32(abs(total) >= bar) << np.uint32(lane)))
-        flawed = np.uint32(flawed + np.uint32(not finite))
-    return hits, flawed
+    typing_context: Any, count: Any, gradient: Any, residual: Any, keep: Any, gain: Any, bar: Any
+) -> Any:
+    """For a constant `count` of entries: a bit for each that reaches the bar, and how many were not finite."""
+    result, real = types.UniTuple(types.int64, 2), residual.dtype
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector, word = ir.VectorType(args[3].type, count.literal_value), ir.IntType(64)
+        source, target = (builder.bitcast(start, vector.as_pointer()) for start in args[1:3])
+        keep, gain, bar, infinity = (splat(builder, vector, x) for x in (*args[3:], vector.element(np.inf)))
+        name = f"llvm.fabs.v{vector.count}f{real.bitwidth}"
+        size = cgutils.get_or_insert_function(builder.module, ir.FunctionType(vector, [vector]), name)
+
+        def as_bits(truths: ir.Value) -> ir.Value:
+            return builder.zext(builder.bitcast(truths, ir.IntType(vector.count)), word)
+
+        old = builder.fmul(builder.load(target, align=1), keep)
+        total = builder.fadd(old, builder.fmul(builder.load(source, align=1), gain))
+        flawed = builder.fcmp_unordered(">=", builder.call(size, [total]), infinity)
+        total = builder.select(flawed, old, total)
+        builder.store(total, target, align=1)
+        hits = builder.fcmp_ordered(">=", builder.call(size, [total]), bar)
+        return context.make_tuple(builder, result, [as_bits(hits), builder.ctpop(as_bits(flawed))])
+
+    return result(count, gradient, residual, real, real, real), generate
 
 
 @kernel
@@ -54,12 +72,17 @@ def _sift(real: type) -> Part:
             for line in range(0, _RUN, 16):
                 prefetch(gradient, first + _AHEAD + line)
                 prefetch(residual, first + _AHEAD + line)
-            source, target = shift(gradient, first), shift(residual, first)
-            hits, flaws = _update(source, target, min(_RUN, length - first), keep, gain, bar, largest)
+            if first + _RUN <= length:
+                hits, flaws = _update(_RUN, shift(gradient, first), shift(residual, first), keep, gain, bar)
+            else:
+                hits = flaws = 0
+                for last in range(first, length):
+                    hit, flaw = _update(1, shift(gradient, last), shift(residual, last), keep, gain, bar)
+                    hits, flaws = hits | hit << (last - first), flaws + flaw
             flawed += flaws
             while hits:
-                position = first + np.int64(trailing_zeros(hits))
-                hits = np.uint32(hits & np.uint32(hits - np.uint32(1)))
+                position = first + trailing_zeros(hits)
+                hits &= hits - 1
                 if abs(residual[position]) > threshold:
                     slot, end, above = above, boundary, above + 1
                 else:
