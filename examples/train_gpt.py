@@ -19,7 +19,6 @@ from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
 import sparsetensor as st
-from sparsetensor.distributed import PackedState, packed_allreduce_hook
 
 ROWS, CONTEXT, LEARNING_RATE = 8, 64, 2e-3
 
@@ -83,8 +82,7 @@ sparse, sparse_optimizer = copy.deepcopy((dense, dense_optimizer))
 mask = st.pruning.magnitude(sparse, args.sparsity)  # <--
 sparse = st.sparsify(sparse, mask, optimizer=sparse_optimizer)  # <--
 sparse_ddp = DistributedDataParallel(sparse)
-traffic = PackedState()  # <--
-sparse_ddp.register_comm_hook(traffic, packed_allreduce_hook)  # <--
+traffic = st.distributed.register_comm_hook(sparse_ddp)  # <--
 
 sparse_seconds = train(sparse_ddp, sparse_optimizer, f"{args.sparsity:.0%} sparse", final=True)
 dense_seconds = train(dense_ddp, dense_optimizer, "dense, to compare", final=True)

@@ -88,10 +88,10 @@ def test_the_example_runs_on_a_users_file(tmp_path):
 
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/masks.md", "docs/checkpoints.md"])
 def test_the_snippets_run(page, tmp_path, monkeypatch, capsys):
-    """Those that need several ranks say so by importing `sparsetensor.distributed`."""
+    """Fragments that need ranks or files of their own are marked `py`."""
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(s for s in snippets if "sparsetensor.distributed" not in s), {})
+    exec("\n".join(snippets), {})
     assert "bytes a parameter" in capsys.readouterr().out
 
 
