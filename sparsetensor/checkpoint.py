@@ -1,6 +1,7 @@
 """`save` and `load`: a model's state as a packed safetensors file."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,7 +11,8 @@ from torch import nn
 from . import sharded
 from .files import container, packed
 from .files.contents import Contents, Entry, contents_of
-from .files.folders import PACKED_WEIGHTS
+from .files.folders import packed_file
+from .masks.live import live_masks
 from .names import Names
 from .swapping import changes_in_place, check_model, check_swappable, converting, make_packed, make_plain
 from .tensor import SparseTensor
@@ -28,6 +30,11 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     `fully_shard`, call it on every rank: they gather the packed values, and rank 0 writes.
     """
     check_model(model)
+    if (live := next(live_masks(model), None)) is not None:
+        raise ValueError(
+            f"PyTorch's pruning is still masking {live.name!r}, and the file would fit no plain model: call "
+            "sparsetensor.sparsify(model) first"
+        )
     if sharded.has_shards(model):
         sharded.on_first_rank(lambda state: packed.write(path, contents_of(_checked(state))), model)
     else:
@@ -54,7 +61,8 @@ def load(
     Raises:
         ValueError: the file is damaged, foreign or newer, or does not fit the model. Nothing has changed.
     """
-    path = Path(path, PACKED_WEIGHTS) if os.path.isdir(path) else Path(path)
+    check_model(model)
+    path = packed_file(Path(path))
     device = torch.device("cpu" if device is None else device)
     with converting(model):
         sharded.refuse(model, "load the model first")
@@ -104,7 +112,8 @@ def _assign(
         # Hugging Face publishes some models' weights without the head, and so without its prefix.
         name, entry = names.find(key, f"{prefix}.{key}"), contents.entries[contents.ties.get(key, key)]
         if name is None:
-            unknown.append(key)
+            if not _is_obsolete(model, key):
+                unknown.append(key)
         elif entry.spec.shape != state[name].shape:
             raise ValueError(
                 f"{name!r} has shape {tuple(state[name].shape)}, but {entry.spec.shape} in {file}"
@@ -125,6 +134,12 @@ def _assign(
             "under accelerate's init_empty_weights(), which computes buffers, or pass strict=False and set it"
         )
     return entries
+
+
+def _is_obsolete(model: nn.Module, key: str) -> bool:
+    """A Hugging Face model lists the buffers that only its old checkpoints hold."""
+    patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    return any(re.search(pattern, key) for pattern in patterns)
 
 
 def _some(names: list[str]) -> str:

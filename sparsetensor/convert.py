@@ -88,7 +88,7 @@ def _pointless(model: nn.Module, targets: Sequence[masks.Target]) -> str | None:
     """Why the call will not save what the user hopes for, if it will not."""
     if not targets and not any(isinstance(p, SparseTensor) for p in model.parameters()):
         return (
-            "nothing was packed, since no mask was given and no weight matrix is pruned: pass one, such as "
+            "nothing was packed, since there is no mask for any parameter: pass one, such as "
             "sparsetensor.pruning.magnitude(model, 0.8)"
         )
     # A trainable weight also saves on its gradient and optimizer state, which share its indices.

@@ -24,10 +24,15 @@ def as_packed(contents: Contents, check_all: bool = False) -> Contents:
     with _progress(contents, "reading") as progress:
         for name, entry in contents.entries.items():
             tensor = entry.read() if check_all or entry.nnz is None else None
-            if tensor is not None and entry.nnz is None and looks_pruned(tensor):
+            if tensor is not None and entry.nnz is None and looks_pruned(tensor) and not _is_mask(tensor):
                 entries[name] = Entry(entry.spec, int(tensor.count_nonzero()), partial(_nonzeros, entry.read))
             progress.update(entry.spec.nbytes)
     return Contents(entries, contents.ties)
+
+
+def _is_mask(tensor: torch.Tensor) -> bool:
+    """A file does not say what is a buffer, such as attention's triangle of ones."""
+    return bool(((tensor == 0) | (tensor == 1)).all())
 
 
 def _nonzeros(read: Callable[[], torch.Tensor]) -> SparseTensor:

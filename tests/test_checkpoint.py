@@ -14,6 +14,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as s
 from torch import nn
+from torch.nn.utils import prune
 from torch.profiler import profile
 
 import sparsetensor as st
@@ -182,6 +183,7 @@ def test_models_that_cannot_be_saved_or_filled(path):
         (nn.LazyLinear(2), ValueError, "'weight' is lazy"),
         (Extra(2, 2), TypeError, "'_extra_state' in the model's state is a dict.*torch.save"),
         (nn.Linear(2, 2, dtype=torch.complex128), ValueError, "cannot hold 'weight'"),
+        (prune.identity(nn.Linear(2, 2), "weight"), ValueError, r"still masking 'weight'.*sparsify"),
         ({}, TypeError, "nn.Module"),
     ]:
         with pytest.raises(error, match=message):

@@ -46,6 +46,7 @@ SOURCES = {
     "packed.ckpt": lambda model, reference, path: torch.save(
         {"epoch": 1, "state_dict": model.state_dict()}, path
     ),
+    "saved.pt": lambda model, reference, path: st.save(model, path),
     "packed.safetensors": lambda model, reference, path: st.save(model, path),
     "prune.pth": save_with_prune,
 }
@@ -75,7 +76,8 @@ def test_inspect_shows_density_bytes_and_ties_as_text(run):
 def test_nothing_is_overwritten_or_half_written(run):
     model, reference = twins(build())
     safetensors.torch.save_model(reference.model, "model.safetensors")
-    safetensors.torch.save_model(build(), "unpruned.safetensors")
+    (unpruned := build()).register_buffer("causal", torch.ones(4, 4).tril())
+    safetensors.torch.save_model(unpruned, "unpruned.safetensors")
     Path("cut.safetensors").write_bytes((original := Path("model.safetensors").read_bytes())[:-1])
     torch.save({"epoch": 1}, "other.pt")
     for arguments, message in [

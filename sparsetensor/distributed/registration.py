@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .. import sharded
 from ..errors import SparsityWarning
 from ..swapping import check_model
 from ..tensor import SparseTensor
@@ -41,6 +42,7 @@ def register_comm_hook(
         raise TypeError(f"state must be a PackedState or a TopKState, not {state!r}")
     ddp = next((module for module in model.modules() if isinstance(module, DistributedDataParallel)), None)
     if ddp is None:
+        sharded.refuse(model, "it sends only kept values already, and takes no hook")
         model.register_forward_pre_hook(_WhenWrapped(state))
     else:
         _register(ddp, state)

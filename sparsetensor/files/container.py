@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 import sys
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -69,6 +70,13 @@ def require_file(path: Path) -> None:
         raise unreadable(path, "it is not a file")
 
 
+def is_safetensors(path: Path) -> bool:
+    """By its first bytes, whatever its name: the header's length, far below 2^32, and then JSON."""
+    require_file(path)
+    with open(path, "rb") as file:
+        return file.read(9)[4:] == b"\0\0\0\0{"
+
+
 @contextmanager
 def opened(path: Path) -> Iterator[Container]:
     from safetensors import SafetensorError, safe_open
@@ -80,7 +88,10 @@ def opened(path: Path) -> Iterator[Container]:
             cause = text.printable(str(error).splitlines()[0][:200])
             raise unreadable(path, f"it is cut short, damaged or not a safetensors file ({cause})") from None
 
-    require_file(path)
+    if not is_safetensors(path) and zipfile.is_zipfile(path):
+        raise unreadable(
+            path, "it is not a safetensors file. Convert a torch.save file with `sparsetensor pack`"
+        )
     # Not memory-mapped: pages once read would count as the process's memory, and a file cut short crashes it.
     with checked(safe_open, path, "pt", backend="pread") as file:
         specs = {}

@@ -14,6 +14,15 @@ _SINGLE_FILES = (PACKED_WEIGHTS, DENSE_WEIGHTS, "pytorch_model.bin")
 _OTHER_FORMATS = (".h5", ".msgpack", ".onnx", ".ot", ".tflite", ".gguf")
 
 
+def packed_file(path: Path) -> Path:
+    """The path itself, unless it is a folder."""
+    if path.is_dir() and not (path / PACKED_WEIGHTS).exists():
+        raise unreadable(
+            path, f"the folder has no {PACKED_WEIGHTS}. Make one that has, with `sparsetensor pack`"
+        )
+    return path / PACKED_WEIGHTS if path.is_dir() else path
+
+
 def weight_files(folder: Path) -> list[Path]:
     for name in _SINGLE_FILES:
         if (folder / name).is_file():

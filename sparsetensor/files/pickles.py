@@ -43,7 +43,14 @@ class _Array:
         self.tensor = _tensor(array)
 
 
-_NUMPY_STAND_INS: list[Any] = [
+def _plain_dict(factory: Any = None) -> dict[Any, Any]:
+    """Unpickled in place of a defaultdict, such as a sparsifier's state, and of its factory."""
+    return {}
+
+
+_STAND_INS: list[Any] = [
+    (_plain_dict, "collections.defaultdict"),
+    (_plain_dict, "builtins.dict"),
     (_Dtype, "numpy.dtype"),
     (_Array, "numpy.ndarray"),
     (_Array, "numpy.core.multiarray._reconstruct"),
@@ -59,7 +66,7 @@ def read_torch(path: Path) -> Mapping[Any, Any]:
     """The dict of weights or masks in the file. Its tensors are memory-mapped, where the format allows."""
     require_file(path)
     try:
-        with torch.serialization.safe_globals(_NUMPY_STAND_INS), warnings.catch_warnings():
+        with torch.serialization.safe_globals(_STAND_INS), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected pickle protocol")
             stored = torch.load(str(path), "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         stored = _with_tensors(stored)
@@ -69,7 +76,7 @@ def read_torch(path: Path) -> Mapping[Any, Any]:
         if isinstance(error, pickle.UnpicklingError) and (named := re.search(r"GLOBAL (\S+)", str(error))):
             raise unreadable(
                 path,
-                f"it holds a {text.printable(named[1])}, and unpickling that could run code. If you trust "
+                f"it names {text.printable(named[1])}, and unpickling that could run code. If you trust "
                 "the file, load it yourself and save only its tensors",
             ) from None
         raise unreadable(path, f"it is damaged, or torch.save did not write it ({_cause(error)})") from None

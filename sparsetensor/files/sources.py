@@ -39,7 +39,7 @@ def opened(path: Path) -> Iterator[Contents]:
 
 
 def _contents_in(path: Path, stack: ExitStack) -> Contents:
-    if path.suffix.lower() in pickles.TORCH_SUFFIXES:
+    if path.suffix.lower() in pickles.TORCH_SUFFIXES and not container.is_safetensors(path):
         state = pickles.read_torch(path)
         for name, value in state.items():
             if not (isinstance(name, str) and isinstance(value, torch.Tensor)):

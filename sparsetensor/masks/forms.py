@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import MaskError
-from ..files import container, packed, pickles
+from ..files import container, folders, packed, pickles
 from ..files.sources import prune_pairs
 from ..tensor import SparseTensor
 
@@ -47,7 +47,7 @@ def keyed_masks(masks: Masks) -> dict[str, Any]:
 def _flattened(masks: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for key, value in masks.items():
         if not isinstance(key, str):
-            raise MaskError(f"the mask's keys must be parameter names, and one is a {type(key).__name__}")
+            raise MaskError(f"the mask's keys must be parameter names, and one is {key!r}")
         name = f"{prefix}.{key}".strip(".")
         if isinstance(value, Mapping):
             yield from _flattened(value, name)
@@ -56,13 +56,14 @@ def _flattened(masks: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any
 
 
 def _read(path: Path) -> Mapping[str, Any]:
-    suffix = path.suffix.lower()
     try:
-        if suffix in pickles.TORCH_SUFFIXES:
+        path = folders.packed_file(path)
+        suffix = path.suffix.lower()
+        if suffix in pickles.TORCH_SUFFIXES and not container.is_safetensors(path):
             return pickles.read_torch(path)
         if suffix == ".npz":
             return pickles.read_npz(path)
-        if suffix == ".safetensors":
+        if suffix in (".safetensors", *pickles.TORCH_SUFFIXES):
             with container.opened(path) as file:
                 if packed.METADATA_KEY not in file.metadata:
                     return {name: file.read(name) for name in file.specs}

@@ -70,7 +70,8 @@ def _check_convertible(parameter: torch.Tensor, what: str) -> None:
     _check_has_values(parameter, what)
     if type(parameter) not in (nn.Parameter, SparseTensor):
         raise MaskError(
-            f"{what} is a {type(parameter).__name__}, and only a plain nn.Parameter can be packed"
+            f"{what} is a {type(parameter).__name__}, and only a plain nn.Parameter can be packed: "
+            "call sparsify before sharding or quantizing the model"
         )
     check_packable(parameter, what)
 

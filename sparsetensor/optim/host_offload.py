@@ -84,6 +84,7 @@ class HostOffload(Optimizer):
                 self.param_groups.pop()
                 raise TypeError(
                     f"HostOffload takes whole plain or packed parameters, not this {type(parameter).__name__}"
+                    ". Under FSDP2, use its own CPUOffloadPolicy"
                 )
 
     def __getstate__(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 from torch import nn
 
+from .. import sharded
 from ..errors import SparsityWarning
 from ..swapping import check_model
 from ..tensor import SparseTensor
@@ -52,6 +53,7 @@ def magnitude(
 
 def _prunable(model: nn.Module) -> dict[str, torch.Tensor]:
     check_model(model)
+    sharded.refuse(model, "prune it first")
     weights: dict[str, torch.Tensor] = {}
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter):

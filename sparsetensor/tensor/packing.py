@@ -136,7 +136,7 @@ def as_mask(mask: Any, shape: torch.Size, what: str) -> torch.Tensor:
     if stray.any():
         raise MaskError(
             f"the mask for {what} holds {mask[stray][0].item()}, but only 0 (prune) and 1 (keep) are "
-            "allowed: compare scores with a threshold first"
+            "allowed. Compare scores with a threshold first, or load pruned weights and call sparsify(model)"
         )
     return kept
 

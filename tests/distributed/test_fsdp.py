@@ -183,7 +183,12 @@ def _errors(rank, folder):
     assert layer.weight.nnz == 3
     layer = fully_shard(st.sparsify(layer, {"weight": torch.ones(3, 3).tril()}))
     st.save(layer, folder / "layer")
-    for attempt in (st.densify, lambda model: st.load(model, folder / "layer")):
+    for attempt in (
+        st.densify,
+        st.distributed.register_comm_hook,
+        lambda model: st.pruning.magnitude(model, 0.5),
+        lambda model: st.load(model, folder / "layer"),
+    ):
         with pytest.raises(RuntimeError, match="after fully_shard"):
             attempt(layer)
     with pytest.raises(st.MaskError, match="DTensor"):

@@ -112,8 +112,11 @@ def test_foreign_files_are_refused(tmp_path):
     for name in ("pickle", "empty"):
         with pytest.raises(ValueError, match="not a safetensors file"):
             st.load(blank(), tmp_path / name)
-    with pytest.raises(FileNotFoundError, match=r"model\.packed\.safetensors"):
-        st.load(blank(), tmp_path)
+    for path in (tmp_path, tmp_path / "pickle"):
+        with pytest.raises(ValueError, match="`sparsetensor pack`"):
+            st.load(blank(), path)
+    with pytest.raises(TypeError, match=r"nn\.Module"):
+        st.load("file", blank())
 
 
 @pytest.mark.parametrize("command", ["inspect", "unpack"])

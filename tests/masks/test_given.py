@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -57,6 +58,7 @@ FORMS = {
     "a parametrization's": lambda: {"fc.parametrizations.weight.0.mask": KEEP},
     "a packed state dict": lambda: st.sparsify(Net(), {"fc": KEEP}).state_dict(),
     "packed ones": lambda: {"fc": st.SparseTensor.from_dense(torch.ones(4, 4), KEEP)},
+    "a sparsifier's": lambda: {"state": defaultdict(dict, {"fc.weight": {"mask": KEEP}}), "groups": []},
     "torch.sparse": lambda: {"fc": KEEP.float().to_sparse()},
 }
 
@@ -90,9 +92,10 @@ def test_each_kind_of_file(name, contents, tmp_path):
     assert_takes(str(tmp_path / name))
 
 
-def test_a_packed_checkpoint_gives_its_masks(tmp_path):
-    st.save(st.sparsify(Net(), {"fc": KEEP}), tmp_path / "model.safetensors")
-    assert_takes(tmp_path / "model.safetensors")
+@pytest.mark.parametrize(("name", "given"), [("a.pt", "a.pt"), ("model.packed.safetensors", "")])
+def test_a_packed_checkpoint_gives_its_masks_under_any_name(name, given, tmp_path):
+    st.save(st.sparsify(Net(), {"fc": KEEP}), tmp_path / name)
+    assert_takes(tmp_path / given)
 
 
 class Payload:
@@ -123,7 +126,7 @@ def test_files_that_hold_no_masks(tmp_path):
     for name, message in [
         ("list.pt", "holds a list"),
         ("weights.pt", "only 0 .prune. and 1"),
-        ("folder.pt", "not a file"),
+        ("folder.pt", "the folder has no"),
         ("mask.json", "ends in .pt"),
     ]:
         with pytest.raises(st.MaskError, match=message):

@@ -1,5 +1,7 @@
 """Hugging Face's Trainer, `generate` and `save_pretrained`, with default arguments."""
 
+import copy
+
 import pytest
 import torch
 from accelerate import init_empty_weights
@@ -124,7 +126,10 @@ def test_save_pretrained_is_read_without_this_library(tmp_path):
 @pytest.mark.parametrize(("name", "shard"), zip(NAMES, ("50GB", "20KB")))
 def test_a_folder_is_packed_loaded_into_an_empty_model_and_unpacked(name, shard, tmp_path):
     model, reference = twins(language_model(name, dtype=torch.float32))
-    reference.model.save_pretrained(tmp_path / "dense", max_shard_size=shard)
+    stored = copy.deepcopy(reference.model)
+    if name == "gpt2":  # As its published checkpoints have it.
+        stored.transformer.h[0].attn.register_buffer("bias", torch.ones(1, 1, 32, 32).tril())
+    stored.save_pretrained(tmp_path / "dense", max_shard_size=shard)
     assert main(["pack", str(tmp_path / "dense"), str(tmp_path / "packed")]) == 0
     names = {path.name for path in (tmp_path / "packed").iterdir()}
     assert names == {"config.json", "generation_config.json", "model.packed.safetensors"}

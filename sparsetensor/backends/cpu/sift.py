@@ -24,7 +24,7 @@ _AHEAD = 1024
 def _update(
     typing_context: Any, count: Any, gradient: Any, residual: Any, keep: Any, gain: Any, bar: Any
 ) -> Any:
-    """For a constant `count` of entries: a bit for each that reaches the bar, and how many were not finite."""
+    """For a constant `count` of entries: a bit for each that reaches the bar, and how many are flawed."""
     result, real = types.UniTuple(types.int64, 2), residual.dtype
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
