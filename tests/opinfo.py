@@ -115,7 +115,8 @@ def calls_of(op, limit):
         return
     differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes(DEVICE.type)
     torch.manual_seed(0)
-    samples = list(op.sample_inputs(DEVICE, dtype, requires_grad=differentiable))
+    samples = op.sample_inputs(DEVICE, dtype, requires_grad=differentiable)
+    samples = list(itertools.islice(samples, 5 * limit or None))
     for sample in samples[:: max(1, len(samples) // limit)][:limit] if limit else samples:
         for position, leaf in enumerate(tree_leaves((sample.input, sample.args, sample.kwargs))):
             if not is_packable(leaf):

@@ -53,7 +53,7 @@ def by_threshold(gradient: torch.Tensor, feedback: Feedback, k: int, generator: 
 
     above, tied, flawed = found.counts
     too_few, too_many = (above + tied < k) & (threshold > 0), above > room
-    corrected = torch.where(too_few, aim * 1.5, torch.where(too_many, aim / 1.5, aim**0.95))
+    corrected = torch.where(too_few, aim * 2, torch.where(too_many, aim / 2, aim**0.7))
     aim.copy_(corrected.clamp_(1 / _MOST_CORRECTION, _MOST_CORRECTION))
     best = found.values.abs().topk(k, sorted=False).indices
     return _take(residual, found.values.gather(0, best), found.indices.gather(0, best), flawed > 0)
