@@ -17,8 +17,9 @@ demo: $(READY)
 finetune: $(READY)-for-examples
 	$(BIN)/python examples/finetune_distilgpt2.py $(if $(TEXT),--text "$$TEXT") $(ARGS)
 
+# Two workers share the cores, so a waiting thread must not spin.
 test: $(READY)-for-dev
-	$(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest TORCH='$(OLDEST_TORCH)'
@@ -58,9 +59,9 @@ bench-topk: $(READY)-for-plots
 $(READY): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.12 ...")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install -e . $(TORCH)
+	$(BIN)/python -m pip install --no-compile -e . $(TORCH)
 	touch $@
 
 $(READY)-for-%: $(READY)
-	$(BIN)/python -m pip install -e '.[$*]' $(TORCH)
+	$(BIN)/python -m pip install --no-compile -e '.[$*]' $(TORCH)
 	touch $@

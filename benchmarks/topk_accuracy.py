@@ -124,8 +124,8 @@ def main() -> None:
     parser.add_argument(
         "--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"), help="its folder"
     )
-    parser.add_argument("--epochs", type=int, default=6, help="default: %(default)s")
-    parser.add_argument("--seeds", type=int, default=3, help="default: %(default)s")
+    parser.add_argument("--epochs", type=int, default=3, help="default: %(default)s")
+    parser.add_argument("--seeds", type=int, default=2, help="default: %(default)s")
     parser.add_argument("--out", type=Path, default=Path("benchmarks/results"), help="default: %(default)s")
     args = parser.parse_args()
     if not (args.data / "train-images-idx3-ubyte.gz").exists():

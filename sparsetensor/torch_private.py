@@ -152,6 +152,11 @@ def in_checkpoint_staging() -> bool:
     return called_from("torch.distributed.checkpoint._state_dict_stager", within=3)
 
 
+def in_legacy_load() -> bool:
+    """Whether `torch.load` is reading its old format, in which tensors are filled only after unpickling."""
+    return _running(torch.serialization._legacy_load.__code__) is not None
+
+
 def in_fsdp_setup() -> bool:
     return called_from(_FSDP2_SETUP, within=3) or called_from(_FSDP1_SETUP, within=3)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..torch_private import no_torch_function
+from ..torch_private import in_legacy_load, no_torch_function
 from .geometry import compact_strides, extent
 from .packing import rearrange
 from .pattern import Pattern
@@ -77,6 +77,7 @@ def rebuild_pattern(version: int, *fields: Any) -> Pattern:
     _require(_is_vector(indices, (torch.int32, torch.int64)), "its indices are not a vector of integers")
     if indices.is_meta:
         return Pattern.stand_in(indices, numel, False)
+    _require(not in_legacy_load(), "its indices cannot be checked")
     try:
         pattern = Pattern.from_untrusted(indices, numel)
     except ValueError:
