@@ -43,7 +43,11 @@ def forbid_raw_access(wrapper: torch.Tensor, message: str) -> None:
 
     Not for gradients: `is_alias_of`, which DDP calls on them, raises it too.
     """
-    torch._C._set_storage_data_ptr_access_error_msg(wrapper.untyped_storage()._cdata, message)  # type: ignore[attr-defined]
+    with_message = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)  # Only in CUDA builds.
+    if with_message is not None:
+        with_message(wrapper.untyped_storage()._cdata, message)
+    else:
+        torch._C._set_throw_on_mutable_data_ptr(wrapper)  # type: ignore[attr-defined]
 
 
 def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) -> None:

@@ -296,6 +296,8 @@ def test_torchscript_runs_exactly_and_refuses_to_save(layer, script):
     with torch.no_grad():
         module = torch.jit.script(layer) if script else torch.jit.trace(layer, x[0])
     assert_close(module(x[1]), layer(x[1]))
+    if not hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"):
+        pytest.xfail("a torch built without CUDA cannot guard against reads of the pointer")
     with pytest.raises(RuntimeError, match="densify"):
         torch.jit.save(module, io.BytesIO())
     with pytest.raises(RuntimeError, match="to_dense"):
