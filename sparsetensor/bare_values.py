@@ -103,7 +103,7 @@ def _read(module: nn.Module, name: str) -> torch.Tensor:
 
 
 def _digest(layout: Layout) -> torch.Tensor:
-    return torch.tensor(list(layout.pattern.digest), dtype=torch.uint8, device="cpu")
+    return torch.tensor(list(layout.pattern.digest_of_indices()), dtype=torch.uint8, device="cpu")
 
 
 def _check_digests(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

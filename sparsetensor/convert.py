@@ -91,14 +91,14 @@ def _pointless(model: nn.Module, targets: Sequence[masks.Target]) -> str | None:
             "nothing was packed, since there is no mask for any parameter: pass one, such as "
             "sparsetensor.pruning.magnitude(model, 0.8)"
         )
-    # A trainable weight also saves on its gradient and optimizer state, which share its indices.
+    # A trainable weight also saves on its gradient and optimizer state, which share its mask.
     frozen = [target for target in targets if not target.parameter.requires_grad]
     dense = sum(t.pattern.numel * t.parameter.itemsize for t in frozen)
-    packed = sum(t.pattern.nnz * t.parameter.itemsize + t.pattern.indices.nbytes for t in frozen)
+    packed = sum(t.pattern.nnz * t.parameter.itemsize + t.pattern.code.nbytes for t in frozen)
     if packed > dense:
         return (
-            f"packing the frozen weights costs more than it saves: {text.size(packed)} with their indices, "
-            f"against {text.size(dense)} dense. Frozen 16-bit weights gain from 67% sparsity, and float32 "
-            "ones from 50%: leave them out of the mask, or prune further"
+            f"packing the frozen weights costs more than it saves: {text.size(packed)} with their masks, "
+            f"against {text.size(dense)} dense. Frozen 16-bit weights gain from 7% sparsity, and float32 "
+            "ones from 4%: leave them out of the mask, or prune further"
         )
     return None

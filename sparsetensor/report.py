@@ -54,7 +54,7 @@ class Summary:
 def summary(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Summary:
     """Each parameter's density, and its bytes as stored and as they would be dense.
 
-    Bytes are what exists now: weights, indices, any gradients, and the state of `optimizer`. What several
+    Bytes are what exists now: weights, masks, any gradients, and the state of `optimizer`. What several
     parameters share is counted at the first. After `fully_shard`, bytes are this rank's.
     """
     check_model(model)

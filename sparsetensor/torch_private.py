@@ -30,6 +30,8 @@ no_torch_function = torch._C.DisableTorchFunctionSubclass
 with_torch_function = torch._C._EnableTorchFunction
 # A view op on the bare wrapper computes the view's geometry, and touches no memory.
 no_torch_dispatch = torch._C._DisableTorchDispatch
+# As `torch.autocast(enabled=False)` on every device, at a twentieth of its cost.
+without_autocast = torch._C._DisableAutocast
 # Gives such a view, which comes back plain, its class again.
 make_subclass = torch.Tensor._make_subclass
 # Cheaper than detaching every output in case it is one.
@@ -97,6 +99,16 @@ def enable_foreach(tensor_type: type[torch.Tensor]) -> None:
 def is_traced(tensor: torch.Tensor) -> bool:
     """Whether the tensor is a stand-in, or a mode is watching: then no kernel may bypass the dispatcher."""
     return type(tensor) is not torch.Tensor or torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_watched() -> bool:
+    """Whether a dispatch mode, a tracer, torch.func or forward-mode AD must see each op."""
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing() or transforms_active()
+
+
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """`F.linear` by oneDNN, as compiled code calls it. The public way copies both operands first."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
 def is_stand_in(tensor: torch.Tensor) -> bool:

@@ -145,11 +145,12 @@ def test_meta_and_lazy_parameters_get_a_way_out(mask):
 @pytest.mark.parametrize(
     ("dtype", "density", "frozen", "warns"),
     [
-        (torch.bfloat16, 0.5, True, True),
-        (torch.bfloat16, 0.3, True, False),
-        (torch.bfloat16, 0.5, False, False),
-        (torch.float32, 0.5, True, False),
-        (torch.float32, 0.6, True, True),
+        (torch.bfloat16, 0.5, True, False),
+        (torch.bfloat16, 0.93, True, False),
+        (torch.bfloat16, 0.95, True, True),
+        (torch.bfloat16, 0.95, False, False),
+        (torch.float32, 0.96, True, False),
+        (torch.float32, 0.98, True, True),
     ],
 )
 def test_a_warning_when_packing_frozen_weights_costs_more_than_it_saves(dtype, density, frozen, warns):

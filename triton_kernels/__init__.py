@@ -1,4 +1,5 @@
 """Triton kernels and their launchers, one op a file. Installed as `sparsetensor.triton_kernels`.
 
-The kernels work on contiguous 1-D tensors, and move their elements bit for bit. Nothing here checks an index.
+The kernels work on contiguous 1-D tensors, and move their elements bit for bit, unless the two sides differ
+in dtype. Nothing here checks an index.
 """

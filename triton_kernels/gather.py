@@ -1,8 +1,10 @@
-"""A dense buffer to packed values."""
+"""A dense buffer to packed values, by their indices."""
 
 import torch
 import triton
 import triton.language as tl
+
+from .floats import converted
 
 TILE = 1024
 
@@ -15,11 +17,11 @@ def _gather_kernel(
     slots = first + tl.arange(0, TILE)
     # nnz has no known alignment, so a mask would force scalar accesses. Only the last tile needs one.
     if first + TILE <= nnz:
-        tl.store(out + slots, tl.load(dense + tl.load(indices + slots)))
+        tl.store(out + slots, converted(tl.load(dense + tl.load(indices + slots)), out))
     else:
         live = slots < nnz
         kept = tl.load(dense + tl.load(indices + slots, mask=live, other=0), mask=live, other=0)
-        tl.store(out + slots, kept, mask=slots <= nnz)
+        tl.store(out + slots, converted(kept, out), mask=slots <= nnz)
 
 
 def gather(dense: torch.Tensor, indices: torch.Tensor, out: torch.Tensor) -> None:

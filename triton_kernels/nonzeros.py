@@ -1,4 +1,4 @@
-"""Between dense integers and a bitmask with the nonzeros. A program serves one block of entries."""
+"""The bitmask of the nonzeros among dense integers, and its counts. A program serves one block of entries."""
 
 import torch
 import triton
@@ -24,43 +24,9 @@ def _count_kernel(bitmask: tl.tensor, counts: tl.tensor, nbytes: tl.int64, BLOCK
     tl.store(counts + block, tl.sum(marks[:, None] >> tl.arange(0, 8)[None, :] & 1).to(tl.int64))
 
 
-@triton.jit
-def _move_kernel(
-    dense: tl.tensor,
-    bitmask: tl.tensor,
-    starts: tl.tensor,
-    values: tl.tensor,
-    length: tl.int64,
-    COMPRESSING: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    block = tl.program_id(0).to(tl.int64)
-    within = tl.arange(0, BLOCK)
-    where = block * BLOCK + within
-    marks = tl.load(bitmask + (where >> 3), mask=where < length, other=0).to(tl.int32)
-    flags = marks >> (within & 7) & 1
-    slots = values + tl.load(starts + block) + (tl.cumsum(flags) - 1)
-    if COMPRESSING:
-        tl.store(slots, tl.load(dense + where, mask=flags != 0), mask=flags != 0)
-    else:
-        tl.store(dense + where, tl.load(slots, mask=flags != 0, other=0), mask=where < length)
-
-
 def mark(dense: torch.Tensor, bitmask: torch.Tensor, block: int) -> None:
     _mark_kernel[(triton.cdiv(len(dense), block),)](dense, bitmask, len(dense), len(bitmask), block)
 
 
 def count(bitmask: torch.Tensor, counts: torch.Tensor, block: int) -> None:
     _count_kernel[(len(counts),)](bitmask, counts, len(bitmask), block)
-
-
-def move(
-    dense: torch.Tensor,
-    bitmask: torch.Tensor,
-    starts: torch.Tensor,
-    values: torch.Tensor,
-    compressing: bool,
-    block: int,
-) -> None:
-    """The marked entries of `dense` into `values`, or back, with zeros between them."""
-    _move_kernel[(len(starts),)](dense, bitmask, starts, values, len(dense), compressing, block)

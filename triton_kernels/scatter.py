@@ -1,11 +1,13 @@
-"""Packed values to a dense buffer: fill and place in one launch."""
+"""Packed values to a dense buffer, by their indices: fill and place in one launch."""
 
 import torch
 import triton
 import triton.language as tl
 
-# Values placed per round. A 4096-entry block keeps about 410 at 90% sparsity, so one round is the rule.
-TILE = 512
+from .floats import converted
+
+# Values placed per round. Indices keep at most 130 of a block's 4096 entries on average: one round as a rule.
+TILE = 256
 
 
 @triton.jit(do_not_specialize=["nnz"])
@@ -25,7 +27,7 @@ def _scatter_kernel(
     block = tl.program_id(0).to(tl.int64) + first_block
     where = block * BLOCK - start + tl.arange(0, BLOCK)
     background = tl.load(values + nnz)
-    tl.store(out + where, background, mask=(where >= 0) & (where < length))
+    tl.store(out + where, converted(background, out), mask=(where >= 0) & (where < length))
     tl.debug_barrier()
 
     first = tl.load(block_starts + block).to(tl.int64)
@@ -35,7 +37,7 @@ def _scatter_kernel(
         live = slots < last
         targets = tl.load(indices + slots, mask=live).to(tl.int64) - start
         kept = tl.load(values + slots, mask=live)
-        tl.store(out + targets, kept, mask=live & (targets >= 0) & (targets < length))
+        tl.store(out + targets, converted(kept, out), mask=live & (targets >= 0) & (targets < length))
         first += TILE
 
 

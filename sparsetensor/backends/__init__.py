@@ -1,6 +1,7 @@
 """Kernels behind one interface, and the choice among them."""
 
-from .interface import Backend, BucketPlan, Candidates, Matrix, Positions
+from .interface import Backend, BucketPlan, Candidates, Matrix
+from .positions import Positions
 from .routes import route
 from .selection import backend, backend_for
 

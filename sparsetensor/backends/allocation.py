@@ -8,11 +8,11 @@ import torch
 _HUGE_BYTES = 32 * 2**20
 
 
-def allocate(like: torch.Tensor, numel: int) -> torch.Tensor:
-    """An uninitialised flat tensor of this one's dtype and device, aligned to a cache line."""
-    nbytes = numel * like.element_size()
-    if nbytes < _HUGE_BYTES or not like.is_cpu:
-        return like.new_empty(numel)
+def allocate(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """An uninitialised flat tensor, aligned to a cache line."""
+    nbytes = numel * dtype.itemsize
+    if nbytes < _HUGE_BYTES or device.type != "cpu":
+        return torch.empty(numel, dtype=dtype, device=device)
     memory = np.empty(nbytes + 64, np.uint8)
     aligned = -memory.ctypes.data % 64
-    return torch.from_numpy(memory[aligned : aligned + nbytes]).view(like.dtype)
+    return torch.from_numpy(memory[aligned : aligned + nbytes]).view(dtype)

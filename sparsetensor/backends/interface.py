@@ -1,19 +1,17 @@
-"""What a backend provides, and the index structures that it is given."""
+"""What a backend provides, and the descriptions of work that it is given."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import torch
 
-# Dense entries that a scatter fills at a time: 16 KB of fp32, which stays in a core's L1 cache until the
-# values have been placed, and is eight 16-byte stores for each thread of a four-warp Triton program.
-BLOCK = 4096
-# Values in one row of a bucket plan.
-CHUNK = 1024
+from .positions import BLOCK, Positions
 
-_MOST_TABLES = 4096
-_Table = TypeVar("_Table")
+# Values in one row of a bucket plan, unless it serves a block of a bitmask.
+CHUNK = 1024
+# How a row of a bucket plan finds its entries. Rows of indices give their width in bytes: 4 or 8.
+ALL_KEPT, BITMASK = 0, 1
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -21,45 +19,6 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def bits(tensor: torch.Tensor) -> torch.Tensor:
     """View as integers of the same width, which copy and compare -0.0 and NaN like any other value."""
     return tensor.view(_BITS[tensor.element_size()])
-
-
-def index_dtype(numel: int) -> torch.dtype:
-    return torch.int32 if numel < 2**31 else torch.int64
-
-
-class Positions:
-    """Strictly ascending positions in a flat buffer of `numel` entries. Kernels trust them unchecked."""
-
-    def __init__(self, indices: torch.Tensor, numel: int) -> None:
-        self.indices = indices
-        self.numel = numel
-        self.nnz = indices.shape[0]
-        self._tables: dict[Hashable, Any] = {}
-
-    def table(self, key: Hashable, build: Callable[[], _Table]) -> _Table:
-        """Something small derived from the indices, built once. Hold it while a kernel reads it."""
-        table = self._tables.get(key)
-        if table is None:
-            if len(self._tables) >= _MOST_TABLES:  # Ever new slices. The scatter's table may be in use.
-                self._tables = {key: table for key, table in self._tables.items() if key == BLOCK}
-            table = self._tables.setdefault(key, build())
-        return table
-
-    def below(self, edges: torch.Tensor) -> torch.Tensor:
-        """For each edge, how many positions lie below it."""
-        edges = edges.clamp(max=self.numel).to(self.indices.dtype)
-        return torch.searchsorted(self.indices, edges, out_int32=edges.dtype == torch.int32)
-
-    def block_starts(self) -> torch.Tensor:
-        """`below` each multiple of BLOCK, up to the buffer's end."""
-        device = self.indices.device
-        return self.table(
-            BLOCK, lambda: self.below(torch.arange(0, self.numel + BLOCK, BLOCK, device=device))
-        )
-
-    @property
-    def nbytes(self) -> int:
-        return self.indices.nbytes + sum(getattr(table, "nbytes", 0) for table in self._tables.values())
 
 
 class Matrix(NamedTuple):
@@ -98,21 +57,35 @@ class BucketPlan:
 
     @cached_property
     def chunks(self) -> torch.Tensor:
-        """Rows of (index address, index width or 0 if dense, bucket offset, packed offset, count).
+        """Rows of (code address, encoding, bucket offset, packed offset, count, length).
 
-        Addresses spare a concatenated copy of the indices; `segments` keeps what they point to alive.
+        A row moves `count` values. One of a bitmask finds them among `length` entries of the bucket.
+        Addresses spare a concatenated copy of the codes; `segments` keeps what they point to alive.
         """
-        rows = [torch.empty(0, 5, dtype=torch.int64)]
-        for positions, bucket_offset, packed_offset, kept in self.segments:
-            first = torch.arange(0, kept, CHUNK)
-            zeros = torch.zeros_like(first)
-            if positions is None:
-                where = [zeros, zeros, first + bucket_offset]
-            else:
-                width = positions.indices.element_size()
-                where = [positions.indices.data_ptr() + first * width, zeros + width, zeros + bucket_offset]
-            rows.append(torch.stack([*where, first + packed_offset, (kept - first).clamp(max=CHUNK)], 1))
+        rows = [torch.empty(0, 6, dtype=torch.int64, device="cpu"), *map(_chunks_of, self.segments)]
         return torch.cat(rows).to(self.device)
+
+
+def _chunks_of(segment: Segment) -> torch.Tensor:
+    positions, bucket_offset, packed_offset, kept = segment
+    columns: list[torch.Tensor | int]
+    if positions is not None and positions.is_bitmask:
+        first, starts = torch.arange(0, positions.numel, BLOCK, device="cpu"), positions.block_starts.cpu()
+        columns = [positions.code.data_ptr() + first // 8, BITMASK, bucket_offset + first]
+        columns += [
+            packed_offset + starts[:-1].long(),
+            starts.diff(),
+            (positions.numel - first).clamp(max=BLOCK),
+        ]
+    else:
+        first = torch.arange(0, kept, CHUNK, device="cpu")
+        if positions is None:
+            columns = [0, ALL_KEPT, bucket_offset + first]
+        else:
+            width = positions.code.itemsize
+            columns = [positions.code.data_ptr() + first * width, width, bucket_offset]
+        columns += [packed_offset + first, (kept - first).clamp(max=CHUNK), 0]
+    return torch.stack([torch.zeros_like(first) + column for column in columns], 1)
 
 
 class Candidates(NamedTuple):
@@ -133,10 +106,11 @@ class Backend(Protocol):
     then the background, which is the value of every other position."""
 
     def scatter(self, values: torch.Tensor, positions: Positions, out: torch.Tensor, start: int) -> None:
-        """Write entries `start` to `start + len(out)` of the dense buffer into `out`."""
+        """Write entries `start` to `start + len(out)` of the dense buffer into `out`. Floating-point
+        values are converted to its dtype on the way."""
 
     def gather(self, dense: torch.Tensor, positions: Positions, values: torch.Tensor) -> None:
-        """Write the kept entries of `dense`, and a zero background, into `values`."""
+        """Write the kept entries of `dense`, and a zero background, into `values`, in the dtype of that."""
 
     def pack(self, bucket: torch.Tensor, plan: BucketPlan, packed: torch.Tensor) -> None:
         """Copy the kept entries of every tensor in `bucket` into `packed`."""
@@ -172,12 +146,37 @@ class Backend(Protocol):
         """The reverse, with zeros at the other entries."""
 
 
+class ReadyProduct(Protocol):
+    """A product whose matrix, dtype and number of tokens are settled. It takes any values of that matrix."""
+
+    def __call__(
+        self, values: torch.Tensor, source: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
+    ) -> None:
+        """As `SparseProducts.multiply` with a length of 1, for any source."""
+
+
 class SparseProducts(Protocol):
-    """What a backend may add: kernels that touch only a matrix's kept entries. All in float32 or float64.
+    """What a backend may add: kernels that touch only a matrix's kept entries, and the choice of route.
 
     An operand is contiguous and laid out as `(batch, features, length)`. That is `batch * length` tokens,
-    and with a length of 1 it is the usual row of features for each token.
+    and with a length of 1 it is the usual row of features for each token. Operands and the bias share a
+    dtype. The matrix's values have the same or, under autocast, another: they are read as they are stored,
+    and sums are kept in float32 at least.
     """
+
+    def sparse_pays(self, matrix: Matrix, dtype: torch.dtype, tokens: int, convolution: bool) -> bool:
+        """Whether `multiply` beats a dense copy and the vendor's product, or else its convolution."""
+
+    def ready_product(
+        self, matrix: Matrix, transposed: bool, dtype: torch.dtype, tokens: int
+    ) -> ReadyProduct | None:
+        """What `multiply` would run for so few tokens, to be kept and called again. None for more."""
+
+    def dense_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The dtype in which the vendor multiplies operands of this one fastest."""
+
+    def dense_linear(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        """`F.linear` by the vendor's fastest kernel, outside autograd."""
 
     def multiply(
         self,
@@ -193,12 +192,12 @@ class SparseProducts(Protocol):
         """With M the matrix or its transpose: write `M @ source + bias` into `out`, and the kept entries
         of `partner @ source.T`, summed over the batch, into `sampled`, which is laid out like the values.
 
-        Returns False, with nothing written, if `out` is wanted and `source` holds inf or NaN, which a
-        dense product would spread through the pruned entries too.
+        Returns False, with nothing written, if only a dense product can give the result: one spreads an inf
+        or NaN in `source` through the pruned entries too.
         """
 
     def look_up(self, matrix: Matrix, ids: torch.Tensor, out: torch.Tensor) -> None:
         """Write the rows with these int64 ids, which the caller has checked. Any dtype."""
 
-    def add_rows(self, matrix: Matrix, ids: torch.Tensor, rows: torch.Tensor, skip: int) -> None:
-        """Add the kept entries of each dense row to the matrix's row with its id, unless that is `skip`."""
+    def sum_rows(self, matrix: Matrix, ids: torch.Tensor, rows: torch.Tensor, skip: int) -> None:
+        """Into a matrix of zeros, sum the kept entries of the dense rows by their ids. Omit id `skip`."""

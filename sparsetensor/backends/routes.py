@@ -6,16 +6,8 @@ from typing import Any, Literal
 
 import torch
 
-from .interface import Positions, SparseProducts
-from .selection import backend_for
-
-# The sparse route is taken while `kept + _EDGE_COST * (rows + columns)` is at most this share of
-# `rows * columns`. Only shape, density and dtype count, so that every rank and run chooses alike.
-# docs/performance.md has the measurements.
-_BREAK_EVEN = {torch.float64: 0.6, torch.float32: 0.6, torch.float16: 0.6, torch.bfloat16: 0.12}
-_EDGE_COST = 4
-# oneDNN's convolutions are a faster rival than the GEMM is.
-_CONVOLUTION_BREAK_EVEN = 0.25
+from .interface import Matrix, SparseProducts
+from .selection import backend_for, forced_backend
 
 # Process-wide, like the backend: backward may run on another thread.
 _forced: str | None = None
@@ -26,7 +18,7 @@ def route(name: Literal["sparse", "dense"]) -> Iterator[None]:
     """Force how products and embedding lookups run, in every thread, while the block runs.
 
     "sparse" touches only kept weights, and needs the "cpu" backend. "dense" scatters each weight into a
-    short-lived copy for the vendor's kernel. By default a rule on density, shape and dtype chooses.
+    short-lived copy for the vendor's kernel. By default the backend chooses.
     """
     global _forced
     if name not in ("sparse", "dense"):
@@ -38,10 +30,15 @@ def route(name: Literal["sparse", "dense"]) -> Iterator[None]:
         _forced = previous
 
 
-def sparse_kernels(device: torch.device) -> SparseProducts | None:
-    """The device's sparse kernels, unless it has none or the dense route is forced."""
+def is_forced() -> bool:
+    """Whether a `route` or a `backend` block is running."""
+    return _forced is not None or forced_backend() is not None
+
+
+def product_kernels(device: torch.device) -> SparseProducts | None:
+    """The device's backend, if it has products of its own."""
     kernels: Any = backend_for(device)
-    if _forced != "dense" and hasattr(kernels, "multiply"):
+    if hasattr(kernels, "multiply"):
         return kernels
     if _forced == "sparse":
         raise RuntimeError(
@@ -50,10 +47,12 @@ def sparse_kernels(device: torch.device) -> SparseProducts | None:
     return None
 
 
-def sparse_pays(
-    positions: Positions, rows: int, columns: int, dtype: torch.dtype, convolution: bool = False
+def sparse_kernels(device: torch.device) -> SparseProducts | None:
+    """The device's sparse kernels, unless it has none or the dense route is forced."""
+    return None if _forced == "dense" else product_kernels(device)
+
+
+def takes_sparse_route(
+    kernels: SparseProducts, matrix: Matrix, dtype: torch.dtype, tokens: int, *, convolution: bool = False
 ) -> bool:
-    cost = positions.nnz / positions.numel + _EDGE_COST * (rows + columns) / (rows * columns)
-    return _forced == "sparse" or cost <= min(
-        _BREAK_EVEN[dtype], _CONVOLUTION_BREAK_EVEN if convolution else 1
-    )
+    return kernels.sparse_pays(matrix, dtype, tokens, convolution) if _forced is None else _forced == "sparse"

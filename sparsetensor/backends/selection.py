@@ -36,6 +36,10 @@ def backend(name: Literal["triton", "cpu", "torch"]) -> Iterator[None]:
         _forced = previous
 
 
+def forced_backend() -> str | None:
+    return _forced
+
+
 def backend_for(device: torch.device) -> Backend:
     return _choose(_forced, device)
 

@@ -1,35 +1,66 @@
 """Plain torch: the oracle for the other backends, and the path for every other device."""
 
+from collections.abc import Iterator
+
 import torch
 
-from .interface import BLOCK, BucketPlan, Candidates, Positions
+from .interface import BucketPlan, Candidates
+from .positions import BLOCK, PIECE, Positions
+
+
+def _pieces(positions: Positions, start: int, stop: int) -> Iterator[tuple[slice, torch.Tensor]]:
+    """Pieces of these entries of a bitmask, counted from `start`, each with its entries' slots. A pruned
+    entry has the background's. Nothing here waits for the device."""
+    for first in range(start - start % BLOCK, stop, PIECE):
+        low, high = max(first, start), min(first + PIECE, stop)
+        flags = _flags(positions.bitmask[first // 8 : (high + 7) // 8])
+        slots = flags.cumsum(0, dtype=positions.code.dtype).add_(positions.block_starts[first // BLOCK] - 1)
+        yield slice(low - start, high - start), slots.where(flags, positions.nnz)[low - first : high - first]
 
 
 def scatter(values: torch.Tensor, positions: Positions, out: torch.Tensor, start: int) -> None:
-    indices, kept = positions.indices, values[:-1]
-    if out.numel() != positions.numel and not out.is_meta:
-        edges = indices.new_tensor([start, start + out.numel()])
-        first, last = torch.searchsorted(indices, edges).tolist()
-        indices, kept = indices[first:last] - start, kept[first:last]
+    if out.is_meta:
+        return
+    if positions.is_bitmask:
+        for piece, slots in _pieces(positions, start, start + len(out)):
+            out[piece] = values.index_select(0, slots)
+        return
+    indices, kept = positions.code, values[:-1]
+    if out.numel() != positions.numel:
+        slots_here = slice(positions.slot_at(start), positions.slot_at(start + len(out)))
+        indices, kept = indices[slots_here] - start, kept[slots_here]
     out.copy_(values[-1])
-    out.index_put_((indices,), kept)
+    out.index_put_((indices,), kept.to(out.dtype))
 
 
 def gather(dense: torch.Tensor, positions: Positions, values: torch.Tensor) -> None:
-    torch.index_select(dense, 0, positions.indices, out=values[:-1])
+    if positions.is_bitmask:
+        for piece, slots in _pieces(positions, 0, len(dense)):
+            values.index_put_((slots,), dense[piece].to(values.dtype))
+    else:
+        values[:-1] = dense.index_select(0, positions.code)
     values[-1:].zero_()
 
 
 def pack(bucket: torch.Tensor, plan: BucketPlan, packed: torch.Tensor) -> None:
     for positions, bucket_offset, packed_offset, kept in plan.segments:
-        where = slice(kept) if positions is None else positions.indices
-        packed[packed_offset : packed_offset + kept] = bucket[bucket_offset:][where]
+        values = bucket[bucket_offset:]
+        if positions is not None:
+            dense, values = values[: positions.numel], packed.new_empty(kept + 1)
+            gather(dense, positions, values)
+        packed[packed_offset : packed_offset + kept] = values[:kept]
 
 
 def unpack(packed: torch.Tensor, plan: BucketPlan, bucket: torch.Tensor) -> None:
     for positions, bucket_offset, packed_offset, kept in plan.segments:
-        where = slice(kept) if positions is None else positions.indices
-        bucket[bucket_offset:][where] = packed[packed_offset : packed_offset + kept]
+        dense, values = bucket[bucket_offset:], packed[packed_offset : packed_offset + kept]
+        if positions is None or not positions.is_bitmask:
+            dense[slice(kept) if positions is None else positions.code] = values
+        elif kept:
+            for piece, slots in _pieces(positions, 0, positions.numel):
+                dense[piece] = values.index_select(0, slots.clamp(max=kept - 1)).where(
+                    slots < kept, dense[piece]
+                )
 
 
 def sift(gradient: torch.Tensor, residual: torch.Tensor, factors: torch.Tensor, found: Candidates) -> None:

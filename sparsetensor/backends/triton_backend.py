@@ -3,12 +3,14 @@
 import torch
 import triton
 
+from ..triton_kernels import bitmask as bitmask_kernels
 from ..triton_kernels import bucket as bucket_kernels
 from ..triton_kernels import gather as gather_kernels
 from ..triton_kernels import nonzeros as nonzero_kernels
 from ..triton_kernels import scatter as scatter_kernels
 from ..triton_kernels import sift as sift_kernels
-from .interface import BLOCK, CHUNK, BucketPlan, Candidates, Positions
+from .interface import CHUNK, BucketPlan, Candidates
+from .positions import BLOCK, Positions
 
 # Triton decides this when a kernel is defined, so it is read once, beside their import.
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -20,24 +22,29 @@ def _movable(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def scatter(values: torch.Tensor, positions: Positions, out: torch.Tensor, start: int) -> None:
+    launcher = bitmask_kernels.scatter if positions.is_bitmask else scatter_kernels.scatter
     with torch.cuda.device_of(out):
-        starts = positions.block_starts()
-        scatter_kernels.scatter(_movable(values), positions.indices, starts, BLOCK, _movable(out), start)
+        launcher(_movable(values), positions.code, positions.block_starts, BLOCK, _movable(out), start)
 
 
 def gather(dense: torch.Tensor, positions: Positions, values: torch.Tensor) -> None:
     with torch.cuda.device_of(values):
-        gather_kernels.gather(_movable(dense), positions.indices, _movable(values))
+        if positions.is_bitmask:
+            bitmask_kernels.gather(
+                _movable(dense), positions.code, positions.block_starts, BLOCK, _movable(values)
+            )
+        else:
+            gather_kernels.gather(_movable(dense), positions.code, _movable(values))
 
 
 def pack(bucket: torch.Tensor, plan: BucketPlan, packed: torch.Tensor) -> None:
     with torch.cuda.device_of(bucket):
-        bucket_kernels.pack(_movable(bucket), _movable(packed), plan.chunks, CHUNK)
+        bucket_kernels.pack(_movable(bucket), _movable(packed), plan.chunks, CHUNK, BLOCK)
 
 
 def unpack(packed: torch.Tensor, plan: BucketPlan, bucket: torch.Tensor) -> None:
     with torch.cuda.device_of(bucket):
-        bucket_kernels.unpack(_movable(bucket), _movable(packed), plan.chunks, CHUNK)
+        bucket_kernels.unpack(_movable(bucket), _movable(packed), plan.chunks, CHUNK, BLOCK)
 
 
 def sift(gradient: torch.Tensor, residual: torch.Tensor, factors: torch.Tensor, found: Candidates) -> None:
@@ -57,9 +64,9 @@ def count(bitmask: torch.Tensor, counts: torch.Tensor) -> None:
 
 def compress(dense: torch.Tensor, bitmask: torch.Tensor, starts: torch.Tensor, values: torch.Tensor) -> None:
     with torch.cuda.device_of(dense):
-        nonzero_kernels.move(dense, bitmask, starts, values, True, BLOCK)
+        bitmask_kernels.gather(dense, bitmask, starts, BLOCK, values, background=False)
 
 
 def expand(values: torch.Tensor, bitmask: torch.Tensor, starts: torch.Tensor, dense: torch.Tensor) -> None:
     with torch.cuda.device_of(dense):
-        nonzero_kernels.move(dense, bitmask, starts, values, False, BLOCK)
+        bitmask_kernels.scatter(values, bitmask, starts, BLOCK, dense, 0, background=False)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from ..arguments import check_choice, check_count
-from ..backends.interface import index_dtype
+from ..backends.positions import index_dtype
 from ..formats import check_version
 from ..torch_private import never_compiled
 from .hook_state import HookState, PackedBucket

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..backends.interface import index_dtype
+from ..backends.positions import index_dtype
 from ..tensor import SparseTensor
 from ..tensor.geometry import format_strides
 from ..tensor.packing import pattern_in
@@ -77,7 +77,7 @@ def _encode(tensor: torch.Tensor, suffix: str) -> torch.Tensor:
     if not isinstance(tensor, SparseTensor):
         return tensor
     if suffix == _BITMASK:
-        return pattern_in(tensor, format_strides(tensor.shape, torch.contiguous_format)).bitmask()
+        return pattern_in(tensor, format_strides(tensor.shape, torch.contiguous_format)).to_bitmask()
     return tensor.indices() if suffix == _INDICES else tensor.values()
 
 

@@ -8,10 +8,9 @@ from torch import nn
 
 from ..arguments import check_count, check_fraction
 from ..errors import SparsityWarning
-from ..tensor.pattern import Pattern
 from . import budgets
 from .budgets import Budget
-from .schedule import Schedule, change, kept_positions, pack_whole
+from .schedule import Schedule, change, pack_whole
 from .selection import checked_ranks, is_wide
 from .weights import Selectors, prunable
 
@@ -86,5 +85,4 @@ class Gradual(Schedule):
         # All are ranked first, so that a NaN changes nothing.
         keeps = dict(budgets.best(shapes, ranks, self._sparsity(step), self._budget, wide))
         for name, weight in weights.items():
-            pattern = Pattern.from_indices(kept_positions(weight, keeps.pop(name)), weight.numel())
-            change(name, weight, pattern, optimizers)
+            change(name, weight, weight._packed.pattern.narrowed(keeps.pop(name)), optimizers)

@@ -27,8 +27,7 @@ class Digest:
         if self._entries is not None:
             flat = self.dense(flat).add_(flat)
         pattern = self._pattern = self._pattern.to(flat.device)
-        scores = flat.abs().nan_to_num_(0, 0)
-        scores[pattern.indices] = 0
+        scores = flat.abs().nan_to_num_(0, 0).masked_fill_(pattern.mask(), 0)
         positions = top_positions(scores, self._room)
         self._entries = pattern.gather(flat).nan_to_num_(0, 0, 0), positions, flat[positions]
 

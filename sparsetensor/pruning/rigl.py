@@ -130,7 +130,7 @@ class RigL(Schedule):
         self, name: str, weight: SparseTensor, swaps: int, scores: torch.Tensor, optimizers: Sequence[Any]
     ) -> None:
         """A dropped weight may be grown again at once, and then stays as it is."""
-        old, wide = weight._packed.pattern.indices.long(), is_wide([weight])
+        old, wide = weight._packed.pattern.kept_indices().long(), is_wide([weight])
         survives = budgets.highest(checked_ranks(weight._packed.kept, wide, name), len(old) - swaps, wide)
         old_scores = scores[old]
         # Where there are too few gradients, as after an overflow, the dropped come back before any other.

@@ -102,12 +102,6 @@ def pack_whole(model: nn.Module, weights: Mapping[str, torch.Tensor]) -> None:
         sparsify(model, {name: torch.tensor(True).expand(weight.shape) for name, weight in plain.items()})
 
 
-def kept_positions(weight: SparseTensor, keep: torch.Tensor) -> torch.Tensor:
-    """The places in memory of those stored values that stay."""
-    pattern = weight._packed.pattern
-    return keep.nonzero().view(-1) if pattern.full else pattern.indices[keep]
-
-
 def change(
     name: str, weight: SparseTensor, pattern: Pattern, optimizers: Sequence[torch.optim.Optimizer]
 ) -> None:

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 from .. import torch_private
-from ..backends.routes import sparse_kernels, sparse_pays
+from ..backends import Matrix
+from ..backends.routes import sparse_kernels, takes_sparse_route
 from .products import is_ordinary
 from .shortcuts import weight_product
 from .subclass import SparseTensor
@@ -74,11 +75,11 @@ def _pays(weight: SparseTensor) -> bool:
     dtype = weight._packed.values.dtype
     if torch.is_autocast_enabled("cpu") and dtype != torch.float64:
         dtype = torch.get_autocast_dtype("cpu")
-    if weight.numel() == 0 or sparse_kernels(weight.device) is None:
+    kernels, storage = sparse_kernels(weight.device), weight._packed
+    if weight.numel() == 0 or kernels is None:
         return False
-    return sparse_pays(
-        weight._packed.pattern, len(weight), weight.numel() // len(weight), dtype, convolution=True
-    )
+    matrix = Matrix(storage.pattern, storage.values, 0, len(weight), weight.numel() // len(weight))
+    return takes_sparse_route(kernels, matrix, dtype, tokens=1, convolution=True)
 
 
 def _register(function: Any, dimensions: int) -> None:

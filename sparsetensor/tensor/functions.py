@@ -6,14 +6,14 @@ import torch
 
 from ..torch_private import is_batched, is_view, never_compiled, no_torch_function
 from .lookups import lookup, lookup_backward
-from .products import Form, cast, dense_product, is_ordinary, outer_sum, product, product_backward
+from .products import Form, dense_product, is_ordinary, outer_sum, product, product_backward
 from .storage import PackedStorage
 from .subclass import SparseTensor, wrap_like, wrap_view
 
 
 def _gradient(weight: SparseTensor, values: torch.Tensor) -> SparseTensor:
     """For a view of a parameter this is the same view of a whole gradient, which autograd then undoes."""
-    storage = PackedStorage(weight._packed.pattern, cast(values, weight._packed.values.dtype), pinned=True)
+    storage = PackedStorage(weight._packed.pattern, values, pinned=True)
     if weight._order is not None:
         return wrap_like(weight, storage)
     return wrap_view(storage, weight.shape, weight.stride(), weight.storage_offset(), weight.dtype)
@@ -25,7 +25,7 @@ def _writable(output: torch.Tensor) -> torch.Tensor:
 
 
 class Product(torch.autograd.Function):
-    """Computes in x's dtype. Under autocast that differs from the weight's, and only values are cast."""
+    """Computes in x's dtype. Under autocast the weight has another, and is converted as it is read."""
 
     @staticmethod
     def forward(
@@ -35,7 +35,7 @@ class Product(torch.autograd.Function):
         ctx.form, ctx.as_is = form, as_is
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         storage = weight._packed
-        return _writable(product(storage.pattern, cast(storage.values, x.dtype), x, bias, *form))
+        return _writable(product(storage.pattern, storage.values, x, bias, *form))
 
     @staticmethod
     @never_compiled
@@ -57,8 +57,8 @@ class Product(torch.autograd.Function):
                 matrix = weight.to(grad.dtype).reshape(weight.shape[:2])
                 grad_x = dense_product(matrix.t() if ctx.as_is else matrix, grad, None, form.features_last)
             elif for_x or for_weight:
-                values = cast(weight._packed.values, grad.dtype)
-                grad_x, values = product_backward(weight._packed.pattern, values, grad, x, for_x, *form)
+                storage = weight._packed
+                grad_x, values = product_backward(storage.pattern, storage.values, grad, x, for_x, *form)
                 grad_weight = _gradient(weight, values) if for_weight else grad_weight
             return grad_x if for_x else None, grad_weight, grad_bias, None, None
 

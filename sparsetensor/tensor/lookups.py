@@ -49,7 +49,8 @@ def lookup_backward(
         return gather_part(
             pattern, torch.ops.aten.embedding_dense_backward(grad, ids, rows, skip, False), start
         )
-    wide = in_memory(grad if grad.element_size() > 2 else grad.float())
-    values = wide.new_zeros(pattern.slots)
-    kernels.add_rows(Matrix(pattern, values, start, rows, columns), _checked(ids, rows), wide, skip)
-    return values.to(grad.dtype)
+    values = grad.new_zeros(pattern.slots)
+    kernels.sum_rows(
+        Matrix(pattern, values, start, rows, columns), _checked(ids, rows), in_memory(grad), skip
+    )
+    return values

@@ -10,16 +10,19 @@ from typing import Any
 
 import torch
 
+from ..backends.positions import index_dtype
 from ..formats import check_version
 from ..torch_private import in_legacy_load, no_torch_function
 from .geometry import compact_strides, extent
 from .packing import rearrange
-from .pattern import Pattern
+from .pattern import Pattern, checksum
 from .storage import PackedStorage
 from .subclass import DTYPES, SparseTensor, wrap, wrap_view
 from .tables import override
 
 FORMAT_VERSION = 1
+# A pattern that is a bitmask. One of indices, or one that keeps everything, is stored in version 1.
+BITMASK_VERSION = 2
 
 _OWN_ATTRIBUTES = ("_packed", "_order", "_is_param")
 
@@ -64,12 +67,18 @@ def _reduce_storage(storage: PackedStorage) -> Any:
 
 
 def _reduce_pattern(pattern: Pattern) -> Any:
-    # A copy, because multiprocessing moves the memory of what it pickles, and kernels hold the address.
-    indices = None if pattern.full else pattern.indices.clone()
+    # Copies, because multiprocessing moves the memory of what it pickles, and kernels hold the address.
+    if pattern.is_bitmask and not pattern.code.is_meta:
+        bitmask = pattern.bitmask[: (pattern.numel + 7) // 8].clone()
+        digest = checksum(pattern.numel, [bitmask])
+        return rebuild_pattern, (BITMASK_VERSION, pattern.numel, bitmask, pattern.nnz, digest.hex())
+    indices = None if pattern.full else pattern.kept_indices()
     return rebuild_pattern, (FORMAT_VERSION, pattern.numel, indices, pattern.digest.hex())
 
 
 def rebuild_pattern(version: int, *fields: Any) -> Pattern:
+    if version == BITMASK_VERSION:
+        return _rebuild_from_bitmask(*fields)
     _check_version(version)
     numel, indices, digest = fields
     _require(_is_count(numel), "its size is not a count")
@@ -77,21 +86,34 @@ def rebuild_pattern(version: int, *fields: Any) -> Pattern:
         return Pattern.all_kept(numel, torch.device("cpu"))
     _require(_is_vector(indices, (torch.int32, torch.int64)), "its indices are not a vector of integers")
     if indices.is_meta:
-        return Pattern.stand_in(indices, numel, False)
+        return Pattern.stand_in(indices, numel, len(indices))
     _require(not in_legacy_load(), "its indices cannot be checked")
     try:
         pattern = Pattern.from_untrusted(indices, numel)
     except ValueError:
         raise _refusal("its indices are out of range or order") from None
-    _require(pattern.digest.hex() == digest, "its indices do not match their checksum")
+    _require(pattern.digest_of_indices().hex() == digest, "its indices do not match their checksum")
     return pattern
+
+
+def _rebuild_from_bitmask(numel: Any, bitmask: Any, nnz: Any, digest: Any) -> Pattern:
+    _require(_is_count(numel) and _is_count(nnz), "its size is not a count")
+    _require(_is_vector(bitmask, (torch.uint8,)), "its bitmask is not a vector of bytes")
+    if bitmask.is_meta:
+        return Pattern.stand_in(bitmask.new_empty(nnz, dtype=index_dtype(numel)), numel, nnz)
+    _require(not in_legacy_load(), "its bitmask cannot be checked")
+    _require(checksum(numel, [bitmask]).hex() == digest, "its bitmask does not match its checksum")
+    try:
+        return Pattern.from_bitmask(bitmask, numel, nnz)
+    except ValueError:
+        raise _refusal("its bitmask does not fit its size and its values") from None
 
 
 def rebuild_storage(version: int, *fields: Any) -> PackedStorage:
     _check_version(version)
     pattern, values, name = fields
     _require(type(pattern) is Pattern and (name is None or type(name) is str), "its storage is malformed")
-    _require(_is_vector(values, DTYPES) and len(values) == pattern.slots, "its values do not fit its indices")
+    _require(_is_vector(values, DTYPES) and len(values) == pattern.slots, "its values do not fit its mask")
     return PackedStorage(pattern.to(values.device), values.detach(), name=name)
 
 

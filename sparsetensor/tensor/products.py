@@ -1,14 +1,16 @@
 """A packed matrix times a dense tensor, and its backward, on plain tensors and by either route."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from ..backends import Matrix
-from ..backends.routes import sparse_kernels, sparse_pays
-from ..torch_private import in_memory, is_stand_in
+from ..backends.interface import SparseProducts
+from ..backends.routes import product_kernels, takes_sparse_route
+from ..torch_private import in_memory, is_stand_in, without_autocast
 from .pattern import Pattern, opaque
 from .subclass import SparseTensor
 
@@ -81,7 +83,7 @@ def form_of(weight: SparseTensor, x: Any, bias: Any, transposed: bool, features_
     return Form(start, rows, columns, transposed, features_last)
 
 
-def _output_shape(x: torch.Tensor, form: Form) -> tuple[int, ...]:
+def output_shape(x: torch.Tensor, form: Form) -> tuple[int, ...]:
     outputs = form.columns if form.transposed else form.rows
     return (*x.shape[:-1], outputs) if form.features_last else (*x.shape[:-2], outputs, x.shape[-1])
 
@@ -92,39 +94,50 @@ def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _by_sparse_kernels(
-    pattern: Pattern, values: torch.Tensor, x: torch.Tensor, bias: Any, form: Form, partner: Any, wanted: bool
+    kernels: SparseProducts | None,
+    matrix: Matrix,
+    x: torch.Tensor,
+    bias: Any,
+    form: Form,
+    partner: Any,
+    wanted: bool,
 ) -> tuple[Any, Any] | None:
     """The product if `wanted`, and the kept entries of its matrix's gradient if `partner` is that of the
     product. None if the dense route has to do it."""
-    kernels = sparse_kernels(pattern.device)
-    if kernels is None or not sparse_pays(pattern, form.rows, form.columns, values.dtype):
+    tokens = x.numel() // (form.rows if form.transposed else form.columns)
+    if kernels is None or not takes_sparse_route(kernels, matrix, x.dtype, tokens):
         return None
-    pattern.check(values, pattern.slots)
-    dtype, shape = values.dtype, _output_shape(x, form)
-    if partner is not None and (partner.shape != shape or partner.dtype is not dtype or not partner.is_cpu):
+    shape, values = output_shape(x, form), matrix.values
+    if partner is not None and (partner.shape != shape or partner.dtype is not x.dtype or not partner.is_cpu):
         return None  # The saved input has been replaced since forward. PyTorch's op will say so.
-    if x.numel() == 0:  # An expert that got no token. Asked here, since a tracer may not know the count.
+    if tokens == 0:  # An expert that got no token. Asked here, since a tracer may not know the count.
         return x.new_empty(shape), None if partner is None else torch.zeros_like(values)
-    if dtype.itemsize == 2:  # The kernels compute in float32 at least.
-        values, x = values.float(), x.float()
-        bias, partner = (None if tensor is None else tensor.float() for tensor in (bias, partner))
-    out = values.new_empty(shape) if wanted else None
+    out = x.new_empty(shape) if wanted else None
     sampled = None
     if partner is not None:
         partner, sampled = in_memory(partner), torch.empty_like(values)
     if bias is not None:
         bias = in_memory(bias)
-    matrix, length = Matrix(pattern, values.contiguous(), *form[:3]), 1 if form.features_last else x.shape[-1]
+    length = 1 if form.features_last else x.shape[-1]
     if not kernels.multiply(matrix, form.transposed, length, in_memory(x), bias, out, partner, sampled):
         return None
-    if dtype is values.dtype:
-        return out, sampled
-    return None if out is None else out.to(dtype), None if sampled is None else sampled.to(dtype)
+    return out, sampled
 
 
-def dense_product(matrix: torch.Tensor, x: torch.Tensor, bias: Any, features_last: bool) -> torch.Tensor:
+def _matrix(pattern: Pattern, values: torch.Tensor, form: Form) -> Matrix:
+    pattern.check(values, pattern.slots)
+    return Matrix(pattern, values.contiguous(), form.start, form.rows, form.columns)
+
+
+def dense_product(
+    matrix: torch.Tensor,
+    x: torch.Tensor,
+    bias: Any,
+    features_last: bool,
+    linear: Callable[..., torch.Tensor] = F.linear,
+) -> torch.Tensor:
     if features_last:  # Unless it is contiguous, a batch would be multiplied an item at a time.
-        return F.linear(x.contiguous() if x.dim() > 2 else x, matrix, bias)
+        return linear(x.contiguous() if x.dim() > 2 else x, matrix, bias)
     if bias is None:
         return (matrix @ x).contiguous()
     # A convolution, which adds its bias before it rounds.
@@ -132,47 +145,71 @@ def dense_product(matrix: torch.Tensor, x: torch.Tensor, bias: Any, features_las
     return out.reshape(*x.shape[:-2], *out.shape[-2:]).contiguous()
 
 
-def outer_sum(left: torch.Tensor, right: torch.Tensor, features_last: bool) -> torch.Tensor:
+def outer_sum(
+    left: torch.Tensor,
+    right: torch.Tensor,
+    features_last: bool,
+    linear: Callable[..., torch.Tensor] = F.linear,
+) -> torch.Tensor:
     """The sum over all tokens of the outer product of their features: a matrix's gradient."""
     if not features_last:
         left, right = left.mT, right.mT
     if left.dim() != 2:
         left, right = left.reshape(-1, left.shape[-1]), right.reshape(-1, right.shape[-1])
-    return left.t().mm(right)
+    return linear(left.t(), right.t(), None)
+
+
+def _vendor(
+    kernels: SparseProducts | None, dtype: torch.dtype
+) -> tuple[torch.dtype, Callable[..., torch.Tensor]]:
+    """The dtype in which the dense route multiplies operands of this one, and its `F.linear`."""
+    return (dtype, F.linear) if kernels is None else (kernels.dense_dtype(dtype), kernels.dense_linear)
 
 
 def _by_dense_copy(
-    pattern: Pattern, values: torch.Tensor, x: torch.Tensor, bias: Any, form: Form
+    kernels: SparseProducts | None,
+    pattern: Pattern,
+    values: torch.Tensor,
+    x: torch.Tensor,
+    bias: Any,
+    form: Form,
 ) -> torch.Tensor:
     start, rows, columns, transposed, features_last = form
-    matrix = pattern.scatter(values, start, start + rows * columns).view(rows, columns)
-    return dense_product(matrix.t() if transposed else matrix, x, bias, features_last)
+    dtype, linear = _vendor(kernels, x.dtype)
+    matrix = pattern.scatter(values, start, start + rows * columns, dtype).view(rows, columns)
+    with without_autocast():
+        bias = None if bias is None else cast(bias, dtype)
+        out = dense_product(matrix.t() if transposed else matrix, cast(x, dtype), bias, features_last, linear)
+    return cast(out, x.dtype)
 
 
-def gather_part(pattern: Pattern, dense: torch.Tensor, start: int) -> torch.Tensor:
+def gather_part(
+    pattern: Pattern, dense: torch.Tensor, start: int, dtype: torch.dtype | None = None
+) -> torch.Tensor:
     """Values that hold the kept entries of this part of the buffer, and zeros elsewhere."""
     dense = dense.view(-1)
     if dense.numel() != pattern.numel:
         dense = F.pad(dense, (start, pattern.numel - start - dense.numel()))
-    return pattern.gather(dense)
+    return pattern.gather(dense, dtype)
 
 
 @opaque(
     f"(Tensor values, Tensor x, Tensor? bias, {_FORM}) -> Tensor",
-    lambda nnz, values, x, bias, *form: x.new_empty(_output_shape(x, Form(*form))),
+    lambda nnz, values, x, bias, *form: x.new_empty(output_shape(x, Form(*form))),
 )
 def product(pattern: Pattern, values: torch.Tensor, x: torch.Tensor, bias: Any, *fields: Any) -> torch.Tensor:
-    """The product that `Form(*fields)` describes, plus a bias. Contiguous."""
-    form = Form(*fields)
-    results = _by_sparse_kernels(pattern, values, x, bias, form, None, True)
-    return _by_dense_copy(pattern, values, x, bias, form) if results is None else results[0]
+    """The product that `Form(*fields)` describes, plus a bias. Contiguous, and in x's dtype, which under
+    autocast is not that of the values."""
+    form, kernels = Form(*fields), product_kernels(pattern.device)
+    results = _by_sparse_kernels(kernels, _matrix(pattern, values, form), x, bias, form, None, True)
+    return _by_dense_copy(kernels, pattern, values, x, bias, form) if results is None else results[0]
 
 
 def _fake_backward(
     nnz: int, values: torch.Tensor, grad: torch.Tensor, x: Any, for_x: bool, *fields: Any
 ) -> Any:
     form = Form(*fields)
-    shape = _output_shape(grad, form._replace(transposed=not form.transposed))
+    shape = output_shape(grad, form._replace(transposed=not form.transposed))
     return grad.new_empty(shape if for_x else 0), values.new_empty(0 if x is None else nnz + 1)
 
 
@@ -183,12 +220,18 @@ def product_backward(
     """The gradient for x if `for_x`, and for the values if x is given. An empty tensor for one not wanted."""
     start, rows, columns, transposed, features_last = fields
     back = Form(start, rows, columns, not transposed, features_last)
-    grad_x, grad_values = _by_sparse_kernels(pattern, values, grad, None, back, x, for_x) or (None, None)
-    if for_x and grad_x is None:
-        grad_x = _by_dense_copy(pattern, values, grad, None, back)
-    if x is not None and grad_values is None:
-        dense = outer_sum(x, grad, features_last) if transposed else outer_sum(grad, x, features_last)
-        grad_values = gather_part(pattern, dense, start)
+    kernels, matrix = product_kernels(pattern.device), _matrix(pattern, values, back)
+    grad_x, grad_values = _by_sparse_kernels(kernels, matrix, grad, None, back, x, for_x) or (None, None)
+    if grad_x is None and grad_values is None:
+        dtype, linear = _vendor(kernels, grad.dtype)
+        wide_grad = cast(grad, dtype)
+        if for_x:
+            grad_x = cast(_by_dense_copy(kernels, pattern, values, wide_grad, None, back), grad.dtype)
+        if x is not None:
+            left, right = (cast(x, dtype), wide_grad) if transposed else (wide_grad, cast(x, dtype))
+            with without_autocast():
+                dense = outer_sum(left, right, features_last, linear)
+            grad_values = gather_part(pattern, dense, start, values.dtype)
     if grad_x is None:
         grad_x = grad.new_empty(0)
     return grad_x, grad.new_empty(0) if grad_values is None else grad_values

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from .. import torch_private
 from .functions import Lookup, Product
 from .lookups import lookup
-from .products import cast, form_of, is_ordinary, matrix_in, product
+from .products import form_of, is_ordinary, matrix_in, product
+from .repeats import repeated_product
 from .subclass import DTYPES, SparseTensor
 from .tables import override, shortcut
 
@@ -46,7 +47,12 @@ def weight_product(x: Any, weight: Any, bias: Any, as_is: bool, features_last: b
         return None
     if torch.is_grad_enabled():
         return _apply_product(x, weight, bias, form, as_is)
-    return product(weight._packed.pattern, cast(weight._packed.values, dtype), x, bias, *form)
+    return product(weight._packed.pattern, weight._packed.values, x, bias, *form)
+
+
+def _features_last(x: Any, weight: SparseTensor, bias: Any, *, as_is: bool) -> torch.Tensor | None:
+    out = repeated_product(x, weight, bias, transposed=not as_is)
+    return weight_product(x, weight, bias, as_is, True) if out is None else out
 
 
 def _is_matrix(tensor: Any) -> bool:
@@ -55,20 +61,20 @@ def _is_matrix(tensor: Any) -> bool:
 
 @shortcut(F.linear)
 def linear(input: Any, weight: Any, bias: Any = None, **options: Any) -> torch.Tensor:
-    out = weight_product(input, weight, bias, True, True) if _is_matrix(weight) and not options else None
+    out = _features_last(input, weight, bias, as_is=True) if _is_matrix(weight) and not options else None
     return F.linear(input, weight, bias, **options) if out is None else out
 
 
 @shortcut(torch.addmm, torch.Tensor.addmm)
 def addmm(input: Any, mat1: Any, mat2: Any, *rest: Any, **options: Any) -> torch.Tensor:
     usable = _is_matrix(mat2) and isinstance(mat1, torch.Tensor) and mat1.dim() == 2 and not (rest or options)
-    out = weight_product(mat1, mat2, input, False, True) if usable else None
+    out = _features_last(mat1, mat2, input, as_is=False) if usable else None
     return torch.addmm(input, mat1, mat2, *rest, **options) if out is None else out
 
 
 def _matmul(left: Any, right: Any) -> torch.Tensor | None:
     if _is_matrix(right):
-        return weight_product(left, right, None, False, True)
+        return _features_last(left, right, None, as_is=False)
     if _is_matrix(left) and isinstance(right, torch.Tensor):
         return weight_product(right, left, None, True, right.dim() == 1)
     return None

@@ -67,7 +67,5 @@ class PackedStorage:
         if is_stand_in(buffer) and not self.traced_input:  # For an input, the test below breaks the graph.
             return False
         pattern = self.pattern
-        # Kept positions count up from 0 until the first pruned one.
-        in_order = pattern.indices == torch.arange(pattern.indices.shape[0], device=pattern.device)
-        values[-1:].copy_(buffer.index_select(0, in_order.sum(0, keepdim=True)))
+        values[-1].copy_(buffer[0 if is_stand_in(buffer) else pattern.first_pruned()])
         return torch.equal(bits(pattern.scatter(values)), bits(buffer))

@@ -81,8 +81,8 @@ class SparseTensor(torch.Tensor):
         return self._packed.values
 
     @property
-    def _packed_indices(self) -> torch.Tensor:
-        return self._packed.pattern.indices
+    def _packed_code(self) -> torch.Tensor:
+        return self._packed.pattern.code
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return _call(SparseTensor.__tensor_flatten__, self)

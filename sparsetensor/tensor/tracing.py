@@ -14,7 +14,7 @@ from .storage import PackedStorage
 from .subclass import SparseTensor, wrap, wrap_view
 from .tables import SHORTCUTS, override
 
-_INNER = ["_packed_values", "_packed_indices"]
+_INNER = ["_packed_values", "_packed_code"]
 
 
 class _Description(NamedTuple):
@@ -42,12 +42,13 @@ def _flatten(tensor: SparseTensor) -> tuple[list[str], _Description]:
 def _unflatten(
     inner: dict[str, torch.Tensor], description: _Description, size: Any, stride: Any
 ) -> SparseTensor:
-    values, indices = (inner[name] for name in _INNER)
+    values, code = (inner[name] for name in _INNER)
     numel, full, pinned, is_parameter, view = description
-    if is_stand_in(indices) or indices.is_meta:
-        pattern = Pattern.stand_in(indices, numel, full)
+    nnz = numel if full else values.shape[0] - 1
+    if is_stand_in(code) or code.is_meta:
+        pattern = Pattern.stand_in(code, numel, nnz, full=full)
     else:
-        pattern = Pattern.all_kept(numel, indices.device) if full else Pattern.holding(indices, numel)
+        pattern = Pattern.all_kept(numel, code.device) if full else Pattern.holding(code, numel, nnz)
     storage = PackedStorage(pattern, values, pinned=pinned)
     storage.traced_input = is_stand_in(values)
     tensor = wrap(storage, size, stride) if view is None else wrap_view(storage, size, stride, *view)
@@ -59,7 +60,7 @@ def _unflatten(
 
 @override(SparseTensor._stable_hash_for_caching)
 def _cache_key(tensor: SparseTensor) -> str:
-    inner = [(t.shape, t.dtype, t.device) for t in (tensor._packed_values, tensor._packed_indices)]
+    inner = [(t.shape, t.dtype, t.device) for t in (tensor._packed_values, tensor._packed_code)]
     key = _source_digest(), _flatten(tensor)[1], tensor.shape, tensor.stride(), tensor.requires_grad, inner
     return hashlib.sha256(repr(key).encode()).hexdigest()
 

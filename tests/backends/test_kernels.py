@@ -8,8 +8,10 @@ from hypothesis import strategies as s
 
 import sparsetensor as st
 from sparsetensor.backends import BucketPlan, Positions, backend_for
-from sparsetensor.backends.interface import BLOCK, CHUNK, bits
-from tests.reference import BACKENDS, DTYPES
+from sparsetensor.backends.interface import CHUNK, bits
+from sparsetensor.backends.positions import BLOCK, PIECE
+from tests.backends.buffers import at_the_edge, encoded, encodings, far_bitmask
+from tests.reference import BACKENDS, DTYPES, assert_equal
 
 each_backend = pytest.mark.parametrize(("name", "device"), BACKENDS, ids=[name for name, _ in BACKENDS])
 sizes = (
@@ -18,7 +20,6 @@ sizes = (
     | s.integers(1, 3 * BLOCK)
 )
 densities = s.sampled_from([0, 0.001, 0.1, 0.5, 0.99, 1])
-index_dtypes = s.sampled_from([torch.int32, torch.int64])
 seeds = s.integers(0, 2**31)
 GUARD = 64
 
@@ -36,8 +37,8 @@ def array(tensor):
     return bits(tensor).cpu().numpy().copy()
 
 
-def random_positions(numel, density, dtype, device):
-    return Positions((torch.rand(numel) < density).nonzero().view(-1).to(device, dtype), numel)
+def random_mask(numel, density):
+    return torch.rand(numel) < density
 
 
 def check_writes(kernel, expected, dtype, device):
@@ -49,9 +50,9 @@ def check_writes(kernel, expected, dtype, device):
     np.testing.assert_array_equal(array(memory), wanted)
 
 
-def check_scatter_and_gather(kernels, positions, dtype, start, stop, zero_background):
-    device, indices = positions.indices.device, positions.indices.cpu().numpy()
-    values = noise(positions.nnz + 1, dtype, device)
+def check_scatter_and_gather(kernels, kept, encoding, device, dtype, start, stop, zero_background):
+    positions, indices = encoded(kept, encoding, device), np.flatnonzero(kept)
+    values = at_the_edge(noise(positions.nnz + 1, dtype, device))
     if zero_background:
         values[-1] = 0
     expected = np.full(positions.numel, array(values)[-1])
@@ -60,20 +61,18 @@ def check_scatter_and_gather(kernels, positions, dtype, start, stop, zero_backgr
         lambda out: kernels.scatter(values, positions, out, start), expected[start:stop], dtype, device
     )
 
-    dense = noise(positions.numel, dtype, device)
+    dense = at_the_edge(noise(positions.numel, dtype, device))
     expected = np.append(array(dense)[indices], array(dense).dtype.type(0))
     check_writes(lambda out: kernels.gather(dense, positions, out), expected, dtype, device)
 
 
 def check_pack_and_unpack(kernels, tensors, dtype, device):
-    plan, kept, offset = BucketPlan(tensors, device), [], 0
-    for tensor in tensors:
-        dense = isinstance(tensor, int)
-        kept.append(offset + (np.arange(tensor) if dense else tensor.indices.cpu().numpy()))
-        offset += tensor if dense else tensor.numel
-    kept = np.concatenate(kept)
+    """A tensor is the size of a dense one, or a mask with its encoding."""
+    plan = BucketPlan([one if isinstance(one, int) else encoded(*one, device) for one in tensors], device)
+    masks = [np.ones(one, bool) if isinstance(one, int) else one[0].numpy() for one in tensors]
+    kept, offset = np.flatnonzero(np.concatenate(masks)), sum(map(len, masks))
     assert (plan.bucket_size, plan.packed_size) == (offset, len(kept))
-    bucket, packed = noise(offset, dtype, device), noise(len(kept), dtype, device)
+    bucket, packed = (at_the_edge(noise(count, dtype, device)) for count in (offset, len(kept)))
     check_writes(lambda out: kernels.pack(bucket, plan, out), array(bucket)[kept], dtype, device)
     expected = array(bucket)
     expected[kept] = array(packed)
@@ -81,40 +80,83 @@ def check_pack_and_unpack(kernels, tensors, dtype, device):
 
 
 @each_backend
-@given(sizes, densities, s.sampled_from([*DTYPES, torch.uint8]), index_dtypes, s.booleans(), seeds, s.data())
-def test_scatter_and_gather(name, device, numel, density, dtype, index_dtype, zero_background, seed, data):
+@given(sizes, densities, s.sampled_from([*DTYPES, torch.uint8]), encodings, s.booleans(), seeds, s.data())
+def test_scatter_and_gather(name, device, numel, density, dtype, encoding, zero_background, seed, data):
     torch.manual_seed(seed)
     start = data.draw(s.just(0) | s.integers(0, numel - 1))
     stop = data.draw(s.just(numel) | s.integers(start + 1, numel))
-    positions = random_positions(numel, density, index_dtype, device)
+    kept = random_mask(numel, density)
     with st.backend(name):
-        check_scatter_and_gather(backend_for(device), positions, dtype, start, stop, zero_background)
+        check_scatter_and_gather(
+            backend_for(device), kept, encoding, device, dtype, start, stop, zero_background
+        )
+
+
+NARROW = [torch.float32, torch.float16, torch.bfloat16]
+
+
+def check_conversion(kernels, kept, encoding, device, source, target, numbers):
+    positions, nnz = encoded(kept, encoding, device), int(kept.sum())
+    numbers, kept = numbers.to(device, source), kept.to(device)
+    values = torch.cat([numbers[kept], numbers[:1]])
+    kernels.scatter(values, positions, dense := torch.empty_like(numbers, dtype=target), 0)
+    assert_equal(dense, numbers.where(kept, numbers[0]).to(target))
+    kernels.gather(numbers, positions, values := dense.new_ones(nnz + 1))
+    assert_equal(values, torch.cat([numbers[kept].to(target), dense.new_zeros(1)]))
 
 
 @each_backend
 @settings(max_examples=40)
-@given(
-    s.lists(s.tuples(sizes, s.none() | densities, index_dtypes), max_size=5), s.sampled_from(DTYPES), seeds
-)
+@given(sizes, densities, s.permutations(NARROW), encodings, seeds)
+def test_scatter_and_gather_convert_as_torch_does(name, device, numel, density, dtypes, encoding, seed):
+    torch.manual_seed(seed)
+    numbers = noise(numel, dtypes[0], "cpu")
+    if dtypes[0] is torch.float32:  # Ties, which round to even.
+        bits(numbers)[::3] &= -0x8000
+    if name == "triton" and device.type == "cpu":  # The interpreter does not round to bfloat16.
+        numbers = torch.randint(-128, 128, (numel,)) / 8
+    with st.backend(name):
+        check_conversion(
+            backend_for(device), random_mask(numel, density), encoding, device, *dtypes[:2], numbers
+        )
+
+
+@each_backend
+@settings(max_examples=40)
+@given(s.lists(s.tuples(sizes, s.none() | densities, encodings), max_size=5), s.sampled_from(DTYPES), seeds)
 def test_pack_and_unpack(name, device, contents, dtype, seed):
     torch.manual_seed(seed)
-    tensors = [
-        n if density is None else random_positions(n, density, kind, device) for n, density, kind in contents
-    ]
+    tensors = [n if density is None else (random_mask(n, density), kind) for n, density, kind in contents]
     with st.backend(name):
         check_pack_and_unpack(backend_for(device), [*tensors, 3], dtype, device)
 
 
+@pytest.mark.parametrize("encoding", ["bitmask", torch.int32])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
-@pytest.mark.parametrize(
-    ("numel", "start"), [(700_001, 0), (700_001, 12_345), (9_000_001, 77), (9_000_001, 64)]
-)
-def test_cpu_kernels_on_two_threads(two_threads, dtype, numel, start):
-    device = torch.device("cpu")
-    positions = random_positions(numel, 0.2, torch.int32, device)
-    for zero_background in (True, False):
-        check_scatter_and_gather(backend_for(device), positions, dtype, start, numel - 5, zero_background)
-    check_pack_and_unpack(backend_for(device), [1000, positions, 7], dtype, device)
+@pytest.mark.parametrize(("numel", "start"), [(700_001, 12_345), (9_000_001, 77), (9_000_001, 64)])
+def test_cpu_kernels_on_two_threads(two_threads, dtype, numel, start, encoding):
+    device, kept = torch.device("cpu"), random_mask(numel, 0.2)
+    check_scatter_and_gather(backend_for(device), kept, encoding, device, dtype, start, numel - 5, False)
+    check_pack_and_unpack(backend_for(device), [1000, (kept, encoding), 7], dtype, device)
+
+
+def test_plain_torch_walks_a_large_bitmask_in_pieces():
+    device, kept = torch.device("cpu"), random_mask(2 * PIECE + 77, 0.2)
+    with st.backend("torch"):
+        kernels = backend_for(device)
+        check_scatter_and_gather(kernels, kept, "bitmask", device, torch.float16, 5000, len(kept) - 5, False)
+        check_pack_and_unpack(kernels, [5, (kept, "bitmask")], torch.float16, device)
+
+
+@each_backend
+@pytest.mark.parametrize("numel", [2**31 - 1, 2**32 + 5000])
+def test_the_end_of_a_bitmask_beyond_32_bits(name, device, numel):
+    positions = far_bitmask(torch.tensor([3, 2**31 - 2**20, numel - 4000, numel - 1]), numel, device)
+    values = torch.tensor([11, 22, 33, 44, 0], dtype=torch.uint8, device=device)
+    with st.backend(name):
+        backend_for(device).scatter(values, positions, tail := values.new_ones(4500), numel - 4500)
+    assert tail.nonzero().view(-1).tolist() == [500, 4499]
+    assert tail[[500, 4499]].tolist() == [33, 44]
 
 
 @each_backend
@@ -122,7 +164,7 @@ def test_cpu_kernels_on_two_threads(two_threads, dtype, numel, start):
 def test_offsets_beyond_32_bits(name, device, numel):
     """The big buffer is never filled, so on the CPU it takes only the pages that are touched."""
     indices = torch.tensor([3, 2**31 - 2**20, numel - 4000, numel - 1], device=device)
-    positions = Positions(indices.int() if numel < 2**31 else indices, numel)
+    positions = Positions(indices.int() if numel < 2**31 else indices, numel, 4, is_bitmask=False)
     values = torch.tensor([11, 22, 33, 44, 0], dtype=torch.uint8, device=device)
     bucket = torch.empty(numel + 9, dtype=torch.uint8, device=device)
     plan = BucketPlan([4, positions, 5], device)

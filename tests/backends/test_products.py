@@ -8,26 +8,31 @@ from hypothesis import given, settings
 from hypothesis import strategies as s
 
 from sparsetensor.backends import Positions, cpu
+from sparsetensor.backends.cpu import few_tokens, tiled
 from sparsetensor.backends.interface import Matrix
-from tests.processes import run_python
-from tests.reference import assert_close, assert_equal
+from tests.backends.buffers import at_the_edge, encoded, encodings, far_bitmask
+from tests.reference import DTYPES, assert_close, assert_equal
 
-dtypes = s.sampled_from([torch.float32, torch.float64])
-sides = s.integers(1, 70) | s.sampled_from([16, 64, 130])
+# The values' dtype and the operands'. The last is autocast.
+NARROW_PAIRS = [(dtype, dtype) for dtype in DTYPES[1:]] + [(torch.float32, torch.bfloat16)]
+dtype_pairs = s.sampled_from([(torch.float64, torch.float64), *NARROW_PAIRS])
+sides = s.integers(1, 70) | s.sampled_from([16, 64, 128, 130])
 densities = s.sampled_from([0, 0.02, 0.1, 0.5, 1, "uneven"])
+starts = s.sampled_from([0, 37, 64])
 seeds = s.integers(0, 2**31)
 
 
-def random_matrix(rows, columns, density, dtype, start=0, index_dtype=torch.int32):
-    """A matrix with other kept entries before and after it in its buffer, its dense form, and its mask."""
+def random_matrix(rows, columns, density, dtypes, start=0, encoding="bitmask"):
+    """A matrix with other kept entries before and after it in its buffer, its dense form in the operands'
+    dtype, and its mask."""
     if density == "uneven":
         density = (torch.rand(rows, 1) * torch.rand(1, columns)).square().mul(3) * (torch.rand(rows, 1) < 0.7)
     mask = torch.rand(rows, columns) < density
     kept = torch.cat([torch.rand(start) < 0.5, mask.flatten(), torch.rand(start) < 0.5])
-    buffer = torch.randn(len(kept), dtype=dtype) * kept
-    positions = Positions(kept.nonzero().view(-1).to(index_dtype), len(kept))
-    matrix = Matrix(positions, torch.cat([buffer[kept], buffer.new_zeros(1)]), start, rows, columns)
-    return matrix, buffer[start : start + rows * columns].view(rows, columns), mask
+    buffer = (torch.randn(len(kept), dtype=dtypes[1]) * kept).to(dtypes[0])
+    values = at_the_edge(torch.cat([buffer[kept], buffer.new_zeros(1)]))
+    matrix = Matrix(encoded(kept, encoding), values, start, rows, columns)
+    return matrix, buffer[start : start + rows * columns].view(rows, columns).to(dtypes[1]), mask
 
 
 def guarded(*shape, dtype):
@@ -36,28 +41,56 @@ def guarded(*shape, dtype):
     return memory[100:-100].view(shape), lambda: memory[:100].isnan().all() and memory[-100:].isnan().all()
 
 
-def check_multiply(matrix, dense, mask, transposed, batch, length, product=True, sample=True, biased=True):
+def assert_rounded_once(actual, exact, dtype, ulps):
+    """Sums are kept in float32 at least, so a 16-bit result is off by its own last rounding alone."""
+    if dtype.itemsize > 2:
+        return assert_close(actual, exact.to(dtype), ulps)
+    slack = ulps * torch.finfo(torch.float32).eps * exact.abs().max().item() + 1e-7
+    torch.testing.assert_close(actual.double(), exact, rtol=torch.finfo(dtype).eps / 2, atol=slack)
+
+
+def check_multiply(
+    matrix,
+    dense,
+    mask,
+    transposed,
+    batch,
+    length,
+    product=True,
+    sample=True,
+    biased=True,
+    multiply=tiled.multiply,
+):
     dtype, (lines, features) = dense.dtype, dense.T.shape if transposed else dense.shape
-    source, partner = (torch.randn(batch, side, length, dtype=dtype) for side in (features, lines))
-    bias = torch.randn(lines, dtype=dtype) if biased and product else None
-    (out, out_is_whole), (sampled, sampled_is_whole) = (
-        guarded(*shape, dtype=dtype) for shape in (partner.shape, matrix.values.shape)
+    source, partner = (
+        at_the_edge(torch.randn(batch, side, length, dtype=dtype)) for side in (features, lines)
     )
+    bias = at_the_edge(torch.randn(lines, dtype=dtype)) if biased and product else None
+    out, out_is_whole = guarded(*partner.shape, dtype=dtype)
+    sampled, sampled_is_whole = guarded(*matrix.values.shape, dtype=matrix.values.dtype)
     wanted = out if product else None, partner if sample else None, sampled if sample else None
-    assert cpu.multiply(matrix, transposed, length, source, bias, *wanted)
+    assert multiply(matrix, transposed, length, source, bias, *wanted)
     assert out_is_whole() and sampled_is_whole()
     if product:
-        expected = (dense.T if transposed else dense).double() @ source.double()
-        assert_close(
-            out, (expected if bias is None else expected + bias[:, None]).to(dtype), 16 + features // 1000
+        exact = (dense.T if transposed else dense).double() @ source.double()
+        assert_rounded_once(
+            out, exact if bias is None else exact + bias[:, None], dtype, 16 + features // 1000
         )
     if sample:
         outer = torch.einsum("bol,bil->oi", partner.double(), source.double())
-        expected = torch.zeros_like(sampled)
-        first = int((matrix.positions.indices < matrix.start).sum())
-        expected[first : first + int(mask.sum())] = (outer.T if transposed else outer)[mask]
-        assert_close(sampled, expected, ulps=64)
+        exact, first = torch.zeros_like(sampled, dtype=torch.float64), matrix.positions.slot_at(matrix.start)
+        exact[first : first + int(mask.sum())] = (outer.T if transposed else outer)[mask]
+        assert_rounded_once(sampled, exact, dtype, 64)
     return out, sampled
+
+
+def by_few_tokens(matrix, transposed, length, source, bias, out, *_):
+    few_tokens.FewTokens(matrix, transposed, source.dtype, len(source))(matrix.values, source, bias, out)
+    return True
+
+
+def check_few_tokens(matrix, transposed, tokens, biased=True):
+    return check_multiply(*matrix, transposed, tokens, 1, True, False, biased, by_few_tokens)[0]
 
 
 @settings(max_examples=settings().max_examples * 4)
@@ -65,78 +98,120 @@ def check_multiply(matrix, dense, mask, transposed, batch, length, product=True,
     sides,
     sides,
     densities,
-    dtypes,
-    s.sampled_from([0, 37]),
+    dtype_pairs,
+    starts,
+    encodings,
     s.booleans(),
-    s.tuples(s.just(1) | s.integers(1, 200), s.just(1)) | s.tuples(s.integers(1, 4), s.integers(1, 100)),
+    s.tuples(s.integers(1, 8) | s.integers(1, 200), s.just(1))
+    | s.tuples(s.integers(1, 4), s.integers(1, 100)),
     s.sampled_from([(True, True), (True, False), (False, True)]),
     s.booleans(),
     seeds,
 )
-def test_multiply(rows, columns, density, dtype, start, transposed, tokens, wanted, biased, seed):
-    torch.manual_seed(seed)
-    check_multiply(*random_matrix(rows, columns, density, dtype, start), transposed, *tokens, *wanted, biased)
-
-
-@pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("tokens", [(1, 1), (20, 1), (150, 1), (3, 49)])
-@pytest.mark.parametrize(
-    ("shape", "density"), [((300, 4500), 0.1), ((4500, 300), "uneven"), ((9, 50_000), 0.3)]
-)
-def test_several_panels_give_the_same_bits_on_any_number_of_threads(
-    two_threads, shape, density, tokens, transposed
+def test_tiled_products(
+    rows, columns, density, dtypes, start, encoding, transposed, tokens, wanted, biased, seed
 ):
-    matrix, results = random_matrix(*shape, density, torch.float32, start=5), []
+    torch.manual_seed(seed)
+    matrix = random_matrix(rows, columns, density, dtypes, start, encoding)
+    check_multiply(*matrix, transposed, *tokens, *wanted, biased)
+
+
+@settings(max_examples=settings().max_examples * 3)
+@given(
+    sides,
+    sides,
+    densities,
+    s.sampled_from(NARROW_PAIRS),
+    starts,
+    s.booleans(),
+    s.just(1) | s.integers(1, 13),
+    s.booleans(),
+    seeds,
+)
+def test_products_of_a_few_tokens(rows, columns, density, dtypes, start, transposed, tokens, biased, seed):
+    torch.manual_seed(seed)
+    check_few_tokens(random_matrix(rows, columns, density, dtypes, start), transposed, tokens, biased)
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(
+    s.sampled_from([(300, 4500), (4500, 320), (9, 50_000), (1200, 1200)]),
+    s.sampled_from([0.01, 0.1, 0.6, "uneven"]),
+    s.sampled_from([NARROW_PAIRS[0], NARROW_PAIRS[2]]),
+    encodings,
+    s.booleans(),
+    s.sampled_from([(1, 1), (6, 1), (20, 1), (70, 1), (2, 49)]),
+    seeds,
+)
+def test_large_products_give_the_same_bits_on_any_number_of_threads(
+    two_threads, shape, density, dtypes, encoding, transposed, tokens, seed
+):
+    torch.manual_seed(seed)
+    matrix, results = random_matrix(*shape, density, dtypes, 8, encoding), []
     for threads in (2, 1):
         torch.set_num_threads(threads)
-        torch.manual_seed(1)
-        results.append(check_multiply(*matrix, transposed, *tokens))
+        torch.manual_seed(seed)
+        results.append([*check_multiply(*matrix, transposed, *tokens)])
+        if encoding == "bitmask":
+            results[-1].append(check_few_tokens(matrix, transposed, min(tokens[0], 9)))
     for one, two in zip(*results):
         assert_equal(one, two)
 
 
-def test_64_bit_indices():
-    matrix, dense, mask = random_matrix(40, 50, 0.3, torch.float32, index_dtype=torch.int64)
-    far = Positions(matrix.positions.indices + 2**33, 2**33 + 2000)
+@pytest.mark.parametrize("is_bitmask", [False, True])
+def test_a_matrix_beyond_32_bits(is_bitmask):
+    matrix, dense, mask = random_matrix(40, 50, 0.3, NARROW_PAIRS[0], encoding=torch.int64)
+    indices, numel = matrix.positions.code + 2**33, 2**33 + 2000
+    far = (
+        far_bitmask(indices, numel)
+        if is_bitmask
+        else Positions(indices, numel, len(indices), is_bitmask=False)
+    )
+    moved = matrix._replace(positions=far, start=2**33), dense, mask
     for transposed, tokens in itertools.product((False, True), (3, 70)):
-        check_multiply(matrix._replace(positions=far, start=2**33), dense, mask, transposed, tokens, 1)
-
-
-def test_other_register_widths_and_many_threads():
-    source = """
-        import itertools, torch
-        from sparsetensor.backends.cpu.vectors import REGISTER_BYTES
-        from tests.backends.test_products import check_multiply, random_matrix
-        torch.set_num_threads(7)
-        torch.manual_seed(0)
-        for shape, transposed, tokens in itertools.product([(40, 9000), (900, 700)], [False, True], [3, 70]):
-            check_multiply(*random_matrix(*shape, "uneven", torch.float32), transposed, tokens, 1)
-        print(REGISTER_BYTES)
-    """
-    assert run_python(source, NUMBA_CPU_NAME="generic", NUMBA_NUM_THREADS="7").strip() == "32"
+        check_multiply(*moved, transposed, tokens, 1)
+        if is_bitmask:
+            check_few_tokens(moved, transposed, tokens)
 
 
 @pytest.mark.parametrize("flaw", [torch.inf, -torch.inf, torch.nan])
+@pytest.mark.parametrize("dtypes", [NARROW_PAIRS[0], NARROW_PAIRS[2]])
 @pytest.mark.parametrize("tokens", [1, 100])
-def test_a_source_that_is_not_finite_is_declined(flaw, tokens):
-    matrix, _, _ = random_matrix(5, 70, 0.2, torch.float32)
-    source, out = torch.full((tokens, 70, 1), 3e38), torch.zeros(tokens, 5, 1)
-    assert cpu.multiply(matrix, False, 1, source, None, out, None, None)
-    source[-1, -1] = flaw
-    assert not cpu.multiply(matrix, False, 1, source, None, out.zero_(), None, None)
+def test_a_source_that_is_not_finite_is_declined_by_tiles_and_spreads_over_a_few_tokens(flaw, dtypes, tokens):
+    matrix, dense, _ = random_matrix(5, 70, 0.2, dtypes)
+    source, out = torch.full((tokens, 70, 1), 3e38, dtype=dtypes[1]), dense.new_zeros(tokens, 5, 1)
+    assert tiled.multiply(matrix, False, 1, source, None, out, None, None)
+    source.normal_()[-1, -1] = flaw
+    assert not tiled.multiply(matrix, False, 1, source, None, out.zero_(), None, None)
     assert not out.any()
+    by_few_tokens(matrix, False, 1, source, None, out)
+    assert_close(out, (dense.double() @ source.double()).to(out.dtype))
 
 
-@given(sides, sides, densities, dtypes, s.sampled_from([0, 37]), s.sampled_from([1, 9, 1500]), seeds)
-def test_look_up_and_add_rows(rows, columns, density, dtype, start, count, seed):
+@given(
+    sides | s.just(5000),
+    sides,
+    densities,
+    s.sampled_from(DTYPES),
+    starts,
+    encodings,
+    s.sampled_from([1, 9, 1500]),
+    seeds,
+)
+def test_look_up_and_sum_rows(columns, rows, density, dtype, start, encoding, count, seed):
     torch.manual_seed(seed)
-    matrix, dense, mask = random_matrix(rows, columns, density, dtype, start)
+    count = min(count, 200_000 // columns)
+    matrix, dense, mask = random_matrix(rows, columns, density, (dtype, dtype), start, encoding)
     ids, (out, is_whole) = torch.randint(rows, (count,)), guarded(count, columns, dtype=dtype)
     cpu.look_up(matrix, ids, out)
     assert_equal(out, dense[ids])
     assert is_whole()
 
     added = torch.randn(count, columns, dtype=dtype)
-    cpu.add_rows(matrix, ids, added, 0)
+    matrix.values.zero_()
+    cpu.sum_rows(matrix, ids, added, 0)
     cpu.look_up(matrix, torch.arange(rows), result := torch.empty_like(dense))
-    assert_close(result, dense.index_add(0, ids[ids != 0], added[ids != 0]) * mask)
+    exact = torch.zeros(rows, columns, dtype=torch.float64).index_add(
+        0, ids[ids != 0], added[ids != 0].double()
+    )
+    assert_rounded_once(result, exact * mask, dtype, 64)

@@ -13,8 +13,6 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import sparsetensor as st
-from sparsetensor.backends import Positions
-from sparsetensor.backends.routes import sparse_pays
 from tests import architectures
 from tests.reference import (
     DEVICE,
@@ -235,7 +233,9 @@ def test_the_dense_route_scatters_only_the_expert_in_use(monkeypatch):
 
     sizes, allocate = [], pattern.allocate
     _, (x, weight, _), _ = both("expert")
-    monkeypatch.setattr(pattern, "allocate", lambda like, numel: sizes.append(numel) or allocate(like, numel))
+    monkeypatch.setattr(
+        pattern, "allocate", lambda numel, *kind: sizes.append(numel) or allocate(numel, *kind)
+    )
     with st.route("dense"):
         F.linear(x, weight[1]).sum().backward()
         weight[2].sum(0)
@@ -323,16 +323,6 @@ def test_multihead_attention_takes_the_sparse_route(dense_copies):
     with st.route("sparse"):
         model(x, x, x)[0].sum().backward()
     assert not dense_copies
-
-
-def test_the_rule_goes_by_density_shape_and_dtype():
-    def pays(density, rows=1000, columns=1000, dtype=torch.float32):
-        return sparse_pays(
-            Positions(torch.arange(int(density * rows * columns)), rows * columns), rows, columns, dtype
-        )
-
-    assert pays(0.1) and pays(0.05, dtype=torch.bfloat16)
-    assert not (pays(0.8) or pays(0.1, rows=4) or pays(0.3, dtype=torch.bfloat16))
 
 
 def test_a_wrong_route_is_explained():

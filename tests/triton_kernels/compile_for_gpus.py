@@ -12,8 +12,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from sparsetensor.backends.interface import BLOCK, CHUNK
-from sparsetensor.triton_kernels import bucket, gather, nonzeros, scatter, sift
+from sparsetensor.backends.interface import CHUNK
+from sparsetensor.backends.positions import BLOCK
+from sparsetensor.triton_kernels import bitmask, bucket, gather, nonzeros, scatter, sift
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -29,14 +30,20 @@ def _variants(value, index):
     yield "scatter", scatter._scatter_kernel, scatter_types, [BLOCK, scatter.TILE], ["start", "length"]
     yield "gather", gather._gather_kernel, [value, index, value, "i64"], [gather.TILE], []
     for name, packing in (("pack", True), ("unpack", False)):
-        yield name, bucket._bucket_kernel, [value, value, "*i64"], [packing, CHUNK], []
+        yield name, bucket._bucket_kernel, [value, value, "*i64"], [packing, CHUNK, BLOCK], []
+    # Under autocast, the dense side is bfloat16.
+    for dense in [value, "*bf16"] if value == "*fp32" else [value]:
+        types = [value, index, index, dense, "i64", "i64", "i64", "i64"]
+        yield "bitmask scatter", bitmask._scatter_kernel, types, [True, BLOCK], ["start", "length"]
+        types = [dense, index, index, value, "i64", "i64"]
+        yield "bitmask gather", bitmask._gather_kernel, types, [True, BLOCK], ["length"]
     if index == "*i32" and value != "*bf16":
         word = value.replace("fp", "i")
         yield "mark", nonzeros._mark_kernel, [word, "*u8", "i64", "i64"], [BLOCK], ["length"]
         yield "count", nonzeros._count_kernel, ["*u8", "*i64", "i64"], [BLOCK], []
-        for name, compressing in (("compress", True), ("expand", False)):
-            types = [word, "*u8", "*i64", word, "i64"]
-            yield name, nonzeros._move_kernel, types, [compressing, BLOCK], ["length"]
+        types = [word, "*u8", "*i64", word, "i64", "i64"]
+        yield "compress", bitmask._gather_kernel, types, [False, BLOCK], ["length"]
+        yield "expand", bitmask._scatter_kernel, [*types, "i64", "i64"], [False, BLOCK], ["start", "length"]
     if value != "*u8" and index == "*i32":
         wide = value if value == "*fp64" else "*fp32"
         yield "sift", sift._sift_kernel, [value, *[wide] * 3, "*i64", "*i64", *["i64"] * 3], [sift.TILE], []
@@ -81,6 +88,7 @@ def report(target):
                     "wide_stores": bool(
                         re.search(r"st\.global\.(v4\.[bf]32|v2\.[bf]64)|_store_dwordx4", text)
                     ),
+                    "counts_bits": bool(re.search(r"popc\.b32|v_bcnt_u32", text)),
                     "barrier": bool(re.search(r"bar\.sync|barrier\.sync|s_barrier", text)),
                     "spilled_bytes": _spilled_bytes(asm),
                 }

@@ -14,6 +14,8 @@ def test_kernels_compile_with_wide_stores_and_no_spills(target):
     assert {row["kernel"] for row in rows} == {
         "scatter",
         "gather",
+        "bitmask scatter",
+        "bitmask gather",
         "pack",
         "unpack",
         "sift",
@@ -26,5 +28,9 @@ def test_kernels_compile_with_wide_stores_and_no_spills(target):
         assert row["binary_bytes"] > 0 and row["spilled_bytes"] == 0, row
         if row["kernel"] == "scatter":  # The interpreter runs one thread, so it cannot miss the barrier.
             assert row["barrier"] and row["wide_stores"], row
-        if row["kernel"] == "sift" or (row["kernel"] == "gather" and row["value"] in ("fp32", "fp64")):
+        if row["kernel"].startswith("bitmask"):
+            assert row["counts_bits"], row
+        if row["kernel"] in ("sift", "bitmask scatter") or (
+            row["kernel"] == "gather" and row["value"] in ("fp32", "fp64")
+        ):
             assert row["wide_stores"], row

@@ -3,22 +3,27 @@
 from .bucket import pack, unpack
 from .gather import gather
 from .nonzeros import compress, count, expand, mark
-from .products import multiply
-from .rows import add_rows, look_up
+from .products import multiply, ready_product, sparse_pays
+from .rows import look_up, sum_rows
 from .scatter import scatter
 from .sift import sift
+from .vendor import dense_dtype, dense_linear
 
 __all__ = [
-    "add_rows",
     "compress",
     "count",
+    "dense_dtype",
+    "dense_linear",
     "expand",
     "gather",
     "look_up",
     "mark",
     "multiply",
     "pack",
+    "ready_product",
     "scatter",
     "sift",
+    "sparse_pays",
+    "sum_rows",
     "unpack",
 ]

@@ -1,21 +1,13 @@
 """Pack and unpack all the tensors of a DDP bucket in one call, a row of `BucketPlan.chunks` at a time."""
 
-import numpy as np
 import torch
 
-from ..interface import BucketPlan
-from .launch import Part, helper, kernel, launch, thread_count
-from .memory import Pointer, bits_type, integers, pointer, shift
+from ..interface import ALL_KEPT, BITMASK, BucketPlan
+from .launch import Part, kernel, launch, thread_count
+from .memory import bits_type, integers, pointer, shift
+from .spans import Mask, gather_span, scatter_span
 
-
-@helper
-def _move(bucket: Pointer, packed: Pointer, indices: Pointer, count: int, packing: bool) -> None:
-    if packing:
-        for slot in range(count):
-            packed[slot] = bucket[indices[slot]]
-    else:
-        for slot in range(count):
-            bucket[indices[slot]] = packed[slot]
+_ANYWHERE = 2**62
 
 
 @kernel
@@ -23,17 +15,23 @@ def _bucket(value: type) -> Part:
     def run(arguments_at: int, part: int, parts: int) -> None:
         bucket_at, packed_at, chunks_at, chunks, packing = integers(arguments_at, 5)
         for chunk in range(chunks * part // parts, chunks * (part + 1) // parts):
-            indices_at, width, bucket_offset, packed_offset, count = integers(chunks_at + 5 * 8 * chunk, 5)
+            code_at, encoding, bucket_offset, packed_offset, count, length = integers(
+                chunks_at + 6 * 8 * chunk, 6
+            )
             bucket = shift(pointer(bucket_at, value), bucket_offset)
             packed = shift(pointer(packed_at, value), packed_offset)
-            if width == 4:
-                _move(bucket, packed, pointer(indices_at, np.int32), count, packing)
-            elif width == 8:
-                _move(bucket, packed, pointer(indices_at, np.int64), count, packing)
-            else:
+            mask, high = (
+                Mask(encoding == BITMASK, code_at, 0, encoding, count),
+                length if encoding == BITMASK else _ANYWHERE,
+            )
+            if encoding == ALL_KEPT:
                 source, target = (bucket, packed) if packing else (packed, bucket)
                 for slot in range(count):
                     target[slot] = source[slot]
+            elif packing:
+                gather_span(mask, 0, high, 0, count, bucket, packed)
+            else:
+                scatter_span(mask, 0, high, 0, packed, bucket, value(0), True)
 
     return run
 

@@ -48,7 +48,7 @@ def _cached(decorator: Callable[..., Any], function: Callable[..., Any]) -> Any:
 @cache
 def _source_digest() -> str:
     folder = Path(__file__).parent
-    sources = [*sorted(folder.glob("*.py")), folder.parent / "interface.py"]
+    sources = [*sorted(folder.glob("*.py")), folder.parent / "interface.py", folder.parent / "positions.py"]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:8]
 
 

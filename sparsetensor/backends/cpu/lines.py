@@ -1,12 +1,10 @@
-"""Writing memory a whole cache line at a time, which Numba's own loops do not manage."""
+"""Writing whole cache lines past the cache."""
 
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
-
-from .vectors import splat
 
 LINE_BYTES = 64
 
@@ -24,15 +22,6 @@ def _line_at(builder: Any, line: ir.VectorType, pointer: ir.Value, offset: ir.Va
 def line_length(typing_context: Any, target: Any) -> Any:
     """How many of a pointer's elements fill a line."""
     return types.int64(target), lambda *_: ir.IntType(64)(_line_type(target).count)
-
-
-@intrinsic
-def fill_line(typing_context: Any, target: Any, offset: Any, value: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        line = _line_type(target)
-        builder.store(splat(builder, line, args[2]), _line_at(builder, line, *args[:2]), align=1)
-
-    return types.void(target, types.int64, target.dtype), generate
 
 
 @intrinsic

@@ -20,7 +20,7 @@ Pointer = Any
 
 # Up to here a Python array is made sooner than a tensor.
 _SMALL_BYTES = 16384
-_BYTE = torch.empty(0, dtype=torch.uint8, device="cpu")
+_HOST = torch.device("cpu")
 _INT64 = ir.IntType(64)
 _BITS = {1: np.int8, 2: np.int16, 4: np.int32, 8: np.int64}
 
@@ -35,7 +35,7 @@ def workspace(nbytes: int) -> tuple[Any, int]:
     if nbytes <= _SMALL_BYTES:
         small = array("b", bytes(nbytes + 64))
         return small, (small.buffer_info()[0] + 63) & -64
-    large = allocate(_BYTE, nbytes)
+    large = allocate(nbytes, torch.uint8, _HOST)
     return large, large.data_ptr()
 
 
@@ -48,6 +48,12 @@ def pointer(typing_context: Any, address: Any, element: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(result))
 
     return result(types.int64, element), generate
+
+
+@intrinsic
+def like_at(typing_context: Any, like: Any, address: Any) -> Any:
+    """A pointer like this one, to another address."""
+    return like(like, types.int64), lambda context, builder, _, args: builder.inttoptr(args[1], args[0].type)
 
 
 @intrinsic
@@ -82,6 +88,30 @@ def integers(typing_context: Any, address: Any, count: Any) -> Any:
         return builder.load(builder.inttoptr(args[0], context.get_value_type(result).as_pointer()))
 
     return result(types.int64, count), generate
+
+
+@intrinsic
+def named(typing_context: Any, address: Any, fields: Any) -> Any:
+    """`integers`, as the fields of a NamedTuple class."""
+    result = types.NamedUniTuple(types.int64, len(fields.instance_class._fields), fields.instance_class)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.inttoptr(args[0], context.get_value_type(result).as_pointer()))
+
+    return result(types.int64, fields), generate
+
+
+@intrinsic
+def count_up(typing_context: Any, address: Any) -> Any:
+    """Add one to an int64 that threads share, and return the sum. What those before wrote is then visible."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        before = builder.atomic_rmw(
+            "add", builder.inttoptr(args[0], _INT64.as_pointer()), _INT64(1), "acq_rel"
+        )
+        return builder.add(before, _INT64(1))
+
+    return types.int64(types.int64), generate
 
 
 @intrinsic

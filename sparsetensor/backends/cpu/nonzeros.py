@@ -6,12 +6,15 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
-from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
-from ..interface import BLOCK
+from ..positions import BLOCK
+from .bitmasks import count_bits
+from .gather import gather_by
 from .launch import Part, kernel, launch, thread_count
 from .memory import bits_type, integers, pointer, shift
+from .scatter import scatter_by
+from .spans import Mask
 
 _WORDS = BLOCK // 64
 
@@ -26,11 +29,6 @@ def _nonzero_bits(typing_context: Any, start: Any) -> Any:
         return builder.bitcast(builder.icmp_unsigned("!=", entries, vector(None)), ir.IntType(64))
 
     return types.int64(start), generate
-
-
-@intrinsic
-def _set_bits(typing_context: Any, word: Any) -> Any:
-    return types.int64(types.int64), lambda context, builder, signature, args: builder.ctpop(args[0])
 
 
 @kernel
@@ -56,32 +54,8 @@ def _count() -> Part:
         for first in range(0, length, _WORDS):
             total = 0
             for word in range(first, min(first + _WORDS, length)):
-                total += _set_bits(words[word])
+                total += count_bits(words[word])
             counts[first // _WORDS] = total
-
-    return run
-
-
-@kernel
-def _move(entry: type, compressing: bool) -> Part:
-    def run(arguments_at: int, part: int, parts: int) -> None:
-        dense_at, bitmask_at, starts_at, values_at, length, blocks = integers(arguments_at, 6)
-        dense, values = pointer(dense_at, entry), pointer(values_at, entry)
-        words, starts = pointer(bitmask_at, np.int64), pointer(starts_at, np.int64)
-        for block in range(blocks * part // parts, blocks * (part + 1) // parts):
-            slot, end = starts[block], min(length, (block + 1) * BLOCK)
-            if not compressing:
-                for position in range(block * BLOCK, end):
-                    dense[position] = 0
-            for first in range(block * BLOCK, end, 64):
-                marks = words[first // 64]
-                for _ in range(_set_bits(marks)):
-                    position = first + trailing_zeros(marks)
-                    if compressing:
-                        values[slot] = dense[position]
-                    else:
-                        dense[position] = values[slot]
-                    marks, slot = marks & (marks - 1), slot + 1
 
     return run
 
@@ -97,17 +71,12 @@ def count(bitmask: torch.Tensor, counts: torch.Tensor) -> None:
 
 
 def compress(dense: torch.Tensor, bitmask: torch.Tensor, starts: torch.Tensor, values: torch.Tensor) -> None:
-    _launch_move(True, dense, bitmask, starts, values)
+    gather_by(_mask(bitmask, starts, values), dense, values)
 
 
 def expand(values: torch.Tensor, bitmask: torch.Tensor, starts: torch.Tensor, dense: torch.Tensor) -> None:
-    _launch_move(False, dense, bitmask, starts, values)
+    scatter_by(_mask(bitmask, starts, values), values, dense, 0)
 
 
-def _launch_move(
-    compressing: bool, dense: torch.Tensor, bitmask: torch.Tensor, starts: torch.Tensor, values: torch.Tensor
-) -> None:
-    addresses = (tensor.data_ptr() for tensor in (dense, bitmask, starts, values))
-    launch(
-        _move(bits_type(dense), compressing), thread_count(len(dense)), *addresses, len(dense), len(starts)
-    )
+def _mask(bitmask: torch.Tensor, starts: torch.Tensor, values: torch.Tensor) -> Mask:
+    return Mask(True, bitmask.data_ptr(), starts.data_ptr(), starts.itemsize, len(values))

@@ -1,171 +1,236 @@
-"""The three ways in which a thread walks its share of a matrix. `products.py` chooses among them.
+"""The two ways in which a thread walks its share of a tiled product. `tiled.py` plans them.
 
-Each thread owns a range of output features, and so every output and every kept weight's gradient is summed
-by one thread, in an order that does not depend on how many there are.
+With M the matrix or its transpose, both compute `out = M @ source + bias`, and the kept entries of
+`sampled = partner @ source.T`. Each thread owns a range of output features, and so every output and every
+kept weight's gradient is summed by one thread, in an order that does not depend on how many there are.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .floats import converted, summed_as
 from .launch import Part, helper, kernel
-from .memory import Pointer, address_of, integers, pointer, prefetch, shift
-from .product_lines import BIAS, PRODUCT, SAMPLE, Lines, product_and_sample, run_lines
-from .tiles import exchange
-from .vectors import add_scaled, full, load, store, width, zeros
+from .lists import Lists, Sorting, Weights, list_columns, list_row, list_rows, write_sums
+from .memory import Pointer, address_of, named, pointer, prefetch, shift
+from .product_lines import product, product_and_sample
+from .spans import LONGEST_LIST, Mask, slot_between
+from .tiles import NARROW, exchange, tile_type
+from .vectors import Vector, add_scaled, full, load, store, vector_in, width, zeros
 
-# To Numba: (row starts, indices, start, columns) of a matrix.
-Rows = Any
+
+class Call(NamedTuple):
+    """What changes from call to call. The address of a tensor that is not given is 0."""
+
+    # A `Mask`, a `Shape` and a `Work`, one after another.
+    plan_at: int
+    values_at: int
+    tiles_at: int
+    tokens: int
+    length: int
+    out_at: int
+    bias_at: int
+    partner_at: int
+    sampled_at: int
+    work_at: int
+
+
+class Shape(NamedTuple):
+    start: int
+    rows: int
+    columns: int
+    transposed: int
+    row_starts_at: int
+    # The first line of each chunk, and the end. Each thread has `chunks` of them.
+    edges_at: int
+    chunks: int
+    panel: int
+
+
+class Work(NamedTuple):
+    """Where each part of a thread's work memory begins, in bytes, and where that ends."""
+
+    bounds: int
+    picks: int
+    weights: int
+    sums: int
+    slots: int
+    sorted_columns: int
+    row_ends: int
+    places: int
+    cursors: int
+    totals: int
+    partners: int
+    end: int
 
 
 @helper
-def _arguments(arguments_at: int, value: Any, index: Any, part: int) -> tuple[Any, ...]:
-    """What `products.multiply` passes, in groups."""
-    indices_at, starts_at, column_starts_at, shares_at, start, rows, columns, panel, room = integers(
-        arguments_at, 9
+def _set_up(
+    call: Call, part: int, value: Any, operand: Any, total: Any
+) -> tuple[Shape, Work, int, Weights, Lists]:
+    mask = named(call.plan_at, Mask)
+    shape = named(call.plan_at + 8 * len(mask), Shape)
+    work = named(call.plan_at + 8 * (len(mask) + len(shape)), Work)
+    work_at, values = call.work_at + part * work.end, pointer(call.values_at, value)
+    matrix = Weights(mask, values, pointer(0, operand), shape.start, shape.rows, shape.columns)
+    lists = Lists(
+        bounds=pointer(work_at + work.bounds, np.int64),
+        picks=pointer(work_at + work.picks, np.uint16),
+        weights=pointer(work_at + work.weights, total),
+        sums=pointer(work_at + work.sums, total),
+        slots=pointer(work_at + work.slots, np.int64),
     )
-    values_at, tiles_at, tokens, features, length = integers(arguments_at + 8 * 9, 5)
-    out_at, bias_at, partner_at, sampled_at, work_at = integers(arguments_at + 8 * 14, 5)
-    matrix = pointer(starts_at, index), pointer(indices_at, index), start, columns
-    weights = pointer(values_at, value), pointer(sampled_at, value)
-    out = pointer(out_at, value), tokens, features, length
-    partner = pointer(partner_at, value), tokens, features, length
-    wanted = PRODUCT * (out_at != 0) + SAMPLE * (sampled_at != 0) + BIAS * (bias_at != 0)
-    outputs = out, partner, pointer(bias_at, value), wanted
-    share, work = integers(shares_at + 8 * 3 * part, 3), (work_at, room, column_starts_at)
-    return matrix, weights, rows, panel, share, pointer(tiles_at, value), outputs, work
-
-
-@kernel
-def by_rows(value: type, index: type, registers: int) -> Part:
-    """The product with the matrix itself, a panel of columns at a time."""
-
-    def run(arguments_at: int, part: int, parts: int) -> None:
-        matrix, weights, _, panel, share, tiles, outputs, _ = _arguments(arguments_at, value, index, part)
-        starts, indices, start, columns = matrix
-        panels, zero = (columns + panel - 1) // panel, zeros(value, registers)
-        for number in range(panels):
-            lines = shift(starts, number), panels, indices, start, columns, weights[0], weights[1]
-            run_lines(zero, tiles, columns, lines, share[0], share[1], outputs, number == 0)
-
-    return run
+    if call.sampled_at and part == 0:
+        pointer(call.sampled_at, value)[mask.nnz] = 0
+    return shape, work, work_at, matrix, lists
 
 
 @helper
-def _seek(matrix: Rows, row: int, column: int) -> int:
-    """The row's first slot at or past this column. It lies near where an even spread would put it."""
-    starts, indices, start, columns = matrix
-    low, high, wanted = starts[row], starts[row + 1], start + row * columns + column
-    slot = low + (high - low) * column // columns
-    while slot > low and indices[slot - 1] >= wanted:
-        slot -= 1
-    while slot < high and indices[slot] < wanted:
-        slot += 1
-    return slot
-
-
-@helper
-def _slots(matrix: Rows, row: int, first: int, last: int) -> tuple[int, int, int]:
-    """The row's slots in these columns, and what to take from their indices to get the column."""
-    return _seek(matrix, row, first), _seek(matrix, row, last), matrix[2] + row * matrix[3]
-
-
-@helper
-def _sort_panel(
-    matrix: Rows,
-    values: Pointer,
-    rows: tuple[int, int],
-    share: Any,
-    lines: Lines,
-    cursors: Pointer,
-    places: Pointer,
-) -> None:
-    """Fill `lines` with this share's columns of these rows, and note in `places` where each weight went."""
-    indices, (first, last, _), (starts, _, picks, _, _, weights, sums) = matrix[1], share, lines
-    for column in range(first, last):
-        cursors[column] = starts[column]
-    for place in range(starts[first], starts[last]):
-        sums[place] = 0
-    for row in range(rows[0], rows[1]):
-        low, high, origin = _slots(matrix, row, first, last)
-        for slot in range(low, high):
-            place = cursors[indices[slot] - origin]
-            cursors[indices[slot] - origin] = place + 1
-            picks[place], weights[place], places[slot - low] = row, values[slot], place
-        places = shift(places, high - low)
-
-
-@helper
-def _unsort_panel(
-    matrix: Rows, sampled: Pointer, rows: tuple[int, int], share: Any, sums: Pointer, places: Pointer
-) -> None:
-    for row in range(rows[0], rows[1]):
-        low, high, _ = _slots(matrix, row, share[0], share[1])
-        for slot in range(low, high):
-            sampled[slot] = sums[places[slot - low]]
-        places = shift(places, high - low)
-
-
-@kernel
-def by_columns(value: type, index: type, registers: int) -> Part:
-    """The transposed product: sort a panel of rows by column, and treat the columns as lines.
-
-    The sorted copy lasts for this call, since keeping it would cost 8 bytes a kept weight. The work memory
-    holds `room` each of weights, sums, picks and places, and then a cursor a column.
-    """
-
-    def run(arguments_at: int, part: int, parts: int) -> None:
-        matrix, weights, rows, panel, share, tiles, outputs, work = _arguments(
-            arguments_at, value, index, part
+def _start_totals(zero: Vector, totals: Pointer, bias: Pointer, first: int, count: int) -> None:
+    for line in range(count):
+        store(
+            full(zero, converted(bias[first + line], totals)) if address_of(bias) else zero,
+            totals,
+            line * width(zero),
         )
-        (work_at, room, starts_at), (first, last, before) = work, share
-        floats = pointer(work_at, value)
-        whole = pointer(address_of(shift(floats, 2 * room)), index)
-        places, cursors = shift(whole, room + before), shift(whole, 2 * room)
-        for top in range(0, rows, panel):
-            starts = shift(pointer(starts_at, index), top // panel * (matrix[3] + 1))
-            offset, these = before - starts[first], (top, min(top + panel, rows))
-            picks, moved, sums = shift(whole, offset), shift(floats, offset), shift(floats, room + offset)
-            lines = starts, np.int64(1), picks, np.int64(0), np.int64(0), moved, sums
-            _sort_panel(matrix, weights[0], these, share, lines, cursors, places)
-            run_lines(zeros(value, registers), tiles, rows, lines, first, last, outputs, top == 0)
-            if outputs[3] & SAMPLE:
-                _unsort_panel(matrix, weights[1], these, share, sums, places)
+
+
+@helper
+def _run_panel(
+    zero: Vector,
+    source: Pointer,
+    ahead: int,
+    lists: Lists,
+    bounds: Pointer,
+    count: int,
+    totals: Pointer,
+    partners: Pointer,
+    sampling: bool,
+) -> None:
+    """One panel of one tile, for `count` lines. It prefetches the next panel, `ahead` bytes long."""
+    size, coming = width(zero), pointer(address_of(source) + ahead, np.uint8)
+    share = (ahead // count + 63) & -64
+    for line in range(count):
+        for byte in range(line * share, min((line + 1) * share, ahead), 64):
+            prefetch(coming, byte)
+        total, begin, end = load(zero, totals, line * size), bounds[line], bounds[line + 1]
+        if sampling:
+            total = product_and_sample(total, load(zero, partners, line * size), source, lists, begin, end)
+        else:
+            total = product(total, zero, source, lists, begin, end)
+        store(total, totals, line * size)
+
+
+@kernel
+def by_lists(value: type, operand: type, registers: int) -> Part:
+    """List a chunk of lines, and run its lists over each tile while the chunk's totals stay in the cache."""
+    total, tile_element = summed_as(operand), tile_type(operand, registers)
+
+    def run(arguments_at: int, part: int, parts: int) -> None:
+        call, zero = named(arguments_at, Call), zeros(total, registers)
+        shape, work, work_at, matrix, lists = _set_up(call, part, value, operand, total)
+        lines, features = (shape.columns, shape.rows) if shape.transposed else (shape.rows, shape.columns)
+        out = pointer(call.out_at, operand), call.tokens, lines, call.length
+        partner = pointer(call.partner_at, operand), call.tokens, lines, call.length
+        totals, partners = pointer(work_at + work.totals, total), pointer(work_at + work.partners, total)
+        edges, starts = (
+            shift(pointer(shape.edges_at, np.int64), part * shape.chunks),
+            pointer(shape.row_starts_at, np.int64),
+        )
+        cursors, tiles, sampling = (
+            pointer(work_at + work.cursors, np.int64),
+            pointer(call.tiles_at, tile_element),
+            call.sampled_at != 0,
+        )
+        sorting = Sorting(
+            columns=pointer(work_at + work.sorted_columns, np.uint16),
+            row_ends=pointer(work_at + work.row_ends, np.int64),
+            places=pointer(work_at + work.places, np.int64),
+        )
+        if shape.transposed:
+            for row in range(shape.rows):
+                position = shape.start + row * shape.columns + edges[0]
+                cursors[row] = (
+                    slot_between(matrix.mask, position, starts[row], starts[row + 1])
+                    if edges[0]
+                    else starts[row]
+                )
+        for chunk in range(shape.chunks):
+            first, count = edges[chunk], edges[chunk + 1] - edges[chunk]
+            if count == 0:
+                continue
+            if shape.transposed:
+                end = list_columns(matrix, first, count, shape.panel, cursors, lists, sorting, sampling)
+            else:
+                for line in range(count):
+                    cursors[line] = starts[first + line]
+                end = list_rows(matrix, first, count, shape.panel, cursors, lists, sampling)
+            for entry in range(end * sampling):
+                lists.sums[entry] = 0
+            for tile in range((call.tokens + width(zero) - 1) // width(zero)):
+                _start_totals(zero, totals, pointer(call.bias_at, operand), first, count)
+                if sampling:
+                    exchange(zero, partner, tile, first, count, partners, True)
+                for left in range(0, features, shape.panel):
+                    source = vector_in(zero, tiles, tile * features + left)
+                    ahead = address_of(
+                        vector_in(zero, source, min(shape.panel, features - left))
+                    ) - address_of(source)
+                    bounds = shift(lists.bounds, left // shape.panel * count)
+                    _run_panel(zero, source, ahead, lists, bounds, count, totals, partners, sampling)
+                if call.out_at:
+                    exchange(zero, out, tile, first, count, totals, False)
+            if sampling:
+                write_sums(matrix, lists, end, pointer(call.sampled_at, value))
 
     return run
 
 
 @kernel
-def by_spreading(value: type, index: type, registers: int) -> Part:
-    """The transposed product for too few tokens to repay a sort: each row adds to its columns' totals.
-
-    The work memory holds a vector a column of totals, and then of the partner.
-    """
+def by_spreading(value: type, operand: type) -> Part:
+    """The transposed product of one narrow tile, which would not repay a sort: each row adds to its columns'
+    totals. A thread has one chunk."""
+    total = summed_as(operand)
 
     def run(arguments_at: int, part: int, parts: int) -> None:
-        matrix, weights, rows, _, share, tiles, outputs, work = _arguments(arguments_at, value, index, part)
-        (starts, indices, start, columns), (values, sampled), (first, last, _) = matrix, weights, share
-        (out, partner, bias, wanted), zero = outputs, zeros(value, registers)
-        size, totals = width(zero), pointer(work[0], value)
-        partners, lines = shift(totals, columns * size), (starts, 1, indices, start, columns, values, sampled)
-        for tile in range((out[1] + size - 1) // size):
-            for column in range(first, last):
-                store(full(zero, bias[column]) if wanted & BIAS else zero, totals, column * size)
-            if wanted & SAMPLE:
-                exchange(zero, partner, tile, first, last - first, shift(partners, first * size), True)
-            for row in range(rows):
-                low, high, origin = _slots(matrix, row, first, last)
-                # This thread's piece of a later row: at about the same place in it, but a jump away.
-                ahead = starts[min(row + 2, rows)] - starts[row]
-                for slot in range(low + ahead - 16, high + ahead + 16, 16):
-                    prefetch(indices, slot)
-                    prefetch(values, slot)
-                source, shifted = load(zero, tiles, (tile * rows + row) * size), shift(totals, -origin * size)
-                for slot in range(low, high):
-                    place = indices[slot] * size
-                    store(add_scaled(load(zero, shifted, place), values[slot], source), shifted, place)
-                if wanted & SAMPLE:
-                    product_and_sample(zero, source, shift(partners, -origin * size), lines, low, high)
-            exchange(zero, out, tile, first, last - first, shift(totals, first * size), False)
+        call, zero = named(arguments_at, Call), zeros(total, NARROW)
+        shape, work, work_at, matrix, lists = _set_up(call, part, value, operand, total)
+        totals, partners = pointer(work_at + work.totals, total), pointer(work_at + work.partners, total)
+        edges, starts = pointer(shape.edges_at, np.int64), pointer(shape.row_starts_at, np.int64)
+        first, count, size, sampling = (
+            edges[part],
+            edges[part + 1] - edges[part],
+            width(zero),
+            call.sampled_at != 0,
+        )
+        _start_totals(zero, totals, pointer(call.bias_at, operand), first, count)
+        if sampling:
+            partner = pointer(call.partner_at, operand), call.tokens, shape.columns, call.length
+            exchange(zero, partner, 0, first, count, partners, True)
+        for row in range(shape.rows):
+            low, source = (
+                shape.start + row * shape.columns + first,
+                load(zero, pointer(call.tiles_at, total), row * size),
+            )
+            slot = slot_between(matrix.mask, low, starts[row], starts[row + 1]) if first else starts[row]
+            # This thread's piece of a later row: at about the same place in it, but a jump away.
+            ahead = starts[min(row + 2, shape.rows)] - starts[row]
+            for left in range(0, count, LONGEST_LIST):
+                kept, end = list_row(
+                    matrix, low + left, low + min(left + LONGEST_LIST, count), slot, lists, 0, sampling
+                )
+                for coming in range(slot + ahead - 16, slot + kept + ahead + 16, 16):
+                    prefetch(matrix.values, coming)
+                for entry in range(kept):
+                    place = (left + lists.picks[entry]) * size
+                    store(add_scaled(load(zero, totals, place), lists.weights[entry], source), totals, place)
+                if sampling:
+                    for entry in range(end):
+                        lists.sums[entry] = 0
+                    product_and_sample(zero, source, shift(partners, left * size), lists, 0, end)
+                    write_sums(matrix, lists, kept, pointer(call.sampled_at, value))
+                slot += kept
+        out = pointer(call.out_at, operand), call.tokens, shape.columns, call.length
+        exchange(zero, out, 0, first, count, totals, False)
 
     return run

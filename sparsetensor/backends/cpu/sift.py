@@ -11,9 +11,9 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
 from ..interface import Candidates
+from .instructions import splat
 from .launch import Part, kernel, launch, thread_count
 from .memory import integers, pointer, prefetch, shift
-from .vectors import splat
 
 # Entries a turn. Numba's own code for such a loop was scalar, and took twice as long as the memory does.
 _RUN = 32

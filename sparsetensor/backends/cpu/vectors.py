@@ -1,23 +1,37 @@
-"""Floating-point vectors that Numba keeps in registers: one register wide, or several."""
+"""Vectors that Numba keeps in registers: one register wide, or several.
 
-from collections.abc import Sequence
+Loads and stores convert between the vector's type and the pointer's. A wide tile of bfloat16 holds *pairs*:
+32-bit lanes, each with a token of the vector's first half below one of its second half. That halves what a
+weight must load, and is the form that the CPU's bfloat16 dot product takes.
+"""
+
 from typing import Any
 
-import numba
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
+from . import instructions
+from .features import HAS_BFLOAT16_DOT, REGISTER_BYTES
+from .floats import convert
+from .instructions import (
+    INT32,
+    INT64,
+    Builder,
+    joined,
+    lanes_of,
+    load_as,
+    multiply_add,
+    shuffle,
+    splat,
+    store_at,
+)
+
 # To Numba: a `VectorType`.
 Vector = Any
 
-# From the same features that Numba compiles for, and keys its cache by.
-_FEATURES = numba.config.CPU_FEATURES
-_FEATURES = binding.get_host_cpu_features().flatten() if _FEATURES is None else _FEATURES
-REGISTER_BYTES = 64 if "+avx512f" in _FEATURES else 32
-
-_INT32, _INT64 = ir.IntType(32), ir.IntType(64)
+PAIRS = types.uint32
 
 
 class VectorType(types.Type):
@@ -37,43 +51,60 @@ def _lanes(element: Any) -> int:
     return REGISTER_BYTES * 8 // element.bitwidth
 
 
-def _shuffle(builder: Any, first: ir.Value, second: ir.Value, picks: Sequence[int]) -> ir.Value:
-    return builder.shuffle_vector(first, second, ir.VectorType(_INT32, len(picks))(list(picks)))
+def _registers(builder: Builder, vector: ir.Value, count: int) -> list[ir.Value]:
+    return [lanes_of(builder, vector, first, count) for first in range(0, vector.type.count, count)]
 
 
-def splat(builder: Any, vector: ir.VectorType, scalar: ir.Value) -> ir.Value:
-    """LLVM code for a vector with `scalar` in every lane."""
-    first = builder.insert_element(vector(ir.Undefined), scalar, _INT32(0))
-    return _shuffle(builder, first, first, [0] * vector.count)
+def widen_pairs(builder: Builder, pairs: ir.Value) -> ir.Value:
+    """LLVM code for pairs of bfloat16 as float32: all the lower halves, and then all the upper."""
+    halves = builder.shl(pairs, pairs.type(16)), builder.and_(pairs, pairs.type(-0x10000))
+    return builder.bitcast(joined(builder, halves), ir.VectorType(ir.FloatType(), 2 * pairs.type.count))
 
 
-def _at(builder: Any, start: ir.Value, offset: ir.Value, vector: ir.VectorType) -> ir.Value:
-    return builder.bitcast(builder.gep(start, [offset]), vector.as_pointer())
+def _make_pairs(builder: Builder, floats: ir.Value) -> ir.Value:
+    """The reverse, for floats that were widened from bfloat16."""
+    half = floats.type.count // 2
+    low, high = _registers(builder, builder.bitcast(floats, ir.VectorType(INT32, 2 * half)), half)
+    return builder.or_(builder.lshr(low, low.type(16)), high)
 
 
-def _multiply_add(builder: Any, left: ir.Value, right: ir.Value, total: ir.Value) -> ir.Value:
-    vector = total.type
-    name = f"llvm.fmuladd.v{vector.count}f{32 if vector.element == ir.FloatType() else 64}"
-    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(vector, [vector] * 3), name)
-    return builder.call(function, [left, right, total])
+def _floats(builder: Builder, vector: ir.Value, kind: VectorType) -> ir.Value:
+    return widen_pairs(builder, vector) if kind.element == PAIRS else vector
+
+
+def _read(context: Any, builder: Builder, pointer: ir.Value, source: Any, kind: VectorType) -> ir.Value:
+    stored = load_as(builder, ir.VectorType(context.get_data_type(source), kind.width), pointer)
+    return convert(builder, stored, source, kind.element)
+
+
+def _in_tile(like: VectorType, tile: Any) -> VectorType:
+    """How a pointer's tile holds a vector like this one."""
+    return VectorType(PAIRS, like.width // 2) if tile.dtype == PAIRS else like
 
 
 @intrinsic(prefer_literal=True)
 def zeros(typing_context: Any, element: Any, registers: Any) -> Any:
-    """A vector of a NumPy float type, a constant number of registers wide. Of none: one lane."""
-    result = VectorType(element.instance_type, _lanes(element.instance_type) * registers.literal_value or 1)
+    """A vector of a NumPy float type, a constant number of registers wide."""
+    result = VectorType(element.instance_type, _lanes(element.instance_type) * registers.literal_value)
     return result(element, registers), lambda context, *_: context.get_value_type(result)(None)
 
 
 @intrinsic
-def width(typing_context: Any, vector: Any) -> Any:
-    return types.int64(vector), lambda *_: _INT64(vector.width)
+def eight_of(typing_context: Any, start: Any) -> Any:
+    """Eight zeros of a pointer's type."""
+    result = VectorType(start.dtype, 8)
+    return result(start), lambda context, *_: context.get_value_type(result)(None)
 
 
 @intrinsic
-def lanes(typing_context: Any, start: Any) -> Any:
-    """How many of a pointer's elements fill a register."""
-    return types.int64(start), lambda *_: _INT64(_lanes(start.dtype))
+def width(typing_context: Any, vector: Any) -> Any:
+    return types.int64(vector), lambda *_: INT64(vector.width)
+
+
+@intrinsic
+def lanes(typing_context: Any, vector: Any) -> Any:
+    """How many of a vector's lanes fill a register."""
+    return types.int64(vector), lambda *_: INT64(_lanes(vector.element))
 
 
 @intrinsic
@@ -84,7 +115,7 @@ def full(typing_context: Any, like: Any, value: Any) -> Any:
 @intrinsic
 def load(typing_context: Any, like: Any, start: Any, offset: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_at(builder, args[1], args[2], args[0].type), align=1)
+        return _read(context, builder, builder.gep(args[1], [args[2]]), start.dtype, like)
 
     return like(like, start, types.int64), generate
 
@@ -92,7 +123,9 @@ def load(typing_context: Any, like: Any, start: Any, offset: Any) -> Any:
 @intrinsic
 def store(typing_context: Any, vector: Any, start: Any, offset: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[0], _at(builder, args[1], args[2], args[0].type), align=1)
+        store_at(
+            builder, convert(builder, args[0], vector.element, start.dtype), builder.gep(args[1], [args[2]])
+        )
 
     return types.void(vector, start, types.int64), generate
 
@@ -103,85 +136,136 @@ def add(typing_context: Any, left: Any, right: Any) -> Any:
 
 
 @intrinsic
+def vector_in(typing_context: Any, like: Any, tile: Any, number: Any) -> Any:
+    """The pointer to a tile's vector of this number."""
+
+    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
+        return builder.gep(args[1], [builder.mul(args[2], INT64(_in_tile(like, tile).width))])
+
+    return tile(like, tile, types.int64), generate
+
+
+@intrinsic
+def pick(typing_context: Any, like: Any, tile: Any, number: Any) -> Any:
+    """A tile's vector of this number, as the tile holds it."""
+    result = _in_tile(like, tile)
+
+    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
+        place = builder.gep(args[1], [builder.mul(args[2], INT64(result.width))])
+        return _read(context, builder, place, tile.dtype, result)
+
+    return result(like, tile, types.int64), generate
+
+
+@intrinsic
+def as_picked(typing_context: Any, vector: Any, tile: Any) -> Any:
+    """The vector as a tile would hold it."""
+
+    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
+        return _make_pairs(builder, args[0]) if tile.dtype == PAIRS else args[0]
+
+    return _in_tile(vector, tile)(vector, tile), generate
+
+
+@intrinsic
 def add_scaled(typing_context: Any, total: Any, scale: Any, vector: Any) -> Any:
-    """`total + scale * vector`."""
+    """`total + scale * vector`. If the vector is pairs, the scale has been widened from bfloat16."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _multiply_add(builder, splat(builder, args[0].type, args[1]), args[2], args[0])
+    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
+        if not (vector.element == PAIRS and HAS_BFLOAT16_DOT):
+            return multiply_add(
+                builder, splat(builder, args[0].type, args[1]), _floats(builder, args[2], vector), args[0]
+            )
+        # The scale's bits are the pair (0, scale), which takes the upper tokens. Shifted: the lower.
+        upper = splat(builder, ir.VectorType(INT32, 16), builder.bitcast(args[1], INT32))
+        terms = [
+            (half, pairs)
+            for half in (builder.lshr(upper, upper.type(16)), upper)
+            for pairs in _registers(builder, args[2], 16)
+        ]
+        totals = _registers(builder, args[0], 16)
+        return joined(
+            builder, [instructions.dot_pairs(builder, one, *term) for one, term in zip(totals, terms)]
+        )
 
-    return total(total, total.element, total), generate
+    return total(total, total.element, vector), generate
 
 
 @intrinsic
 def partial_dot(typing_context: Any, left: Any, right: Any) -> Any:
     """One register, whose lanes add up to the dot product."""
-    count = _lanes(left.element)
+    element = types.float32 if left.element == PAIRS else left.element
+    result = VectorType(element, _lanes(element))
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if left.width < count:
-            product = builder.fmul(*args)
-            return _shuffle(builder, product, product.type(None), [0] + [1] * (count - 1))
-        total = None
-        for first in range(0, left.width, count):
-            a, b = (_shuffle(builder, arg, arg, range(first, first + count)) for arg in args)
-            total = builder.fmul(a, b) if total is None else _multiply_add(builder, a, b, total)
+    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
+        if left.element == PAIRS and HAS_BFLOAT16_DOT:
+            total = context.get_value_type(result)(None)
+            for a, b in zip(*(_registers(builder, arg, 16) for arg in args)):
+                total = instructions.dot_pairs(builder, total, a, b)
+            return total
+        first, *rest = zip(*(_registers(builder, _floats(builder, arg, left), result.width) for arg in args))
+        total = builder.fmul(*first)
+        for a, b in rest:
+            total = multiply_add(builder, a, b, total)
         return total
 
-    return VectorType(left.element, count)(left, left), generate
+    return result(left, left), generate
 
 
-def _fold(builder: Any, first: ir.Value, second: ir.Value, run: int) -> ir.Value:
-    """Add each run of `run` lanes to its neighbour, for two vectors at once."""
-    low, high = _swap_runs(builder, first, second, run)
-    return builder.fadd(low, high)
+def _fold(builder: Builder, first: ir.Value, second: ir.Value, run: int) -> ir.Value:
+    """In every four lanes, add the upper two to the lower two, for two vectors at once. Their sums then
+    alternate in runs of this length. Adding neighbours would become x86's horizontal add, which is slower."""
+    count = first.type.count
+    within = [0, count, 1, count + 1] if run == 1 else [0, 1, count, count + 1]
+    low = [base + lane for base in range(0, count, 4) for lane in within]
+    return builder.fadd(*(shuffle(builder, first, second, [pick + half for pick in low]) for half in (0, 2)))
 
 
 def _swap_runs(builder: Any, first: ir.Value, second: ir.Value, run: int) -> tuple[ir.Value, ir.Value]:
     """Exchange the odd runs of `first` with the even runs of `second`: one stage of a transpose."""
     count = first.type.count
     low = [lane + count - run if lane & run else lane for lane in range(count)]
-    return _shuffle(builder, first, second, low), _shuffle(
-        builder, first, second, [pick + run for pick in low]
-    )
+    return shuffle(builder, first, second, low), shuffle(builder, first, second, [pick + run for pick in low])
 
 
 @intrinsic
 def add_sums(typing_context: Any, start: Any, offset: Any, vectors: Any) -> Any:
-    """Add the sum of each of a tuple of one or four one-register vectors to consecutive elements.
-
-    Either way the lanes add up in the same order, so a result does not depend on its neighbours.
-    """
+    """Add the sum of each of a tuple of one or four one-register vectors to consecutive elements."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         a, b, c, d = cgutils.unpack_tuple(builder, args[2]) * (4 // len(vectors))
         sums = _fold(builder, _fold(builder, a, b, 1), _fold(builder, c, d, 1), 2)
         while (half := sums.type.count // 2) >= 4:
-            sums = builder.fadd(*(_shuffle(builder, sums, sums, range(i, i + half)) for i in (0, half)))
-        sums = _shuffle(builder, sums, sums, range(len(vectors)))
-        target = _at(builder, args[0], args[1], sums.type)
-        builder.store(builder.fadd(builder.load(target, align=1), sums), target, align=1)
+            sums = builder.fadd(*(shuffle(builder, sums, sums, range(i, i + half)) for i in (0, half)))
+        sums = shuffle(builder, sums, sums, range(len(vectors)))
+        target = builder.gep(args[0], [args[1]])
+        store_at(builder, builder.fadd(load_as(builder, sums.type, target), sums), target)
 
     return types.void(start, types.int64, vectors), generate
 
 
 @intrinsic
 def transpose_square(
-    typing_context: Any, source: Any, source_step: Any, target: Any, target_step: Any
+    typing_context: Any, like: Any, source: Any, source_step: Any, target: Any, target_step: Any
 ) -> Any:
-    """Transpose `lanes` rows of `lanes` elements. A step is the distance between two rows."""
-    count = _lanes(source.dtype)
+    """Transpose `lanes(like)` rows of as many elements. A step is the distance between two rows."""
+    count = _lanes(like.element)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        register = ir.VectorType(context.get_value_type(source.dtype), count)
-
         def row(start: ir.Value, step: ir.Value, number: int) -> ir.Value:
-            return _at(builder, start, builder.mul(step, _INT64(number)), register)
+            return builder.gep(start, [builder.mul(step, INT64(number))])
 
-        rows = [builder.load(row(args[0], args[1], number), align=1) for number in range(count)]
+        register = VectorType(like.element, count)
+        rows = [
+            _read(context, builder, row(args[1], args[2], number), source.dtype, register)
+            for number in range(count)
+        ]
         for run in (2**stage for stage in range(count.bit_length() - 1)):
             for number in (number for number in range(count) if not number & run):
                 rows[number], rows[number + run] = _swap_runs(builder, rows[number], rows[number + run], run)
         for number, contents in enumerate(rows):
-            builder.store(contents, row(args[2], args[3], number), align=1)
+            store_at(
+                builder, convert(builder, contents, like.element, target.dtype), row(args[3], args[4], number)
+            )
 
-    return types.void(source, types.int64, source, types.int64), generate
+    return types.void(like, source, types.int64, target, types.int64), generate

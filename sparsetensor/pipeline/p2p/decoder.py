@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ... import staging
-from ...backends.interface import index_dtype
+from ...backends.positions import bitmask_bytes, index_dtype
 from ...tensor.geometry import order_of
 from ...tensor.pattern import Pattern
 from ...tensor.storage import PackedStorage
@@ -95,7 +95,7 @@ class Decoder:
 
     def _nonzeros(self, layout: _Layout, nnz: int) -> Incoming:
         one = as_words(torch.empty(1, dtype=layout.dtype, device="cpu"))
-        bitmask = self._landing(nonzeros.bitmask_bytes(layout.numel * len(one)), torch.uint8)
+        bitmask = self._landing(bitmask_bytes(layout.numel * len(one)), torch.uint8)
         values = self._landing(nnz, one.dtype, layout.device)
 
         def build() -> torch.Tensor:

@@ -66,12 +66,12 @@ class Encoder:
             return ["sparse", "full", pattern.nnz, None], [values]
         known = self._known.pop(key, None) is not None
         if known or remember:
-            self._known[key] = weakref.ref(pattern), pattern.indices.nbytes + 1000
+            self._known[key] = weakref.ref(pattern), pattern.code.nbytes + 1000
         if known:
             return ["sparse", "known", pattern.nnz, key], [values]
-        small = pattern.indices.nbytes <= (pattern.numel + 7) // 8
+        small = pattern.nnz * pattern.code.itemsize <= (pattern.numel + 7) // 8
         form = ["sparse", "indices" if small else "bitmask", pattern.nnz, key if remember else None]
-        return form, [pattern.indices if small else pattern.bitmask(), values]
+        return form, [pattern.kept_indices() if small else pattern.to_bitmask(), values]
 
     def forgotten(self) -> list[str]:
         """The patterns that the peer may drop after this message."""

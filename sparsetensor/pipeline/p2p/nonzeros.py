@@ -5,16 +5,12 @@ from functools import lru_cache
 import torch
 
 from ...backends import backend_for
-from ...backends.interface import BLOCK
+from ...backends.positions import BLOCK, bitmask_bytes
 from .envelopes import require
 
 # A smaller tensor fits one jumbo packet as it is.
 _FEWEST_BYTES = 8192
 _PROBES = 512
-
-
-def bitmask_bytes(length: int) -> int:
-    return (length + 63) // 64 * 8
 
 
 def compress(words: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:

@@ -10,6 +10,7 @@ import torch
 
 from ...torch_private import OpOverload
 from ..packing import plain
+from ..pattern import Pattern, opaque
 from ..products import form_of, product
 from ..storage import PackedStorage
 from ..subclass import SparseTensor, span, wrap
@@ -59,7 +60,17 @@ def slice_gradient(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     )
     if not (same_place and part.is_contiguous() and grad.dtype == storage.values.dtype):
         return on_dense_copies(op, args, kwargs)
-    start, stop = span(grad)
-    indices = storage.pattern.indices
-    inside = torch.nn.functional.pad((indices >= start) & (indices < stop), (0, 1))
-    return wrap(PackedStorage(storage.pattern, torch.where(inside, storage.values, 0)), size, whole.stride())
+    values = _only_between(storage.pattern, storage.values, *span(grad))
+    return wrap(PackedStorage(storage.pattern, values), size, whole.stride())
+
+
+@opaque(
+    "(Tensor values, SymInt start, SymInt stop) -> Tensor", lambda nnz, values, *_: torch.empty_like(values)
+)
+def _only_between(pattern: Pattern, values: torch.Tensor, start: int, stop: int) -> torch.Tensor:
+    """The values of entries `start` to `stop`, and zeros in the other slots."""
+    out = torch.zeros_like(values)
+    if not values.is_meta:
+        slots = slice(pattern.slot_at(start), pattern.slot_at(stop))
+        out[slots] = values[slots]
+    return out

@@ -1,0 +1,278 @@
+"""Vector steps over a bitmask: spreading packed values out, packing them, and listing the set bits.
+
+`marks` is an integer whose bits say which of a step's entries are kept. A step may read, or write, as many
+packed values as it has entries, so the caller leaves that much room.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from . import instructions
+from .features import HAS_AVX2, HAS_AVX512, PATH, VectorPath
+from .floats import BFLOAT16, convert
+from .instructions import (
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    Builder,
+    joined,
+    lanes_of,
+    load_as,
+    splat,
+    store_at,
+    table_row,
+)
+from .vectors import VectorType, widen_pairs
+
+
+@intrinsic
+def count_bits(typing_context: Any, word: Any) -> Any:
+    return types.int64(types.int64), lambda context, builder, signature, args: builder.ctpop(args[0])
+
+
+@intrinsic
+def word_at(typing_context: Any, bitmask: Any, position: Any) -> Any:
+    """The 64 bits from any position on, of a pointer to bytes. It reads 9 bytes."""
+
+    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
+        byte = builder.gep(args[0], [builder.lshr(args[1], INT64(3))])
+        low, high = (
+            load_as(builder, INT64, byte),
+            builder.zext(builder.load(builder.gep(byte, [INT64(8)])), INT64),
+        )
+        return instructions.call_intrinsic(
+            builder, "llvm.fshr.i64", INT64, high, low, builder.and_(args[1], INT64(7))
+        )
+
+    return types.int64(bitmask, types.int64), generate
+
+
+def _set_bits(marks: int) -> list[int]:
+    return [bit for bit in range(marks.bit_length()) if marks >> bit & 1]
+
+
+def _sources_when_expanding(marks: int, entries: int) -> list[int | None]:
+    kept = _set_bits(marks)
+    return [kept.index(entry) if entry in kept else None for entry in range(entries)]
+
+
+def _sources_when_compressing(marks: int, entries: int) -> list[int | None]:
+    return [*_set_bits(marks), *[None] * entries][:entries]
+
+
+class _Shuffle(NamedTuple):
+    """One register's shuffle by a table, which moves `entries` elements, each as `units` of its lanes."""
+
+    register: ir.VectorType
+    entries: int
+    units: int
+
+    @staticmethod
+    def of(itemsize: int) -> "_Shuffle":
+        register = ir.VectorType(INT32, 8) if HAS_AVX2 and itemsize >= 4 else ir.VectorType(INT8, 16)
+        units = itemsize * 8 // register.element.width
+        return _Shuffle(register, min(8, register.count // units), units)
+
+    def picks(self, builder: Builder, marks: ir.Value, sources: Any) -> ir.Value:
+        """For each lane, the one that it comes from, or -1."""
+        rows = [
+            [
+                -1 if one is None else one * self.units + unit
+                for one in sources(row, self.entries)
+                for unit in range(self.units)
+            ]
+            for row in range(2**self.entries)
+        ]
+        rows = [row + [-1] * (self.register.count - len(row)) for row in rows]
+        name = f"{sources.__name__}_{self.register.count}_{self.units}"
+        return table_row(builder, name, rows, self.register.element, marks)
+
+    def apply(self, builder: Builder, source: ir.Value, picks: ir.Value) -> ir.Value:
+        pick = instructions.pick_bytes if self.register.element == INT8 else instructions.pick_words
+        return pick(builder, source, picks)
+
+    def steps(
+        self, builder: Builder, values: ir.Value, marks: ir.Value
+    ) -> Iterator[tuple[int, ir.Value, ir.Value]]:
+        """For each shuffle of eight entries: its first entry, its marks, and where its packed values lie."""
+        for first in range(0, 8, self.entries):
+            own = builder.and_(builder.lshr(marks, INT64(first)), INT64(2**self.entries - 1))
+            yield first, own, values
+            values = builder.gep(values, [builder.ctpop(own)])
+
+    def filled(self, builder: Builder, elements: ir.Value) -> ir.Value:
+        """Elements as the register's lanes. Bytes fill only half of it."""
+        lanes = builder.bitcast(elements, ir.VectorType(self.register.element, self.entries * self.units))
+        return joined(builder, [lanes] * (self.register.count // lanes.type.count))
+
+    def elements(self, builder: Builder, register: ir.Value, element: ir.Type) -> ir.Value:
+        lanes = lanes_of(builder, register, 0, self.entries * self.units)
+        return builder.bitcast(lanes, ir.VectorType(element, self.entries))
+
+
+def _flags(builder: Builder, marks: ir.Value, count: int) -> ir.Value:
+    return builder.bitcast(builder.trunc(marks, ir.IntType(count)), ir.VectorType(ir.IntType(1), count))
+
+
+def _expand_eight(
+    builder: Builder, values: ir.Value, marks: ir.Value, others: ir.Value, width: int
+) -> ir.Value:
+    element = others.type.element
+    if PATH is VectorPath.PORTABLE:
+        integers = builder.bitcast(others, ir.VectorType(ir.IntType(width), 8))
+        return builder.bitcast(
+            instructions.expand_load(builder, values, _flags(builder, marks, 8), integers), others.type
+        )
+    shuffle, parts = _Shuffle.of(width // 8), []
+    for first, own_marks, own_values in shuffle.steps(builder, values, marks):
+        picks = shuffle.picks(builder, own_marks, _sources_when_expanding)
+        packed = shuffle.filled(
+            builder, load_as(builder, ir.VectorType(element, shuffle.entries), own_values)
+        )
+        background = shuffle.filled(builder, lanes_of(builder, others, first, shuffle.entries))
+        pruned = builder.icmp_signed("<", picks, picks.type(None))
+        spread = shuffle.apply(builder, packed, picks)
+        if not (
+            isinstance(others, ir.Constant) and shuffle.register.element == INT8
+        ):  # That gives zeros itself.
+            spread = builder.select(pruned, background, spread)
+        parts.append(shuffle.elements(builder, spread, element))
+    return joined(builder, parts)
+
+
+@intrinsic
+def expand_eight(typing_context: Any, values: Any, marks: Any, others: Any) -> Any:
+    """The vector `others`, of eight of the pointer's elements, with the next values in the marked lanes."""
+
+    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
+        return _expand_eight(builder, args[0], args[1], args[2], values.dtype.bitwidth)
+
+    return others(values, types.int64, others), generate
+
+
+@intrinsic
+def compress_eight(typing_context: Any, vector: Any, marks: Any, values: Any) -> Any:
+    """Write the marked ones of eight lanes, one after another. The vector has the pointer's type."""
+    width = values.dtype.bitwidth
+
+    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> None:
+        entries, marks, target = args
+        if PATH is VectorPath.PORTABLE:
+            integers = builder.bitcast(entries, ir.VectorType(ir.IntType(width), 8))
+            instructions.compress_store(builder, integers, target, _flags(builder, marks, 8))
+            return
+        shuffle = _Shuffle.of(width // 8)
+        for first, own_marks, own_values in shuffle.steps(builder, target, marks):
+            source = shuffle.filled(builder, lanes_of(builder, entries, first, shuffle.entries))
+            packed = shuffle.apply(
+                builder, source, shuffle.picks(builder, own_marks, _sources_when_compressing)
+            )
+            store_at(builder, shuffle.elements(builder, packed, entries.type.element), own_values)
+
+    return types.void(vector, types.int64, values), generate
+
+
+@intrinsic
+def list_bits(typing_context: Any, word: Any, first: Any, out: Any) -> Any:
+    """Write `first` plus the number of each set bit, as 16-bit integers, and up to eight stray ones."""
+    rows = [[*_set_bits(marks), *[0] * 8][:8] for marks in range(256)]
+
+    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> None:
+        word, first, out = args
+        eight = ir.VectorType(INT16, 8)
+        numbers = splat(builder, eight, builder.trunc(first, INT16))
+        for bit in range(0, 64, 8):
+            marks = builder.and_(builder.lshr(word, INT64(bit)), INT64(255))
+            store_at(builder, builder.add(table_row(builder, "set_bits", rows, INT16, marks), numbers), out)
+            out, numbers = builder.gep(out, [builder.ctpop(marks)]), builder.add(numbers, eight(8))
+
+    return types.void(types.int64, types.int64, out), generate
+
+
+def step_entries(itemsize: int) -> int:
+    """How many entries `expand_floats` gives at once."""
+    if PATH is VectorPath.VBMI2:
+        return 64 // itemsize
+    return 16 if HAS_AVX512 else 8
+
+
+def _is_interleaved(stored: Any) -> bool:
+    return PATH is VectorPath.VBMI2 and stored == BFLOAT16
+
+
+@intrinsic
+def lane_of(typing_context: Any, values: Any, entry: Any) -> Any:
+    """The lane in which `expand_floats` gives an entry of its step. With VBMI2, bfloat16 is widened most
+    cheaply as the even entries and then the odd ones."""
+
+    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
+        if not _is_interleaved(values.dtype):
+            return args[1]
+        return builder.or_(
+            builder.shl(builder.and_(args[1], INT64(1)), INT64(4)), builder.lshr(args[1], INT64(1))
+        )
+
+    return types.int64(values, types.int64), generate
+
+
+@intrinsic
+def step_marks(typing_context: Any, values: Any, bitmask: Any, step: Any) -> Any:
+    """The marks for a step of `expand_floats`, from a pointer to bytes."""
+    kind = ir.IntType(step_entries(values.dtype.bitwidth // 8))
+
+    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
+        place = builder.gep(builder.bitcast(args[1], kind.as_pointer()), [args[2]])
+        return builder.zext(builder.load(place, align=1), INT64)
+
+    return types.int64(values, bitmask, types.int64), generate
+
+
+def _expand_bfloat16_by_avx2(builder: Builder, values: ir.Value, marks: ir.Value) -> ir.Value:
+    """A single shuffle spreads the values and widens them, by putting two zero bytes below each."""
+    rows = [
+        [
+            byte
+            for one in _sources_when_expanding(row, 8)
+            for byte in ([-1] * 4 if one is None else [-1, -1, 2 * one, 2 * one + 1])
+        ]
+        for row in range(256)
+    ]
+    packed = joined(builder, [load_as(builder, ir.VectorType(INT8, 16), values)] * 2)
+    return instructions.pick_bytes(builder, packed, table_row(builder, "widening", rows, INT8, marks))
+
+
+@intrinsic
+def expand_floats(typing_context: Any, values: Any, marks: Any) -> Any:
+    """A step's entries as float32, with zeros where pruned, from packed values of 16 or 32 bits."""
+    stored, width = values.dtype, values.dtype.bitwidth
+    count = step_entries(width // 8)
+    floats, words = ir.VectorType(ir.FloatType(), count), ir.VectorType(INT32, 16)
+
+    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
+        pointer, marks = args
+        elements = ir.VectorType(context.get_data_type(stored), count)
+        if PATH is VectorPath.AVX2 and stored == BFLOAT16:
+            return builder.bitcast(_expand_bfloat16_by_avx2(builder, pointer, marks), floats)
+        if not HAS_AVX512:
+            return convert(
+                builder, _expand_eight(builder, pointer, marks, elements(None), width), stored, types.float32
+            )
+        flags = _flags(builder, marks, count)
+        if PATH is VectorPath.AVX512 and width == 16:  # It expands only 32-bit lanes, so widen first.
+            wide = convert(builder, load_as(builder, elements, pointer), stored, types.float32)
+            return builder.bitcast(
+                instructions.expand_register(builder, builder.bitcast(wide, words), flags), floats
+            )
+        spread = instructions.expand_load(
+            builder, pointer, flags, ir.VectorType(ir.IntType(width), count)(None)
+        )
+        if _is_interleaved(stored):
+            return widen_pairs(builder, builder.bitcast(spread, words))
+        return convert(builder, builder.bitcast(spread, elements), stored, types.float32)
+
+    return VectorType(types.float32, count)(values, types.int64), generate

@@ -1,0 +1,88 @@
+"""What a product would cost by each kernel. The cheapest one runs.
+
+Only the shape, the density, the dtype and the CPU's features count, never a timing, so that ranks on equal
+hardware choose alike, and so does every run. Costs are for one entry of the matrix. Their unit is what a
+dense float32 product with AVX2 spends on it for one token. docs/performance.md has the measurements.
+"""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from ..interface import Matrix
+from . import features, few_tokens
+from .features import PATH, VectorPath
+from .few_token_kernels import WORD
+from .tiles import tile_shape
+from .vendor import dense_dtype
+
+
+class _Rival(NamedTuple):
+    """The vendor's product in one dtype."""
+
+    # Its cost for each token.
+    token: float
+    # The density at which a tiled product of many tokens costs as much.
+    break_even: float
+
+
+# A group of tokens by `few_tokens`.
+_GROUP = {
+    VectorPath.VBMI2: 4,
+    VectorPath.AVX512: 4,
+    VectorPath.AVX2: 6.5,
+    VectorPath.NEON: 10,
+    VectorPath.PORTABLE: 50,
+}
+# The dense route's copy and the vendor's packing of it, for each of its bytes.
+_COPY = 12
+# The tiled product's lists: for each entry, and for each kept one.
+_LIST_ENTRY, _LIST_KEPT = 8, 60
+# The transposes of one input or output feature, in kept weights.
+_EDGE = 4
+# oneDNN's convolutions are a faster rival than the GEMM is.
+_CONVOLUTION_BREAK_EVEN = 0.25
+
+
+@cache
+def _rival(dtype: torch.dtype) -> _Rival:
+    """For a dtype that the vendor multiplies as it is."""
+    if features.HAS_AMX if dtype is torch.bfloat16 else dtype is torch.float16 and features.HAS_AMX_FLOAT16:
+        return _Rival(token=0.12, break_even=0.04)
+    if dtype.itemsize == 2:
+        return _Rival(
+            token=0.35, break_even=0.22 if features.HAS_BFLOAT16_DOT and dtype is torch.bfloat16 else 0.15
+        )
+    width = dtype.itemsize / 4
+    if features.HAS_AVX512:
+        return _Rival(token=0.6 * width, break_even=0.38)
+    return _Rival(token=width, break_even=0.52 if features.IS_AMD else 0.4)
+
+
+def _load(matrix: Matrix) -> float:
+    return matrix.positions.nnz / matrix.positions.numel + _EDGE / matrix.rows + _EDGE / matrix.columns
+
+
+def by_dense_copy(dtype: torch.dtype, tokens: int) -> float:
+    dtype = dense_dtype(dtype)
+    return _COPY * dtype.itemsize + tokens * _rival(dtype).token
+
+
+def by_tiles(matrix: Matrix, dtype: torch.dtype, tokens: int) -> float:
+    rival, tile, load = _rival(dense_dtype(dtype)), tile_shape(tokens, dtype).tokens, _load(matrix)
+    return _LIST_ENTRY + load * (
+        _LIST_KEPT + math.ceil(tokens / tile) * tile * rival.token / rival.break_even
+    )
+
+
+def by_few_tokens(matrix: Matrix, dtype: torch.dtype, tokens: int) -> float:
+    if not matrix.positions.is_bitmask or dtype is torch.float64:
+        return math.inf
+    padding = math.ceil(matrix.columns / WORD) * WORD / matrix.columns
+    return _GROUP[PATH] * math.ceil(tokens / few_tokens.GROUP) * padding
+
+
+def convolution_pays(matrix: Matrix, dtype: torch.dtype) -> bool:
+    return _load(matrix) <= min(_CONVOLUTION_BREAK_EVEN, _rival(dense_dtype(dtype)).break_even)

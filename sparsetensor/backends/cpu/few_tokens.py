@@ -1,0 +1,71 @@
+"""Planning and launching the products of a few tokens, as in generation."""
+
+from array import array
+
+import torch
+
+from ..interface import Matrix
+from .few_token_kernels import WORD, Shape, across_rows, along_rows
+from .floats import STORED_AS
+from .launch import launch, thread_count
+from .memory import workspace
+from .tables import line_starts
+
+# More than one token go in groups of this many: with three rows, that takes twelve registers of totals.
+GROUP = 4
+# The transposed product adds up its panels on one thread, so they should be few beside their rows.
+_PANEL_ROWS, _MOST_PANELS = 256, 32
+
+
+class FewTokens:
+    """A `ReadyProduct`, for a matrix with a bitmask."""
+
+    def __init__(self, matrix: Matrix, transposed: bool, dtype: torch.dtype, tokens: int) -> None:
+        positions, values, start, rows, columns = matrix
+        # What the kernel reads by address.
+        self._kept_alive = positions.code, line_starts(matrix, by_columns=False)
+        padded, group = -(-columns // WORD) * WORD, 1 if tokens == 1 else GROUP
+        groups = -(-tokens // group)
+        shape = Shape(
+            bitmask_at=positions.code.data_ptr(),
+            nnz=positions.nnz,
+            start=start,
+            rows=rows,
+            columns=columns,
+            padded_columns=padded,
+            tokens=tokens,
+            row_starts_at=self._kept_alive[1].data_ptr(),
+            # A power of two, which the usual numbers of threads divide.
+            panels=min(2 ** (max(rows // _PANEL_ROWS, 2).bit_length() - 1), _MOST_PANELS)
+            if transposed
+            else 0,
+            row_bytes=(padded // 8 + (padded + WORD) * values.itemsize + 63) & -64,
+        )
+        self._shape = array("q", shape)
+        self._kernel = (across_rows if transposed else along_rows)(
+            STORED_AS[values.dtype], STORED_AS[dtype], group
+        )
+        self._work = rows * columns * groups // 2
+        floats_bytes = 4 * groups * group * padded
+        self._shared_bytes = shape.panels * floats_bytes
+        self._thread_bytes = 3 * shape.row_bytes + (0 if transposed else floats_bytes)
+
+    def __call__(
+        self, values: torch.Tensor, source: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
+    ) -> None:
+        threads = thread_count(self._work)
+        memory, work_at = workspace(self._shared_bytes + threads * self._thread_bytes)
+        shape_at, bias_at = self._shape.buffer_info()[0], 0 if bias is None else bias.data_ptr()
+        # The fields of a `Call`, which would take a microsecond to make.
+        launch(
+            self._kernel,
+            threads,
+            shape_at,
+            values.data_ptr(),
+            source.data_ptr(),
+            bias_at,
+            out.data_ptr(),
+            work_at,
+            0,
+        )
+        del memory

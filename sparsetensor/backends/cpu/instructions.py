@@ -1,0 +1,123 @@
+"""LLVM code for single instructions: the few that only one kind of CPU has, and shorthands for others."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from llvmlite import binding, ir
+from numba.core import cgutils
+
+from .features import PATH, VectorPath
+
+# An `ir.IRBuilder`. llvmlite has no type annotations.
+Builder = Any
+INT8, INT16, INT32, INT64 = (ir.IntType(width) for width in (8, 16, 32, 64))
+
+
+def call_intrinsic(builder: Builder, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+
+def shuffle(builder: Builder, first: ir.Value, second: ir.Value, picks: Sequence[int]) -> ir.Value:
+    return builder.shuffle_vector(first, second, ir.VectorType(INT32, len(picks))(list(picks)))
+
+
+def lanes_of(builder: Builder, vector: ir.Value, first: int, count: int) -> ir.Value:
+    return shuffle(builder, vector, vector, range(first, first + count))
+
+
+def joined(builder: Builder, vectors: Sequence[ir.Value]) -> ir.Value:
+    """One vector of all their lanes. They are equally wide, and a power of two in number."""
+    while len(vectors) > 1:
+        lanes = range(2 * vectors[0].type.count)
+        vectors = [shuffle(builder, low, high, lanes) for low, high in zip(vectors[::2], vectors[1::2])]
+    return vectors[0]
+
+
+def splat(builder: Builder, vector: ir.VectorType, scalar: ir.Value) -> ir.Value:
+    """A vector with `scalar` in every lane."""
+    first = builder.insert_element(vector(ir.Undefined), scalar, INT32(0))
+    return shuffle(builder, first, first, [0] * vector.count)
+
+
+def load_as(builder: Builder, kind: ir.Type, pointer: ir.Value) -> ir.Value:
+    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=1)
+
+
+def store_at(builder: Builder, value: ir.Value, pointer: ir.Value) -> None:
+    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
+
+
+def multiply_add(builder: Builder, left: ir.Value, right: ir.Value, total: ir.Value) -> ir.Value:
+    name = f"llvm.fmuladd.v{total.type.count}f{32 if total.type.element == ir.FloatType() else 64}"
+    return call_intrinsic(builder, name, total.type, left, right, total)
+
+
+def table_row(
+    builder: Builder, name: str, rows: Sequence[Sequence[int]], element: ir.Type, number: ir.Value
+) -> ir.Value:
+    """One row of a constant table, as a vector."""
+    row = ir.VectorType(element, len(rows[0]))
+    table = builder.module.globals.get(name)
+    if table is None:
+        contents = ir.ArrayType(row, len(rows))([row(list(one)) for one in rows])
+        table = cgutils.global_constant(builder.module, name, contents, linkage="linkonce_odr")
+        table.align = 64
+    return builder.load(builder.gep(table, [INT64(0), number]))
+
+
+def pick_bytes(builder: Builder, source: ir.Value, picks: ir.Value) -> ir.Value:
+    """Byte i is byte `picks[i]` of `source`, or zero for -1. Each 16 bytes pick among their own."""
+    if PATH is VectorPath.NEON:
+        name = "llvm.aarch64.neon.tbl1.v16i8"
+    else:
+        name = "llvm.x86.avx2.pshuf.b" if source.type.count == 32 else "llvm.x86.ssse3.pshuf.b.128"
+    return call_intrinsic(builder, name, source.type, source, picks)
+
+
+def pick_words(builder: Builder, source: ir.Value, picks: ir.Value) -> ir.Value:
+    """AVX2: of eight 32-bit lanes, lane i is lane `picks[i] % 8` of `source`."""
+    return call_intrinsic(builder, "llvm.x86.avx2.permd", source.type, source, picks)
+
+
+def expand_load(builder: Builder, pointer: ir.Value, flags: ir.Value, others: ir.Value) -> ir.Value:
+    """Consecutive integers from memory in the flagged lanes. Without AVX-512 it branches for each."""
+    vector = others.type
+    name = f"llvm.masked.expandload.v{vector.count}i{vector.element.width}"
+    return call_intrinsic(
+        builder, name, vector, builder.bitcast(pointer, vector.element.as_pointer()), flags, others
+    )
+
+
+def compress_store(builder: Builder, vector: ir.Value, pointer: ir.Value, flags: ir.Value) -> None:
+    """The reverse of `expand_load`."""
+    name = f"llvm.masked.compressstore.v{vector.type.count}i{vector.type.element.width}"
+    target = builder.bitcast(pointer, vector.type.element.as_pointer())
+    call_intrinsic(builder, name, ir.VoidType(), vector, target, flags)
+
+
+def expand_register(builder: Builder, source: ir.Value, flags: ir.Value) -> ir.Value:
+    """AVX-512: the first of sixteen 32-bit lanes, moved to the flagged ones. The others are zero."""
+    return call_intrinsic(
+        builder, "llvm.x86.avx512.mask.expand.v16i32", source.type, source, source.type(None), flags
+    )
+
+
+class _BFloat(ir.Type):
+    """LLVM's `bfloat`, which llvmlite has no class for."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BFloat)
+
+    def __hash__(self) -> int:
+        return hash(_BFloat)
+
+
+def dot_pairs(builder: Builder, total: ir.Value, left: ir.Value, right: ir.Value) -> ir.Value:
+    """AVX-512 BF16: to each of sixteen floats, add the dot product of that lane's two pairs of bfloat16."""
+    if binding.llvm_version_info[0] >= 16:  # Older releases take the pairs as integers.
+        left, right = (builder.bitcast(pairs, ir.VectorType(_BFloat(), 32)) for pairs in (left, right))
+    return call_intrinsic(builder, "llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, left, right)

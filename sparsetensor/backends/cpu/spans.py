@@ -1,0 +1,151 @@
+"""Walking a span of a buffer's entries, from `low` to `high`, under either encoding of its mask.
+
+`slot` is the first packed value of the span. Dense pointers are indexed by position in the buffer.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..positions import BLOCK, Positions
+from .bitmasks import compress_eight, count_bits, expand_eight, list_bits, word_at
+from .floats import converted
+from .launch import helper
+from .memory import Pointer, pointer, shift
+from .vectors import eight_of, full, load, store
+
+
+class Mask(NamedTuple):
+    """`Positions`, as a kernel's arguments. Only a bitmask has block starts."""
+
+    is_bitmask: int
+    code_at: int
+    block_starts_at: int
+    index_bytes: int
+    nnz: int
+
+
+def mask_of(positions: Positions) -> Mask:
+    starts_at = positions.block_starts.data_ptr() if positions.is_bitmask else 0
+    code = positions.code
+    return Mask(positions.is_bitmask, code.data_ptr(), starts_at, code.itemsize, positions.nnz)
+
+
+@helper
+def _integer(address: int, width: int, number: int) -> Any:
+    if width == 4:
+        return np.int64(pointer(address, np.int32)[number])
+    return pointer(address, np.int64)[number]
+
+
+@helper
+def slot_between(mask: Mask, position: int, first: int, last: int) -> int:
+    """How many kept entries lie below the position, which is known to be from `first` to `last`."""
+    if mask.is_bitmask:
+        words, slot = (
+            pointer(mask.code_at, np.int64),
+            _integer(mask.block_starts_at, mask.index_bytes, position // BLOCK),
+        )
+        for word in range(position // BLOCK * (BLOCK // 64), position >> 6):
+            slot += count_bits(words[word])
+        return slot + count_bits(words[position >> 6] << (64 - (position & 63))) if position & 63 else slot
+    while first < last:
+        middle = (first + last) >> 1
+        if _integer(mask.code_at, mask.index_bytes, middle) < position:
+            first = middle + 1
+        else:
+            last = middle
+    return first
+
+
+@helper
+def slot_at(mask: Mask, position: int) -> int:
+    return slot_between(mask, position, np.int64(0), mask.nnz)
+
+
+@helper
+def scatter_span(
+    mask: Mask, low: int, high: int, slot: int, values: Pointer, out: Pointer, background: Any, merging: bool
+) -> int:
+    """Write the span into `out`, and return the next slot. Pruned entries become the background, which
+    has the values' type, or stay as they are if `merging`."""
+    if not mask.is_bitmask:
+        if not merging:
+            filler = converted(background, out)
+            for position in range(low, high):
+                out[position] = filler
+        while slot < mask.nnz and _integer(mask.code_at, mask.index_bytes, slot) < high:
+            out[_integer(mask.code_at, mask.index_bytes, slot)] = converted(values[slot], out)
+            slot += 1
+        return slot
+    bitmask, others, position = pointer(mask.code_at, np.uint8), full(eight_of(values), background), low
+    while position < high:
+        steps = min(high - position, mask.nnz - slot) >> 3  # Each may read eight values.
+        if position & 7 == 0 and steps > 0:
+            for byte in range(position >> 3, (position >> 3) + steps):
+                if merging:
+                    others = load(others, out, 8 * byte)
+                marks = np.int64(bitmask[byte])
+                store(expand_eight(shift(values, slot), marks, others), out, 8 * byte)
+                slot += count_bits(marks)
+            position += 8 * steps
+            continue
+        if bitmask[position >> 3] >> (position & 7) & 1:
+            out[position] = converted(values[slot], out)
+            slot += 1
+        elif not merging:
+            out[position] = converted(background, out)
+        position += 1
+    return slot
+
+
+@helper
+def gather_span(
+    mask: Mask, low: int, high: int, slot: int, end: int, dense: Pointer, values: Pointer
+) -> None:
+    """Write the span's kept entries into the slots from `slot` to `end`."""
+    if not mask.is_bitmask:
+        for kept in range(slot, end):
+            values[kept] = converted(dense[_integer(mask.code_at, mask.index_bytes, kept)], values)
+        return
+    bitmask, position = pointer(mask.code_at, np.uint8), low
+    while slot < end:
+        steps = min(high - position, end - slot) >> 3  # Each may write eight values.
+        if position & 7 == 0 and steps > 0:
+            for byte in range(position >> 3, (position >> 3) + steps):
+                marks = np.int64(bitmask[byte])
+                compress_eight(load(eight_of(values), dense, 8 * byte), marks, shift(values, slot))
+                slot += count_bits(marks)
+            position += 8 * steps
+            continue
+        if bitmask[position >> 3] >> (position & 7) & 1:
+            values[slot] = converted(dense[position], values)
+            slot += 1
+        position += 1
+
+
+# The longest span that `list_span` takes, and how many entries it may write past those that it counts.
+LONGEST_LIST, LIST_SLACK = 4096, 8
+
+
+@helper
+def bits_in(bitmask: Pointer, low: int, high: int) -> int:
+    """The first 64 bits of a span that is not empty, with zeros past its end."""
+    word = word_at(bitmask, low)
+    return word if high - low >= 64 else word & ((1 << (high - low)) - 1)
+
+
+@helper
+def list_span(mask: Mask, low: int, high: int, slot: int, out: Pointer) -> int:
+    """Write the kept positions, counted from `low`, as 16-bit integers. Returns how many there are."""
+    count: Any = np.int64(0)
+    if mask.is_bitmask:
+        for first in range(low, high, 64):
+            word = bits_in(pointer(mask.code_at, np.uint8), first, high)
+            list_bits(word, first - low, shift(out, count))
+            count += count_bits(word)
+        return count
+    while slot + count < mask.nnz and _integer(mask.code_at, mask.index_bytes, slot + count) < high:
+        out[count] = _integer(mask.code_at, mask.index_bytes, slot + count) - low
+        count += 1
+    return count

@@ -1,0 +1,160 @@
+"""Products of many tokens that touch only kept entries: planning the work, and launching its kernel."""
+
+import math
+from array import array
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+
+from ..interface import Matrix
+from .features import REGISTER_BYTES
+from .floats import STORED_AS
+from .launch import launch, thread_count
+from .lists import GROUP
+from .memory import workspace
+from .product_kernels import Call, Shape, Work, by_lists, by_spreading
+from .spans import LIST_SLACK, LONGEST_LIST, mask_of
+from .tables import line_starts
+from .tiles import NARROW, TileShape, tile_shape, write_tiles
+
+# A panel of source features is read again for every line. Best is one that stays in the L1 cache, but a list
+# needs enough weights to repay its fixed cost, so a sparser matrix has larger panels, which stay in L2.
+_SMALL_PANEL_BYTES, _LARGE_PANEL_BYTES, _LIST_WEIGHTS = 16 * 1024, 256 * 1024, 64
+# Each chunk of lines reads the whole source, so it should use a vector this often.
+_USES, _MOST_LINES, _MOST_WEIGHTS = 32, 1024, 2**18
+# Chunks begin at multiples of this many lines, so that no two threads write to one cache line.
+_ALIGNMENT = 32
+# A line's fixed cost, mostly its transposes, in kept weights.
+_LINE_COST = 8
+
+
+class _Plan(NamedTuple):
+    """What is the same for every product of a kind with one matrix."""
+
+    kernel: Any
+    # A `Mask`, a `Shape` and a `Work`, and the tables that they point to, kept alive.
+    arguments: "array[int]"
+    row_starts: torch.Tensor
+    edges: torch.Tensor
+    work_bytes: int
+
+    @property
+    def nbytes(self) -> int:
+        return 8 * len(self.arguments) + self.edges.nbytes
+
+
+def _panel(features: int, density: float, vector_bytes: int) -> int:
+    """The size that cuts the features into equal panels."""
+    ideal = max(int(_LIST_WEIGHTS / density), _SMALL_PANEL_BYTES // vector_bytes)
+    return -(-features // -(-features // min(ideal, _LARGE_PANEL_BYTES // vector_bytes, LONGEST_LIST)))
+
+
+def _edges(before: torch.Tensor, chunks: int, most_lines: int) -> torch.Tensor:
+    """Cut the lines, which have so many kept weights before them, into chunks that cost alike."""
+    lines = len(before) - 1
+    cost = before - before[0] + _LINE_COST * torch.arange(lines + 1, device="cpu")
+    edges = torch.searchsorted(cost, cost[-1] * torch.arange(chunks + 1, device="cpu") // chunks)
+    edges = ((edges + _ALIGNMENT // 2) // _ALIGNMENT * _ALIGNMENT).clamp(max=lines)
+    edges[-1] = lines
+    return edges if int(edges.diff().max()) <= most_lines else _edges(before, 2 * chunks, most_lines)
+
+
+def _plan(matrix: Matrix, transposed: bool, dtype: torch.dtype, tile: TileShape, threads: int) -> _Plan:
+    positions, values, start, rows, columns = matrix
+    lines, features = (columns, rows) if transposed else (rows, columns)
+    row_starts, before = line_starts(matrix, by_columns=False), line_starts(matrix, by_columns=transposed)
+    kept = max(1, int(before[-1] - before[0]))
+    density = kept / (rows * columns)
+    panel = _panel(features, density, tile.vector_bytes)
+    if transposed and tile.registers == NARROW:
+        kernel = by_spreading(STORED_AS[values.dtype], STORED_AS[dtype])
+        edges = _edges(before, threads, lines)
+        lists, entries = 0, LONGEST_LIST
+    else:
+        kernel = by_lists(STORED_AS[values.dtype], STORED_AS[dtype], tile.registers)
+        chunks = max(lines / min(_USES / density, _MOST_LINES), kept / _MOST_WEIGHTS)
+        edges = _edges(before, threads * math.ceil(chunks / threads), LONGEST_LIST)
+        lists = int(edges.diff().max()) * -(-features // panel)
+        entries = int(before[edges].diff().max()) + (GROUP - 1) * lists
+    chunk, entries, summed = int(edges.diff().max()), entries + LIST_SLACK, max(4, dtype.itemsize)
+    sizes = {
+        "bounds": 8 * (lists + 1),
+        "picks": 2 * entries,
+        "weights": summed * entries,
+        "sums": summed * entries,
+        "slots": 8 * entries,
+        "sorted_columns": 2 * entries * transposed,
+        "row_ends": 8 * panel,
+        "places": 8 * chunk,
+        "cursors": 8 * (rows if transposed else chunk),
+        "totals": chunk * tile.registers * REGISTER_BYTES,
+        "partners": chunk * tile.registers * REGISTER_BYTES,
+    }
+    offsets = accumulate(((size + 63) & -64 for size in sizes.values()), initial=0)
+    work = Work(**dict(zip([*sizes, "end"], offsets)))
+    shape = Shape(
+        start,
+        rows,
+        columns,
+        transposed,
+        row_starts.data_ptr(),
+        edges.data_ptr(),
+        (len(edges) - 1) // threads,
+        panel,
+    )
+    return _Plan(
+        kernel, array("q", [*mask_of(positions), *shape, *work]), row_starts, edges, threads * work.end
+    )
+
+
+def _address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def multiply(
+    matrix: Matrix,
+    transposed: bool,
+    length: int,
+    source: torch.Tensor,
+    bias: torch.Tensor | None,
+    out: torch.Tensor | None,
+    partner: torch.Tensor | None,
+    sampled: torch.Tensor | None,
+) -> bool:
+    """As `SparseProducts.multiply`."""
+    if out is None and transposed:  # A sample is symmetric, and by rows it needs no sort.
+        assert partner is not None
+        return multiply(matrix, False, length, partner, None, None, source, sampled)
+    positions, values, start, rows, columns = matrix
+    lines, features = (columns, rows) if transposed else (rows, columns)
+    tokens, dtype = source.numel() // features, source.dtype
+    tile = tile_shape(tokens, dtype)
+    tiles = -(-tokens // tile.tokens)
+    kept = positions.nnz * rows * columns // positions.numel
+    threads = thread_count((kept + _LINE_COST * lines) * (tiles * tile.registers + 1))
+    key = "tiled", start, rows, columns, transposed, values.dtype, dtype, tile.registers, threads
+    plan = positions.table(key, lambda: _plan(matrix, transposed, dtype, tile, threads))
+
+    tile_bytes = (tiles * features * tile.vector_bytes + 63) & -64
+    memory, tiles_at = workspace(tile_bytes + plan.work_bytes)
+    finite = write_tiles(source, (tokens, features, length), tile.registers, tiles_at)
+    if out is not None and not finite:
+        return False
+    if sampled is not None and rows * columns < positions.numel:
+        sampled.zero_()
+    call = Call(
+        plan_at=plan.arguments.buffer_info()[0],
+        values_at=values.data_ptr(),
+        tiles_at=tiles_at,
+        tokens=tokens,
+        length=length,
+        out_at=_address(out),
+        bias_at=_address(bias),
+        partner_at=_address(partner),
+        sampled_at=_address(sampled),
+        work_at=tiles_at + tile_bytes,
+    )
+    launch(plan.kernel, threads, *call)
+    del memory
+    return True

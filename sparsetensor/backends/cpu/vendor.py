@@ -1,0 +1,28 @@
+"""The fastest dense product that stock torch has on this CPU, for the dense route."""
+
+import torch
+import torch.nn.functional as F
+
+from ...torch_private import onednn_linear
+from . import features
+
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()
+# torch gives float32 to MKL, which uses no AVX-512 on AMD. oneDNN does.
+PREFERS_ONEDNN = _HAS_ONEDNN and features.IS_AMD and features.HAS_AVX512
+# oneDNN sets up a kernel for each new shape, which fewer multiply-adds than these do not repay.
+_LEAST_ONEDNN_WORK = 2**22
+
+
+def dense_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Without instructions for a 16-bit dtype, torch's products in it are 8 to 200 times slower."""
+    native = features.MULTIPLIES_BFLOAT16 if dtype is torch.bfloat16 else features.MULTIPLIES_FLOAT16
+    return dtype if dtype.itemsize > 2 or (native and _HAS_ONEDNN) else torch.float32
+
+
+def dense_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    suits_onednn = (
+        PREFERS_ONEDNN and x.dtype is torch.float32 and x.dim() > 1 and x.shape[-1] == weight.shape[1]
+    )
+    if suits_onednn and x.numel() * len(weight) >= _LEAST_ONEDNN_WORK and torch.backends.mkldnn.enabled:
+        return onednn_linear(x, weight, bias)
+    return F.linear(x, weight, bias)

@@ -1,0 +1,112 @@
+"""The kept positions of a flat buffer, as a bitmask or as indices."""
+
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+# A bitmask has a count for each block of this many entries, and a GPU program serves one block: 16 KB of
+# fp32, which is eight 16-byte stores for each thread of four warps.
+BLOCK = 4096
+# Work on a whole mask goes in pieces of this many entries, so that its temporaries stay small.
+PIECE = 1024 * BLOCK
+
+_MOST_TABLES = 4096
+_Table = TypeVar("_Table")
+
+
+def index_dtype(numel: int) -> torch.dtype:
+    return torch.int32 if numel < 2**31 else torch.int64
+
+
+def bitmask_bytes(numel: int) -> int:
+    """A bitmask is padded with zeros to whole 64-bit words."""
+    return (numel + 63) // 64 * 8
+
+
+def bitmask_is_smaller(numel: int, nnz: int) -> bool:
+    """Whether a bitmask with its counts takes less memory than indices. It does from about 3.2% kept."""
+    return bitmask_bytes(numel) // index_dtype(numel).itemsize + -(-numel // BLOCK) + 1 < nnz
+
+
+class Positions:
+    """`nnz` positions in a flat buffer of `numel` entries. Kernels trust them unchecked.
+
+    `code` is one vector of integers, in one of two encodings:
+
+    - indices: the positions, strictly ascending;
+    - a bitmask: a bit for each entry, lowest bit first, followed by `block_starts`.
+
+    Both have the same dtype, so that compiled code serves either. The value of the n-th position lies in
+    slot n of the packed values.
+    """
+
+    def __init__(self, code: torch.Tensor, numel: int, nnz: int, *, is_bitmask: bool) -> None:
+        self.code, self.numel, self.nnz, self.is_bitmask = code, numel, nnz, is_bitmask
+        self.tables: dict[Hashable, Any] = {}
+
+    @staticmethod
+    def of_bitmask(bitmask: torch.Tensor, numel: int) -> "Positions":
+        """From a copy of bytes on the host, which need not be padded."""
+        dtype, padded = index_dtype(numel), bitmask_bytes(numel)
+        code = torch.zeros(padded // dtype.itemsize + -(-numel // BLOCK) + 1, dtype=dtype, device="cpu")
+        memory = code.view(torch.uint8)
+        memory[: len(bitmask)] = bitmask
+        counts = code[padded // dtype.itemsize + 1 :]
+        for first in range(0, numel, PIECE):
+            piece = memory[first // 8 : min((first + PIECE) // 8, padded)]
+            counts[first // BLOCK : (first + PIECE) // BLOCK] = _count_blocks(piece)
+        counts.cumsum_(0)
+        return Positions(code, numel, int(code[-1]), is_bitmask=True)
+
+    @cached_property
+    def bitmask(self) -> torch.Tensor:
+        """The bytes of a code that is a bitmask, with their padding."""
+        return self.code.view(torch.uint8)[: bitmask_bytes(self.numel)]
+
+    @cached_property
+    def block_starts(self) -> torch.Tensor:
+        """How many positions lie below each multiple of BLOCK, up to the first at or past the end."""
+        if self.is_bitmask:
+            return self.code[bitmask_bytes(self.numel) // self.code.itemsize :]
+        edges = torch.arange(0, self.numel + BLOCK, BLOCK, device=self.code.device).clamp(max=self.numel)
+        return torch.searchsorted(self.code, edges.to(self.code.dtype)).to(self.code.dtype)
+
+    def table(self, key: Hashable, build: Callable[[], _Table]) -> _Table:
+        """Something small derived from the positions, built once. Hold it while a kernel reads it."""
+        table = self.tables.get(key)
+        if table is None:
+            if len(self.tables) >= _MOST_TABLES:  # Ever new slices.
+                self.tables = {}
+            table = self.tables.setdefault(key, build())
+        return table
+
+    def slot_at(self, position: int) -> int:
+        """How many positions lie below this one. The first call for each waits for the device."""
+
+        def count() -> int:
+            if not self.is_bitmask:
+                return int(torch.searchsorted(self.code, position))
+            block, within = divmod(position, BLOCK)
+            marks = bytes(self.bitmask[block * BLOCK // 8 : (position + 7) // 8].tolist())
+            below = int.from_bytes(marks, "little") & ((1 << within) - 1)
+            return int(self.block_starts[block]) + below.bit_count()
+
+        return self.table(("slot", position), count)
+
+    @property
+    def nbytes(self) -> int:
+        """The code, and everything that has been cached beside it."""
+        cached = [*self.tables.values(), None if self.is_bitmask else vars(self).get("block_starts")]
+        return self.code.nbytes + sum(getattr(table, "nbytes", 0) for table in cached)
+
+
+def _count_blocks(bitmask: torch.Tensor) -> torch.Tensor:
+    """The number of set bits in each block. Neighbouring counts are added, in ever wider fields."""
+    words = bitmask.clone().numpy().view(np.uint64)  # A copy, since `numpy` locks a storage's size.
+    for width, fields in ((1, 0x5555555555555555), (2, 0x3333333333333333), (4, 0x0F0F0F0F0F0F0F0F)):
+        words = (words & np.uint64(fields)) + (words >> np.uint64(width) & np.uint64(fields))
+    counts = words * np.uint64(0x0101010101010101) >> np.uint64(56)
+    return torch.from_numpy(np.add.reduceat(counts.view(np.int64), np.arange(0, len(counts), BLOCK // 64)))
