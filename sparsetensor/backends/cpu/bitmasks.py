@@ -27,7 +27,7 @@ from .instructions import (
     store_at,
     table_row,
 )
-from .vectors import VectorType, widen_pairs
+from .vectors import PAIRS, VectorType, widen_pairs
 
 
 @intrinsic
@@ -137,59 +137,93 @@ def _expand_eight(
         background = shuffle.filled(builder, lanes_of(builder, others, first, shuffle.entries))
         pruned = builder.icmp_signed("<", picks, picks.type(None))
         spread = shuffle.apply(builder, packed, picks)
-        if not (
-            isinstance(others, ir.Constant) and shuffle.register.element == INT8
-        ):  # That gives zeros itself.
+        gives_zeros_itself = isinstance(others, ir.Constant) and shuffle.register.element == INT8
+        if not gives_zeros_itself:
             spread = builder.select(pruned, background, spread)
         parts.append(shuffle.elements(builder, spread, element))
     return joined(builder, parts)
 
 
 @intrinsic
-def expand_eight(typing_context: Any, values: Any, marks: Any, others: Any) -> Any:
-    """The vector `others`, of eight of the pointer's elements, with the next values in the marked lanes."""
+def widest_of(typing_context: Any, values: Any) -> Any:
+    """Zeros of a pointer's type, as many as `expand` and `compress` take at once. They also take eight."""
+    width = values.dtype.bitwidth
+    has_instruction = PATH is VectorPath.VBMI2 if width == 16 else HAS_AVX512 and width == 32
+    result = VectorType(values.dtype, 512 // width if has_instruction else 8)
+    return result(values), lambda context, *_: context.get_value_type(result)(None)
+
+
+@intrinsic
+def marks_for(typing_context: Any, vector: Any, bitmask: Any, position: Any) -> Any:
+    """A mark for each of a vector's lanes, from a position that is a multiple of eight."""
 
     def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
-        return _expand_eight(builder, args[0], args[1], args[2], values.dtype.bitwidth)
+        place = builder.gep(args[1], [builder.lshr(args[2], INT64(3))])
+        return builder.zext(load_as(builder, ir.IntType(vector.width), place), INT64)
+
+    return types.int64(vector, bitmask, types.int64), generate
+
+
+@intrinsic
+def expand(typing_context: Any, values: Any, marks: Any, others: Any) -> Any:
+    """The vector `others`, of the pointer's elements, with the next values in the marked lanes."""
+    width = values.dtype.bitwidth
+
+    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
+        pointer, marks, background = args
+        if others.width == 8:
+            return _expand_eight(builder, pointer, marks, background, width)
+        integers = builder.bitcast(background, ir.VectorType(ir.IntType(width), others.width))
+        spread = instructions.expand_load(builder, pointer, _flags(builder, marks, others.width), integers)
+        return builder.bitcast(spread, background.type)
 
     return others(values, types.int64, others), generate
 
 
 @intrinsic
-def compress_eight(typing_context: Any, vector: Any, marks: Any, values: Any) -> Any:
-    """Write the marked ones of eight lanes, one after another. The vector has the pointer's type."""
+def compress(typing_context: Any, vector: Any, marks: Any, values: Any) -> Any:
+    """Write a vector's marked lanes, one after another. It has the pointer's type."""
     width = values.dtype.bitwidth
 
     def generate(context: Any, builder: Builder, signature: Any, args: Any) -> None:
         entries, marks, target = args
+        integers = builder.bitcast(entries, ir.VectorType(ir.IntType(width), vector.width))
+        flags = _flags(builder, marks, vector.width)
         if PATH is VectorPath.PORTABLE:
-            integers = builder.bitcast(entries, ir.VectorType(ir.IntType(width), 8))
-            instructions.compress_store(builder, integers, target, _flags(builder, marks, 8))
-            return
-        shuffle = _Shuffle.of(width // 8)
-        for first, own_marks, own_values in shuffle.steps(builder, target, marks):
-            source = shuffle.filled(builder, lanes_of(builder, entries, first, shuffle.entries))
-            packed = shuffle.apply(
-                builder, source, shuffle.picks(builder, own_marks, _sources_when_compressing)
-            )
-            store_at(builder, shuffle.elements(builder, packed, entries.type.element), own_values)
+            instructions.compress_store(builder, integers, target, flags)
+        elif vector.width > 8:  # In a register: Zen 4 is slow to compress into memory.
+            store_at(builder, instructions.move_lanes(builder, "compress", integers, flags), target)
+        else:
+            shuffle = _Shuffle.of(width // 8)
+            for first, own_marks, own_values in shuffle.steps(builder, target, marks):
+                source = shuffle.filled(builder, lanes_of(builder, entries, first, shuffle.entries))
+                picks = shuffle.picks(builder, own_marks, _sources_when_compressing)
+                packed = shuffle.apply(builder, source, picks)
+                store_at(builder, shuffle.elements(builder, packed, entries.type.element), own_values)
 
     return types.void(vector, types.int64, values), generate
 
 
 @intrinsic
 def list_bits(typing_context: Any, word: Any, first: Any, out: Any) -> Any:
-    """Write `first` plus the number of each set bit, as 16-bit integers, and up to eight stray ones."""
-    rows = [[*_set_bits(marks), *[0] * 8][:8] for marks in range(256)]
+    """Write `first` plus the number of each set bit, as 16-bit integers, and up to 32 stray ones."""
+    count = 32 if PATH is VectorPath.VBMI2 else 8
+    vector = ir.VectorType(INT16, count)
+
+    def set_bits(builder: Builder, marks: ir.Value) -> ir.Value:
+        if PATH is VectorPath.VBMI2:
+            numbers = vector(list(range(count)))
+            return instructions.move_lanes(builder, "compress", numbers, _flags(builder, marks, count))
+        rows = [[*_set_bits(row), *[0] * 8][:8] for row in range(256)]
+        return table_row(builder, "set_bits", rows, INT16, marks)
 
     def generate(context: Any, builder: Builder, signature: Any, args: Any) -> None:
         word, first, out = args
-        eight = ir.VectorType(INT16, 8)
-        numbers = splat(builder, eight, builder.trunc(first, INT16))
-        for bit in range(0, 64, 8):
-            marks = builder.and_(builder.lshr(word, INT64(bit)), INT64(255))
-            store_at(builder, builder.add(table_row(builder, "set_bits", rows, INT16, marks), numbers), out)
-            out, numbers = builder.gep(out, [builder.ctpop(marks)]), builder.add(numbers, eight(8))
+        base = splat(builder, vector, builder.trunc(first, INT16))
+        for bit in range(0, 64, count):
+            marks = builder.and_(builder.lshr(word, INT64(bit)), INT64(2**count - 1))
+            store_at(builder, builder.add(set_bits(builder, marks), base), out)
+            out, base = builder.gep(out, [builder.ctpop(marks)]), builder.add(base, vector(count))
 
     return types.void(types.int64, types.int64, out), generate
 
@@ -201,17 +235,33 @@ def step_entries(itemsize: int) -> int:
     return 16 if HAS_AVX512 else 8
 
 
-def _is_interleaved(stored: Any) -> bool:
-    return PATH is VectorPath.VBMI2 and stored == BFLOAT16
+def _lane_order(stored: Any, inputs: Any) -> list[int]:
+    """The entry of a step that each lane holds. With VBMI2, bfloat16 is widened most cheaply as the even
+    entries and then the odd ones."""
+    entries = range(step_entries(stored.bitwidth // 8))
+    is_split = PATH is VectorPath.VBMI2 and stored == BFLOAT16 and inputs != BFLOAT16
+    return [*entries[::2], *entries[1::2]] if is_split else list(entries)
+
+
+@intrinsic
+def copy_step(typing_context: Any, values: Any, source: Any, target: Any) -> Any:
+    """Copy and convert a step's entries, into the order in which `expand_floats` gives their weights."""
+    order = _lane_order(values.dtype, target.dtype)
+
+    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> None:
+        entries = load_as(builder, ir.VectorType(context.get_data_type(source.dtype), len(order)), args[1])
+        entries = convert(builder, entries, source.dtype, target.dtype)
+        store_at(builder, instructions.shuffle(builder, entries, entries, order), args[2])
+
+    return types.void(values, source, target), generate
 
 
 @intrinsic
 def lane_of(typing_context: Any, values: Any, entry: Any) -> Any:
-    """The lane in which `expand_floats` gives an entry of its step. With VBMI2, bfloat16 is widened most
-    cheaply as the even entries and then the odd ones."""
+    """The lane in which `expand_floats` gives an entry of its step as float32."""
 
     def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
-        if not _is_interleaved(values.dtype):
+        if _lane_order(values.dtype, types.float32)[1] == 1:
             return args[1]
         return builder.or_(
             builder.shl(builder.and_(args[1], INT64(1)), INT64(4)), builder.lshr(args[1], INT64(1))
@@ -247,14 +297,15 @@ def _expand_bfloat16_by_avx2(builder: Builder, values: ir.Value, marks: ir.Value
 
 
 @intrinsic
-def expand_floats(typing_context: Any, values: Any, marks: Any) -> Any:
-    """A step's entries as float32, with zeros where pruned, from packed values of 16 or 32 bits."""
+def expand_floats(typing_context: Any, values: Any, marks: Any, inputs: Any) -> Any:
+    """A step's entries, with zeros where pruned, from packed values of 16 or 32 bits. They come as float32,
+    or as pairs if the inputs that they will meet are bfloat16."""
     stored, width = values.dtype, values.dtype.bitwidth
     count = step_entries(width // 8)
     floats, words = ir.VectorType(ir.FloatType(), count), ir.VectorType(INT32, 16)
 
     def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
-        pointer, marks = args
+        pointer, marks, _ = args
         elements = ir.VectorType(context.get_data_type(stored), count)
         if PATH is VectorPath.AVX2 and stored == BFLOAT16:
             return builder.bitcast(_expand_bfloat16_by_avx2(builder, pointer, marks), floats)
@@ -264,15 +315,16 @@ def expand_floats(typing_context: Any, values: Any, marks: Any) -> Any:
             )
         flags = _flags(builder, marks, count)
         if PATH is VectorPath.AVX512 and width == 16:  # It expands only 32-bit lanes, so widen first.
-            wide = convert(builder, load_as(builder, elements, pointer), stored, types.float32)
-            return builder.bitcast(
-                instructions.expand_register(builder, builder.bitcast(wide, words), flags), floats
+            wide = builder.bitcast(
+                convert(builder, load_as(builder, elements, pointer), stored, types.float32), words
             )
-        spread = instructions.expand_load(
-            builder, pointer, flags, ir.VectorType(ir.IntType(width), count)(None)
-        )
-        if _is_interleaved(stored):
-            return widen_pairs(builder, builder.bitcast(spread, words))
-        return convert(builder, builder.bitcast(spread, elements), stored, types.float32)
+            return builder.bitcast(instructions.move_lanes(builder, "expand", wide, flags), floats)
+        zeros = instructions.fresh_zeros(builder, ir.VectorType(ir.IntType(width), count))
+        spread = instructions.expand_load(builder, pointer, flags, zeros)
+        if stored != BFLOAT16:
+            return convert(builder, builder.bitcast(spread, elements), stored, types.float32)
+        pairs = builder.bitcast(spread, words)
+        return pairs if inputs.dtype == BFLOAT16 else widen_pairs(builder, pairs)
 
-    return VectorType(types.float32, count)(values, types.int64), generate
+    result = VectorType(PAIRS, count // 2) if inputs.dtype == BFLOAT16 else VectorType(types.float32, count)
+    return result(values, types.int64, inputs), generate

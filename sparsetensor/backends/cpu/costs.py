@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from ..interface import Matrix
-from . import features, few_tokens
+from . import features
 from .features import PATH, VectorPath
 from .few_token_kernels import WORD
 from .tiles import tile_shape
@@ -81,7 +81,7 @@ def by_few_tokens(matrix: Matrix, dtype: torch.dtype, tokens: int) -> float:
     if not matrix.positions.is_bitmask or dtype is torch.float64:
         return math.inf
     padding = math.ceil(matrix.columns / WORD) * WORD / matrix.columns
-    return _GROUP[PATH] * math.ceil(tokens / few_tokens.GROUP) * padding
+    return _GROUP[PATH] * math.ceil(tokens / 4) * padding
 
 
 def convolution_pays(matrix: Matrix, dtype: torch.dtype) -> bool:

@@ -10,18 +10,24 @@ three streams draw more from memory than one. Tokens go in groups of a constant 
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
-from .bitmasks import count_bits, expand_floats, lane_of, step_entries, step_marks
-from .floats import converted
-from .launch import Part, helper, kernel
-from .memory import Pointer, address_of, count_up, like_at, named, pointer, prefetch, scratch, shift
+from .bitmasks import copy_step, count_bits, expand_floats, lane_of, step_entries, step_marks
+from .features import HAS_BFLOAT16_DOT, PATH, VectorPath
+from .floats import STORED_AS, converted
+from .launch import Part, helper, inlined_helper, kernel
+from .memory import Pointer, address_of, count_up, like_at, named, pointer, prefetch_once, scratch, shift
 from .spans import bits_in
 from .token_groups import add_repeated, add_repeated_at, splat_each, sum_each, zero_floats
 from .vectors import Vector, add, load, store, width
 
 # Rows are padded to a multiple of this many entries.
 WORD = 64
-_AHEAD_BYTES = 768
+# How far ahead values and marks are prefetched.
+_AHEAD_BYTES, _MARKS_AHEAD_BYTES = 2048, 512
+
+# A row's bitmask, and its next values.
+Row = tuple[Pointer, Pointer]
 
 
 class Call(NamedTuple):
@@ -50,6 +56,7 @@ class Shape(NamedTuple):
     panels: int
     # Each thread's work memory begins with room for three copied rows, of this many bytes each.
     row_bytes: int
+    thread_bytes: int
 
 
 def _steps_at_once(entries: int) -> int:
@@ -57,8 +64,8 @@ def _steps_at_once(entries: int) -> int:
     return max(2, 32 // entries)
 
 
-@helper
-def _row(shape: Shape, values: Pointer, row: int, end: int, room_at: int) -> tuple[Pointer, Pointer]:
+@inlined_helper
+def _row(shape: Shape, values: Pointer, row: int, end: int, room_at: int) -> Row:
     """A row's bitmask and values, where whole steps may read them. A row at or past `end` is empty.
 
     That is where they lie, unless the row does not begin at a byte and end at a word, or its values are among
@@ -68,6 +75,9 @@ def _row(shape: Shape, values: Pointer, row: int, end: int, room_at: int) -> tup
     bitmask, copied = pointer(shape.bitmask_at, np.uint8), pointer(room_at, np.int64)
     if row < end and low & 7 == 0 and shape.columns == shape.padded_columns:
         bitmask = shift(bitmask, low >> 3)
+        for byte in range(0, shape.columns >> 3, 64):
+            prefetch_once(bitmask, byte + _MARKS_AHEAD_BYTES)
+        prefetch_once(starts, row + 16)
     else:
         for word in range(shape.padded_columns // WORD):
             copied[word] = bits_in(bitmask, low + WORD * word, low + shape.columns) if row < end else 0
@@ -81,7 +91,7 @@ def _row(shape: Shape, values: Pointer, row: int, end: int, room_at: int) -> tup
     return bitmask, own
 
 
-@helper
+@inlined_helper
 def _three_rows(
     shape: Shape, values: Pointer, row: int, apart: int, end: int, room_at: int
 ) -> tuple[Any, ...]:
@@ -93,85 +103,89 @@ def _three_rows(
 
 
 @helper
-def _step(row: tuple[Pointer, Pointer], step: int) -> tuple[Vector, tuple[Pointer, Pointer]]:
-    """The weights of a step, and the row with its values moved on past them."""
+def _step(row: Row, step: int, inputs: Pointer) -> tuple[Vector, Row]:
+    """The weights of a step, to go with such inputs, and the row with its values moved on past them."""
     bitmask, values = row
     marks = step_marks(values, bitmask, step)
-    return expand_floats(values, marks), (bitmask, shift(values, count_bits(marks)))
+    return expand_floats(values, marks, inputs), (bitmask, shift(values, count_bits(marks)))
 
 
 @helper
-def _announce(row: tuple[Pointer, Pointer]) -> None:
-    prefetch(pointer(address_of(row[1]), np.uint8), _AHEAD_BYTES)
+def _three_steps(rows: tuple[Row, Row, Row], step: int, inputs: Pointer) -> tuple[Any, tuple[Row, Row, Row]]:
+    (weights_a, a), (weights_b, b) = _step(rows[0], step, inputs), _step(rows[1], step, inputs)
+    weights_c, c = _step(rows[2], step, inputs)
+    return (weights_a, weights_b, weights_c), (a, b, c)
 
 
 @helper
-def _place(values: Pointer, entries: int, group: int, padded: int, token: int, column: int) -> int:
-    """Where a token's column lies in the layout that steps read: by group, step, token and lane."""
-    within = column & (entries - 1)
-    return (
-        (token // group * padded + column - within) * group
-        + token % group * entries
-        + lane_of(values, within)
-    )
+def _announce(rows: tuple[Row, Row, Row]) -> None:
+    prefetch_once(pointer(address_of(rows[0][1]), np.uint8), _AHEAD_BYTES)
+    prefetch_once(pointer(address_of(rows[1][1]), np.uint8), _AHEAD_BYTES)
+    prefetch_once(pointer(address_of(rows[2][1]), np.uint8), _AHEAD_BYTES)
+
+
+@helper
+def _place(entries: int, group: int, padded: int, token: int, column: int) -> int:
+    """Where a token's step from this column lies in the layout that steps read: by group, step and token."""
+    return (token // group * padded + column) * group + token % group * entries
+
+
+@helper
+def _lay_out(
+    shape: Shape, values: Pointer, entries: int, group: int, source: Pointer, tokens: Pointer
+) -> None:
+    """Copy the source into that layout, with zeros past its last token and column."""
+    edge = scratch(source, WORD)
+    for token in range((shape.tokens + group - 1) // group * group):
+        present = shape.columns if token < shape.tokens else 0
+        for column in range(0, shape.padded_columns, entries):
+            own = shift(source, token * shape.columns + column)
+            if column + entries > present:
+                for entry in range(entries):
+                    edge[entry] = 0
+                for entry in range(present - column):
+                    edge[entry] = own[entry]
+                own = edge
+            copy_step(values, own, shift(tokens, _place(entries, group, shape.padded_columns, token, column)))
+
+
+def multiplies_pairs(value: type, operand: type) -> bool:
+    """Whether `along_rows` leaves both sides in bfloat16, for the CPU's dot product."""
+    return PATH is VectorPath.VBMI2 and HAS_BFLOAT16_DOT and value is operand is STORED_AS[torch.bfloat16]
 
 
 @kernel
 def along_rows(value: type, operand: type, group: int) -> Part:
     """The product with the matrix itself: a dot product for each row and token."""
     entries = step_entries(np.dtype(value).itemsize)
-    lanes, steps = group * entries, _steps_at_once(entries)
+    element, token_lanes = (
+        (operand, entries // 2) if multiplies_pairs(value, operand) else (np.float32, entries)
+    )
+    lanes, steps = group * token_lanes, _steps_at_once(entries)
 
     def run(arguments_at: int, part: int, parts: int) -> None:
         call = named(arguments_at, Call)
         shape, zero = named(call.shape_at, Shape), zero_floats(lanes)
-        values, padded, groups = (
-            pointer(call.values_at, value),
-            shape.padded_columns,
-            (shape.tokens + group - 1) // group,
-        )
-        source, bias, out = (
-            pointer(call.source_at, operand),
-            pointer(call.bias_at, operand),
-            pointer(call.out_at, operand),
-        )
-        room_at = call.work_at + part * (3 * shape.row_bytes + 4 * groups * group * padded)
-        tokens = pointer(room_at + 3 * shape.row_bytes, np.float32)
-        sums = scratch(tokens, group)
-        for place in range(0, groups * group * padded, lanes):
-            store(zero, tokens, place)
-        for token in range(shape.tokens):
-            for column in range(shape.columns):
-                place = _place(values, entries, group, padded, token, column)
-                tokens[place] = converted(source[token * shape.columns + column], tokens)
+        values, padded = pointer(call.values_at, value), shape.padded_columns
+        bias, out = pointer(call.bias_at, operand), pointer(call.out_at, operand)
+        room_at = call.work_at + part * shape.thread_bytes
+        tokens, sums = pointer(room_at + 3 * shape.row_bytes, element), scratch(pointer(0, np.float32), group)
+        _lay_out(shape, values, entries, group, pointer(call.source_at, operand), tokens)
         first, end = shape.rows * part // parts, shape.rows * (part + 1) // parts
         apart = (end - first + 2) // 3
         for row in range(first, first + apart):
-            rows = _three_rows(shape, values, row, apart, end, room_at)
+            beginnings = _three_rows(shape, values, row, apart, end, room_at)
             for token in range(0, shape.tokens, group):
-                (a, b, c), total_a, total_b, total_c, these = (
-                    rows,
-                    zero,
-                    zero,
-                    zero,
-                    shift(tokens, token * padded),
-                )
+                rows, totals, these = beginnings, (zero, zero, zero), shift(tokens, token * padded)
                 for run_of_steps in range(padded // (steps * entries)):
-                    _announce(a), _announce(b), _announce(c)
+                    _announce(rows)
                     for within in range(steps):
                         step = run_of_steps * steps + within
-                        (weights_a, a), (weights_b, b), (weights_c, c) = (
-                            _step(a, step),
-                            _step(b, step),
-                            _step(c, step),
-                        )
-                        inputs = shift(these, step * lanes)
-                        total_a, total_b, total_c = add_repeated(
-                            (total_a, total_b, total_c), (weights_a, weights_b, weights_c), inputs
-                        )
-                for line, total in ((row, total_a), (row + apart, total_b), (row + 2 * apart, total_c)):
+                        weights, rows = _three_steps(rows, step, tokens)
+                        totals = add_repeated(totals, weights, shift(these, step * group * entries))
+                for line, total in ((row, totals[0]), (row + apart, totals[1]), (row + 2 * apart, totals[2])):
                     if line < end:
-                        sum_each(total, entries, sums)
+                        sum_each(total, token_lanes, sums)
                         added = converted(bias[line], sums) if call.bias_at else np.float32(0)
                         for member in range(min(group, shape.tokens - token)):
                             out[(token + member) * shape.rows + line] = converted(sums[member] + added, out)
@@ -208,18 +222,16 @@ def across_rows(value: type, operand: type, group: int) -> Part:
     def run(arguments_at: int, part: int, parts: int) -> None:
         call = named(arguments_at, Call)
         shape, zero = named(call.shape_at, Shape), zero_floats(lanes)
-        values, padded, groups = (
-            pointer(call.values_at, value),
-            shape.padded_columns,
-            (shape.tokens + group - 1) // group,
+        values, padded = pointer(call.values_at, value), shape.padded_columns
+        source, bias = pointer(call.source_at, operand), pointer(call.bias_at, operand)
+        room_at, size = (
+            call.work_at + part * shape.thread_bytes,
+            (shape.tokens + group - 1) // group * group * padded,
         )
-        source, bias, out = (
-            pointer(call.source_at, operand),
-            pointer(call.bias_at, operand),
+        all_totals, out = (
+            pointer(call.work_at + parts * shape.thread_bytes, np.float32),
             pointer(call.out_at, operand),
         )
-        room_at, size = call.work_at + part * 3 * shape.row_bytes, groups * group * padded
-        all_totals = pointer(call.work_at + parts * 3 * shape.row_bytes, np.float32)
         each = scratch(all_totals, group)
         for panel in range(shape.panels * part // parts, shape.panels * (part + 1) // parts):
             first, end = shape.rows * panel // shape.panels, shape.rows * (panel + 1) // shape.panels
@@ -227,30 +239,21 @@ def across_rows(value: type, operand: type, group: int) -> Part:
             for place in range(0, size, lanes):
                 store(zero, all_totals, panel * size + place)
             for row in range(first, first + apart):
-                rows = _three_rows(shape, values, row, apart, end, room_at)
+                beginnings = _three_rows(shape, values, row, apart, end, room_at)
                 for token in range(0, shape.tokens, group):
-                    (a, b, c), totals, these = (
-                        rows,
-                        shift(all_totals, panel * size + token * padded),
-                        (token, shape.tokens),
+                    rows, these = beginnings, (token, shape.tokens)
+                    totals = shift(all_totals, panel * size + token * padded)
+                    scales = (
+                        _scales(zero, entries, source, these, (row, end, shape.rows), each),
+                        _scales(zero, entries, source, these, (row + apart, end, shape.rows), each),
+                        _scales(zero, entries, source, these, (row + 2 * apart, end, shape.rows), each),
                     )
-                    scales_a = _scales(zero, entries, source, these, (row, end, shape.rows), each)
-                    scales_b = _scales(zero, entries, source, these, (row + apart, end, shape.rows), each)
-                    scales_c = _scales(zero, entries, source, these, (row + 2 * apart, end, shape.rows), each)
                     for run_of_steps in range(padded // (steps * entries)):
-                        _announce(a), _announce(b), _announce(c)
+                        _announce(rows)
                         for within in range(steps):
                             step = run_of_steps * steps + within
-                            (weights_a, a), (weights_b, b), (weights_c, c) = (
-                                _step(a, step),
-                                _step(b, step),
-                                _step(c, step),
-                            )
-                            add_repeated_at(
-                                shift(totals, step * lanes),
-                                (weights_a, weights_b, weights_c),
-                                (scales_a, scales_b, scales_c),
-                            )
+                            weights, rows = _three_steps(rows, step, totals)
+                            add_repeated_at(shift(totals, step * lanes), weights, scales)
         if count_up(arguments_at + 8 * (len(call) - 1)) < parts:
             return
         for panel in range(1, shape.panels):
@@ -262,7 +265,8 @@ def across_rows(value: type, operand: type, group: int) -> Part:
                 )
         for token in range(shape.tokens):
             for column in range(shape.columns):
-                total = all_totals[_place(values, entries, group, padded, token, column)]
+                step_at = _place(entries, group, padded, token, column & -entries)
+                total = all_totals[step_at + lane_of(values, column & (entries - 1))]
                 added = converted(bias[column], each) if call.bias_at else np.float32(0)
                 out[token * shape.columns + column] = converted(total + added, out)
 

@@ -5,16 +5,28 @@ from array import array
 import torch
 
 from ..interface import Matrix
-from .few_token_kernels import WORD, Shape, across_rows, along_rows
+from .few_token_kernels import WORD, Shape, across_rows, along_rows, multiplies_pairs
 from .floats import STORED_AS
 from .launch import launch, thread_count
 from .memory import workspace
 from .tables import line_starts
 
-# More than one token go in groups of this many: with three rows, that takes twelve registers of totals.
-GROUP = 4
 # The transposed product adds up its panels on one thread, so they should be few beside their rows.
 _PANEL_ROWS, _MOST_PANELS = 256, 32
+
+
+def group_size(value: torch.dtype, operand: torch.dtype, tokens: int, *, transposed: bool) -> int:
+    """How many tokens go at once. Each has totals for three rows, which must all fit in registers."""
+    if tokens == 1:
+        return 1
+    return (
+        8 if tokens > 4 and not transposed and multiplies_pairs(STORED_AS[value], STORED_AS[operand]) else 4
+    )
+
+
+def _panels(rows: int) -> int:
+    """A power of two, which the usual numbers of threads divide."""
+    return min(2 ** (max(rows // _PANEL_ROWS, 2).bit_length() - 1), _MOST_PANELS)
 
 
 class FewTokens:
@@ -24,8 +36,15 @@ class FewTokens:
         positions, values, start, rows, columns = matrix
         # What the kernel reads by address.
         self._kept_alive = positions.code, line_starts(matrix, by_columns=False)
-        padded, group = -(-columns // WORD) * WORD, 1 if tokens == 1 else GROUP
+        padded, group = (
+            -(-columns // WORD) * WORD,
+            group_size(values.dtype, dtype, tokens, transposed=transposed),
+        )
         groups = -(-tokens // group)
+        row_bytes, floats_bytes = (
+            (padded // 8 + (padded + WORD) * values.itemsize + 63) & -64,
+            4 * groups * group * padded,
+        )
         shape = Shape(
             bitmask_at=positions.code.data_ptr(),
             nnz=positions.nnz,
@@ -35,20 +54,15 @@ class FewTokens:
             padded_columns=padded,
             tokens=tokens,
             row_starts_at=self._kept_alive[1].data_ptr(),
-            # A power of two, which the usual numbers of threads divide.
-            panels=min(2 ** (max(rows // _PANEL_ROWS, 2).bit_length() - 1), _MOST_PANELS)
-            if transposed
-            else 0,
-            row_bytes=(padded // 8 + (padded + WORD) * values.itemsize + 63) & -64,
+            panels=_panels(rows) if transposed else 0,
+            row_bytes=row_bytes,
+            thread_bytes=3 * row_bytes + (0 if transposed else floats_bytes),
         )
         self._shape = array("q", shape)
-        self._kernel = (across_rows if transposed else along_rows)(
-            STORED_AS[values.dtype], STORED_AS[dtype], group
-        )
+        specialise = across_rows if transposed else along_rows
+        self._kernel = specialise(STORED_AS[values.dtype], STORED_AS[dtype], group)
         self._work = rows * columns * groups // 2
-        floats_bytes = 4 * groups * group * padded
-        self._shared_bytes = shape.panels * floats_bytes
-        self._thread_bytes = 3 * shape.row_bytes + (0 if transposed else floats_bytes)
+        self._shared_bytes, self._thread_bytes = shape.panels * floats_bytes, shape.thread_bytes
 
     def __call__(
         self, values: torch.Tensor, source: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor

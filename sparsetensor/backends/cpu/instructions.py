@@ -1,7 +1,7 @@
 """LLVM code for single instructions: the few that only one kind of CPU has, and shorthands for others."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from llvmlite import binding, ir
 from numba.core import cgutils
@@ -96,11 +96,20 @@ def compress_store(builder: Builder, vector: ir.Value, pointer: ir.Value, flags:
     call_intrinsic(builder, name, ir.VoidType(), vector, target, flags)
 
 
-def expand_register(builder: Builder, source: ir.Value, flags: ir.Value) -> ir.Value:
-    """AVX-512: the first of sixteen 32-bit lanes, moved to the flagged ones. The others are zero."""
-    return call_intrinsic(
-        builder, "llvm.x86.avx512.mask.expand.v16i32", source.type, source, source.type(None), flags
-    )
+def fresh_zeros(builder: Builder, vector: ir.VectorType) -> ir.Value:
+    """AVX-512: zeros that LLVM cannot see through, to expand or compress into.
+
+    On AMD, the forms that clear the other lanes themselves wait for their register's old contents.
+    """
+    return builder.asm(ir.FunctionType(vector, [vector]), "", "=v,0", [vector(None)], side_effect=False)
+
+
+def move_lanes(
+    builder: Builder, way: Literal["expand", "compress"], source: ir.Value, flags: ir.Value
+) -> ir.Value:
+    """AVX-512: the first integer lanes moved to the flagged ones, or the reverse. The others are zero."""
+    name = f"llvm.x86.avx512.mask.{way}.v{source.type.count}i{source.type.element.width}"
+    return call_intrinsic(builder, name, source.type, source, fresh_zeros(builder, source.type), flags)
 
 
 class _BFloat(ir.Type):
@@ -116,7 +125,7 @@ class _BFloat(ir.Type):
         return hash(_BFloat)
 
 
-def dot_pairs(builder: Builder, total: ir.Value, left: ir.Value, right: ir.Value) -> ir.Value:
+def dot_pairs(builder: Builder, left: ir.Value, right: ir.Value, total: ir.Value) -> ir.Value:
     """AVX-512 BF16: to each of sixteen floats, add the dot product of that lane's two pairs of bfloat16."""
     if binding.llvm_version_info[0] >= 16:  # Older releases take the pairs as integers.
         left, right = (builder.bitcast(pairs, ir.VectorType(_BFloat(), 32)) for pairs in (left, right))

@@ -57,6 +57,13 @@ def helper(function: Callable[..., Any]) -> Any:
     return numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
+def inlined_helper(function: Callable[..., Any]) -> Any:
+    """A helper that is called so often, with so many arguments, that passing them would show."""
+    return numba.njit(
+        function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True
+    )
+
+
 def kernel(specialise: Callable[..., Part]) -> Callable[..., Any]:
     """Decorates a function from NumPy scalar types and constants to a kernel. Each is compiled once."""
 

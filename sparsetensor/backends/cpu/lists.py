@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .floats import converted, rounded
-from .launch import helper
+from .launch import helper, inlined_helper
 from .memory import Pointer, pointer, prefetch, shift
 from .spans import Mask, list_span
 from .vectors import eight_of, load, store
@@ -26,7 +26,7 @@ class Lists(NamedTuple):
     bounds: Pointer
     # The source feature, counted from the panel's first.
     picks: Pointer
-    # In the precision of the sums.
+    # In the precision of the sums, or in bfloat16 for the CPU's dot product.
     weights: Pointer
     # For the gradient of the weights: its sums, and the slots that they belong in.
     sums: Pointer
@@ -64,7 +64,7 @@ def _weight(matrix: Weights, slot: int, lists: Lists) -> Any:
     return rounded(converted(matrix.values[slot], lists.weights), matrix.values, matrix.like_operands)
 
 
-@helper
+@inlined_helper
 def list_row(
     matrix: Weights, low: int, high: int, slot: int, lists: Lists, begin: int, sampling: bool
 ) -> tuple[int, int]:

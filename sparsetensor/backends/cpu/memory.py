@@ -3,7 +3,7 @@
 `Tensor.numpy()` would cost more than a small kernel does, and leave the storage unresizable for good.
 """
 
-from array import array
+import threading
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,14 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from ..allocation import allocate
+from .features import IS_AMD
 
 # To Numba: a typed pointer, subscripted without any check.
 Pointer = Any
 
-# Up to here a Python array is made sooner than a tensor.
-_SMALL_BYTES = 16384
+# Each thread keeps work memory of this size, since allocating it takes as long as a small kernel does.
+_KEPT_BYTES = 2**18
+_this_thread = threading.local()
 _HOST = torch.device("cpu")
 _INT64 = ir.IntType(64)
 _BITS = {1: np.int8, 2: np.int16, 4: np.int32, 8: np.int64}
@@ -31,12 +33,17 @@ def bits_type(tensor: torch.Tensor) -> type:
 
 
 def workspace(nbytes: int) -> tuple[Any, int]:
-    """Memory for a kernel to work in: its owner, to be held until the kernel ends, and its address."""
-    if nbytes <= _SMALL_BYTES:
-        small = array("b", bytes(nbytes + 64))
-        return small, (small.buffer_info()[0] + 63) & -64
-    large = allocate(nbytes, torch.uint8, _HOST)
-    return large, large.data_ptr()
+    """Memory for a kernel to work in: its owner, to be held until the kernel ends, and its address.
+
+    The thread's next call may give the same memory.
+    """
+    if nbytes > _KEPT_BYTES:
+        large = allocate(nbytes, torch.uint8, _HOST)
+        return large, large.data_ptr()
+    if not hasattr(_this_thread, "workspace"):
+        small = np.empty(_KEPT_BYTES + 64, np.uint8)
+        _this_thread.workspace = small, (small.ctypes.data + 63) & -64
+    return _this_thread.workspace
 
 
 @intrinsic
@@ -114,17 +121,29 @@ def count_up(typing_context: Any, address: Any) -> Any:
     return types.int64(types.int64), generate
 
 
-@intrinsic
-def prefetch(typing_context: Any, start: Any, offset: Any) -> Any:
-    """Start bringing an element into the L2 cache. Harmless at any address."""
-
+def _prefetching(locality: int) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address = builder.bitcast(builder.gep(args[0], args[1:]), cgutils.voidptr_t)
         kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, *map(cgutils.int32_t, (0, 2, 1))])  # To read, to keep, data.
+        builder.call(function, [address, *map(cgutils.int32_t, (0, locality, 1))])  # To read; data.
 
-    return types.void(start, types.int64), generate
+    return generate
+
+
+@intrinsic
+def prefetch(typing_context: Any, start: Any, offset: Any) -> Any:
+    """Start bringing an element into the L2 cache. Harmless at any address."""
+    return types.void(start, types.int64), _prefetching(locality=2)
+
+
+@intrinsic
+def prefetch_once(typing_context: Any, start: Any, offset: Any) -> Any:
+    """`prefetch`, for what is read once, and so should push nothing else out of the caches.
+
+    Intel's form of that hint bypasses the L2 cache, which a stream from memory needs.
+    """
+    return types.void(start, types.int64), _prefetching(locality=0 if IS_AMD else 2)
 
 
 @intrinsic

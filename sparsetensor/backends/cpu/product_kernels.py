@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .features import HAS_BFLOAT16_DOT
 from .floats import converted, summed_as
 from .launch import Part, helper, kernel
 from .lists import Lists, Sorting, Weights, list_columns, list_row, list_rows, write_sums
@@ -66,7 +67,7 @@ class Work(NamedTuple):
 
 @helper
 def _set_up(
-    call: Call, part: int, value: Any, operand: Any, total: Any
+    call: Call, part: int, value: Any, operand: Any, weight: Any, total: Any
 ) -> tuple[Shape, Work, int, Weights, Lists]:
     mask = named(call.plan_at, Mask)
     shape = named(call.plan_at + 8 * len(mask), Shape)
@@ -76,7 +77,7 @@ def _set_up(
     lists = Lists(
         bounds=pointer(work_at + work.bounds, np.int64),
         picks=pointer(work_at + work.picks, np.uint16),
-        weights=pointer(work_at + work.weights, total),
+        weights=pointer(work_at + work.weights, weight),
         sums=pointer(work_at + work.sums, total),
         slots=pointer(work_at + work.slots, np.int64),
     )
@@ -125,10 +126,11 @@ def _run_panel(
 def by_lists(value: type, operand: type, registers: int) -> Part:
     """List a chunk of lines, and run its lists over each tile while the chunk's totals stay in the cache."""
     total, tile_element = summed_as(operand), tile_type(operand, registers)
+    weight = operand if HAS_BFLOAT16_DOT and tile_element is np.uint32 else total
 
     def run(arguments_at: int, part: int, parts: int) -> None:
         call, zero = named(arguments_at, Call), zeros(total, registers)
-        shape, work, work_at, matrix, lists = _set_up(call, part, value, operand, total)
+        shape, work, work_at, matrix, lists = _set_up(call, part, value, operand, weight, total)
         lines, features = (shape.columns, shape.rows) if shape.transposed else (shape.rows, shape.columns)
         out = pointer(call.out_at, operand), call.tokens, lines, call.length
         partner = pointer(call.partner_at, operand), call.tokens, lines, call.length
@@ -194,7 +196,7 @@ def by_spreading(value: type, operand: type) -> Part:
 
     def run(arguments_at: int, part: int, parts: int) -> None:
         call, zero = named(arguments_at, Call), zeros(total, NARROW)
-        shape, work, work_at, matrix, lists = _set_up(call, part, value, operand, total)
+        shape, work, work_at, matrix, lists = _set_up(call, part, value, operand, total, total)
         totals, partners = pointer(work_at + work.totals, total), pointer(work_at + work.partners, total)
         edges, starts = pointer(shape.edges_at, np.int64), pointer(shape.row_starts_at, np.int64)
         first, count, size, sampling = (

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..positions import BLOCK, Positions
-from .bitmasks import compress_eight, count_bits, expand_eight, list_bits, word_at
+from .bitmasks import compress, count_bits, expand, list_bits, marks_for, widest_of, word_at
 from .floats import converted
-from .launch import helper
+from .launch import helper, inlined_helper
 from .memory import Pointer, pointer, shift
-from .vectors import eight_of, full, load, store
+from .vectors import Vector, eight_of, full, load, store, width
 
 
 class Mask(NamedTuple):
@@ -64,6 +64,41 @@ def slot_at(mask: Mask, position: int) -> int:
 
 
 @helper
+def _scatter_steps(
+    others: Vector,
+    bitmask: Pointer,
+    first: int,
+    room: int,
+    slot: int,
+    values: Pointer,
+    out: Pointer,
+    merging: bool,
+) -> tuple[int, int]:
+    """As many whole vectors as fit in `room` entries. Returns the next position and slot."""
+    end = first + (room & -width(others))
+    for position in range(first, end, width(others)):
+        if merging:
+            others = load(others, out, position)
+        marks = marks_for(others, bitmask, position)
+        store(expand(shift(values, slot), marks, others), out, position)
+        slot += count_bits(marks)
+    return end, slot
+
+
+@helper
+def _gather_steps(
+    like: Vector, bitmask: Pointer, first: int, room: int, slot: int, dense: Pointer, values: Pointer
+) -> tuple[int, int]:
+    """The reverse."""
+    end = first + (room & -width(like))
+    for position in range(first, end, width(like)):
+        marks = marks_for(like, bitmask, position)
+        compress(load(like, dense, position), marks, shift(values, slot))
+        slot += count_bits(marks)
+    return end, slot
+
+
+@helper
 def scatter_span(
     mask: Mask, low: int, high: int, slot: int, values: Pointer, out: Pointer, background: Any, merging: bool
 ) -> int:
@@ -78,17 +113,15 @@ def scatter_span(
             out[_integer(mask.code_at, mask.index_bytes, slot)] = converted(values[slot], out)
             slot += 1
         return slot
-    bitmask, others, position = pointer(mask.code_at, np.uint8), full(eight_of(values), background), low
+    bitmask, position = pointer(mask.code_at, np.uint8), low
+    wide, narrow = full(widest_of(values), background), full(eight_of(values), background)
     while position < high:
-        steps = min(high - position, mask.nnz - slot) >> 3  # Each may read eight values.
-        if position & 7 == 0 and steps > 0:
-            for byte in range(position >> 3, (position >> 3) + steps):
-                if merging:
-                    others = load(others, out, 8 * byte)
-                marks = np.int64(bitmask[byte])
-                store(expand_eight(shift(values, slot), marks, others), out, 8 * byte)
-                slot += count_bits(marks)
-            position += 8 * steps
+        room = min(high - position, mask.nnz - slot)  # A step may read a value for each of its entries.
+        if position & 7 == 0 and room >= 8:
+            if room >= width(wide):
+                position, slot = _scatter_steps(wide, bitmask, position, room, slot, values, out, merging)
+            else:
+                position, slot = _scatter_steps(narrow, bitmask, position, room, slot, values, out, merging)
             continue
         if bitmask[position >> 3] >> (position & 7) & 1:
             out[position] = converted(values[slot], out)
@@ -108,15 +141,14 @@ def gather_span(
         for kept in range(slot, end):
             values[kept] = converted(dense[_integer(mask.code_at, mask.index_bytes, kept)], values)
         return
-    bitmask, position = pointer(mask.code_at, np.uint8), low
+    bitmask, position, wide = pointer(mask.code_at, np.uint8), low, widest_of(values)
     while slot < end:
-        steps = min(high - position, end - slot) >> 3  # Each may write eight values.
-        if position & 7 == 0 and steps > 0:
-            for byte in range(position >> 3, (position >> 3) + steps):
-                marks = np.int64(bitmask[byte])
-                compress_eight(load(eight_of(values), dense, 8 * byte), marks, shift(values, slot))
-                slot += count_bits(marks)
-            position += 8 * steps
+        room = min(high - position, end - slot)  # A step may write a value for each of its entries.
+        if position & 7 == 0 and room >= 8:
+            if room >= width(wide):
+                position, slot = _gather_steps(wide, bitmask, position, room, slot, dense, values)
+            else:
+                position, slot = _gather_steps(eight_of(values), bitmask, position, room, slot, dense, values)
             continue
         if bitmask[position >> 3] >> (position & 7) & 1:
             values[slot] = converted(dense[position], values)
@@ -125,7 +157,7 @@ def gather_span(
 
 
 # The longest span that `list_span` takes, and how many entries it may write past those that it counts.
-LONGEST_LIST, LIST_SLACK = 4096, 8
+LONGEST_LIST, LIST_SLACK = 4096, 32
 
 
 @helper
@@ -135,7 +167,7 @@ def bits_in(bitmask: Pointer, low: int, high: int) -> int:
     return word if high - low >= 64 else word & ((1 << (high - low)) - 1)
 
 
-@helper
+@inlined_helper
 def list_span(mask: Mask, low: int, high: int, slot: int, out: Pointer) -> int:
     """Write the kept positions, counted from `low`, as 16-bit integers. Returns how many there are."""
     count: Any = np.int64(0)

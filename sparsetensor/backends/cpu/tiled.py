@@ -20,7 +20,7 @@ from .tiles import NARROW, TileShape, tile_shape, write_tiles
 
 # A panel of source features is read again for every line. Best is one that stays in the L1 cache, but a list
 # needs enough weights to repay its fixed cost, so a sparser matrix has larger panels, which stay in L2.
-_SMALL_PANEL_BYTES, _LARGE_PANEL_BYTES, _LIST_WEIGHTS = 16 * 1024, 256 * 1024, 64
+_SMALL_PANEL_BYTES, _LARGE_PANEL_BYTES, _LIST_WEIGHTS = 512 * REGISTER_BYTES, 256 * 1024, 48
 # Each chunk of lines reads the whole source, so it should use a vector this often.
 _USES, _MOST_LINES, _MOST_WEIGHTS = 32, 1024, 2**18
 # Chunks begin at multiples of this many lines, so that no two threads write to one cache line.

@@ -10,8 +10,19 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .instructions import INT32, INT64, Builder, joined, lanes_of, load_as, multiply_add, splat, store_at
-from .vectors import VectorType
+from .instructions import (
+    INT32,
+    INT64,
+    Builder,
+    dot_pairs,
+    joined,
+    lanes_of,
+    load_as,
+    multiply_add,
+    splat,
+    store_at,
+)
+from .vectors import PAIRS, VectorType
 
 
 @intrinsic(prefer_literal=True)
@@ -23,16 +34,17 @@ def zero_floats(typing_context: Any, lanes: Any) -> Any:
 @intrinsic
 def add_repeated(typing_context: Any, totals: Any, weights: Any, inputs: Any) -> Any:
     """For tuples with a member for each row: add its weights times each token's inputs to its totals."""
-    entries = weights.dtype.width
+    lanes, in_pairs = weights.dtype.width, weights.dtype.element == PAIRS
+    add_product = dot_pairs if in_pairs else multiply_add
 
     def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
         rows = list(zip(*(cgutils.unpack_tuple(builder, arg) for arg in args[:2])))
         by_token = []
-        for first in range(0, totals.dtype.width, entries):
-            own = load_as(builder, rows[0][1].type, builder.gep(args[2], [INT64(first)]))
+        for first in range(0, totals.dtype.width, lanes):
+            own = load_as(builder, rows[0][1].type, builder.gep(args[2], [INT64(first << in_pairs)]))
             by_token.append(
                 [
-                    multiply_add(builder, row, own, lanes_of(builder, total, first, entries))
+                    add_product(builder, row, own, lanes_of(builder, total, first, lanes))
                     for total, row in rows
                 ]
             )

@@ -1,8 +1,7 @@
 """Vectors that Numba keeps in registers: one register wide, or several.
 
 Loads and stores convert between the vector's type and the pointer's. A wide tile of bfloat16 holds *pairs*:
-32-bit lanes, each with a token of the vector's first half below one of its second half. That halves what a
-weight must load, and is the form that the CPU's bfloat16 dot product takes.
+two tokens in each 32-bit lane, which halves what a weight must load.
 """
 
 from typing import Any
@@ -14,8 +13,9 @@ from numba.extending import intrinsic, models, register_model
 
 from . import instructions
 from .features import HAS_BFLOAT16_DOT, REGISTER_BYTES
-from .floats import convert
+from .floats import BFLOAT16, convert
 from .instructions import (
+    INT16,
     INT32,
     INT64,
     Builder,
@@ -61,11 +61,20 @@ def widen_pairs(builder: Builder, pairs: ir.Value) -> ir.Value:
     return builder.bitcast(joined(builder, halves), ir.VectorType(ir.FloatType(), 2 * pairs.type.count))
 
 
+def _interleaved(first: int, second: int) -> list[int]:
+    """The picks that take turns between two runs of four, in each eight of a register's 32 halves."""
+    return [start + run + half for run in range(0, 32, 8) for half in range(4) for start in (first, second)]
+
+
 def _make_pairs(builder: Builder, floats: ir.Value) -> ir.Value:
-    """The reverse, for floats that were widened from bfloat16."""
+    """Floats that were widened from bfloat16, in the order from which `add_two_scaled` gets them soonest."""
     half = floats.type.count // 2
     low, high = _registers(builder, builder.bitcast(floats, ir.VectorType(INT32, 2 * half)), half)
-    return builder.or_(builder.lshr(low, low.type(16)), high)
+    if not HAS_BFLOAT16_DOT:
+        return builder.or_(builder.lshr(low, low.type(16)), high)
+    halves = builder.bitcast(floats, ir.VectorType(INT16, 4 * half))
+    tokens = [side + run + lane for run in range(0, half, 4) for side in (0, half) for lane in range(4)]
+    return builder.bitcast(shuffle(builder, halves, halves, [2 * token + 1 for token in tokens]), low.type)
 
 
 def _floats(builder: Builder, vector: ir.Value, kind: VectorType) -> ir.Value:
@@ -169,26 +178,44 @@ def as_picked(typing_context: Any, vector: Any, tile: Any) -> Any:
 
 @intrinsic
 def add_scaled(typing_context: Any, total: Any, scale: Any, vector: Any) -> Any:
-    """`total + scale * vector`. If the vector is pairs, the scale has been widened from bfloat16."""
+    """`total + scale * vector`."""
 
     def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
-        if not (vector.element == PAIRS and HAS_BFLOAT16_DOT):
-            return multiply_add(
-                builder, splat(builder, args[0].type, args[1]), _floats(builder, args[2], vector), args[0]
-            )
-        # The scale's bits are the pair (0, scale), which takes the upper tokens. Shifted: the lower.
-        upper = splat(builder, ir.VectorType(INT32, 16), builder.bitcast(args[1], INT32))
-        terms = [
-            (half, pairs)
-            for half in (builder.lshr(upper, upper.type(16)), upper)
-            for pairs in _registers(builder, args[2], 16)
+        return multiply_add(builder, splat(builder, args[0].type, args[1]), args[2], args[0])
+
+    return total(total, total.element, total), generate
+
+
+@intrinsic
+def add_two_scaled(typing_context: Any, total: Any, scales: Any, first: Any, second: Any) -> Any:
+    """`total + scales[0] * first + scales[1] * second`, for two vectors that were picked from a tile.
+
+    Scales in bfloat16 go by the CPU's dot product, which takes each token's two entries side by side.
+    """
+
+    def by_floats(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
+        result = args[0]
+        for number, vector in enumerate(args[2:]):
+            scale = splat(builder, result.type, builder.load(builder.gep(args[1], [INT64(number)])))
+            result = multiply_add(builder, scale, _floats(builder, vector, first), result)
+        return result
+
+    def by_dot_products(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
+        both_scales = splat(builder, ir.VectorType(INT32, 16), load_as(builder, INT32, args[1]))
+        halves = ir.VectorType(INT16, 2 * first.width)
+        registers = list(zip(*(_registers(builder, builder.bitcast(one, halves), 32) for one in args[2:])))
+        entries = [
+            builder.bitcast(shuffle(builder, a, b, _interleaved(side, 32 + side)), both_scales.type)
+            for side in (0, 4)
+            for a, b in registers
         ]
         totals = _registers(builder, args[0], 16)
         return joined(
-            builder, [instructions.dot_pairs(builder, one, *term) for one, term in zip(totals, terms)]
+            builder,
+            [instructions.dot_pairs(builder, both_scales, two, one) for one, two in zip(totals, entries)],
         )
 
-    return total(total, total.element, vector), generate
+    return total(total, scales, first, first), by_dot_products if scales.dtype == BFLOAT16 else by_floats
 
 
 @intrinsic
@@ -201,7 +228,7 @@ def partial_dot(typing_context: Any, left: Any, right: Any) -> Any:
         if left.element == PAIRS and HAS_BFLOAT16_DOT:
             total = context.get_value_type(result)(None)
             for a, b in zip(*(_registers(builder, arg, 16) for arg in args)):
-                total = instructions.dot_pairs(builder, total, a, b)
+                total = instructions.dot_pairs(builder, a, b, total)
             return total
         first, *rest = zip(*(_registers(builder, _floats(builder, arg, left), result.width) for arg in args))
         total = builder.fmul(*first)
