@@ -108,6 +108,7 @@ def is_watched() -> bool:
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     """`F.linear` by oneDNN, as compiled code calls it. The public way copies both operands first."""
+    bias = None if bias is None else bias.contiguous()  # It would ignore the strides.
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 

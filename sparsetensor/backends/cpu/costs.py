@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from ..interface import Matrix
-from . import features
+from . import features, few_tokens
 from .features import PATH, VectorPath
 from .few_token_kernels import WORD
 from .tiles import tile_shape
@@ -30,8 +30,8 @@ class _Rival(NamedTuple):
 
 # A group of tokens by `few_tokens`.
 _GROUP = {
-    VectorPath.VBMI2: 4,
-    VectorPath.AVX512: 4,
+    VectorPath.VBMI2: 4.5,
+    VectorPath.AVX512: 4.5,
     VectorPath.AVX2: 6.5,
     VectorPath.NEON: 10,
     VectorPath.PORTABLE: 50,
@@ -52,13 +52,11 @@ def _rival(dtype: torch.dtype) -> _Rival:
     if features.HAS_AMX if dtype is torch.bfloat16 else dtype is torch.float16 and features.HAS_AMX_FLOAT16:
         return _Rival(token=0.12, break_even=0.04)
     if dtype.itemsize == 2:
-        return _Rival(
-            token=0.35, break_even=0.22 if features.HAS_BFLOAT16_DOT and dtype is torch.bfloat16 else 0.15
-        )
+        has_dot = features.HAS_BFLOAT16_DOT and dtype is torch.bfloat16
+        return _Rival(token=0.35, break_even=(0.42 if features.IS_AMD else 0.25) if has_dot else 0.15)
     width = dtype.itemsize / 4
-    if features.HAS_AVX512:
-        return _Rival(token=0.6 * width, break_even=0.38)
-    return _Rival(token=width, break_even=0.52 if features.IS_AMD else 0.4)
+    break_even = 0.52 if features.IS_AMD else 0.38 if features.HAS_AVX512 else 0.4
+    return _Rival(token=0.6 * width if features.HAS_AVX512 else width, break_even=break_even)
 
 
 def _load(matrix: Matrix) -> float:
@@ -81,7 +79,8 @@ def by_few_tokens(matrix: Matrix, dtype: torch.dtype, tokens: int) -> float:
     if not matrix.positions.is_bitmask or dtype is torch.float64:
         return math.inf
     padding = math.ceil(matrix.columns / WORD) * WORD / matrix.columns
-    return _GROUP[PATH] * math.ceil(tokens / 4) * padding
+    group = few_tokens.group_size(matrix.values.dtype, dtype, tokens, transposed=False)
+    return _GROUP[PATH] * math.ceil(tokens / group) * padding
 
 
 def convolution_pays(matrix: Matrix, dtype: torch.dtype) -> bool:

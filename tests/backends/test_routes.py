@@ -1,0 +1,89 @@
+"""The CPU backend's choice of route, on CPUs that are described to it, and its dense products."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from sparsetensor.backends import Matrix, Positions, cpu
+from sparsetensor.backends.cpu import costs, features, few_token_kernels, vendor
+from sparsetensor.backends.cpu.features import VectorPath
+from tests.reference import assert_close
+
+_NOTHING = dict.fromkeys(
+    ["HAS_AVX512", "HAS_BFLOAT16_DOT", "MULTIPLIES_BFLOAT16", "MULTIPLIES_FLOAT16", "HAS_AMX", "IS_AMD"],
+    False,
+) | {"HAS_AMX_FLOAT16": False}
+_BFLOAT16 = ["HAS_AVX512", "HAS_BFLOAT16_DOT", "MULTIPLIES_BFLOAT16"]
+CPUS = {
+    "Zen 3": ["IS_AMD"],
+    "Zen 4": [*_BFLOAT16, "IS_AMD"],
+    "Cascade Lake": ["HAS_AVX512"],
+    "Sapphire Rapids": [*_BFLOAT16, "HAS_AMX", "MULTIPLIES_FLOAT16"],
+}
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    def pretend(name):
+        for feature, present in (_NOTHING | dict.fromkeys(CPUS[name], True)).items():
+            monkeypatch.setattr(features, feature, present)
+        path = VectorPath[{"Zen 3": "AVX2", "Cascade Lake": "AVX512"}.get(name, "VBMI2")]
+        monkeypatch.setattr(costs, "PATH", path)
+        monkeypatch.setattr(few_token_kernels, "PATH", path)
+        monkeypatch.setattr(few_token_kernels, "HAS_BFLOAT16_DOT", features.HAS_BFLOAT16_DOT)
+        costs._rival.cache_clear()
+
+    yield pretend
+    costs._rival.cache_clear()
+
+
+def sparse_pays(sparsity, dtype, tokens):
+    """The rule reads only sizes."""
+    numel, nothing = 4096 * 1536, torch.empty(0, dtype=dtype)
+    positions = Positions(nothing, numel, round(numel * (1 - sparsity)), is_bitmask=sparsity < 0.97)
+    return cpu.sparse_pays(Matrix(positions, nothing, 0, 4096, 1536), dtype, tokens, convolution=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "still_dense", "sparse"),
+    [
+        ("Zen 3", torch.float32, 0.4, 0.7),
+        ("Zen 3", torch.bfloat16, 0.4, 0.7),
+        ("Zen 4", torch.bfloat16, 0.5, 0.8),
+        ("Cascade Lake", torch.float32, 0.5, 0.7),
+        ("Sapphire Rapids", torch.float32, 0.5, 0.7),
+        ("Sapphire Rapids", torch.bfloat16, 0.9, 0.99),
+    ],
+)
+def test_the_route_follows_the_dtype_and_the_cpu(pretend, name, dtype, still_dense, sparse):
+    pretend(name)
+    assert not sparse_pays(still_dense, dtype, 512) and sparse_pays(sparse, dtype, 512)
+    assert sparse_pays(0.3, dtype, 1)
+
+
+def test_16_bits_are_widened_only_where_the_cpu_cannot_multiply_them(pretend):
+    widened = {}
+    for name in CPUS:
+        pretend(name)
+        widened[name] = [cpu.dense_dtype(dtype) is torch.float32 for dtype in (torch.bfloat16, torch.float16)]
+    assert list(widened.values()) == [[True, True], [False, True], [True, True], [False, False]]
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("biased", [False, True])
+def test_onednn_multiplies_any_layout(monkeypatch, transposed, biased):
+    calls, onednn_linear = [], vendor.onednn_linear
+    monkeypatch.setattr(vendor, "PREFERS_ONEDNN", True)
+    monkeypatch.setattr(vendor, "onednn_linear", lambda *args: calls.append(1) or onednn_linear(*args))
+    weight = torch.randn(300, 200).t() if transposed else torch.randn(200, 300)
+    bias = torch.randn(400)[::2] if biased else None
+    inputs = (
+        torch.randn(90, 300),
+        torch.randn(300, 90).t(),
+        torch.randn(3, 30, 300),
+        torch.randn(300).expand(90, -1),
+    )
+    for x in inputs:
+        assert_close(cpu.dense_linear(x, weight, bias), F.linear(x, weight, bias))
+    assert len(calls) == len(inputs)
