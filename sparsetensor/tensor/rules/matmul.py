@@ -4,14 +4,16 @@ Autograd saves the packed tensor, so backward scatters again.
 """
 
 import math
+from itertools import pairwise
 from typing import Any
 
 import torch
 
-from ...torch_private import OpOverload
+from ...torch_private import OpOverload, is_traced
 from ..packing import plain
 from ..pattern import Pattern, opaque
 from ..products import form_of, product
+from ..repeats import repeated_product
 from ..storage import PackedStorage
 from ..subclass import SparseTensor, span, wrap
 from ..tables import Args, Kwargs, rule
@@ -42,6 +44,40 @@ def matrix_product(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         if form is not None:
             return product(weight._packed.pattern, weight._packed.values, x, bias, *form)
     return on_dense_copies(op, args, kwargs)
+
+
+@rule(aten._grouped_mm.default)
+def product_by_experts(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """Tokens sorted by expert, times a stack of experts. Only those that got a token are read.
+
+    That needs each expert's range of tokens on the host, so a GPU takes a dense copy and does not wait.
+    """
+    ranges = None if kwargs else _token_ranges(*args)
+    if ranges is None:
+        return on_dense_copies(op, args, kwargs)
+    x, experts = args[:2]
+    out = x.new_zeros(len(x), experts.shape[2])
+    for number, (first, end) in enumerate(ranges):
+        if first < end:
+            tokens, expert = x[first:end], aten.select.int(experts, 0, number)
+            own = repeated_product(tokens, expert, None, transposed=True)
+            out[first:end] = matrix_product(aten.mm.default, (tokens, expert), {}) if own is None else own
+    return out
+
+
+def _token_ranges(x: Any, experts: Any, ends: Any = None, *others: Any) -> list[tuple[int, int]] | None:
+    """None for the op's other forms, and for wrong arguments, which PyTorch's own kernel explains."""
+    if others or ends is None or not isinstance(experts, SparseTensor) or is_traced(experts._packed.values):
+        return None
+    if any(is_traced(one) or not one.is_cpu for one in (x, ends)) or not experts.is_cpu:
+        return None
+    if (x.dim(), experts.dim()) != (2, 3) or (*ends.shape, x.shape[1]) != experts.shape[:2]:
+        return None
+    # PyTorch pads a result's rows to 16 bytes, and its next grouped product relies on that.
+    if x.dtype != experts.dtype or ends.dtype != torch.int32 or experts.shape[2] * x.itemsize % 16:
+        return None
+    ranges = list(pairwise([0, *ends.tolist()]))
+    return ranges if all(first <= end <= len(x) for first, end in ranges) else None
 
 
 @rule(aten.select_backward.default, aten.slice_backward.default)
