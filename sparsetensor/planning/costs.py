@@ -10,8 +10,10 @@ from ..pipeline.partition import balance
 from ..pipeline.schedule import Pass, default_in_flight
 from .simulation import makespan
 
-# Bytes: a float32 weight, its gradient and Adam's two moments. A kept weight has an index too.
-_DENSE_STATE, _PACKED_STATE, _GRADIENT = 16, 20, 4
+# Bytes: a float32 weight, its gradient and Adam's two moments.
+_STATE, _GRADIENT = 16, 4
+# A mask has a bit for each entry or, where that is less, an index for each kept one.
+_MASK_BIT, _INDEX = 1 / 8, 4
 # What a block saves for backward under fused attention, in vectors of the model's width for each token.
 _SAVED_VECTORS = 17
 # The rest is the CUDA context, communication buffers and fragmentation.
@@ -92,11 +94,18 @@ def _microbatches(job: Job, replicas: int) -> int:
     return math.ceil(job.batch / replicas / job.microbatch)
 
 
+def state_bytes(sparsity: float | None) -> float:
+    """For each parameter, kept or pruned."""
+    if sparsity is None:
+        return _STATE
+    return _STATE * (1 - sparsity) + min(_MASK_BIT, _INDEX * (1 - sparsity))
+
+
 def memory(job: Job, gpus: int, stages: int, sparsity: float | None) -> float:
     """The bytes that the fullest GPU needs. A sparsity of None stands for the dense model."""
     tokens = job.microbatch * job.context
     vector = tokens * job.width * job.activation_bytes
-    state = _DENSE_STATE if sparsity is None else _PACKED_STATE * (1 - sparsity)
+    state = state_bytes(sparsity)
     # The largest matrix and its gradient, dense, for the length of one product.
     temporary = 2 * job.activation_bytes * job.width * max(4 * job.width, job.vocabulary)
     needs = []

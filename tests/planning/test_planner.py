@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as s
 from torch.utils.flop_counter import FlopCounterMode
 
+import sparsetensor as st
 from examples.byte_gpt import GPT
 from sparsetensor.cli import main
 from sparsetensor.pipeline.schedule import Pass
@@ -43,6 +44,17 @@ def test_sizes_are_a_real_models():
     plan = costs.predict(job, dataclasses.replace(CLUSTER, gpus=1), 1, None)
     assert plan.dense_flops == counter.get_total_flops()
     assert plan.step == plan.compute == pytest.approx(plan.dense_flops / CLUSTER.flops)
+
+
+@pytest.mark.parametrize("sparsity", [0.5, 0.9, 0.99])
+def test_the_state_is_what_a_real_layer_holds(sparsity):
+    layer = torch.nn.Linear(1024, 512, bias=False)
+    st.sparsify(layer, st.pruning.magnitude(layer, sparsity))
+    optimizer = torch.optim.Adam(layer.parameters())
+    layer.weight.sum().backward()
+    optimizer.step()
+    held = st.summary(layer, optimizer)
+    assert costs.state_bytes(sparsity) == pytest.approx(held.packed_bytes / held.numel, rel=0.01)
 
 
 def test_sparsity_saves_stages_and_collectives_but_no_activation_traffic():
