@@ -4,13 +4,26 @@ import json
 
 import torch
 
-from . import generation, kernels, layers, output, plots, routes, scaling, selection, steps, traffic, updates
+from . import (
+    generation,
+    kernels,
+    layers,
+    llama,
+    output,
+    plots,
+    routes,
+    scaling,
+    selection,
+    steps,
+    traffic,
+    updates,
+)
 from .table import Table
 from .timing import hardware
 
 SECTIONS = {
     section.__name__.rpartition(".")[2]: section
-    for section in (kernels, layers, routes, steps, generation, scaling, selection, traffic, updates)
+    for section in (kernels, layers, routes, steps, llama, generation, scaling, selection, traffic, updates)
 }
 
 

@@ -12,6 +12,7 @@ from torch import nn
 
 import sparsetensor as st
 
+from .rivals import at_its_fastest
 from .table import Table
 from .timing import DEVICE, compare
 
@@ -76,7 +77,10 @@ class _CsrLinear(nn.Module):
 def _row(size: int) -> dict[str, object]:
     dense, packed = dense_and_packed(size, size, 0.9)
     with warnings.catch_warnings(action="ignore"):
-        layers: dict[str, nn.Module] = {"dense": dense, "torch CSR": _CsrLinear(dense)}
+        layers: dict[str, nn.Module] = {
+            "dense": at_its_fastest(copy.deepcopy(dense)),
+            "torch CSR": _CsrLinear(dense),
+        }
     if DEVICE.type == "cpu" and importlib.util.find_spec("sparseprop"):
         from sparseprop.modules import SparseLinear
 

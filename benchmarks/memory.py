@@ -3,12 +3,14 @@
 import multiprocessing
 import resource
 import sys
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 import torch
 
+from . import rivals
 from .timing import DEVICE
-from .workloads import WORKLOADS, Step
 
 
 def _peak_so_far() -> int:
@@ -20,18 +22,19 @@ def _peak_so_far() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def _measure(workload: str, peer: str, sparsity: float) -> float:
+def _measure(build: Callable[[], Callable[[], Any]], chosen: dict[Any, str]) -> float:
+    rivals.CHOSEN.update(chosen)  # Timing the dense ways again would take memory.
     start_up = _peak_so_far()
-    step = Step(WORKLOADS[workload](), peer, sparsity, in_place=True)
+    run = build()
     for _ in range(2):
-        step()
+        run()
     return (_peak_so_far() - start_up) / 1e6
 
 
-def peak_megabytes(workload: str, peer: str, sparsity: float = 0.9) -> float:
-    """Through two steps, with the dense model that they start from. On CUDA: what torch allocated. On the
-    CPU: the growth of a process that has imported torch and transformers, so Numba counts against us."""
-    models = ["transformers.models.gpt2.modeling_gpt2", "transformers.models.resnet.modeling_resnet"]
+def peak_megabytes(build: Callable[[], Callable[[], Any]]) -> float:
+    """Through building a workload and running it twice. On CUDA: what torch allocated. On the CPU: the growth
+    of a process that has imported torch and transformers, so Numba counts against us."""
+    models = [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "resnet")]
     multiprocessing.set_forkserver_preload(["torch._dynamo", "sparsetensor", *models])
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
-        return process.submit(_measure, workload, peer, sparsity).result()
+        return process.submit(_measure, build, rivals.CHOSEN).result()

@@ -1,10 +1,10 @@
-"""Where the sparse route stops paying: the measurements behind the rule in `backends/routes.py`."""
+"""Where the sparse route stops paying: the measurements behind the rule in `backends/cpu/costs.py`."""
 
 from collections.abc import Iterator
 
 import torch
 
-from sparsetensor.backends.routes import sparse_pays
+from sparsetensor.backends import Matrix, cpu
 
 from .layers import ROUTES, dense_and_packed, forward_and_backward
 from .table import Table
@@ -27,7 +27,10 @@ def _row(inputs: int, outputs: int, tokens: int, dtype: torch.dtype) -> dict[str
         dense, packed = dense_and_packed(inputs, outputs, 1 - density, dtype)
         peers = {route: forward_and_backward(packed, dense, tokens, route) for route in ROUTES}
         timings = compare(peers, rounds=5, turn=0.01)
-        chosen = sparse_pays(packed.weight._packed.pattern, outputs, inputs, dtype)
+        storage = packed.weight._packed
+        chosen = cpu.sparse_pays(
+            Matrix(storage.pattern, storage.values, 0, outputs, inputs), dtype, tokens, convolution=False
+        )
         gain = f"{timings['dense'].over(timings['sparse']):.2f}"
         row[f"{density:.0%} kept"] = f"**{gain}**" if chosen else gain
     return row

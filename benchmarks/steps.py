@@ -6,8 +6,9 @@ from functools import partial
 import sparsetensor as st
 
 from .memory import peak_megabytes
+from .rivals import autocast_is_usable, ways_of
 from .table import Table
-from .timing import compare
+from .timing import DEVICE, compare
 from .workloads import ROWS, WORKLOADS, Step, gpt, gpt2
 
 SPARSITIES = (0.5, 0.8, 0.9, 0.95, 0.99)
@@ -22,6 +23,25 @@ def _state_bytes(step: Step) -> float:
     summary = st.summary(step.model, step.optimizer)
     masks = sum(buffer.nbytes for name, buffer in step.model.named_buffers() if name.endswith("_mask"))
     return (summary.packed_bytes + 2 * masks) / summary.numel
+
+
+def _fresh_step(workload: str, peer: str, sparsity: float) -> Step:
+    return Step(WORKLOADS[workload](), peer, sparsity, in_place=True)
+
+
+def _under_autocast() -> Table:
+    rows = []
+    for name, build in WORKLOADS.items():
+        workload = build()
+        steps = {
+            label: Step(workload, *peer, autocast=True) for label, peer in PEERS.items() if label != "prune"
+        }
+        timings = compare({"dense, float32": Step(workload, "dense")} | steps, rounds=5)
+        ours = {label: timings["dense"].over(t) for label, t in timings.items() if label.startswith("ours")}
+        rows.append(
+            {"model": name, "dense, float32": timings["dense, float32"], "dense": timings["dense"], **ours}
+        )
+    return Table("Speed-up of a training step under bfloat16 autocast, over dense under autocast", rows)
 
 
 def _on_the_dense_route(step: Step) -> None:
@@ -46,18 +66,21 @@ def run() -> Iterator[Table]:
     for name, build in WORKLOADS.items():
         workload = build()
         steps = {label: Step(workload, *peer) for label, peer in PEERS.items()}
-        timings = compare(steps, rounds=11 if name == "ResNet-18" else 5)  # Its differences are small.
+        timings = compare(steps, rounds=11 if name.startswith("ResNet") else 5)  # Its differences are small.
         state = {label: _state_bytes(step) for label, step in steps.items()}
+        ways = ways_of(steps["dense"].model, training=True)
         del steps, workload
         rows = [
             {
-                "peer": label,
+                "peer": f"dense ({ways})" if label == "dense" else label,
                 "step": timings[label],
                 "speed-up": timings["dense"].over(timings[label]),
                 "state, bytes a parameter": state[label],
-                "peak memory, MB": peak_megabytes(name, *peer),
+                "peak memory, MB": peak_megabytes(partial(_fresh_step, name, *peer)),
             }
             for label, peer in PEERS.items()
         ]
         yield Table(f"Training step, {name}", rows)
     yield _variants()
+    if autocast_is_usable(DEVICE):
+        yield _under_autocast()

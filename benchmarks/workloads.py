@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch.nn.utils import prune
 import sparsetensor as st
 from examples.byte_gpt import GPT
 
+from .rivals import at_its_fastest
 from .timing import DEVICE
 
 
@@ -42,20 +44,28 @@ def gpt2(length: int = 125) -> Workload:
     return Workload(GPT2LMHeadModel(config).to(DEVICE), loss)
 
 
-def resnet18() -> Workload:
+def resnet18(memory_format: torch.memory_format = torch.contiguous_format) -> Workload:
     from transformers import ResNetConfig, ResNetForImageClassification
 
     config = ResNetConfig(
         layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], num_labels=1000
     )
     images, labels = (
-        torch.randn(IMAGES, 3, 224, 224, device=DEVICE),
+        torch.randn(IMAGES, 3, 224, 224, device=DEVICE).contiguous(memory_format=memory_format),
         torch.randint(1000, (IMAGES,), device=DEVICE),
     )
-    return Workload(ResNetForImageClassification(config).to(DEVICE), lambda model: model(images, labels).loss)
+    return Workload(
+        ResNetForImageClassification(config).to(DEVICE, memory_format=memory_format),
+        lambda model: model(images, labels).loss,
+    )
 
 
-WORKLOADS: dict[str, Callable[[], Workload]] = {"GPT-29M": gpt, "GPT-2 blocks": gpt2, "ResNet-18": resnet18}
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "GPT-29M": gpt,
+    "GPT-2 blocks": gpt2,
+    "ResNet-18": resnet18,
+    "ResNet-18, channels last": partial(resnet18, torch.channels_last),
+}
 
 
 def random_mask(model: nn.Module, sparsity: float) -> dict[str, torch.Tensor]:
@@ -64,7 +74,9 @@ def random_mask(model: nn.Module, sparsity: float) -> dict[str, torch.Tensor]:
 
 
 def prepared(model: nn.Module, peer: str, sparsity: float) -> nn.Module:
-    """`model` itself as "dense", "prune" (torch.nn.utils.prune) or "ours"."""
+    """`model` itself as "dense" (at its fastest), "prune" (torch.nn.utils.prune) or "ours"."""
+    if peer == "dense":
+        return at_its_fastest(model)
     if peer == "ours":
         return st.sparsify(model, random_mask(model, sparsity))
     if peer == "prune":
@@ -77,12 +89,21 @@ def prepared(model: nn.Module, peer: str, sparsity: float) -> nn.Module:
 class Step:
     """A whole training step with fused AdamW."""
 
-    def __init__(self, workload: Workload, peer: str, sparsity: float = 0.9, in_place: bool = False) -> None:
+    def __init__(
+        self,
+        workload: Workload,
+        peer: str,
+        sparsity: float = 0.9,
+        in_place: bool = False,
+        autocast: bool = False,
+    ) -> None:
         self.model = prepared(workload.model if in_place else copy.deepcopy(workload.model), peer, sparsity)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4, fused=True)
-        self.loss = workload.loss
+        self.loss, self.autocast = workload.loss, autocast
 
     def __call__(self) -> None:
         self.optimizer.zero_grad()
-        self.loss(self.model).backward()
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=self.autocast):
+            loss = self.loss(self.model)
+        loss.backward()
         self.optimizer.step()

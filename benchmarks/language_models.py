@@ -1,0 +1,70 @@
+"""Llama-150M and its relatives, with random weights and random masks, and how they generate."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+import sparsetensor as st
+
+from .rivals import at_its_fastest
+from .timing import DEVICE
+
+# A fraction, "2:4", or None for the dense model.
+Sparsity = float | str | None
+
+LLAMA_150M = {
+    "num_hidden_layers": 6,
+    "hidden_size": 1536,
+    "intermediate_size": 4096,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 4,
+    "vocab_size": 512,
+}
+PROMPT, NEW_TOKENS = 4, 32
+
+
+def label(sparsity: Sparsity) -> str:
+    return "dense" if sparsity is None else sparsity if isinstance(sparsity, str) else f"{sparsity:.0%}"
+
+
+def keep(weight: torch.Tensor, sparsity: float | str) -> torch.Tensor:
+    if sparsity != "2:4":
+        return torch.rand(weight.shape, device=weight.device) >= sparsity
+    pairs = torch.combinations(torch.arange(4), 2)
+    choices = torch.zeros(6, 4, dtype=torch.bool).scatter_(1, pairs, True).to(weight.device)
+    return choices[torch.randint(6, (weight.numel() // 4,), dtype=torch.int32)].view(weight.shape)
+
+
+def llama(
+    sparsity: Sparsity, dtype: torch.dtype = torch.bfloat16, family: str = "llama", **shape: int
+) -> nn.Module:
+    """The blocks' matrices are pruned. Each is packed as soon as it is made, as when a file is loaded."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(family, **LLAMA_150M | shape), dtype=dtype
+        )
+    for name, module in model.named_modules():
+        module.to_empty(device=DEVICE, recurse=False)
+        own = dict(module.named_parameters(recurse=False))
+        for weight in own.values():
+            nn.init.uniform_(weight, -0.03, 0.03) if weight.dim() > 1 else nn.init.ones_(weight)
+        if sparsity is not None and own and name.endswith(("_proj", "experts")):
+            st.sparsify(module, {key: keep(weight, sparsity) for key, weight in own.items()})
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(DEVICE)
+    return at_its_fastest(model)
+
+
+def generating(model: Any, batch: int = 1, new_tokens: int = NEW_TOKENS) -> Callable[[], Any]:
+    """Hugging Face's `generate`, greedy, for a fixed number of tokens."""
+    prompt = torch.randint(3, 500, (batch, PROMPT), device=DEVICE)
+    options = {
+        "max_new_tokens": new_tokens,
+        "min_new_tokens": new_tokens,
+        "do_sample": False,
+        "pad_token_id": 0,
+    }
+    return lambda: model.eval().generate(prompt, attention_mask=torch.ones_like(prompt), **options)
