@@ -6,13 +6,16 @@ READY := $(VENV)/.ready
 OLDEST_TORCH := torch==$(shell sed -n 's/^ *"torch>=\(.*\)",/\1/p' pyproject.toml).0
 CPU_TORCH ?= torch==2.13.0+cpu
 
-.PHONY: demo finetune test test-oldest test-cpu opinfo lint faults bench bench-links bench-topk bench-pipeline bench-text bench-images predictions
+.PHONY: demo generate finetune test test-paths test-oldest test-cpu opinfo lint faults bench bench-links bench-topk bench-pipeline bench-text bench-images predictions
 
 # make demo TEXT=book.txt trains on your own file.
 demo: $(READY)
 	OMP_NUM_THREADS=$$($(BIN)/python -c 'import torch; print(max(1, min(4, torch.get_num_threads() // 2)))') \
 	$(BIN)/torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 \
 		examples/train_gpt.py $(if $(TEXT),--text "$$TEXT") $(ARGS)
+
+generate: $(READY)-for-examples
+	$(BIN)/python examples/generate_pruned.py $(ARGS)
 
 finetune: $(READY)-for-examples
 	$(BIN)/python examples/finetune_distilgpt2.py $(if $(TEXT),--text "$$TEXT") $(ARGS)
@@ -21,6 +24,10 @@ finetune: $(READY)-for-examples
 # tests start many processes, so the first to import a module must be allowed to cache it.
 test: $(READY)-for-dev
 	OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+
+# The kernels' tests, with the instructions of each older kind of x86 CPU.
+test-paths: $(READY)-for-dev
+	$(BIN)/python -m tests.backends.vector_paths
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest TORCH='$(OLDEST_TORCH)'

@@ -13,7 +13,10 @@ from tests.processes import ROOT
 
 KERNELS, CHAINS, TRAINING = "backends/test_kernels.py", "tensor/test_op_chains.py", "test_training.py"
 PRODUCTS, SHORTCUTS = "backends/test_products.py", "tensor/test_shortcuts.py"
-SELECTION = "distributed/test_selection.py"
+SELECTION, PATTERN = "distributed/test_selection.py", "tensor/test_pattern.py"
+FEW_TOKENS, TILED = f"{PRODUCTS}::test_products_of_a_few_tokens", f"{PRODUCTS}::test_tiled_products"
+LARGE = f"{PRODUCTS}::test_large_products_give_the_same_bits_on_any_number_of_threads"
+LOOKUPS = f"{PRODUCTS}::test_look_up_and_sum_rows"
 
 # The file, its text, the faulty text, and the tests that must notice.
 FAULTS = [
@@ -30,15 +33,43 @@ FAULTS = [
     ("triton_kernels/sift.py", "    total = tl.where(finite, total, old)\n", "", SELECTION),
     ("backends/cpu/sift.py", "hit << (last - first)", "hit", SELECTION),
     ("backends/cpu/sift.py", "builder.select(flawed, old, total)", "total", SELECTION),
-    ("triton_kernels/nonzeros.py", "(tl.cumsum(flags) - 1)", "tl.cumsum(flags)", KERNELS),
+    ("triton_kernels/nonzeros.py", "flags << bit", "flags << (7 - bit)", KERNELS),
+    ("triton_kernels/bitmask.py", "(tl.cumsum(counts) - counts)", "tl.cumsum(counts)", KERNELS),
+    ("triton_kernels/bitmask.py", "(where >= 0) & (where < length)", "where < length", KERNELS),
+    ("triton_kernels/bitmask.py", "mask=block == 0", "mask=block == 1", KERNELS),
+    ("triton_kernels/bucket.py", "tl.load(row + 5)", "tl.load(row + 4)", KERNELS),
     ("backends/cpu/nonzeros.py", "            words[whole] = 0\n", "", KERNELS),
-    ("backends/cpu/scatter.py", "= values[slot + 1]", "= values[slot]", KERNELS),
-    ("backends/cpu/gather.py", "values[nnz] = 0", "pass", KERNELS),
-    ("backends/cpu/bucket.py", "bucket[indices[slot]] = packed", "bucket[indices[slot]] += packed", KERNELS),
-    ("backends/cpu/product_lines.py", "return add(total, other)", "return total", PRODUCTS),
-    ("backends/cpu/product_kernels.py", "sums[place] = 0", "sums[place] = 1", PRODUCTS),
-    ("backends/cpu/tiles.py", "if reading and present < size:", "if False:", PRODUCTS),
-    ("backends/cpu/rows.py", " and row != skip", "", PRODUCTS),
+    ("backends/cpu/scatter.py", "values[mask.nnz] if given.has_background else ", "", KERNELS),
+    ("backends/cpu/gather.py", "values[mask.nnz] = 0", "pass", KERNELS),
+    ("backends/cpu/bucket.py", "value(0), True)", "value(0), False)", KERNELS),
+    ("backends/cpu/spans.py", "min(high - position, mask.nnz - slot)", "high - position", KERNELS),
+    ("backends/cpu/spans.py", "min(high - position, end - slot)", "high - position", KERNELS),
+    ("backends/cpu/spans.py", "(64 - (position & 63))", "(63 - (position & 63))", KERNELS),
+    ("backends/cpu/bitmasks.py", "kept.index(entry) if", "kept.index(entry) // 2 if", KERNELS),
+    ("backends/cpu/floats.py", "builder.add(odd, words(0x7FFF))", "words(0x8000)", KERNELS),
+    ("backends/cpu/floats.py", "builder.select(is_nan, words(0x7FC0), nearest)", "nearest", KERNELS),
+    ("backends/cpu/bitmasks.py", "builder.add(base, vector(count))", "base", TILED),
+    ("backends/cpu/lists.py", "0, 0, NO_SLOT", "0, 1, NO_SLOT", TILED),
+    ("backends/cpu/lists.py", "if lists.slots[entry] != NO_SLOT:", "if True:", TILED),
+    ("backends/cpu/lists.py", "cursors[line] += kept", "pass", LARGE),
+    ("backends/cpu/lists.py", "cursors[top + row], seen = slot, ", "seen = ", LARGE),
+    ("backends/cpu/product_lines.py", "return add(total, other)", "return total", TILED),
+    ("backends/cpu/product_kernels.py", "lists.sums[entry] = 0", "lists.sums[entry] = 1", TILED),
+    ("backends/cpu/tiles.py", "if reading and present < size:", "if False:", TILED),
+    ("backends/cpu/few_token_kernels.py", " and low & 7 == 0", "", FEW_TOKENS),
+    (
+        "backends/cpu/few_token_kernels.py",
+        "low + shape.columns) if",
+        "low + shape.columns + 1) if",
+        FEW_TOKENS,
+    ),
+    ("backends/cpu/few_token_kernels.py", "sums[member] + added", "sums[member]", FEW_TOKENS),
+    ("backends/cpu/few_token_kernels.py", "range(1, shape.panels)", "range(2, shape.panels)", FEW_TOKENS),
+    ("backends/cpu/token_groups.py", "for row, scale in rows:", "for row, scale in rows[:2]:", FEW_TOKENS),
+    ("backends/cpu/rows.py", " or row == given.skip", "", LOOKUPS),
+    ("backends/positions.py", "((1 << within) - 1)", "((2 << within) - 1)", PATTERN),
+    ("tensor/pattern.py", "(~marks & (marks + 1)).bit_length() - 1", "marks.bit_length()", PATTERN),
+    ("backends/torch_backend.py", "[first // BLOCK] - 1)", "[0] - 1)", KERNELS),
     ("tensor/products.py", "return start, columns, rows, True", "return 0, rows, columns, False", SHORTCUTS),
     ("tensor/functions.py", "grad.sum(others) if", "grad.mean(others) if", TRAINING),
     ("backends/torch_backend.py", "out.copy_(values[-1])", "out.zero_()", KERNELS),

@@ -12,8 +12,8 @@ def test_the_table():
     model(torch.ones(100)).sum().backward()
     optimizer.step()
     summary = st.summary(model, optimizer)
-    tables = summary.rows[0].packed_bytes - 3 * 501 * 4 - 500 * 4
-    assert 0 <= tables < 300 and summary.dense_bytes == 3 * 5050 * 4
+    tables = summary.rows[0].packed_bytes - 3 * 501 * 4 - 5000 // 8
+    assert 0 <= tables < 1000 and summary.dense_bytes == 3 * 5050 * 4
     assert (summary.numel, summary.nnz) == (5050, 550)
     lines = str(summary).splitlines()
     assert lines[0].split() == ["parameter", "shape", "kept", "density", "packed", "dense"]

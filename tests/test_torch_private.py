@@ -54,9 +54,18 @@ def test_optimizers_choose_foreach_as_for_dense_parameters(monkeypatch):
 def test_a_mode_is_noticed():
     from torch.utils.flop_counter import FlopCounterMode
 
-    assert not torch_private.is_traced(torch.ones(1))
+    assert not torch_private.is_traced(torch.ones(1)) and not torch_private.is_watched()
     with FlopCounterMode(display=False):
-        assert torch_private.is_traced(torch.ones(1))
+        assert torch_private.is_traced(torch.ones(1)) and torch_private.is_watched()
+    assert torch.vmap(lambda x: x * torch_private.is_watched())(torch.ones(1)).item() == 1
+
+
+def test_autocast_can_be_switched_off():
+    x = torch.ones(2, 2)
+    with torch.autocast("cpu"):
+        with torch_private.without_autocast():
+            assert (x @ x).dtype == torch.float32
+        assert (x @ x).dtype == torch.bfloat16
 
 
 def test_other_subclasses_can_still_assign_data():

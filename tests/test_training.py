@@ -33,7 +33,7 @@ each_architecture = pytest.mark.parametrize("name", architectures.NAMES)
 @settings(max_examples=settings().max_examples // 4)
 @given(
     width=s.integers(1, 9),
-    density=s.sampled_from([0, 0.1, 0.3, 0.7, 1]),
+    density=s.sampled_from([0, 0.03, 0.1, 0.3, 0.7, 1]),
     dtype=s.sampled_from(DTYPES),
     backend=s.sampled_from(BACKENDS),
     sparse_products=s.booleans(),
@@ -149,7 +149,7 @@ def test_autograd_saves_no_dense_weight(name, autocast):
     assert not [t.shape for t in saved if not isinstance(t, st.SparseTensor) and fingerprint(t) in weights]
 
 
-def test_gpt_29m_holds_at_most_2_1_bytes_a_parameter():
+def test_gpt_29m_holds_at_most_1_8_bytes_a_parameter():
     model = GPT().to(DEVICE)
     st.sparsify(model, random_mask(model, 0.1))
     optimizer = torch.optim.AdamW(model.parameters())
@@ -158,7 +158,7 @@ def test_gpt_29m_holds_at_most_2_1_bytes_a_parameter():
     state = st.summary(model, optimizer)
     assert round(state.numel / 1e6) == 29
     assert round(state.dense_bytes / state.numel, 2) == 16
-    assert 2.0 < state.packed_bytes / state.numel <= 2.1
+    assert 1.7 < state.packed_bytes / state.numel <= 1.8
 
 
 @pytest.mark.parametrize("foreach", [False, True])

@@ -231,7 +231,7 @@ def _summarised_and_compiled(rank):
     step(layer, optimizer, torch.randn(2, 100, device=DEVICE))
     (row,) = st.summary(layer, optimizer).rows
     assert (row.shape, row.nnz, row.dense_bytes) == ((100, 100), 999, 16 * 5000 + 4)
-    assert 0 <= row.packed_bytes - (16 * 500 + 4 * 999) < 1000
+    assert 0 <= row.packed_bytes - (16 * 500 + 10_000 // 8) < 2000
 
     model, make_inputs = architectures.build("linear")
     model, reference = twins(model)

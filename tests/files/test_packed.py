@@ -76,7 +76,7 @@ def test_a_file_written_as_documented_opens(mask, tmp_path):
         ({"mask": indices(5, 1)}, "out of range or order"),
         ({"mask": indices(1, 1)}, "out of range or order"),
         ({"mask": indices(0, 1, 2, 3, 4, 4), "values": [1.0] * 6}, "out of range or order"),
-        ({"mask": bitmask(0b1000010)}, "out of range or order"),
+        ({"mask": bitmask(0b1000010)}, "does not fit its values"),
         ({"mask": bitmask(0b111)}, "does not fit its values"),
         ({"mask": bitmask(3, 0)}, "does not fit its declared shape"),
         ({"mask": bitmask(3), "shape": [2**20, 2**20]}, "does not fit its declared shape"),

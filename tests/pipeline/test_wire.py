@@ -66,7 +66,7 @@ def test_a_tensor_without_zeros_is_neither_copied_nor_scanned(monkeypatch):
 
 
 def test_a_mask_travels_once_and_the_peer_drops_those_that_are_gone(monkeypatch):
-    monkeypatch.setattr(encoder, "_SPARE_BYTES", 10_000)
+    monkeypatch.setattr(encoder, "_SPARE_BYTES", 5_000)
     sender, receiver = Encoder(True, False), Decoder(CPU, False)
     kept = st.SparseTensor.from_dense(torch.randn(100, 100), torch.rand(100, 100) < 0.1)
     for turn in range(20):

@@ -17,6 +17,7 @@ shapes = (
     | s.lists(s.integers(1, 5), max_size=4)
     | s.lists(s.integers(0, 3), max_size=5)
 )
+# Up to four kept entries are stored as indices, and more as a bitmask.
 densities = s.sampled_from([0, 0.1, 0.5, 0.9, 1])
 seeds = s.integers(0, 2**31)
 

@@ -116,7 +116,7 @@ def assert_same_gradients(ours, theirs, ulps=32):
 @settings(max_examples=settings().max_examples // 6)
 @given(
     sizes=s.tuples(s.integers(1, 80), s.integers(1, 40), s.integers(1, 40)),
-    density=s.sampled_from([0, 0.1, 0.5, 1]),
+    density=s.sampled_from([0, 0.02, 0.1, 0.5, 1]),
     dtype=s.sampled_from(DTYPES),
     frozen=s.sampled_from([None, None, 0, 1]),
     seed=s.integers(0, 2**31),

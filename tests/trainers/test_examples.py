@@ -68,6 +68,12 @@ def test_timm_learns(run):
     assert int(output.split()[-1].rstrip("%")) >= 90 and share_of_dense(output) < 0.25
 
 
+def test_a_pretrained_model_is_packed_and_generates(run, pretrained):
+    output = run("generate_pruned.py", "--model", pretrained, "--tokens", 3, "--prompt", "Größe")
+    pruned, _, speed = ([float(x) for x in line.split()[-3:]] for line in output.splitlines()[-3:])
+    assert "packed: Größe" in output and 0.56 <= pruned[2] <= 0.65 and min(speed) > 0
+
+
 def test_the_headline_example_agrees_with_prune(pretrained, tmp_path):
     options = ["--model", pretrained, "--steps", "10", "--save", tmp_path / "out.safetensors"]
     command = [sys.executable, EXAMPLES / "finetune_distilgpt2.py", *options]
