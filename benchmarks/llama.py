@@ -55,9 +55,8 @@ def _peaks(name: str, build: Callable[[Sparsity], Callable[[], Any]]) -> dict[st
 def _inference() -> Iterator[dict[str, Any]]:
     models = {label(sparsity): frozen(sparsity) for sparsity in SPARSITIES}
     for batch in (1, 8):
-        timings = compare(
-            {name: generating(model, batch) for name, model in models.items()}, rounds=9 if batch == 1 else 3
-        )
+        peers = {name: generating(model, batch) for name, model in models.items()}
+        timings = compare(peers, rounds=15 if batch == 1 else 5)
         yield _speed_ups(f"speed of generating {NEW_TOKENS} tokens, batch {batch}", timings)
     prompt = torch.randint(512, (1, 512), device=DEVICE)
     with torch.no_grad():
@@ -72,7 +71,7 @@ def _inference() -> Iterator[dict[str, Any]]:
 def run() -> Iterator[Table]:
     rows = list(_inference())
     steps = {label(sparsity): Training(sparsity) for sparsity in SPARSITIES}
-    rows.append(_speed_ups("speed of a training step", compare(steps, rounds=7)))
+    rows.append(_speed_ups("speed of a training step", compare(steps, rounds=21)))
     states = {name: st.summary(step.model, step.optimizer) for name, step in steps.items()}
     rows.append(
         {"over dense": "bytes of training state"}

@@ -25,6 +25,11 @@ def _state_bytes(step: Step) -> float:
     return (summary.packed_bytes + 2 * masks) / summary.numel
 
 
+def _rounds(workload: str) -> int:
+    """ResNet's peers differ by less than a shared machine's noise."""
+    return 21 if workload.startswith("ResNet") else 7
+
+
 def _fresh_step(workload: str, peer: str, sparsity: float) -> Step:
     return Step(WORKLOADS[workload](), peer, sparsity, in_place=True)
 
@@ -36,7 +41,7 @@ def _under_autocast() -> Table:
         steps = {
             label: Step(workload, *peer, autocast=True) for label, peer in PEERS.items() if label != "prune"
         }
-        timings = compare({"dense, float32": Step(workload, "dense")} | steps, rounds=5)
+        timings = compare({"dense, float32": Step(workload, "dense")} | steps, _rounds(name))
         ours = {label: timings["dense"].over(t) for label, t in timings.items() if label.startswith("ours")}
         rows.append(
             {"model": name, "dense, float32": timings["dense, float32"], "dense": timings["dense"], **ours}
@@ -66,7 +71,7 @@ def run() -> Iterator[Table]:
     for name, build in WORKLOADS.items():
         workload = build()
         steps = {label: Step(workload, *peer) for label, peer in PEERS.items()}
-        timings = compare(steps, rounds=11 if name.startswith("ResNet") else 5)  # Its differences are small.
+        timings = compare(steps, _rounds(name))
         state = {label: _state_bytes(step) for label, step in steps.items()}
         ways = ways_of(steps["dense"].model, training=True)
         del steps, workload

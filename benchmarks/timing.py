@@ -68,6 +68,9 @@ def hardware() -> str:
         return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    name = next((line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine())
+    facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    name = facts.get("model name", platform.machine())
+    if "cpu family" in facts:  # A virtual machine's name for its CPU may not tell the generation.
+        name += f", family {facts['cpu family']} model {facts['model']}"
     capability = torch.backends.cpu.get_cpu_capability()
     return f"{name} ({capability}), {torch.get_num_threads()} threads, torch {torch.__version__}"
