@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from sparsetensor.backends import Matrix, cpu
+from sparsetensor.backends.interface import ProductKind
 
 from .layers import ROUTES, dense_and_packed, forward_and_backward
 from .table import Table
@@ -29,7 +30,7 @@ def _row(inputs: int, outputs: int, tokens: int, dtype: torch.dtype) -> dict[str
         timings = compare(peers, rounds=5, turn=0.01)
         storage = packed.weight._packed
         chosen = cpu.sparse_pays(
-            Matrix(storage.pattern, storage.values, 0, outputs, inputs), dtype, tokens, convolution=False
+            Matrix(storage.pattern, storage.values, 0, outputs, inputs), dtype, tokens, ProductKind.GENERAL
         )
         gain = f"{timings['dense'].over(timings['sparse']):.2f}"
         row[f"{density:.0%} kept"] = f"**{gain}**" if chosen else gain

@@ -1,6 +1,7 @@
 """What a backend provides, and the descriptions of work that it is given."""
 
 from collections.abc import Sequence
+from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
@@ -146,6 +147,17 @@ class Backend(Protocol):
         """The reverse, with zeros at the other entries."""
 
 
+class ProductKind(Enum):
+    """What is asked of a product, as far as that decides which kernels can run it."""
+
+    # Only the result, for a row of features for each token.
+    PLAIN = auto()
+    # The matrix's gradient too, or features that do not come last.
+    GENERAL = auto()
+    # A convolution, whose dense route is the vendor's convolution.
+    CONVOLUTION = auto()
+
+
 class ReadyProduct(Protocol):
     """A product whose matrix, dtype and number of tokens are settled. It takes any values of that matrix."""
 
@@ -164,8 +176,8 @@ class SparseProducts(Protocol):
     and sums are kept in float32 at least.
     """
 
-    def sparse_pays(self, matrix: Matrix, dtype: torch.dtype, tokens: int, convolution: bool) -> bool:
-        """Whether `multiply` beats a dense copy and the vendor's product, or else its convolution."""
+    def sparse_pays(self, matrix: Matrix, dtype: torch.dtype, tokens: int, kind: ProductKind) -> bool:
+        """Whether `multiply` beats a dense copy and the vendor's kernel."""
 
     def ready_product(
         self, matrix: Matrix, transposed: bool, dtype: torch.dtype, tokens: int

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 
-from .interface import Matrix, SparseProducts
+from .interface import Matrix, ProductKind, SparseProducts
 from .selection import backend_for, forced_backend
 
 # Process-wide, like the backend: backward may run on another thread.
@@ -53,6 +53,6 @@ def sparse_kernels(device: torch.device) -> SparseProducts | None:
 
 
 def takes_sparse_route(
-    kernels: SparseProducts, matrix: Matrix, dtype: torch.dtype, tokens: int, *, convolution: bool = False
+    kernels: SparseProducts, matrix: Matrix, dtype: torch.dtype, tokens: int, kind: ProductKind
 ) -> bool:
-    return kernels.sparse_pays(matrix, dtype, tokens, convolution) if _forced is None else _forced == "sparse"
+    return kernels.sparse_pays(matrix, dtype, tokens, kind) if _forced is None else _forced == "sparse"

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from .. import torch_private
 from ..backends import Matrix
+from ..backends.interface import ProductKind
 from ..backends.routes import sparse_kernels, takes_sparse_route
 from .products import is_ordinary
 from .shortcuts import weight_product
@@ -79,7 +80,7 @@ def _pays(weight: SparseTensor) -> bool:
     if weight.numel() == 0 or kernels is None:
         return False
     matrix = Matrix(storage.pattern, storage.values, 0, len(weight), weight.numel() // len(weight))
-    return takes_sparse_route(kernels, matrix, dtype, tokens=1, convolution=True)
+    return takes_sparse_route(kernels, matrix, dtype, tokens=1, kind=ProductKind.CONVOLUTION)
 
 
 def _register(function: Any, dimensions: int) -> None:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from ..backends import Matrix
-from ..backends.interface import SparseProducts
+from ..backends.interface import ProductKind, SparseProducts
 from ..backends.routes import product_kernels, takes_sparse_route
 from ..torch_private import in_memory, is_stand_in, without_autocast
 from .pattern import Pattern, opaque
@@ -105,7 +105,9 @@ def _by_sparse_kernels(
     """The product if `wanted`, and the kept entries of its matrix's gradient if `partner` is that of the
     product. None if the dense route has to do it."""
     tokens = x.numel() // (form.rows if form.transposed else form.columns)
-    if kernels is None or not takes_sparse_route(kernels, matrix, x.dtype, tokens):
+    length = 1 if form.features_last else x.shape[-1]
+    kind = ProductKind.PLAIN if partner is None and length == 1 else ProductKind.GENERAL
+    if kernels is None or not takes_sparse_route(kernels, matrix, x.dtype, tokens, kind):
         return None
     shape, values = output_shape(x, form), matrix.values
     if partner is not None and (partner.shape != shape or partner.dtype is not x.dtype or not partner.is_cpu):
@@ -118,7 +120,6 @@ def _by_sparse_kernels(
         partner, sampled = in_memory(partner), torch.empty_like(values)
     if bias is not None:
         bias = in_memory(bias)
-    length = 1 if form.features_last else x.shape[-1]
     if not kernels.multiply(matrix, form.transposed, length, in_memory(x), bias, out, partner, sampled):
         return None
     return out, sampled

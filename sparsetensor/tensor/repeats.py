@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..backends import Matrix
-from ..backends.interface import ReadyProduct
+from ..backends.interface import ProductKind, ReadyProduct
 from ..backends.routes import is_forced, product_kernels
 from ..torch_private import is_lazy, is_watched
 from .products import form_of, output_shape
@@ -69,6 +69,6 @@ def _remember(key: Any, x: torch.Tensor, weight: SparseTensor, transposed: bool)
     matrix = Matrix(pattern, weight._packed.values, form.start, form.rows, form.columns)
     tokens = x.numel() // x.shape[-1]
     run = kernels.ready_product(matrix, form.transposed, x.dtype, tokens)
-    if run is None or not kernels.sparse_pays(matrix, x.dtype, tokens, convolution=False):
+    if run is None or not kernels.sparse_pays(matrix, x.dtype, tokens, ProductKind.PLAIN):
         return None
     return pattern.table(key, lambda: _Repeat(run, output_shape(x, form)))

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from sparsetensor.backends import Matrix, Positions, cpu
 from sparsetensor.backends.cpu import costs, features, few_token_kernels, vendor
 from sparsetensor.backends.cpu.features import VectorPath
+from sparsetensor.backends.interface import ProductKind
 from tests.reference import assert_close
 
 _NOTHING = dict.fromkeys(
@@ -37,11 +38,11 @@ def pretend(monkeypatch):
     costs._rival.cache_clear()
 
 
-def sparse_pays(sparsity, dtype, tokens):
+def sparse_pays(sparsity, dtype, tokens, kind=ProductKind.PLAIN):
     """The rule reads only sizes."""
     numel, nothing = 4096 * 1536, torch.empty(0, dtype=dtype)
     positions = Positions(nothing, numel, round(numel * (1 - sparsity)), is_bitmask=sparsity < 0.97)
-    return cpu.sparse_pays(Matrix(positions, nothing, 0, 4096, 1536), dtype, tokens, convolution=False)
+    return cpu.sparse_pays(Matrix(positions, nothing, 0, 4096, 1536), dtype, tokens, kind)
 
 
 @pytest.mark.parametrize(
@@ -59,6 +60,14 @@ def test_the_route_follows_the_dtype_and_the_cpu(pretend, name, dtype, still_den
     pretend(name)
     assert not sparse_pays(still_dense, dtype, 512) and sparse_pays(sparse, dtype, 512)
     assert sparse_pays(0.3, dtype, 1)
+
+
+@pytest.mark.parametrize("name", CPUS)
+def test_a_weights_gradient_is_not_priced_as_a_product_of_few_tokens(pretend, name):
+    pretend(name)
+    assert sparse_pays(0.3, torch.float32, 4, ProductKind.PLAIN)
+    assert not sparse_pays(0.3, torch.float32, 4, ProductKind.GENERAL)
+    assert sparse_pays(0.9, torch.float32, 4, ProductKind.GENERAL)
 
 
 def test_16_bits_are_widened_only_where_the_cpu_cannot_multiply_them(pretend):

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..interface import Matrix, ReadyProduct
+from ..interface import Matrix, ProductKind, ReadyProduct
 from . import costs, tiled
 from .few_tokens import FewTokens
 from .floats import STORED_AS
@@ -12,12 +12,14 @@ def _can_read(matrix: Matrix, dtype: torch.dtype) -> bool:
     return dtype in STORED_AS and matrix.values.dtype in STORED_AS
 
 
-def sparse_pays(matrix: Matrix, dtype: torch.dtype, tokens: int, convolution: bool) -> bool:
+def sparse_pays(matrix: Matrix, dtype: torch.dtype, tokens: int, kind: ProductKind) -> bool:
     if not _can_read(matrix, dtype):
         return False
-    if convolution:
+    if kind is ProductKind.CONVOLUTION:
         return costs.convolution_pays(matrix, dtype)
-    ours = min(costs.by_tiles(matrix, dtype, tokens), costs.by_few_tokens(matrix, dtype, tokens))
+    ours = costs.by_tiles(matrix, dtype, tokens)
+    if kind is ProductKind.PLAIN:
+        ours = min(ours, costs.by_few_tokens(matrix, dtype, tokens))
     return ours <= costs.by_dense_copy(dtype, tokens)
 
 
