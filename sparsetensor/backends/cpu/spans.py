@@ -11,8 +11,11 @@ from ..positions import BLOCK, Positions
 from .bitmasks import compress, count_bits, expand, list_bits, marks_for, widest_of, word_at
 from .floats import converted
 from .launch import helper, inlined_helper
-from .memory import Pointer, pointer, shift
+from .memory import Pointer, pointer, prefetch, shift
 from .vectors import Vector, eight_of, full, load, store, width
+
+# How many entries ahead the steps over a bitmask prefetch. The CPU's own prefetching stops at each page.
+_AHEAD = 1024
 
 
 class Mask(NamedTuple):
@@ -80,6 +83,8 @@ def _scatter_steps(
         if merging:
             others = load(others, out, position)
         marks = marks_for(others, bitmask, position)
+        prefetch(values, slot + _AHEAD)
+        prefetch(out, position + _AHEAD)
         store(expand(shift(values, slot), marks, others), out, position)
         slot += count_bits(marks)
     return end, slot
@@ -93,6 +98,8 @@ def _gather_steps(
     end = first + (room & -width(like))
     for position in range(first, end, width(like)):
         marks = marks_for(like, bitmask, position)
+        prefetch(dense, position + _AHEAD)
+        prefetch(values, slot + _AHEAD)
         compress(load(like, dense, position), marks, shift(values, slot))
         slot += count_bits(marks)
     return end, slot
