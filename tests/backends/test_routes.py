@@ -65,8 +65,8 @@ def test_the_route_follows_the_dtype_and_the_cpu(pretend, name, dtype, still_den
 @pytest.mark.parametrize("name", CPUS)
 def test_a_weights_gradient_is_not_priced_as_a_product_of_few_tokens(pretend, name):
     pretend(name)
-    assert sparse_pays(0.3, torch.float32, 4, ProductKind.PLAIN)
-    assert not sparse_pays(0.3, torch.float32, 4, ProductKind.GENERAL)
+    assert sparse_pays(0.1, torch.float32, 4, ProductKind.PLAIN)
+    assert not sparse_pays(0.1, torch.float32, 4, ProductKind.GENERAL)
     assert sparse_pays(0.9, torch.float32, 4, ProductKind.GENERAL)
 
 

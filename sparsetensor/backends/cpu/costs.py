@@ -37,11 +37,11 @@ _GROUP = {
     VectorPath.PORTABLE: 50,
 }
 # The dense route's copy and the vendor's packing of it, for each of its bytes.
-_COPY = 12
+_COPY_ON_AMD, _COPY = 12, 18
 # The tiled product's lists: for each entry, and for each kept one.
 _LIST_ENTRY, _LIST_KEPT = 8, 60
 # The transposes of one input or output feature, in kept weights.
-_EDGE = 4
+_EDGE_ON_AMD, _EDGE = 4, 6
 # oneDNN's convolutions are a faster rival than the GEMM is.
 _CONVOLUTION_BREAK_EVEN = 0.25
 
@@ -60,12 +60,13 @@ def _rival(dtype: torch.dtype) -> _Rival:
 
 
 def _load(matrix: Matrix) -> float:
-    return matrix.positions.nnz / matrix.positions.numel + _EDGE / matrix.rows + _EDGE / matrix.columns
+    edge = _EDGE_ON_AMD if features.IS_AMD else _EDGE
+    return matrix.positions.nnz / matrix.positions.numel + edge / matrix.rows + edge / matrix.columns
 
 
 def by_dense_copy(dtype: torch.dtype, tokens: int) -> float:
     dtype = dense_dtype(dtype)
-    return _COPY * dtype.itemsize + tokens * _rival(dtype).token
+    return (_COPY_ON_AMD if features.IS_AMD else _COPY) * dtype.itemsize + tokens * _rival(dtype).token
 
 
 def by_tiles(matrix: Matrix, dtype: torch.dtype, tokens: int) -> float:
