@@ -5,6 +5,7 @@ import resource
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,7 +35,12 @@ def _measure(build: Callable[[], Callable[[], Any]], chosen: dict[Any, str]) -> 
 def peak_megabytes(build: Callable[[], Callable[[], Any]]) -> float:
     """Through building a workload and running it twice. On CUDA: what torch allocated. On the CPU: the growth
     of a process that has imported torch and transformers, so Numba counts against us."""
+    return in_new_process(partial(_measure, build, rivals.CHOSEN))
+
+
+def in_new_process(measure: Callable[[], float]) -> float:
+    """So that no figure gains from memory that an earlier one has freed."""
     models = [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "resnet")]
     multiprocessing.set_forkserver_preload(["torch._dynamo", "sparsetensor", *models])
     with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
-        return process.submit(_measure, build, rivals.CHOSEN).result()
+        return process.submit(measure).result()

@@ -11,7 +11,7 @@ import sparsetensor as st
 
 from .language_models import generating, keep
 from .llama import Training, frozen, generation
-from .memory import peak_megabytes
+from .memory import in_new_process, peak_megabytes
 from .table import Table
 from .timing import Timing, compare
 from .workloads import Step, gpt, random_mask
@@ -35,19 +35,29 @@ LLAMAS = {
 }
 
 
-def _seconds_to_pack(model: nn.Module) -> float:
-    """Of a dense model, which it packs at 50%."""
+def _packed_in(model: nn.Module) -> float:
+    """The seconds that it takes to pack a dense model at 50%."""
     mask = {name: keep(weight, 0.5) for name, weight in model.named_parameters() if "_proj" in name}
     started = time.perf_counter()
     st.sparsify(model, mask)
     return time.perf_counter() - started
 
 
+def _seconds_to_pack(shape: dict[str, int]) -> float:
+    _packed_in(
+        frozen(None, num_hidden_layers=1, hidden_size=192, intermediate_size=768)
+    )  # Loads the kernels.
+    return _packed_in(frozen(None, **shape))
+
+
 def _llamas() -> Table:
     shapes = {name: {"num_hidden_layers": 6 * times, **shape} for name, (times, shape) in LLAMAS.items()}
-    models = {name: frozen(None, **shape) for name, shape in shapes.items()}
-    _seconds_to_pack(frozen(None, num_hidden_layers=1))  # Loads the kernels.
-    figures = {"sparsify, s": {name: _seconds_to_pack(model) for name, model in models.items()}}
+    figures = {
+        "sparsify, s": {
+            name: in_new_process(partial(_seconds_to_pack, shape)) for name, shape in shapes.items()
+        }
+    }
+    models = {name: frozen(0.5, **shape) for name, shape in shapes.items()}
     timings = compare({name: generating(model, 1, 8) for name, model in models.items()}, rounds=5)
     figures["generating 8 tokens, s"] = {name: timing.median for name, timing in timings.items()}
     summaries = {name: st.summary(model) for name, model in models.items()}
@@ -75,12 +85,12 @@ def _gpts() -> Table:
     for name, shape in SHAPES.items():
         workload, seconds = gpt(**shape), []
         mask = random_mask(workload.model, 0.9)
-        for _ in range(3):
+        for _ in range(4):
             model = copy.deepcopy(workload.model)
             started = time.perf_counter()
             st.sparsify(model, mask)
             seconds.append(time.perf_counter() - started)
-        packing[name] = Timing(seconds)
+        packing[name] = Timing(seconds[1:])  # The first may load kernels.
         steps[name] = Step(workload._replace(model=model), "dense", in_place=True)  # Packed already.
     timings = compare(steps, rounds=3)
     sizes = {name: st.summary(step.model).numel for name, step in steps.items()}
