@@ -47,6 +47,6 @@ def dense_copies(monkeypatch):
 
         return counted
 
-    monkeypatch.setattr(Pattern, "scatter", counting(Pattern.scatter))
-    monkeypatch.setattr(Pattern, "gather", counting(Pattern.gather))
+    for name in ("scatter", "temporary_copy", "gather"):
+        monkeypatch.setattr(Pattern, name, counting(getattr(Pattern, name)))
     return calls

@@ -187,8 +187,13 @@ class SparseProducts(Protocol):
     def dense_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The dtype in which the vendor multiplies operands of this one fastest."""
 
-    def dense_linear(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        """`F.linear` by the vendor's fastest kernel, outside autograd."""
+    def dense_linear(
+        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *, short_lived: bool = False
+    ) -> torch.Tensor:
+        """`F.linear` by the vendor's fastest kernel, outside autograd.
+
+        The caller frees a `short_lived` result at once, so its memory may be a `temporary`.
+        """
 
     def multiply(
         self,

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from ..backends import Backend, Positions, backend_for, torch_backend
-from ..backends.allocation import allocate
+from ..backends.allocation import allocate, temporary
 from ..backends.positions import PIECE, bitmask_is_smaller, index_dtype
 from ..torch_private import in_backward, in_memory, is_stand_in, is_traced
 
@@ -193,6 +193,10 @@ class Pattern(Positions):
             return values[start:stop].to(dtype, copy=True)
         return _scatter(self, values, start, stop, dtype, in_backward())
 
+    def temporary_copy(self, values: torch.Tensor, start: int, stop: int, dtype: torch.dtype) -> torch.Tensor:
+        """`scatter` inside an `opaque` op, for a copy that the caller frees at once."""
+        return _scattered(self, values, start, stop, dtype, temporary)
+
     def gather(self, dense: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         """New values, with a zero background, from a flat dense buffer: in this dtype, or the buffer's."""
         dtype = dtype or dense.dtype
@@ -247,10 +251,21 @@ def _backend(tensor: torch.Tensor) -> Backend:
 def _scatter(
     pattern: Pattern, values: torch.Tensor, start: int, stop: int, dtype: torch.dtype, again: bool
 ) -> torch.Tensor:
+    return _scattered(pattern, values, start, stop, dtype, allocate)
+
+
+def _scattered(
+    pattern: Pattern,
+    values: torch.Tensor,
+    start: int,
+    stop: int,
+    dtype: torch.dtype,
+    empty: Callable[[int, torch.dtype, torch.device], torch.Tensor],
+) -> torch.Tensor:
     pattern.check(values, pattern.slots)
     if not 0 <= start <= stop <= pattern.numel:
         raise IndexError(f"entries {start} to {stop} lie outside a buffer of {pattern.numel}")
-    out = allocate(stop - start, dtype, pattern.device)
+    out = empty(stop - start, dtype, pattern.device)
     if stop > start:
         _backend(out).scatter(in_memory(values), pattern, out, start)
     return out

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -161,10 +162,12 @@ def outer_sum(
 
 
 def _vendor(
-    kernels: SparseProducts | None, dtype: torch.dtype
+    kernels: SparseProducts | None, dtype: torch.dtype, *, short_lived: bool = False
 ) -> tuple[torch.dtype, Callable[..., torch.Tensor]]:
     """The dtype in which the dense route multiplies operands of this one, and its `F.linear`."""
-    return (dtype, F.linear) if kernels is None else (kernels.dense_dtype(dtype), kernels.dense_linear)
+    if kernels is None:
+        return dtype, F.linear
+    return kernels.dense_dtype(dtype), partial(kernels.dense_linear, short_lived=short_lived)
 
 
 def _by_dense_copy(
@@ -177,7 +180,7 @@ def _by_dense_copy(
 ) -> torch.Tensor:
     start, rows, columns, transposed, features_last = form
     dtype, linear = _vendor(kernels, x.dtype)
-    matrix = pattern.scatter(values, start, start + rows * columns, dtype).view(rows, columns)
+    matrix = pattern.temporary_copy(values, start, start + rows * columns, dtype).view(rows, columns)
     with without_autocast():
         bias = None if bias is None else cast(bias, dtype)
         out = dense_product(matrix.t() if transposed else matrix, cast(x, dtype), bias, features_last, linear)
@@ -224,7 +227,7 @@ def product_backward(
     kernels, matrix = product_kernels(pattern.device), _matrix(pattern, values, back)
     grad_x, grad_values = _by_sparse_kernels(kernels, matrix, grad, None, back, x, for_x) or (None, None)
     if grad_x is None and grad_values is None:
-        dtype, linear = _vendor(kernels, grad.dtype)
+        dtype, linear = _vendor(kernels, grad.dtype, short_lived=True)
         wide_grad = cast(grad, dtype)
         if for_x:
             grad_x = cast(_by_dense_copy(kernels, pattern, values, wide_grad, None, back), grad.dtype)

@@ -1,9 +1,12 @@
 """The CPU backend's choice of route, on CPUs that are described to it, and its dense products."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+import sparsetensor as st
 from sparsetensor.backends import Matrix, Positions, cpu
 from sparsetensor.backends.cpu import costs, features, few_token_kernels, vendor
 from sparsetensor.backends.cpu.features import VectorPath
@@ -76,6 +79,27 @@ def test_16_bits_are_widened_only_where_the_cpu_cannot_multiply_them(pretend):
         pretend(name)
         widened[name] = [cpu.dense_dtype(dtype) is torch.float32 for dtype in (torch.bfloat16, torch.float16)]
     assert list(widened.values()) == [[True, True], [False, True], [True, True], [False, False]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_large_temporaries_give_the_dense_result_and_never_reach_the_user(dtype):
+    dense = torch.nn.Linear(768, 1024, dtype=dtype)
+    keep = torch.rand(1024, 768) < 0.5
+    dense.weight.data *= keep
+    packed = st.sparsify(copy.deepcopy(dense), {"weight": keep})
+    x, grad = torch.randn(400, 768, dtype=dtype, requires_grad=True), torch.randn(400, 1024, dtype=dtype)
+    with st.route("dense"):
+        out = packed(x)
+        grad_x, grad_weight = torch.autograd.grad(out, (x, packed.weight), grad)
+    expected = dense(x)
+    expected_x, expected_weight = torch.autograd.grad(expected, (x, dense.weight), grad)
+    for ours, theirs in [
+        (out, expected),
+        (grad_x, expected_x),
+        (grad_weight.to_dense(), expected_weight * keep),
+    ]:
+        assert_close(ours, theirs)
+        assert ours.untyped_storage().resizable()
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")

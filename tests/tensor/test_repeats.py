@@ -82,7 +82,7 @@ def test_blocks_and_modes_still_apply(dense_copies):
     assert not dense_copies
     with st.route("dense"):
         F.linear(x, ours)
-    assert dense_copies == ["scatter"]
+    assert dense_copies == ["temporary_copy"]
     with torch.autocast("cpu"):
         assert_close(F.linear(x, ours), F.linear(x, theirs), 2)
     with FlopCounterMode(display=False) as counter:

@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ..allocation import allocate
+from ..allocation import temporary
 from .features import IS_AMD
 
 # To Numba: a typed pointer, subscripted without any check.
@@ -38,7 +38,7 @@ def workspace(nbytes: int) -> tuple[Any, int]:
     The thread's next call may give the same memory.
     """
     if nbytes > _KEPT_BYTES:
-        large = allocate(nbytes, torch.uint8, _HOST)
+        large = temporary(nbytes, torch.uint8, _HOST)
         return large, large.data_ptr()
     if not hasattr(_this_thread, "workspace"):
         small = np.empty(_KEPT_BYTES + 64, np.uint8)

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from ...torch_private import onednn_linear
+from ..allocation import temporary
 from . import features
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
@@ -19,10 +20,15 @@ def dense_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype.itemsize > 2 or (native and _HAS_ONEDNN) else torch.float32
 
 
-def dense_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+def dense_linear(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *, short_lived: bool = False
+) -> torch.Tensor:
     suits_onednn = (
         PREFERS_ONEDNN and x.dtype is torch.float32 and x.dim() > 1 and x.shape[-1] == weight.shape[1]
     )
     if suits_onednn and x.numel() * len(weight) >= _LEAST_ONEDNN_WORK and torch.backends.mkldnn.enabled:
         return onednn_linear(x, weight, bias)
+    if short_lived and bias is None and x.dim() == 2:
+        out = temporary(len(x) * len(weight), x.dtype, x.device)
+        return torch.mm(x, weight.t(), out=out.view(len(x), len(weight)))
     return F.linear(x, weight, bias)
