@@ -43,7 +43,7 @@ def _steps(tables: list[Table]) -> Figure:
     tables = [table for table in tables if "peer" in table.rows[0]]
     _against_sparsity(speed, tables, "speed-up", "Training step: speed-up over dense")
     _against_sparsity(memory, tables, "peak memory, MB", "Peak memory, as a share of dense")
-    speed.legend()
+    memory.legend(loc="lower left", ncols=2, fontsize="small")
     return figure
 
 
