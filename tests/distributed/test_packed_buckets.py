@@ -4,6 +4,7 @@ import copy
 import gc
 import itertools
 import pickle
+import tracemalloc
 import weakref
 
 import pytest
@@ -31,16 +32,19 @@ def _gpt_29m(rank):
     # The embeddings' gradients come last, so all that was sent before them overlapped with backward.
     before, sent_early = state.bytes_sent, []
     model.tokens.weight.register_hook(lambda grad: sent_early.append(state.bytes_sent - before))
+    tracemalloc.start()  # Large temporaries take NumPy's memory, which the profiler does not see.
     with profile(profile_memory=True) as allocations:
         step(ddp, optimizer, text)
+        assert tracemalloc.get_traced_memory()[1] < 768 * 768 * 4
+        tracemalloc.stop()
     assert sent_early[0] > 0.75 * (state.bytes_sent - before)
     assert max(event.self_cpu_memory_usage for event in allocations.events()) < 768 * 768 * 4
     buckets = sum(bucket.buffer().nbytes for bucket in ddp.reducer._get_zeros_like_grad_buckets())
     summary = st.summary(model, optimizer)
-    assert (summary.packed_bytes + buckets) / summary.numel <= 2.5
+    assert (summary.packed_bytes + buckets) / summary.numel <= 2.2
 
 
-def test_gpt_29m_holds_at_most_2_5_bytes_a_parameter_makes_nothing_dense_and_overlaps():
+def test_gpt_29m_holds_at_most_2_2_bytes_a_parameter_makes_nothing_dense_and_overlaps():
     run_ranks(_gpt_29m)
 
 

@@ -149,13 +149,13 @@ def test_a_state_of_format_1_opens():
     assert optimizer.param_groups[0]["momentum"] == 0.9
 
 
-def test_gpt_29m_keeps_at_most_0_9_bytes_a_parameter_on_the_device_and_steps_in_buckets():
+def test_gpt_29m_keeps_at_most_0_6_bytes_a_parameter_on_the_device_and_steps_in_buckets():
     model = GPT().to(DEVICE, torch.bfloat16)
     st.sparsify(model, random_mask(model, 0.1))
     optimizer = HostOffload(model.parameters(), torch.optim.AdamW, bucket_size=2**16)
     step(model, optimizer, torch.randint(256, (1, 9), device=DEVICE))
     summary = st.summary(model)
-    assert "gradients" in str(summary) and summary.packed_bytes <= 0.9 * summary.numel
+    assert "gradients" in str(summary) and summary.packed_bytes <= 0.6 * summary.numel
     state = [value for state in optimizer.state.values() for value in state.values() if value.dim()]
     assert all(value.is_cpu and value.is_pinned() == (DEVICE.type == "cuda") for value in state)
     assert st.summary(model, optimizer).packed_bytes - summary.packed_bytes < 1.7 * summary.numel
