@@ -39,6 +39,9 @@ except (OSError, ValueError) as error:
 prompt = tokenizer(args.prompt, return_tensors="pt", return_token_type_ids=False).to(device)
 if prompt["input_ids"].numel() == 0:
     parser.error("--prompt must hold at least one token")
+length = prompt["input_ids"].numel() + args.tokens
+if length > (most := getattr(dense.config, "max_position_embeddings", length)):
+    parser.error(f"--prompt and --tokens come to {length} tokens, and {args.model} takes at most {most}")
 
 # Wanda weighs each weight by the inputs that it meets. The embedding and the head stay dense.
 text = tokenizer(read_text().numpy().tobytes().decode(), return_tensors="pt", verbose=False)["input_ids"]
@@ -65,17 +68,17 @@ def generate(model: torch.nn.Module) -> tuple[str, float]:
     return tokenizer.decode(new), args.tokens / (time.perf_counter() - started)
 
 
-models = {"dense": dense, "packed": packed}
+models = {"dense, not pruned": dense, "pruned and packed": packed}
 for name, model in models.items():  # The first call on a machine also compiles kernels.
     print(f"\n{name}: {args.prompt}{generate(model)[0]}")
 speeds = zip(*([generate(model)[1] for model in models.values()] for _ in range(ROUNDS)))
 summaries = [st.summary(model) for model in models.values()]  # <--
 rows = [
     (
-        "pruned weights (MB)",
+        "pruned layers (MB)",
         *(sum(row.packed_bytes for row in one.rows if row.name in mask) / 1e6 for one in summaries),
     ),
-    ("all weights (MB)", *(one.packed_bytes / 1e6 for one in summaries)),
+    ("whole model (MB)", *(one.packed_bytes / 1e6 for one in summaries)),
     ("tokens a second", *map(statistics.median, speeds)),
 ]
 print(f"\n{f'bfloat16, {args.sparsity:.0%}, {device.type}':24}{'dense':>10}{'packed':>10}{'ratio':>8}")

@@ -113,6 +113,7 @@ def test_scatter_and_gather_convert_as_torch_does(name, device, numel, density, 
     numbers = noise(numel, dtypes[0], "cpu")
     if dtypes[0] is torch.float32:  # Ties, which round to even.
         bits(numbers)[::3] &= -0x8000
+        bits(numbers)[1::7], bits(numbers)[2::7] = 0x7F800001, 0x7FFFFFFF  # NaNs that rounding would lose.
     if name == "triton" and device.type == "cpu":  # The interpreter does not round to bfloat16.
         numbers = torch.randint(-128, 128, (numel,)) / 8
     with st.backend(name):

@@ -74,6 +74,12 @@ def test_a_pretrained_model_is_packed_and_generates(run, pretrained):
     assert "packed: Größe" in output and 0.56 <= pruned[2] <= 0.65 and min(speed) > 0
 
 
+def test_generating_past_the_context_is_refused_at_once(run, pretrained, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run("generate_pruned.py", "--model", pretrained, "--tokens", 128)
+    assert "takes at most 128" in capsys.readouterr().err
+
+
 def test_the_headline_example_agrees_with_prune(pretrained, tmp_path):
     options = ["--model", pretrained, "--steps", "10", "--save", tmp_path / "out.safetensors"]
     command = [sys.executable, EXAMPLES / "finetune_distilgpt2.py", *options]
