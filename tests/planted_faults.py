@@ -61,7 +61,7 @@ FAULTS = [
         "backends/cpu/few_token_kernels.py",
         "low + shape.columns) if",
         "low + shape.columns + 1) if",
-        FEW_TOKENS,
+        f"{PRODUCTS}::test_a_nan_weight_reaches_only_its_own_output",
     ),
     ("backends/cpu/few_token_kernels.py", "sums[member] + added", "sums[member]", FEW_TOKENS),
     ("backends/cpu/few_token_kernels.py", "range(1, shape.panels)", "range(2, shape.panels)", FEW_TOKENS),

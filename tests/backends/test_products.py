@@ -133,6 +133,20 @@ def test_products_of_a_few_tokens(rows, columns, density, dtypes, start, transpo
     check_few_tokens(random_matrix(rows, columns, density, dtypes, start), transposed, tokens, biased)
 
 
+@given(sides, sides, s.sampled_from([0.02, 0.5, 1]), starts, s.booleans(), seeds)
+def test_a_nan_weight_reaches_only_its_own_output(rows, columns, density, start, transposed, seed):
+    """A step that runs past a row's end meets zeros in the input, which hide any finite weight there."""
+    torch.manual_seed(seed)
+    matrix, dense, mask = random_matrix(rows, columns, density, NARROW_PAIRS[0], start)
+    dense[mask & (torch.rand(rows, 1) < 0.5)] = torch.nan
+    first, kept = matrix.positions.slot_at(start), dense[mask]
+    matrix.values.fill_(torch.nan)[first : first + len(kept)] = kept
+    weight = dense.T if transposed else dense
+    source, out = dense.new_ones(1, weight.shape[1]), dense.new_empty(len(weight))
+    by_few_tokens(matrix, transposed, 1, source, None, out)
+    assert_equal(out.isnan(), weight.isnan().any(1))
+
+
 @settings(max_examples=settings().max_examples // 2)
 @given(
     s.sampled_from([(300, 4500), (4500, 320), (9, 50_000), (1200, 1200)]),
