@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as s
 
 import sparsetensor as st
@@ -21,6 +21,7 @@ sizes = (
 )
 densities = s.sampled_from([0, 0.001, 0.1, 0.5, 0.99, 1])
 seeds = s.integers(0, 2**31)
+cuts = s.just(0) | s.integers(0, 3 * BLOCK)
 GUARD = 64
 
 
@@ -80,11 +81,12 @@ def check_pack_and_unpack(kernels, tensors, dtype, device):
 
 
 @each_backend
-@given(sizes, densities, s.sampled_from([*DTYPES, torch.uint8]), encodings, s.booleans(), seeds, s.data())
-def test_scatter_and_gather(name, device, numel, density, dtype, encoding, zero_background, seed, data):
+@given(sizes, densities, s.sampled_from([*DTYPES, torch.uint8]), encodings, s.booleans(), seeds, cuts, cuts)
+@example(3 * BLOCK, 0.5, torch.float32, "bitmask", False, 0, BLOCK + 5, 3)
+def test_scatter_and_gather(name, device, numel, density, dtype, encoding, zero_background, seed, head, tail):
     torch.manual_seed(seed)
-    start = data.draw(s.just(0) | s.integers(0, numel - 1))
-    stop = data.draw(s.just(numel) | s.integers(start + 1, numel))
+    start = head % numel
+    stop = numel - tail % (numel - start)
     kept = random_mask(numel, density)
     with st.backend(name):
         check_scatter_and_gather(

@@ -13,8 +13,8 @@ from sparsetensor.backends.interface import Matrix
 from tests.backends.buffers import at_the_edge, encoded, encodings, far_bitmask
 from tests.reference import DTYPES, assert_close, assert_equal
 
-# The values' dtype and the operands'. The last is autocast.
-NARROW_PAIRS = [(dtype, dtype) for dtype in DTYPES[1:]] + [(torch.float32, torch.bfloat16)]
+# The values' dtype and the operands'. The last is autocast. The portable path has no products in float16.
+NARROW_PAIRS = [(one, one) for one in DTYPES[1:] if one in STORED_AS] + [(torch.float32, torch.bfloat16)]
 dtype_pairs = s.sampled_from([(torch.float64, torch.float64), *NARROW_PAIRS])
 sides = s.integers(1, 70) | s.sampled_from([16, 64, 128, 130])
 densities = s.sampled_from([0, 0.02, 0.1, 0.5, 1, "uneven"])
