@@ -9,12 +9,14 @@ from hypothesis import strategies as s
 
 from sparsetensor.backends import Positions, cpu
 from sparsetensor.backends.cpu import few_tokens, tiled
+from sparsetensor.backends.cpu.floats import STORED_AS
 from sparsetensor.backends.interface import Matrix
 from tests.backends.buffers import at_the_edge, encoded, encodings, far_bitmask
 from tests.reference import DTYPES, assert_close, assert_equal
 
 # The values' dtype and the operands'. The last is autocast. The portable path has no products in float16.
 NARROW_PAIRS = [(one, one) for one in DTYPES[1:] if one in STORED_AS] + [(torch.float32, torch.bfloat16)]
+FLOAT32, BFLOAT16 = (torch.float32, torch.float32), (torch.bfloat16, torch.bfloat16)
 dtype_pairs = s.sampled_from([(torch.float64, torch.float64), *NARROW_PAIRS])
 sides = s.integers(1, 70) | s.sampled_from([16, 64, 128, 130])
 densities = s.sampled_from([0, 0.02, 0.1, 0.5, 1, "uneven"])
@@ -137,7 +139,7 @@ def test_products_of_a_few_tokens(rows, columns, density, dtypes, start, transpo
 def test_a_nan_weight_reaches_only_its_own_output(rows, columns, density, start, transposed, seed):
     """A step that runs past a row's end meets zeros in the input, which hide any finite weight there."""
     torch.manual_seed(seed)
-    matrix, dense, mask = random_matrix(rows, columns, density, NARROW_PAIRS[0], start)
+    matrix, dense, mask = random_matrix(rows, columns, density, FLOAT32, start)
     dense[mask & (torch.rand(rows, 1) < 0.5)] = torch.nan
     first, kept = matrix.positions.slot_at(start), dense[mask]
     matrix.values.fill_(torch.nan)[first : first + len(kept)] = kept
@@ -151,7 +153,7 @@ def test_a_nan_weight_reaches_only_its_own_output(rows, columns, density, start,
 @given(
     s.sampled_from([(300, 4500), (4500, 320), (9, 50_000), (1200, 1200)]),
     s.sampled_from([0.01, 0.1, 0.6, "uneven"]),
-    s.sampled_from([NARROW_PAIRS[0], NARROW_PAIRS[2]]),
+    s.sampled_from([FLOAT32, BFLOAT16]),
     encodings,
     s.booleans(),
     s.sampled_from([(1, 1), (6, 1), (20, 1), (70, 1), (2, 49)]),
@@ -174,7 +176,7 @@ def test_large_products_give_the_same_bits_on_any_number_of_threads(
 
 @pytest.mark.parametrize("is_bitmask", [False, True])
 def test_a_matrix_beyond_32_bits(is_bitmask):
-    matrix, dense, mask = random_matrix(40, 50, 0.3, NARROW_PAIRS[0], encoding=torch.int64)
+    matrix, dense, mask = random_matrix(40, 50, 0.3, FLOAT32, encoding=torch.int64)
     indices, numel = matrix.positions.code + 2**33, 2**33 + 2000
     far = (
         far_bitmask(indices, numel)
@@ -189,7 +191,7 @@ def test_a_matrix_beyond_32_bits(is_bitmask):
 
 
 @pytest.mark.parametrize("flaw", [torch.inf, -torch.inf, torch.nan])
-@pytest.mark.parametrize("dtypes", [NARROW_PAIRS[0], NARROW_PAIRS[2]])
+@pytest.mark.parametrize("dtypes", [FLOAT32, BFLOAT16])
 @pytest.mark.parametrize("tokens", [1, 100])
 def test_a_source_that_is_not_finite_is_declined_by_tiles_and_spreads_over_a_few_tokens(flaw, dtypes, tokens):
     matrix, dense, _ = random_matrix(5, 70, 0.2, dtypes)
