@@ -13,7 +13,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=100, derandomize=True, **_common)
 settings.register_profile("thorough", max_examples=3000, **_common)
-settings.register_profile("first-failure", settings.get_profile("quick"), phases=[Phase.generate])
+settings.register_profile(
+    "first-failure", settings.get_profile("quick"), phases=[Phase.explicit, Phase.generate]
+)
 
 
 def pytest_configure(config):
