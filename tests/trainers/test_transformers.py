@@ -62,7 +62,9 @@ def test_mixed_precision_follows_the_reference(tmp_path):
     with st.route("dense"):
         for one in (model, reference.model):
             train(one, tmp_path, bf16=True, use_cpu=DEVICE.type == "cpu", save_strategy="no")
-    assert_trained_alike(model, reference, language_model("llama", dtype=torch.float32), 1e-2)
+    # Rounding to bfloat16 takes the reference 4% from a float32 run. A CPU without bfloat16 instructions
+    # multiplies in float32, and so rounds less often than the reference does.
+    assert_trained_alike(model, reference, language_model("llama", dtype=torch.float32), 0.06)
 
 
 @pytest.fixture(scope="module", params=NAMES)
