@@ -8,8 +8,8 @@ import dataclasses
 import numpy as np
 from matplotlib.figure import Figure
 
+from sparsetensor.cli.plan import MODELS
 from sparsetensor.planning import costs
-from sparsetensor.planning.command import MODELS
 from sparsetensor.planning.costs import Cluster, Job, Plan
 
 from . import output

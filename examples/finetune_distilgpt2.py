@@ -22,7 +22,7 @@ from torch.nn.utils import prune
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 import sparsetensor as st
-from sparsetensor.integrations.huggingface import PruningCallback
+from sparsetensor.integrations.huggingface.callback import PruningCallback
 
 ROWS, CONTEXT, VALIDATION_ROWS = 4, 128, 32
 METHODS = ("dense", "prune", "magnitude", "wanda", "snip", "gradual")

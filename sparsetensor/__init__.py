@@ -3,10 +3,10 @@
 from . import distributed, optim, pipeline, pruning
 from .backends import backend, route
 from .checkpoint import load, save
-from .convert import densify, sparsify
 from .errors import MaskError, SparsityWarning
-from .report import summary
-from .slow_spots import fallbacks
+from .model.convert import densify, sparsify
+from .model.fallbacks import fallbacks
+from .model.summary import summary
 from .tensor import SparseTensor
 
 __all__ = [

@@ -11,8 +11,12 @@ from pathlib import Path
 
 from tests.processes import ROOT
 
-KERNELS, CHAINS, TRAINING = "backends/test_kernels.py", "tensor/test_op_chains.py", "test_training.py"
-PRODUCTS, SHORTCUTS = "backends/test_products.py", "tensor/test_shortcuts.py"
+KERNELS, CHAINS, TRAINING = (
+    "backends/test_kernels.py",
+    "tensor/rules/test_op_chains.py",
+    "model/test_training.py",
+)
+PRODUCTS, SHORTCUTS = "backends/test_products.py", "tensor/ops/test_shortcuts.py"
 SELECTION, PATTERN = "distributed/test_selection.py", "tensor/test_pattern.py"
 FEW_TOKENS, TILED = f"{PRODUCTS}::test_products_of_a_few_tokens", f"{PRODUCTS}::test_tiled_products"
 LARGE = f"{PRODUCTS}::test_large_products_give_the_same_bits_on_any_number_of_threads"
@@ -29,10 +33,10 @@ FAULTS = [
     ),
     ("triton_kernels/gather.py", "mask=slots <= nnz", "mask=slots < nnz", KERNELS),
     ("triton_kernels/bucket.py", "bucket + tl.load(row + 2)", "bucket + tl.load(row + 3)", KERNELS),
-    ("triton_kernels/sift.py", "(slots < room)", "(slots <= room)", SELECTION),
-    ("triton_kernels/sift.py", "    total = tl.where(finite, total, old)\n", "", SELECTION),
-    ("backends/cpu/sift.py", "hit << (last - first)", "hit", SELECTION),
-    ("backends/cpu/sift.py", "builder.select(flawed, old, total)", "total", SELECTION),
+    ("triton_kernels/threshold_select.py", "(slots < room)", "(slots <= room)", SELECTION),
+    ("triton_kernels/threshold_select.py", "    total = tl.where(finite, total, old)\n", "", SELECTION),
+    ("backends/cpu/threshold_select.py", "hit << (last - first)", "hit", SELECTION),
+    ("backends/cpu/threshold_select.py", "builder.select(flawed, old, total)", "total", SELECTION),
     ("triton_kernels/nonzeros.py", "flags << bit", "flags << (7 - bit)", KERNELS),
     ("triton_kernels/bitmask.py", "(tl.cumsum(counts) - counts)", "tl.cumsum(counts)", KERNELS),
     ("triton_kernels/bitmask.py", "(where >= 0) & (where < length)", "where < length", KERNELS),
@@ -70,8 +74,13 @@ FAULTS = [
     ("backends/positions.py", "((1 << within) - 1)", "((2 << within) - 1)", PATTERN),
     ("tensor/pattern.py", "(~marks & (marks + 1)).bit_length() - 1", "marks.bit_length()", PATTERN),
     ("backends/torch_backend.py", "[first // BLOCK] - 1)", "[0] - 1)", KERNELS),
-    ("tensor/products.py", "return start, columns, rows, True", "return 0, rows, columns, False", SHORTCUTS),
-    ("tensor/functions.py", "grad.sum(others) if", "grad.mean(others) if", TRAINING),
+    (
+        "tensor/ops/products.py",
+        "return start, columns, rows, True",
+        "return 0, rows, columns, False",
+        SHORTCUTS,
+    ),
+    ("tensor/ops/autograd_nodes.py", "grad.sum(others) if", "grad.mean(others) if", TRAINING),
     ("backends/torch_backend.py", "out.copy_(values[-1])", "out.zero_()", KERNELS),
     ("tensor/rules/pointwise.py", " or operand._order != first._order", "", CHAINS),
     ("tensor/rules/pointwise.py", "storage.background.zero_()", "pass", CHAINS),

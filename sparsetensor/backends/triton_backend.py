@@ -8,7 +8,7 @@ from ..triton_kernels import bucket as bucket_kernels
 from ..triton_kernels import gather as gather_kernels
 from ..triton_kernels import nonzeros as nonzero_kernels
 from ..triton_kernels import scatter as scatter_kernels
-from ..triton_kernels import sift as sift_kernels
+from ..triton_kernels import threshold_select as sift_kernels
 from .interface import CHUNK, BucketPlan, Candidates
 from .positions import BLOCK, Positions
 

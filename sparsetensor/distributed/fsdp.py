@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import nn
 
-from .. import bare_values
-from ..swapping import check_swappable, converting
+from ..model import bare_values
+from ..model.swapping import check_swappable, converting
 from ..tensor import SparseTensor
 from .agreement import check_same_patterns
 from .hook_state import pattern_of

@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from ..compat import ddp_private
+from ..compat.torch_private import in_backward, never_compiled, no_torch_function
 from ..tensor import SparseTensor
 from ..tensor.parameter import gradient_layout, gradient_over, repack_gradient
-from ..torch_private import in_backward, never_compiled, no_torch_function
-from . import ddp_private
 from .hook_state import HookState
 
 Hook = Callable[[Any, dist.GradBucket], torch.futures.Future[torch.Tensor]]

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..formats import check_version
-from ..torch_private import never_compiled
+from ..base.formats import check_version
+from ..compat.torch_private import never_compiled
 from .hook_state import HookState
 
 _FORMAT_VERSION = 1

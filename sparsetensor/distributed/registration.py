@@ -8,11 +8,12 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import sharded
+from ..compat import ddp_private
 from ..errors import SparsityWarning
-from ..swapping import check_model
+from ..model import sharded
+from ..model.swapping import check_model
 from ..tensor import SparseTensor
-from . import ddp_private, packed_buckets
+from . import packed_buckets
 from .packed_hook import PackedState, packed_allreduce_hook
 from .topk_hook import TopKState, topk_hook
 

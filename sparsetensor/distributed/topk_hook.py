@@ -6,10 +6,10 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
-from ..arguments import check_choice, check_count
 from ..backends.positions import index_dtype
-from ..formats import check_version
-from ..torch_private import never_compiled
+from ..base.arguments import check_choice, check_count
+from ..base.formats import check_version
+from ..compat.torch_private import never_compiled
 from .hook_state import HookState, PackedBucket
 from .residuals import Group, Residuals
 from .selection import METHODS, Feedback

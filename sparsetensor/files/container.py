@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import text
+from ..base import text
 from .atomic import replacing
 
 DTYPES = {

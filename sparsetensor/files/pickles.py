@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import text
+from ..base import text
 from .container import require_file, unreadable
 
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize, prune
 
+from ..compat.torch_private import pruned_names
 from ..errors import MaskError
-from ..torch_private import pruned_names
 
 
 class LiveMask(NamedTuple):

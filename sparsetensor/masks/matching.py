@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ..base.names import AmbiguousName, Names
 from ..errors import MaskError
-from ..names import AmbiguousName, Names
 from ..tensor import SparseTensor
 from ..tensor.geometry import compact_strides, flatten_in
 from ..tensor.packing import as_mask, check_mask_shape, check_packable

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .. import staging
-from ..arguments import check_count
-from ..formats import check_version
+from ..base import staging
+from ..base.arguments import check_count
+from ..base.formats import check_version
 from ..tensor import SparseTensor
 from ..tensor.geometry import order_of
 from . import host_state

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..arguments import check_count
+from ..base.arguments import check_count
 from . import partition, ties
 from .grid import Grid
 from .layers import Layer, attach, build, check_real

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..checkpoint import checked_state
+from ..base.formats import check_version
+from ..checkpoint.loading import loading
+from ..checkpoint.saving import checked_state
 from ..files import container, packed
 from ..files.container import Spec
 from ..files.contents import Contents, Entry, contents_of
-from ..formats import check_version
-from ..loading import loading
 from .grid import Grid
 from .p2p import trees
 from .p2p.decoder import DTYPE_NAMES

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from ..arguments import check_count
-from ..checkpoint import Spread
+from ..base.arguments import check_count
+from ..checkpoint.saving import Spread
 from . import batches, checkpoints, gradients, norms
 from .assembly import assemble, check_grid, check_loss
 from .batches import LossWeight, Microbatch

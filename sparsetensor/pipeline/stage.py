@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from ..torch_private import uncompiled
+from ..compat.torch_private import uncompiled
 from .p2p import trees
 
 

@@ -9,9 +9,9 @@ from typing import Literal
 import torch
 from torch import nn
 
-from ..arguments import check_choice
-from ..callers import users_frame
-from ..checkpoint import Spread
+from ..base.arguments import check_choice
+from ..checkpoint.saving import Spread
+from ..compat.callers import users_frame
 from ..errors import SparsityWarning
 from .selection import drop_lowest
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..arguments import check_choice, check_count, check_fraction
-from ..checkpoint import Spread
-from ..formats import check_version
+from ..base.arguments import check_choice, check_count, check_fraction
+from ..base.formats import check_version
+from ..checkpoint.saving import Spread
 from . import channels
 from .budgets import BUDGETS, Budget
 from .one_shot import Mask, by_magnitude

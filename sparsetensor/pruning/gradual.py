@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from ..arguments import check_count, check_fraction
+from ..base.arguments import check_count, check_fraction
 from ..errors import SparsityWarning
 from . import budgets
 from .budgets import Budget

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from ..arguments import check_choice, check_count, check_fraction
+from ..base.arguments import check_choice, check_count, check_fraction
 from ..tensor import SparseTensor
 from . import budgets, calibration
 from .budgets import Budget

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ..arguments import check_choice, check_count, check_fraction
-from ..checkpoint import Spread
-from ..convert import sparsify
+from ..base.arguments import check_choice, check_count, check_fraction
+from ..checkpoint.saving import Spread
+from ..model.convert import sparsify
 from ..tensor import SparseTensor
 from ..tensor.pattern import Pattern
 from . import budgets, one_shot

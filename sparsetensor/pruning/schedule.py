@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..arguments import check_count
-from ..convert import check_optimizer, sparsify
-from ..formats import check_version
-from ..swapping import make_packed
+from ..base.arguments import check_count
+from ..base.formats import check_version
+from ..model.convert import check_optimizer, sparsify
+from ..model.swapping import make_packed
 from ..tensor import SparseTensor
+from ..tensor.interop.resuming import convert_state
 from ..tensor.packing import pack
 from ..tensor.pattern import Pattern
-from ..tensor.resuming import convert_state
 
 _FORMAT_VERSION = 1
 

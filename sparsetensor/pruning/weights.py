@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import sharded
-from ..checkpoint import Spread
+from ..base.names import Names, bare
+from ..checkpoint.saving import Spread
 from ..masks.live import live_masks
-from ..names import Names, bare
-from ..swapping import check_model
+from ..model import sharded
+from ..model.swapping import check_model
 from ..tensor.packing import check_packable
 
 _Selector = str | type[nn.Module] | nn.Module

@@ -1,19 +1,8 @@
 """The tensor subclass. Importing the modules below fills its tables of rules and overrides."""
 
-from . import (
-    addresses,
-    backward,
-    convolutions,
-    exporting,
-    parameter,
-    pickling,
-    resuming,
-    rules,
-    sharding,
-    shortcuts,
-    tracing,
-    transforms,
-)
+from . import parameter, pickling, rules, tracing
+from .interop import addresses, backward, exporting, func_grad, resuming, stock_fsdp
+from .ops import convolutions, shortcuts
 from .subclass import SparseTensor
 
 __all__ = [
@@ -22,12 +11,12 @@ __all__ = [
     "backward",
     "convolutions",
     "exporting",
+    "func_grad",
     "parameter",
     "pickling",
     "resuming",
     "rules",
-    "sharding",
     "shortcuts",
+    "stock_fsdp",
     "tracing",
-    "transforms",
 ]

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import torch
 
-from .. import torch_private
-from ..callers import users_frame
+from ..compat import torch_private
+from ..compat.callers import users_frame
 from ..errors import MaskError, SparsityWarning
 from .pattern import Pattern
 from .storage import PackedStorage

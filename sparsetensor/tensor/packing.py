@@ -5,8 +5,8 @@ from typing import Any, TypeGuard
 
 import torch
 
+from ..compat.torch_private import never_compiled
 from ..errors import MaskError
-from ..torch_private import never_compiled
 from .geometry import compact_strides, flatten_in, format_strides, order_of
 from .pattern import Pattern
 from .storage import PackedStorage

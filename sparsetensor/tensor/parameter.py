@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from .. import torch_private
-from ..torch_private import (
+from ..compat import torch_private
+from ..compat.torch_private import (
     ACCUMULATION_HOOKS,
     GRADIENT_HOOKS,
     never_compiled,

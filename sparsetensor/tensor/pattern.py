@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from ..backends import Backend, Positions, backend_for, torch_backend
 from ..backends.allocation import allocate, temporary
 from ..backends.positions import PIECE, bitmask_is_smaller, index_dtype
-from ..torch_private import in_backward, in_memory, is_stand_in, is_traced
+from ..compat.torch_private import in_backward, in_memory, is_stand_in, is_traced
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from ..backends.positions import index_dtype
-from ..formats import check_version
-from ..torch_private import in_legacy_load, no_torch_function
+from ..base.formats import check_version
+from ..compat.torch_private import in_legacy_load, no_torch_function
 from .geometry import compact_strides, extent
 from .packing import rearrange
 from .pattern import Pattern, checksum

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 
 from ..backends.interface import bits
-from ..torch_private import is_stand_in
+from ..compat.torch_private import is_stand_in
 from .pattern import Pattern
 
 

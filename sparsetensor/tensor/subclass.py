@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from .. import torch_private
-from ..torch_private import OpOverload, never_compiled, no_torch_function
+from ..compat import torch_private
+from ..compat.torch_private import OpOverload, never_compiled, no_torch_function
 from .geometry import Order, extent, order_of
 from .storage import PackedStorage
 from .tables import OVERRIDES, RULES, SHORTCUTS, Args, Kwargs

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ..torch_private import OpOverload
+from ..compat.torch_private import OpOverload
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..torch_private import OpOverload
+from ..compat.torch_private import OpOverload
 from .subclass import SparseTensor
 
 

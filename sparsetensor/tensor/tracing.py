@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..torch_private import is_stand_in
+from ..compat.torch_private import is_stand_in
 from .parameter import become_parameter
 from .pattern import Pattern
 from .storage import PackedStorage

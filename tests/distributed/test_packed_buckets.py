@@ -16,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 import sparsetensor as st
 from examples.byte_gpt import GPT
-from sparsetensor.distributed import PackedState, ddp_private, register_comm_hook
+from sparsetensor.compat import ddp_private
+from sparsetensor.distributed import PackedState, register_comm_hook
 from tests import architectures
 from tests.distributed.test_ddp import Branches, Reversed, train_on_shards, wrapped
 from tests.processes import run_ranks

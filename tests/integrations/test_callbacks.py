@@ -8,9 +8,9 @@ from transformers import Trainer, TrainingArguments
 
 import sparsetensor as st
 from sparsetensor.integrations import huggingface, lightning
+from tests.integrations import test_lightning
+from tests.integrations.language_models import DATA, language_model
 from tests.reference import assert_same_state, assert_state_packed, masks_of
-from tests.trainers import test_lightning
-from tests.trainers.language_models import DATA, language_model
 
 pytestmark = [pytest.mark.filterwarnings("ignore:'pin_memory'"), test_lightning.pytestmark]
 PRUNERS = {

@@ -22,7 +22,7 @@ from tests.reference import (
     step,
     twins,
 )
-from tests.tensor.test_shortcuts import CALLS, OTHER_CALLS, assert_same_gradients, both
+from tests.tensor.ops.test_shortcuts import CALLS, OTHER_CALLS, assert_same_gradients, both
 
 
 @pytest.fixture(autouse=True)

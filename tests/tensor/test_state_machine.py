@@ -10,7 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 import sparsetensor as st
 from tests.reference import DEVICE, DTYPES, assert_equal, assert_packed_like, through_a_file
-from tests.tensor.test_op_chains import COPIES, VIEWS, WRITES, apply, densities, ramp, seeds
+from tests.tensor.rules.test_op_chains import COPIES, VIEWS, WRITES, apply, densities, ramp, seeds
 
 picks = s.integers(0, 20)
 

@@ -14,7 +14,8 @@ from triton.compiler import ASTSource
 
 from sparsetensor.backends.interface import CHUNK
 from sparsetensor.backends.positions import BLOCK
-from sparsetensor.triton_kernels import bitmask, bucket, gather, nonzeros, scatter, sift
+from sparsetensor.triton_kernels import bitmask, bucket, gather, nonzeros, scatter
+from sparsetensor.triton_kernels import threshold_select as sift
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

@@ -6,7 +6,7 @@ from .nonzeros import compress, count, expand, mark
 from .products import multiply, ready_product, sparse_pays
 from .rows import look_up, sum_rows
 from .scatter import scatter
-from .sift import sift
+from .threshold_select import sift
 from .vendor import dense_dtype, dense_linear
 
 __all__ = [

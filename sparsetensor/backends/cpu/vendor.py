@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from ...torch_private import onednn_linear
+from ...compat.torch_private import onednn_linear
 from ..allocation import temporary
 from . import features
 

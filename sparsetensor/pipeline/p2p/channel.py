@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import torch
 
-from ... import staging, text
+from ...base import staging, text
 from . import envelopes, exits, trees
 from .decoder import Decoder
 from .encoder import Encoder, snapshot

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ... import staging
 from ...backends.positions import bitmask_bytes, index_dtype
+from ...base import staging
 from ...tensor.geometry import order_of
 from ...tensor.pattern import Pattern
 from ...tensor.storage import PackedStorage

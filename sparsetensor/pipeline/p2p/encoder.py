@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from ... import staging
 from ...backends.interface import bits
+from ...base import staging
+from ...compat.torch_private import in_memory, is_lazy
 from ...tensor import SparseTensor
 from ...tensor.geometry import compact_strides, flatten_in
 from ...tensor.packing import rearrange
 from ...tensor.pattern import Pattern
 from ...tensor.subclass import wrap
-from ...torch_private import in_memory, is_lazy
 from . import nonzeros
 
 # A peer keeps this much of patterns that no longer exist here, in case the same mask is made again.

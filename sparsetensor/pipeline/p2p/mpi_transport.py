@@ -17,7 +17,7 @@ import torch
 from mpi4py import MPI
 from mpi4py.run import set_abort_status
 
-from ... import staging
+from ...base import staging
 from . import envelopes
 
 # Before MPI 4, a count is a 32-bit integer.

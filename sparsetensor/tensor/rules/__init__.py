@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...torch_private import OpOverload, composite_kernel
+from ...compat.torch_private import OpOverload, composite_kernel
 from ..tables import RULES, Args, Kwargs, Rule
 from . import collectives, copies, creation, fallback, foreach, matmul, pointwise, reductions, views
 

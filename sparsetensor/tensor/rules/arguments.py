@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...torch_private import OpOverload, op_name, written_arguments
+from ...compat.torch_private import OpOverload, op_name, written_arguments
 from ..tables import Args, Kwargs
 
 # Their schemas do not say that they update the running statistics.

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from ... import torch_private
-from ...torch_private import OpOverload
+from ...compat import torch_private
+from ...compat.torch_private import OpOverload
 from .. import discards
 from ..geometry import flatten_in
+from ..interop.resuming import note_dense_load
 from ..packing import plain, rearrange
 from ..parameter import change_mask
-from ..resuming import note_dense_load
 from ..storage import PackedStorage
 from ..subclass import SparseTensor, wrap, wrap_view
 from ..tables import Args, Kwargs, rule

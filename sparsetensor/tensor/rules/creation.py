@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ...torch_private import OpOverload, is_stand_in
+from ...compat.torch_private import OpOverload, is_stand_in
 from ..geometry import format_strides
 from ..packing import is_packed_as, pattern_in, plain
 from ..storage import PackedStorage

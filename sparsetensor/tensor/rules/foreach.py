@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...torch_private import OpOverload, op_name
+from ...compat.torch_private import OpOverload, op_name
 from .. import discards
 from ..subclass import SparseTensor
 from ..tables import Args, Kwargs, rule

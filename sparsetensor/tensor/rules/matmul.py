@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from ...torch_private import OpOverload, is_traced
+from ...compat.torch_private import OpOverload, is_traced
+from ..ops.products import form_of, product
+from ..ops.repeats import repeated_product
 from ..packing import plain
 from ..pattern import Pattern, opaque
-from ..products import form_of, product
-from ..repeats import repeated_product
 from ..storage import PackedStorage
 from ..subclass import SparseTensor, span, wrap
 from ..tables import Args, Kwargs, rule

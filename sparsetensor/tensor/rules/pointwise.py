@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...torch_private import OpOverload, op_name
+from ...compat.torch_private import OpOverload, op_name
 from .. import discards
 from ..storage import PackedStorage
 from ..subclass import DTYPES, SparseTensor, wrap_like

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...torch_private import OpOverload
+from ...compat.torch_private import OpOverload
 from ..subclass import SparseTensor
 from ..tables import Args, Kwargs, rule
 from .fallback import fallback

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from ... import torch_private
-from ...torch_private import OpOverload, op_name
+from ...compat import torch_private
+from ...compat.torch_private import OpOverload, op_name
 from ..geometry import format_strides
 from ..packing import plain
 from ..parameter import become_parameter

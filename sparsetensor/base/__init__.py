@@ -1,0 +1,1 @@
+"""Small jobs that every layer shares: argument checks, names, text, format versions and host staging."""

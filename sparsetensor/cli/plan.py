@@ -1,0 +1,151 @@
+"""The arguments of `sparsetensor plan`, and what it prints and draws."""
+
+import argparse
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..base import text
+from ..files.atomic import replacing
+from ..planning import costs
+from ..planning.costs import Cluster, Job, Plan
+
+# GPT-3's layers and widths.
+MODELS = {
+    "125M": (12, 768),
+    "350M": (24, 1024),
+    "760M": (24, 1536),
+    "1.3B": (24, 2048),
+    "2.7B": (32, 2560),
+    "6.7B": (32, 4096),
+    "13B": (40, 5120),
+    "175B": (96, 12288),
+}
+PARTS = ("compute", "p2p", "bubble", "collectives")
+_MOST_PASSES = 2_000_000
+
+
+def _number(kind: type, meaning: str, allowed: Callable[[Any], bool]) -> Callable[[str], Any]:
+    def parse(word: str) -> Any:
+        try:
+            if allowed(value := kind(word)):
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"must be {meaning}, not {word!r}")
+
+    return parse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    count = _number(int, "a whole number from 1 to a billion", lambda n: 0 < n <= 10**9)
+    layers = _number(int, "a whole number from 1 to 1000", lambda n: 0 < n <= 1000)
+    amount = _number(float, "a positive number, without a unit", lambda x: 1e-9 < x < 1e12)
+    fraction = _number(float, "at least 0 and below 1 (0.9 for 90%)", lambda x: 0 <= x < 1)
+    job, cluster = map(parser.add_argument_group, ("the model and its batch", "the cluster"))
+    job.add_argument("--model", type=str.upper, choices=MODELS, help="one of GPT-3's shapes")
+    cluster.add_argument("--gpus", type=count, required=True, metavar="N", help="how many in all")
+    for group, flag, kind, default, meaning in (
+        (job, "layers", layers, None, "transformer blocks; it overrides --model's"),
+        (job, "width", count, None, "the hidden size; it overrides --model's"),
+        (job, "sparsity", fraction, 0.9, "the fraction of weights that is pruned"),
+        (job, "vocabulary", count, 50257, "tokens"),
+        (job, "context", count, 2048, "tokens a sequence"),
+        (job, "batch", count, 512, "sequences a step, on all GPUs together"),
+        (job, "microbatch", count, 1, "sequences a microbatch"),
+        (cluster, "memory", amount, 80, "GB on each GPU"),
+        (cluster, "tflops", amount, 400, "TFLOP/s that one GPU sustains on the dense model"),
+        (cluster, "sparse-speed", amount, 0.91, "the sparse model's speed on one GPU, over the dense one's"),
+        (cluster, "gpus-per-node", count, 8, "GPUs in one machine"),
+        (cluster, "link", amount, 100, "Gbit/s between machines, for each GPU and direction"),
+        (cluster, "node-link", amount, 1600, "Gbit/s inside a machine, for each GPU and direction"),
+        (cluster, "latency", amount, 20, "microseconds a message"),
+        (cluster, "stages", count, None, "predict for this many, and not for the fewest that fit"),
+    ):
+        meaning += "" if default is None else f" (default: {default})"
+        group.add_argument(f"--{flag}", type=kind, default=default, metavar="N", help=meaning)
+    job.add_argument("--fp32", action="store_true", help="32-bit activations, not 16-bit autocast")
+    job.add_argument("--no-checkpoint", action="store_true", help="keep activations, and recompute none")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw it, as .png, .svg or .pdf")
+
+
+def described(options: argparse.Namespace) -> tuple[Job, Cluster]:
+    layers, width = MODELS.get(options.model, (None, None))
+    layers, width = options.layers or layers, options.width or width
+    if not (layers and width):
+        raise ValueError("give the transformer's size: --model, or --layers and --width")
+    sizes = options.vocabulary, options.context, options.batch, options.microbatch
+    job = Job(layers, width, *sizes, not options.no_checkpoint, 4 if options.fp32 else 2)
+    gpu = options.memory * 1e9, options.tflops * 1e12, options.sparse_speed
+    links = options.link * 1e9 / 8, options.node_link * 1e9 / 8, options.latency / 1e6
+    return job, Cluster(options.gpus, options.gpus_per_node, *gpu, *links)
+
+
+def planned(options: argparse.Namespace) -> tuple[Plan, Plan]:
+    """Dense and sparse. One that fits on no grid has the most stages that there can be."""
+    job, cluster = described(options)
+    possible = costs.possible_stages(job, cluster)
+    if options.stages not in (None, *possible):
+        raise ValueError(f"--stages must divide the GPUs and leave each stage a layer: one of {possible}")
+
+    def plan(sparsity: float | None) -> Plan:
+        stages = options.stages or costs.fewest_stages(job, cluster, sparsity) or possible[-1]
+        if math.ceil(job.batch * stages / cluster.gpus / job.microbatch) * stages > _MOST_PASSES:
+            raise ValueError(
+                "that is too many microbatches to simulate: --batch counts sequences, not tokens"
+            )
+        return costs.predict(job, cluster, stages, sparsity)
+
+    return plan(None), plan(options.sparsity)
+
+
+def run(options: argparse.Namespace) -> None:
+    job, cluster = described(options)
+    plans = dict(zip(("dense", f"{100 * options.sparsity:g}% sparse"), planned(options)))
+    title = f"{job.parameters / 1e9:,.3g}B parameters on {cluster.gpus} x {options.memory:g} GB"
+    misfits = [name for name, plan in plans.items() if not costs.fits(cluster, plan.memory)]
+    if options.plot:
+        _draw(plans, misfits, title, options.plot)
+    dense, sparse = plans.values()
+    rows = [
+        ["stages x replicas", *(f"{plan.stages} x {plan.replicas}" for plan in plans.values())],
+        ["microbatches", *(str(plan.microbatches) for plan in plans.values())],
+        ["memory a GPU", *(text.size(round(plan.memory)) for plan in plans.values())],
+        ["TFLOP/s a GPU", *(f"{plan.flops_per_gpu / 1e12:.3g}" for plan in plans.values())],
+        *([part, *(f"{getattr(plan, part):.3f} s" for plan in plans.values())] for part in (*PARTS, "step")),
+    ]
+    print(f"{title}: a prediction, not a measurement\n\n{text.table(['', *plans], rows[:-1], rows[-1])}\n")
+    for name in misfits:
+        print(f"The {name} model does not fit, with {plans[name].stages} as the number of stages.")
+    if not misfits:
+        print(f"The sparse model trains at {dense.step / sparse.step:.2f} times the dense one's speed.")
+    if max(plan.replicas for plan in plans.values()) * job.microbatch > job.batch:
+        print("The batch is too small to give every replica a whole microbatch: raise --batch.")
+
+
+def _draw(plans: Mapping[str, Plan], misfits: list[str], title: str, path: Path) -> None:
+    kind = path.suffix.lower()[1:]
+    if kind not in ("png", "svg", "pdf"):
+        raise ValueError(f"--plot must end in .png, .svg or .pdf, but is {str(path)!r}")
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise ValueError("--plot needs matplotlib: pip install matplotlib") from None
+    figure = Figure((8, 2.8), layout="constrained")
+    axes, left = figure.subplots(), [0.0] * len(plans)
+    names = [
+        f"{name}\n{plan.stages} x {plan.replicas}" + "\ndoes not fit" * (name in misfits)
+        for name, plan in plans.items()
+    ]
+    for part, colour in zip(PARTS, ("lightgray", "C0", "C1", "C3")):
+        widths = [getattr(plan, part) for plan in plans.values()]
+        bars = axes.barh(names, widths, left=left, color=colour, label=part)
+        left = [start + width for start, width in zip(left, widths)]
+    axes.bar_label(bars, [f" {seconds:.3g} s" for seconds in left])
+    axes.set(title=title, xlabel="predicted seconds a step", ylabel="stages x replicas")
+    axes.set_xlim(0, 1.15 * max(left))
+    axes.invert_yaxis()
+    figure.legend(loc="outside right center")
+    with replacing(path) as draft:
+        figure.savefig(draft, format=kind, dpi=100)

@@ -1,0 +1,1 @@
+"""All that depends on the internals of other libraries: private names, and callers on the stack."""

@@ -1,0 +1,1 @@
+"""What is done to a whole model: `sparsify`, `densify`, `summary` and `fallbacks`."""

@@ -1,0 +1,117 @@
+"""A packed parameter as a plain one that holds only its values, which FSDP2 can shard like any other.
+
+It keeps its name and its number of dimensions, as (values, 1, ...), so that weight-decay groups chosen by
+either stay as they were. While it is whole, its module's attribute gives the SparseTensor.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..compat.torch_private import never_compiled, no_torch_function, own_parameters
+from ..errors import MaskError
+from ..tensor import SparseTensor
+from ..tensor.packing import is_packed_as, pack
+from ..tensor.parameter import gradient_layout
+from ..tensor.pattern import Pattern
+from ..tensor.storage import PackedStorage
+from ..tensor.subclass import wrap
+from .swapping import make_plain
+
+_LAYOUTS, _LAYOUT, _DIGEST = "_packed_layouts", "_packed_layout", "_mask_digest"
+
+
+class Layout(NamedTuple):
+    name: str | None
+    pattern: Pattern
+    shape: torch.Size
+    stride: tuple[int, ...]
+
+    def tensor(self, values: torch.Tensor) -> SparseTensor:
+        """Over the same memory, which FSDP frees after the forward pass and fills again for backward."""
+        storage = PackedStorage(
+            self.pattern.to(values.device), values.data.view(-1), pinned=True, name=self.name
+        )
+        storage.background.zero_()  # A write to the shards, such as an initialiser's, does not know of it.
+        return wrap(storage, self.shape, self.stride)
+
+
+class _Rebuild(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: torch.Tensor, layout: Layout) -> SparseTensor:
+        ctx.layout, ctx.shape = layout, values.shape
+        return layout.tensor(values)
+
+    @staticmethod
+    @never_compiled
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
+        with no_torch_function():
+            pattern, stride = ctx.layout.pattern.to(grad.device), ctx.layout.stride
+            if not (is_packed_as(grad, pattern, stride) and grad._packed.pinned):
+                grad = pack(grad if grad.layout == torch.strided else grad.to_dense(), pattern, stride)
+            assert isinstance(grad, SparseTensor)
+            return grad._packed.values.view(ctx.shape), None
+
+
+def layouts_of(module: nn.Module) -> dict[str, Layout]:
+    """Of the module's own parameters that are bare values."""
+    return vars(module).get(_LAYOUTS, {})
+
+
+def is_digest(key: str) -> bool:
+    return key.endswith(_DIGEST)
+
+
+def strip(module: nn.Module, name: str) -> None:
+    """Make this parameter of the module bare values, if it is packed or is tied to one that was."""
+    parameter: Any = own_parameters(module)[name]
+    if isinstance(parameter, SparseTensor):
+        pattern, stride = gradient_layout(parameter)
+        layout = Layout(parameter._packed.name, pattern, parameter.shape, stride)
+        values = pack(parameter, pattern, stride)._packed.values
+        parameter.grad = None
+        make_plain(parameter, values.view(-1, *[1] * (parameter.dim() - 1)))
+        setattr(parameter, _LAYOUT, layout)
+    if not hasattr(parameter, _LAYOUT) or name in layouts_of(module):
+        return
+    layout = getattr(parameter, _LAYOUT)
+    if not layouts_of(module):
+        module.register_load_state_dict_pre_hook(_check_digests)
+    vars(module).setdefault(_LAYOUTS, {})[name] = layout
+    module.register_buffer(name + _DIGEST, _digest(layout).to(parameter.device))
+    module.__class__ = _with_attribute(type(module), name)  # type: ignore[arg-type]
+
+
+@cache
+def _with_attribute(cls: type[nn.Module], name: str) -> type[nn.Module]:
+    # Dynamo cannot trace the making of a packed tensor over FSDP's buffer.
+    read = torch.compiler.disable(lambda module: _read(module, name))
+    return type(cls.__name__, (cls,), {name: property(read), "__module__": cls.__module__})
+
+
+def _read(module: nn.Module, name: str) -> torch.Tensor:
+    values: Any = own_parameters(module)[name]
+    if type(values) not in (nn.Parameter, torch.Tensor):  # A shard, outside the forward pass.
+        return values
+    with no_torch_function():
+        weight = _Rebuild.apply(values, layouts_of(module)[name])
+    vars(weight)["_is_param"] = True  # Its gradient will be masked, so the shortcuts apply.
+    return weight
+
+
+def _digest(layout: Layout) -> torch.Tensor:
+    return torch.tensor(list(layout.pattern.digest_of_indices()), dtype=torch.uint8, device="cpu")
+
+
+def _check_digests(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Bare values under another mask with the same count would load, and be nonsense."""
+    for name, layout in layouts_of(module).items():
+        stored = state.get(prefix + name + _DIGEST)
+        if stored is not None and not torch.equal(stored.cpu(), _digest(layout)):
+            raise MaskError(
+                f"the checkpoint holds {prefix + name!r} under another mask than the model's. Keep the masks "
+                "with sparsetensor.save, and restore them with sparsetensor.load before fully_shard"
+            )

@@ -1,0 +1,36 @@
+"""`fallbacks`: which ops made dense copies, and how often."""
+
+from dataclasses import dataclass
+
+from ..base import text
+from ..tensor import tally
+
+
+@dataclass(frozen=True, repr=False)
+class Fallbacks:
+    """Prints as a table. `rows` has one entry an op, the costliest first."""
+
+    rows: tuple[tally.Fallback, ...]
+
+    def __repr__(self) -> str:
+        if not self.rows:
+            return "no op has taken the dense fallback"
+        body = [
+            [row.op, text.printable(row.parameter or "-"), f"{row.calls:,}", text.size(row.dense_bytes)]
+            for row in self.rows
+        ]
+        calls, nbytes = sum(row.calls for row in self.rows), sum(row.dense_bytes for row in self.rows)
+        total = ["total", "", f"{calls:,}", text.size(nbytes)]
+        return text.table(["op", "first seen on", "calls", "dense copies"], body, total, left=2)
+
+
+def fallbacks(*, reset: bool = False) -> Fallbacks:
+    """The ops that have run on dense copies of packed tensors in this process, for want of a rule.
+
+    Their results are exact, but each call costs a pass over the dense size. Products on the dense route
+    are no fallback, and neither is `to_dense()`.
+
+    Args:
+        reset: start counting from zero after this call.
+    """
+    return Fallbacks(tuple(sorted(tally.read(reset), key=lambda row: (-row.dense_bytes, row.op))))

@@ -1,0 +1,74 @@
+"""Giving a parameter new contents of another type, while it stays the same object."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..compat import torch_private
+from ..tensor import SparseTensor
+from ..tensor.parameter import become_parameter, change_mask, remove_hooks, repack_gradient
+from ..tensor.pickling import users_attributes
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
+
+
+@contextmanager
+def converting(model: nn.Module) -> Iterator[None]:
+    """Check and change the model's parameters inside this."""
+    check_model(model)
+    with torch.inference_mode(False), torch.no_grad(), torch_private.rnn_references_dropped(model.modules()):
+        yield
+        torch_private.keep_encoders_padded(model.modules(), lambda p: isinstance(p, SparseTensor))
+
+
+def changes_in_place(parameter: torch.Tensor) -> bool:
+    """Whether it can take another mask without being swapped."""
+    return isinstance(parameter, SparseTensor) and parameter._order is not None and not parameter.is_meta
+
+
+def check_swappable(parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
+    for name, parameter in parameters:
+        if weakref.getweakrefs(parameter) or torch_private.is_held(parameter):
+            raise RuntimeError(
+                f"parameter {name!r} is still held by something else, so it cannot change type in place. "
+                "Nothing has changed. Convert the model before wrapping it in DistributedDataParallel or "
+                "torch.compile, or delete the wrapper, and delete any view of the parameter and any output "
+                "or loss that has not been through backward()"
+            )
+
+
+def make_packed(name: str, parameter: torch.Tensor, contents: SparseTensor) -> None:
+    """`contents` has the parameter's compact strides, and the caller gives it up."""
+    if changes_in_place(parameter):
+        assert isinstance(parameter, SparseTensor)
+        change_mask(parameter, contents._packed)
+    else:
+        _swap(parameter, contents)
+    assert isinstance(parameter, SparseTensor)
+    parameter._packed.name = name
+    with torch_private.no_torch_function():
+        become_parameter(parameter)
+    repack_gradient(parameter)
+
+
+def make_plain(parameter: torch.Tensor, contents: torch.Tensor) -> None:
+    _swap(parameter, contents)
+    remove_hooks(parameter)
+    if parameter.grad is not None:
+        parameter.grad = parameter.grad.to_dense()
+
+
+def _swap(parameter: torch.Tensor, contents: torch.Tensor) -> None:
+    """It keeps its gradient and the user's attributes."""
+    new = nn.Parameter(contents, parameter.requires_grad)
+    vars(new).update(users_attributes(parameter))
+    with torch_private.no_torch_function():
+        new.grad = None if parameter.is_meta else parameter.grad
+        torch.utils.swap_tensors(parameter, new)

@@ -1,0 +1,1 @@
+"""What other libraries, and the rest of PyTorch, need of a SparseTensor beyond its ops."""

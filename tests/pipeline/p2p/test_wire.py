@@ -1,0 +1,133 @@
+"""The wire format alone: from tensors to descriptions and bytes, and back."""
+
+import copy
+import json
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as s
+
+import sparsetensor as st
+from sparsetensor.pipeline.p2p import encoder, envelopes, trees
+from sparsetensor.pipeline.p2p.decoder import Decoder
+from sparsetensor.pipeline.p2p.encoder import Encoder, snapshot
+from tests.pipeline.p2p.messages import ALL_DTYPES, assert_same_bits, awkward_message, random_bits
+from tests.reference import BACKENDS
+
+CPU = torch.device("cpu")
+
+
+def encoded(message, coder=None):
+    coder = coder or Encoder(True, False)
+    tree, tensors = trees.flatten(message)
+    each = [coder.encode(snapshot(tensor), True) for tensor in tensors]
+    description = json.loads(json.dumps([tree, [one for one, _ in each], coder.forgotten()]))
+    return description, [part for _, parts in each for part in parts]
+
+
+def decoded(description, parts, coder=None, device=CPU):
+    incoming = (coder or Decoder(device, False)).expect(description)
+    if [part.nbytes for part in parts] != [part.nbytes for part in incoming.parts]:
+        raise ValueError("a transport refuses buffers of other lengths")
+    for landing, part in zip(incoming.parts, parts):
+        if len(part):
+            landing.view(torch.uint8).copy_(part.view(torch.uint8))
+    return incoming.settle()()
+
+
+def size(parts):
+    return sum(part.nbytes for part in parts)
+
+
+@given(s.sampled_from(ALL_DTYPES), s.integers(0, 20_000), s.floats(0, 1), s.integers(0, 99))
+def test_any_tensor_comes_back_bit_for_bit_and_is_never_larger(dtype, length, zeros, seed):
+    torch.manual_seed(seed)
+    tensor = random_bits((length,), dtype, zeros)
+    description, parts = encoded(tensor)
+    assert_same_bits(decoded(description, parts), tensor)
+    assert size(parts) <= tensor.nbytes
+
+
+@pytest.mark.parametrize(("backend", "device"), BACKENDS)
+def test_nine_tenths_of_zeros_take_under_15_percent(backend, device):
+    tensor = random_bits((130, 101), torch.float32, 0.9).to(device)
+    tensor[0, :3] = torch.tensor([-0.0, torch.nan, 0.0])
+    with st.backend(backend):
+        description, parts = encoded(tensor)
+        assert_same_bits(decoded(description, parts, device=device), tensor)
+    assert size(parts) + envelopes.SIZE <= 0.15 * tensor.nbytes
+
+
+def test_a_tensor_without_zeros_is_neither_copied_nor_scanned(monkeypatch):
+    monkeypatch.setattr("sparsetensor.pipeline.p2p.nonzeros.backend_for", None)
+    tensor = torch.randn(300, 300).t()
+    assert [part.data_ptr() for part in encoded(tensor)[1]] == [tensor.data_ptr()]
+
+
+def test_a_mask_travels_once_and_the_peer_drops_those_that_are_gone(monkeypatch):
+    monkeypatch.setattr(encoder, "_SPARE_BYTES", 5_000)
+    sender, receiver = Encoder(True, False), Decoder(CPU, False)
+    kept = st.SparseTensor.from_dense(torch.randn(100, 100), torch.rand(100, 100) < 0.1)
+    for turn in range(20):
+        passing = st.SparseTensor.from_dense(torch.randn(100, 100), torch.rand(100, 100) < 0.1)
+        assert_same_bits(decoded(*encoded(passing, sender), receiver), passing)
+        description, parts = encoded(kept * turn, sender)
+        assert_same_bits(decoded(description, parts, receiver), kept * turn)
+        assert size(parts) == 4 * (kept.nnz + 1) + (1250 if turn == 0 else 0)
+    assert len(receiver._patterns) <= 5
+
+
+JUNK = s.recursive(
+    s.none() | s.booleans() | s.integers(-2, 2**70) | s.sampled_from(["", "raw", "known", "int8", "tensor"]),
+    lambda inner: s.lists(inner, max_size=4),
+)
+
+
+@pytest.fixture(scope="module")
+def sample():
+    return encoded(awkward_message())
+
+
+@given(s.data())
+def test_a_changed_description_is_refused_or_harmless(sample, data):
+    node = description = copy.deepcopy(sample[0])
+    while True:
+        place = data.draw(s.integers(0, len(node) - 1))
+        if not (isinstance(node[place], list) and node[place] and data.draw(s.integers(0, 5))):
+            break
+        node = node[place]
+    node[place] = data.draw(JUNK)
+    try:
+        message = decoded(description, sample[1])
+    except ValueError:
+        return
+    for tensor in trees.flatten(message)[1]:
+        assert tensor.to_dense().clone().shape == tensor.shape
+
+
+@pytest.mark.parametrize("density", [0.01, 0.3])
+def test_a_mask_that_does_not_fit_its_values_is_refused(density):
+    dense, keep = torch.randn(99, 99), torch.rand(99, 99) < density
+    for tensor in (st.SparseTensor.from_dense(dense, keep), dense.where(keep, 0)):
+        description, (mask, values) = encoded(tensor)
+        with pytest.raises(ValueError):
+            decoded(description, [torch.full_like(mask, 127), values])
+
+
+def test_every_changed_byte_of_an_envelope_is_refused():
+    (block,) = envelopes.seal(envelopes.MESSAGE, ["tuple", [1, 2]])
+    assert envelopes.unseal(block).description(block[:0]) == ["tuple", [1, 2]]
+    for place in range(16 + len('["tuple",[1,2]]')):
+        changed = block.clone()
+        changed[place] ^= 1
+        with pytest.raises(ValueError):
+            envelopes.unseal(changed).description(block[:0])
+
+
+@pytest.mark.parametrize(
+    "message", [object(), {1, 2}, torch.eye(2).to_sparse(), torch.ones(2, device="meta")]
+)
+def test_what_would_need_pickle_is_refused(message):
+    with pytest.raises(TypeError, match="travel"):
+        encoded([message])

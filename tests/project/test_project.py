@@ -1,0 +1,54 @@
+"""The package as users get it: its import, its wheel and its demo."""
+
+import shutil
+import subprocess
+import sys
+import zipfile
+
+from tests.planted_faults import FAULTS
+from tests.processes import ROOT, TORCHRUN, run_python
+
+
+def test_the_import_is_light_and_replaces_no_torch_function():
+    source = """
+        import sys, torch
+        owners = [torch, torch.Tensor, torch.nn.Module, torch.nn.functional, torch.optim.Optimizer]
+        before = [dict(vars(owner)) for owner in owners]
+        import sparsetensor
+        print([key for owner, old in zip(owners, before) for key in old if vars(owner)[key] is not old[key]])
+        print(list({"triton", "numba", "mpi4py", "transformers", "safetensors"} & set(sys.modules)))
+    """
+    assert run_python(source).split() == ["[]", "[]"]
+
+
+def test_the_wheel_has_one_top_level_name_and_the_kernels(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(
+        ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info")
+    )
+    # Builds an sdist, and the wheel from that.
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", source], check=True, capture_output=True)
+    names = zipfile.ZipFile(next(source.glob("dist/*.whl"))).namelist()
+    assert {name.split("/")[0] for name in names if ".dist-info/" not in name} == {"sparsetensor"}
+    assert {"sparsetensor/py.typed", "sparsetensor/triton_kernels/scatter.py"} <= set(names)
+
+
+def test_the_example_runs_on_a_users_file(tmp_path):
+    text = tmp_path / "my notes.txt"
+    text.write_text("Größe ist nicht alles. " * 200, encoding="utf-8")
+    command = [*TORCHRUN, ROOT / "examples" / "train_gpt.py"]
+    done = subprocess.run(
+        [*command, "--text", text, "--steps", "12"], capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    loss, state, sent, _ = (
+        [float(cell) for cell in line.split()[-3:]] for line in done.stdout.splitlines()[-4:]
+    )
+    assert max(loss[:2]) < 4  # Chance is 5.5.
+    assert state[2] <= 0.14 and sent[2] <= 0.11
+
+
+def test_every_planted_fault_still_applies():
+    assert not [
+        (path, text) for path, text, *_ in FAULTS if text not in (ROOT / "sparsetensor" / path).read_text()
+    ]
