@@ -1,5 +1,7 @@
 """Train pruned PyTorch models with packed weights, gradients, optimizer state and traffic."""
 
+import sys
+
 from . import distributed, optim, pipeline, pruning
 from .backends import backend, route
 from .checkpoint import load, save
@@ -26,3 +28,16 @@ __all__ = [
     "sparsify",
     "summary",
 ]
+
+# A pickle names a class or a function by its module, and earlier releases had these modules elsewhere.
+sys.modules.update(
+    {
+        f"{__name__}.{old}": sys.modules[f"{__name__}.{new}"]
+        for old, new in {
+            "bare_values": "model.bare_values",
+            "convert": "model.convert",
+            "report": "model.summary",
+            "slow_spots": "model.fallbacks",
+        }.items()
+    }
+)

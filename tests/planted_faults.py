@@ -11,11 +11,8 @@ from pathlib import Path
 
 from tests.processes import ROOT
 
-KERNELS, CHAINS, TRAINING = (
-    "backends/test_kernels.py",
-    "tensor/rules/test_op_chains.py",
-    "model/test_training.py",
-)
+KERNELS, CHAINS = "backends/test_kernels.py", "tensor/rules/test_op_chains.py"
+TRAINING = "model/test_training.py"
 PRODUCTS, SHORTCUTS = "backends/test_products.py", "tensor/ops/test_shortcuts.py"
 SELECTION, PATTERN = "distributed/test_selection.py", "tensor/test_pattern.py"
 FEW_TOKENS, TILED = f"{PRODUCTS}::test_products_of_a_few_tokens", f"{PRODUCTS}::test_tiled_products"

@@ -27,7 +27,7 @@ def _claim(
 
 
 @triton.jit(do_not_specialize=["boundary", "tie_slots"])
-def _sift_kernel(
+def _select_kernel(
     gradient: tl.tensor,
     residual: tl.tensor,
     factors: tl.tensor,
@@ -66,7 +66,7 @@ def _sift_kernel(
         tl.atomic_add(counts + 2, flawed.to(tl.int64), sem="relaxed")
 
 
-def sift(
+def threshold_select(
     gradient: torch.Tensor,
     residual: torch.Tensor,
     factors: torch.Tensor,
@@ -77,6 +77,6 @@ def sift(
 ) -> None:
     """Add the gradient to the residual, and copy out what reaches the threshold. `counts` starts at zero."""
     length, boundary = len(residual), len(values) - tie_slots
-    _sift_kernel[(triton.cdiv(length, TILE),)](
+    _select_kernel[(triton.cdiv(length, TILE),)](
         gradient, residual, factors, values, indices, counts, length, boundary, tie_slots, TILE
     )

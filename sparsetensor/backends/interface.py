@@ -90,7 +90,7 @@ def _chunks_of(segment: Segment) -> torch.Tensor:
 
 
 class Candidates(NamedTuple):
-    """Zeroed slots for `sift` to fill. The last `tie_slots` are for entries equal to the threshold.
+    """Zeroed slots for `threshold_select`. The last `tie_slots` are for entries equal to the threshold.
 
     `counts` is three int64: the entries above the threshold, whether or not they found a slot; those equal
     to it, counted at least until their slots are full; and those that were not finite.
@@ -119,7 +119,7 @@ class Backend(Protocol):
     def unpack(self, packed: torch.Tensor, plan: BucketPlan, bucket: torch.Tensor) -> None:
         """Copy `packed` to the kept entries of `bucket`, and leave the others as they are."""
 
-    def sift(
+    def threshold_select(
         self, gradient: torch.Tensor, residual: torch.Tensor, factors: torch.Tensor, found: Candidates
     ) -> None:
         """One pass of top-k with error feedback. `factors` is (keep, gain, threshold), like `residual` in

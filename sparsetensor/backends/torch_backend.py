@@ -63,7 +63,9 @@ def unpack(packed: torch.Tensor, plan: BucketPlan, bucket: torch.Tensor) -> None
                 )
 
 
-def sift(gradient: torch.Tensor, residual: torch.Tensor, factors: torch.Tensor, found: Candidates) -> None:
+def threshold_select(
+    gradient: torch.Tensor, residual: torch.Tensor, factors: torch.Tensor, found: Candidates
+) -> None:
     keep, gain, threshold = factors
     total = residual.mul_(keep) + gradient.to(residual.dtype) * gain
     finite = total.isfinite()

@@ -8,7 +8,7 @@ from ..triton_kernels import bucket as bucket_kernels
 from ..triton_kernels import gather as gather_kernels
 from ..triton_kernels import nonzeros as nonzero_kernels
 from ..triton_kernels import scatter as scatter_kernels
-from ..triton_kernels import threshold_select as sift_kernels
+from ..triton_kernels import threshold_select as select_kernels
 from .interface import CHUNK, BucketPlan, Candidates
 from .positions import BLOCK, Positions
 
@@ -47,9 +47,11 @@ def unpack(packed: torch.Tensor, plan: BucketPlan, bucket: torch.Tensor) -> None
         bucket_kernels.unpack(_movable(bucket), _movable(packed), plan.chunks, CHUNK, BLOCK)
 
 
-def sift(gradient: torch.Tensor, residual: torch.Tensor, factors: torch.Tensor, found: Candidates) -> None:
+def threshold_select(
+    gradient: torch.Tensor, residual: torch.Tensor, factors: torch.Tensor, found: Candidates
+) -> None:
     with torch.cuda.device_of(residual):
-        sift_kernels.sift(gradient, residual, factors, *found)
+        select_kernels.threshold_select(gradient, residual, factors, *found)
 
 
 def mark(dense: torch.Tensor, bitmask: torch.Tensor) -> None:

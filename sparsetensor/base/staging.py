@@ -14,17 +14,17 @@ def ready_events(tensors: Sequence[torch.Tensor]) -> dict[torch.device, torch.cu
 
 
 @cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
+def _stream_of(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
 @contextmanager
-def aside(device: torch.device, after: torch.cuda.Event | None = None) -> Iterator[None]:
+def side_stream(device: torch.device, after: torch.cuda.Event | None = None) -> Iterator[None]:
     """Work in the block does not hold up the caller's stream, and has ended when the block does."""
     if device.type != "cuda":
         yield
         return
-    stream = _side_stream(device)
+    stream = _stream_of(device)
     if after is not None:
         stream.wait_event(after)
     with torch.cuda.device(device), torch.cuda.stream(stream):
@@ -39,15 +39,15 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor, non_blocking=True)
 
 
-def landing(length: int, dtype: torch.dtype, device: torch.device, direct: bool) -> torch.Tensor:
+def receive_buffer(length: int, dtype: torch.dtype, device: torch.device, direct: bool) -> torch.Tensor:
     """Memory for a transport to fill, for a tensor that is bound for this device."""
     if not (direct and device.type == "cuda"):
         return torch.empty(length, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
-    with aside(device):  # A block from the caller's stream might still be in use.
+    with side_stream(device):  # A block from the caller's stream might still be in use.
         return torch.empty(length, dtype=dtype, device=device)
 
 
-def landed(buffer: torch.Tensor, device: torch.device) -> torch.Tensor:
+def to_device(buffer: torch.Tensor, device: torch.device) -> torch.Tensor:
     """On the device, for the caller's stream."""
     if buffer.is_cuda:
         buffer.record_stream(torch.cuda.current_stream(device))

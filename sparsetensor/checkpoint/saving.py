@@ -10,23 +10,11 @@ from ..files import packed
 from ..files.contents import contents_of
 from ..masks.live import live_masks
 from ..model import sharded
+from ..model.distributed_module import DistributedModule
 from ..model.swapping import check_model
 from .loading import loading, only_tensors
 
 Model = TypeVar("Model", bound=nn.Module)
-
-
-class Spread(nn.Module):
-    """One rank's part of a model. Its ranks save and load the whole of it together."""
-
-    def _on_any_rank(self, true_here: bool) -> bool:
-        raise NotImplementedError
-
-    def _save(self, path: str | os.PathLike[str]) -> None:
-        raise NotImplementedError
-
-    def _load(self, path: str | os.PathLike[str], strict: bool) -> None:
-        raise NotImplementedError
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -36,7 +24,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     model under `fully_shard`, call it on every rank: they gather the packed values, and rank 0 writes.
     """
     check_model(model)
-    if isinstance(model, Spread):
+    if isinstance(model, DistributedModule):
         model._save(path)
     elif sharded.has_shards(model):
         sharded.on_first_rank(
@@ -67,7 +55,7 @@ def load(
         ValueError: the file is damaged, foreign or newer, or does not fit the model. Nothing has changed.
     """
     check_model(model)
-    if isinstance(model, Spread):
+    if isinstance(model, DistributedModule):
         model._load(path, strict)
     else:
         loading(model, path, strict, torch.device("cpu" if device is None else device), {})()

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch._prims_common import suggest_memory_format
-from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses import fake_tensor
 from torch.distributed.utils import _sync_module_states
 from torch.nn.utils.prune import BasePruningMethod
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
@@ -112,9 +112,9 @@ def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-def is_stand_in(tensor: torch.Tensor) -> bool:
+def is_fake(tensor: torch.Tensor) -> bool:
     """Whether the tensor is one of a tracer's, with no values."""
-    return type(tensor) is not torch.Tensor and is_fake(tensor)
+    return type(tensor) is not torch.Tensor and fake_tensor.is_fake(tensor)
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:

@@ -49,7 +49,9 @@ def by_threshold(gradient: torch.Tensor, feedback: Feedback, k: int, generator: 
     room = min(len(residual), _ROOM * k)
     indices = probes.new_zeros(room + k)
     found = Candidates(residual.new_zeros(room + k), indices, indices.new_zeros(3), tie_slots=k)
-    backend_for(residual.device).sift(gradient, residual, torch.stack([keep, gain, threshold]), found)
+    backend_for(residual.device).threshold_select(
+        gradient, residual, torch.stack([keep, gain, threshold]), found
+    )
 
     above, tied, flawed = found.counts
     too_few, too_many = (above + tied < k) & (threshold > 0), above > room
@@ -84,7 +86,7 @@ def _feed(gradient: torch.Tensor, feedback: Feedback) -> torch.Tensor:
     counts = residual.new_zeros(3, dtype=torch.int64)
     found = Candidates(residual.new_zeros(2), counts.new_zeros(2), counts, tie_slots=1)
     factors = torch.stack([keep, gain, torch.full_like(keep, torch.finfo(keep.dtype).max)])
-    backend_for(residual.device).sift(gradient, residual, factors, found)
+    backend_for(residual.device).threshold_select(gradient, residual, factors, found)
     return counts[2] > 0
 
 

@@ -32,7 +32,7 @@ class Layout(NamedTuple):
     def tensor(self, values: torch.Tensor) -> SparseTensor:
         """Over the same memory, which FSDP frees after the forward pass and fills again for backward."""
         storage = PackedStorage(
-            self.pattern.to(values.device), values.data.view(-1), pinned=True, name=self.name
+            self.pattern.to(values.device), values.data.view(-1), mask_locked=True, name=self.name
         )
         storage.background.zero_()  # A write to the shards, such as an initialiser's, does not know of it.
         return wrap(storage, self.shape, self.stride)
@@ -50,7 +50,7 @@ class _Rebuild(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
         with no_torch_function():
             pattern, stride = ctx.layout.pattern.to(grad.device), ctx.layout.stride
-            if not (is_packed_as(grad, pattern, stride) and grad._packed.pinned):
+            if not (is_packed_as(grad, pattern, stride) and grad._packed.mask_locked):
                 grad = pack(grad if grad.layout == torch.strided else grad.to_dense(), pattern, stride)
             assert isinstance(grad, SparseTensor)
             return grad._packed.values.view(ctx.shape), None

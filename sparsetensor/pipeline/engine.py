@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..base.arguments import check_count
-from ..checkpoint.saving import Spread
+from ..model.distributed_module import DistributedModule
 from . import batches, checkpoints, gradients, norms
 from .assembly import assemble, check_grid, check_loss
 from .batches import LossWeight, Microbatch
@@ -27,7 +27,7 @@ class _ParametersDiffer(Exception):
     pass
 
 
-class Pipeline(Spread):
+class Pipeline(DistributedModule):
     """This rank's stage of a pipeline, as a module. Make it, and call each method here, on every rank.
 
     Args:

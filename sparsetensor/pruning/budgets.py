@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from ..base.arguments import check_choice
-from ..checkpoint.saving import Spread
 from ..compat.callers import users_frame
 from ..errors import SparsityWarning
+from ..model.distributed_module import DistributedModule
 from .selection import drop_lowest
 
 Budget = Literal["global", "uniform", "erk"]
@@ -22,7 +22,7 @@ Shapes = Mapping[str, torch.Size]
 
 def check_budget(budget: str, model: nn.Module) -> None:
     check_choice(budget, "budget", BUDGETS)
-    if isinstance(model, Spread) and budget != "uniform":
+    if isinstance(model, DistributedModule) and budget != "uniform":
         raise ValueError(
             f"budget={budget!r} compares all layers, and a Pipeline's rank has only some: pass "
             "budget='uniform', or prune the model before it goes into the Pipeline"

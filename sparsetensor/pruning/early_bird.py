@@ -9,7 +9,7 @@ from torch import nn
 
 from ..base.arguments import check_choice, check_count, check_fraction
 from ..base.formats import check_version
-from ..checkpoint.saving import Spread
+from ..model.distributed_module import DistributedModule
 from . import channels
 from .budgets import BUDGETS, Budget
 from .one_shot import Mask, by_magnitude
@@ -53,7 +53,7 @@ class EarlyBird:
         check_choice(score, "score", ("magnitude", "batchnorm"))
         check_choice(budget, "budget", BUDGETS)
         check_choice(distance, "distance", ("kept", "all"))
-        if isinstance(model, Spread):
+        if isinstance(model, DistributedModule):
             raise TypeError("EarlyBird does not work on a Pipeline, whose stages settle apart: use Gradual")
         self._model, self._sparsity, self._budget = model, float(sparsity), budget
         self._tolerance, self._distance, self._score = tolerance, distance, score

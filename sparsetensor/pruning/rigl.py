@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import nn
 
 from ..base.arguments import check_choice, check_count, check_fraction
-from ..checkpoint.saving import Spread
 from ..model.convert import sparsify
+from ..model.distributed_module import DistributedModule
 from ..tensor import SparseTensor
 from ..tensor.pattern import Pattern
 from . import budgets, one_shot
@@ -58,7 +58,7 @@ class RigL(Schedule):
         check_count(seed, "seed", 0)
         check_fraction(fraction, "fraction")
         check_choice(regrow, "regrow", ("gradient", "random"))
-        if isinstance(model, Spread):
+        if isinstance(model, DistributedModule):
             raise TypeError("RigL does not work on a Pipeline: use Gradual, or find the mask first")
         weights = prunable(model, include, exclude)
         chosen = [name for name, w in weights.items() if sparsity is not None or isinstance(w, SparseTensor)]

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from ..base.names import Names, bare
-from ..checkpoint.saving import Spread
 from ..masks.live import live_masks
 from ..model import sharded
+from ..model.distributed_module import DistributedModule
 from ..model.swapping import check_model
 from ..tensor.packing import check_packable
 
@@ -42,7 +42,7 @@ def prunable(
         if eligible(parameter) and parameter.is_floating_point():
             check_packable(parameter, f"parameter {name!r}")
             weights[name] = parameter
-    if not weights and not isinstance(model, Spread):
+    if not weights and not isinstance(model, DistributedModule):
         among = "" if include is None and exclude is None else " among those that include and exclude leave"
         raise ValueError(
             f"the model has no floating-point parameter of two or more dimensions to prune{among}"
@@ -78,7 +78,7 @@ def _selected(model: nn.Module, selectors: Any, argument: str) -> set[int]:
 
 def _exists(model: nn.Module, here: bool) -> bool:
     """What a pipeline's rank lacks may be in another stage."""
-    return model._on_any_rank(here) if isinstance(model, Spread) else here
+    return model._on_any_rank(here) if isinstance(model, DistributedModule) else here
 
 
 def _fits(name: str, pattern: str) -> bool:

@@ -38,9 +38,9 @@ def become_parameter(parameter: SparseTensor) -> None:
             f"this SparseTensor holds {storage.background.item()} at its pruned positions, and a parameter "
             "holds zero there: pass x.to_dense(), or SparseTensor.from_dense(x, x.mask())"
         )
-    storage.pinned = True
+    storage.mask_locked = True
     storage.frozen = not parameter.requires_grad
-    if not torch_private.is_stand_in(storage.values):
+    if not torch_private.is_fake(storage.values):
         torch_private.forbid_raw_access(parameter, _NO_MEMORY)
     # The hook holds a twin, since a reference to the parameter would be a cycle.
     twin = wrap_view(
@@ -75,14 +75,14 @@ def gradient_layout(parameter: SparseTensor) -> tuple[Pattern, tuple[int, ...]]:
 def gradient_over(parameter: SparseTensor, values: torch.Tensor) -> SparseTensor:
     """The gradient that has these values, in their memory."""
     pattern, stride = gradient_layout(parameter)
-    return wrap(PackedStorage(pattern, values, pinned=True), parameter.shape, stride)
+    return wrap(PackedStorage(pattern, values, mask_locked=True), parameter.shape, stride)
 
 
 def _is_ready(parameter: SparseTensor, grad: torch.Tensor | None) -> bool:
     """The usual case, as a shortcut leaves it, told quickly."""
     return (
         isinstance(grad, SparseTensor)
-        and grad._packed.pinned
+        and grad._packed.mask_locked
         and grad._packed.pattern is parameter._packed.pattern
         and grad._order is not None
         and grad._order == parameter._order
@@ -90,14 +90,14 @@ def _is_ready(parameter: SparseTensor, grad: torch.Tensor | None) -> bool:
 
 
 def as_gradient(parameter: SparseTensor, grad: torch.Tensor) -> SparseTensor:
-    """`grad` masked, packed and pinned like the parameter. The same object, if it already is."""
+    """`grad` masked, packed and mask_locked like the parameter. The same object, if it already is."""
     pattern, stride = gradient_layout(parameter)
-    if is_packed_as(grad, pattern, stride) and grad._packed.pinned:
+    if is_packed_as(grad, pattern, stride) and grad._packed.mask_locked:
         return grad
     if grad.layout != torch.strided:
         grad = grad.to_dense()
     packed = (Pack.apply if grad.requires_grad else pack)(grad, pattern, stride)
-    packed._packed.pinned = True
+    packed._packed.mask_locked = True
     return packed
 
 
@@ -173,11 +173,11 @@ def _set_data(tensor: SparseTensor, source: torch.Tensor) -> None:
     if not isinstance(source, torch.Tensor):
         raise TypeError(f"Variable data has to be a tensor, but got {type(source).__name__}")
     old = tensor._packed
-    new = _masked_like(tensor, source) if old.pinned else _as_sparse(source)
+    new = _masked_like(tensor, source) if old.mask_locked else _as_sparse(source)
     tensor.data = new
     tensor._packed, tensor._order = new._packed, new._order
-    if old.pinned:
-        new._packed.pinned, new._packed.name, new._packed.dense_load = True, old.name, old.dense_load
+    if old.mask_locked:
+        new._packed.mask_locked, new._packed.name, new._packed.dense_load = True, old.name, old.dense_load
         new._packed.observer = old.observer
     if tensor._is_param:
         become_parameter(tensor)

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from ..backends import Backend, Positions, backend_for, torch_backend
 from ..backends.allocation import allocate, temporary
 from ..backends.positions import PIECE, bitmask_is_smaller, index_dtype
-from ..compat.torch_private import in_backward, in_memory, is_stand_in, is_traced
+from ..compat.torch_private import in_backward, in_memory, is_fake, is_traced
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -91,14 +91,14 @@ class Pattern(Positions):
     @staticmethod
     def all_kept(numel: int, device: torch.device) -> "Pattern":
         nothing = torch.empty(0, dtype=index_dtype(numel), device=device)
-        if is_stand_in(nothing):
-            return Pattern.stand_in(nothing, numel, numel, full=True)
+        if is_fake(nothing):
+            return Pattern.fake(nothing, numel, numel, full=True)
         return _intern(
             Pattern(nothing, numel, numel, is_bitmask=False, full=True, digest=checksum(numel, [], b"all"))
         )
 
     @staticmethod
-    def stand_in(code: torch.Tensor, numel: int, nnz: int, *, full: bool = False) -> "Pattern":
+    def fake(code: torch.Tensor, numel: int, nnz: int, *, full: bool = False) -> "Pattern":
         """Over a code that has no values, so that no kernel reads it. Not interned, and equal to no other."""
         return Pattern(code, numel, nnz, is_bitmask=False, full=full, digest=id(code).to_bytes(8))
 
@@ -108,8 +108,8 @@ class Pattern(Positions):
     def to(self, device: torch.device) -> "Pattern":
         if device == self.device:
             return self
-        if is_stand_in(self.code):
-            return Pattern.stand_in(self.code.to(device), self.numel, self.nnz, full=self.full)
+        if is_fake(self.code):
+            return Pattern.fake(self.code.to(device), self.numel, self.nnz, full=self.full)
         known = _by_content.get((self.digest, device))
         if known is not None:
             return known

@@ -86,7 +86,7 @@ def rebuild_pattern(version: int, *fields: Any) -> Pattern:
         return Pattern.all_kept(numel, torch.device("cpu"))
     _require(_is_vector(indices, (torch.int32, torch.int64)), "its indices are not a vector of integers")
     if indices.is_meta:
-        return Pattern.stand_in(indices, numel, len(indices))
+        return Pattern.fake(indices, numel, len(indices))
     _require(not in_legacy_load(), "its indices cannot be checked")
     try:
         pattern = Pattern.from_untrusted(indices, numel)
@@ -100,7 +100,7 @@ def _rebuild_from_bitmask(numel: Any, bitmask: Any, nnz: Any, digest: Any) -> Pa
     _require(_is_count(numel) and _is_count(nnz), "its size is not a count")
     _require(_is_vector(bitmask, (torch.uint8,)), "its bitmask is not a vector of bytes")
     if bitmask.is_meta:
-        return Pattern.stand_in(bitmask.new_empty(nnz, dtype=index_dtype(numel)), numel, nnz)
+        return Pattern.fake(bitmask.new_empty(nnz, dtype=index_dtype(numel)), numel, nnz)
     _require(not in_legacy_load(), "its bitmask cannot be checked")
     _require(checksum(numel, [bitmask]).hex() == digest, "its bitmask does not match its checksum")
     try:

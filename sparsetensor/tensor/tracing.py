@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..compat.torch_private import is_stand_in
+from ..compat.torch_private import is_fake
 from .parameter import become_parameter
 from .pattern import Pattern
 from .storage import PackedStorage
@@ -22,7 +22,7 @@ class _Description(NamedTuple):
 
     numel: int
     full: bool
-    pinned: bool
+    mask_locked: bool
     is_parameter: bool
     # For a tensor that is not the whole of its storage: its offset and dtype.
     view: tuple[Any, torch.dtype] | None
@@ -34,7 +34,7 @@ def _flatten(tensor: SparseTensor) -> tuple[list[str], _Description]:
     storage = tensor._packed
     view = None if tensor._order is not None else (tensor.storage_offset(), tensor.dtype)
     return list(_INNER), _Description(
-        storage.pattern.numel, storage.pattern.full, storage.pinned, tensor._is_param, view
+        storage.pattern.numel, storage.pattern.full, storage.mask_locked, tensor._is_param, view
     )
 
 
@@ -43,14 +43,14 @@ def _unflatten(
     inner: dict[str, torch.Tensor], description: _Description, size: Any, stride: Any
 ) -> SparseTensor:
     values, code = (inner[name] for name in _INNER)
-    numel, full, pinned, is_parameter, view = description
+    numel, full, mask_locked, is_parameter, view = description
     nnz = numel if full else values.shape[0] - 1
-    if is_stand_in(code) or code.is_meta:
-        pattern = Pattern.stand_in(code, numel, nnz, full=full)
+    if is_fake(code) or code.is_meta:
+        pattern = Pattern.fake(code, numel, nnz, full=full)
     else:
         pattern = Pattern.all_kept(numel, code.device) if full else Pattern.holding(code, numel, nnz)
-    storage = PackedStorage(pattern, values, pinned=pinned)
-    storage.traced_input = is_stand_in(values)
+    storage = PackedStorage(pattern, values, mask_locked=mask_locked)
+    storage.traced_input = is_fake(values)
     tensor = wrap(storage, size, stride) if view is None else wrap_view(storage, size, stride, *view)
     if is_parameter:  # With its hooks, so that the traced backward packs each gradient as it appears.
         vars(tensor)["_is_param"] = True

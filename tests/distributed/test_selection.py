@@ -13,22 +13,22 @@ from tests.reference import BACKENDS, DTYPES, assert_equal
 backends = pytest.mark.parametrize(("backend", "device"), BACKENDS)
 
 
-def sifted(gradient, residual, factors, room, tie_slots):
+def selected(gradient, residual, factors, room, tie_slots):
     slots, residual = room + tie_slots, residual.clone()
     indices = residual.new_zeros(slots, dtype=torch.int64)
     found = Candidates(residual.new_zeros(slots), indices, indices.new_zeros(3), tie_slots)
-    backend_for(residual.device).sift(gradient, residual, residual.new_tensor(factors), found)
+    backend_for(residual.device).threshold_select(gradient, residual, residual.new_tensor(factors), found)
     return residual, found
 
 
-def check_sift(device, length, dtype, keep, threshold, room):
+def check_selection(device, length, dtype, keep, threshold, room):
     wide = torch.promote_types(dtype, torch.float32)
     gradient, old = (torch.randint(-4, 5, (length,)).to(device, one) for one in (dtype, wide))
     flawed = torch.rand(length, device=device) < 0.02
     gradient[flawed] = torch.tensor([torch.inf, -torch.inf, torch.nan]).to(gradient)[
         torch.randint(3, (int(flawed.sum()),))
     ]
-    residual, found = sifted(gradient, old, [keep, 0.5, threshold], room, room)
+    residual, found = selected(gradient, old, [keep, 0.5, threshold], room, room)
     assert_equal(residual, old * keep + gradient.masked_fill(flawed, 0) * 0.5)
     above, tied = residual.abs() > threshold, (residual.abs() == threshold) & (residual != 0)
     assert found.counts[0] == above.sum() and found.counts[2] == flawed.sum()
@@ -52,12 +52,12 @@ def check_sift(device, length, dtype, keep, threshold, room):
 def test_the_fused_pass(backend, device, length, dtype, keep, threshold, room, seed):
     torch.manual_seed(seed)
     with st.backend(backend):
-        check_sift(device, length, dtype, keep, threshold, room)
+        check_selection(device, length, dtype, keep, threshold, room)
 
 
 @pytest.mark.parametrize("room", [100, 30_000, 200_001])
 def test_the_fused_pass_on_two_threads(room, two_threads):
-    check_sift("cpu", 200_001, torch.float32, 1, 4, room)
+    check_selection("cpu", 200_001, torch.float32, 1, 4, room)
 
 
 def run(gradients, k, method="threshold", aim=1.0):

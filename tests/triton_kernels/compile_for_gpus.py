@@ -14,8 +14,7 @@ from triton.compiler import ASTSource
 
 from sparsetensor.backends.interface import CHUNK
 from sparsetensor.backends.positions import BLOCK
-from sparsetensor.triton_kernels import bitmask, bucket, gather, nonzeros, scatter
-from sparsetensor.triton_kernels import threshold_select as sift
+from sparsetensor.triton_kernels import bitmask, bucket, gather, nonzeros, scatter, threshold_select
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -47,7 +46,13 @@ def _variants(value, index):
         yield "expand", bitmask._scatter_kernel, [*types, "i64", "i64"], [False, BLOCK], ["start", "length"]
     if value != "*u8" and index == "*i32":
         wide = value if value == "*fp64" else "*fp32"
-        yield "sift", sift._sift_kernel, [value, *[wide] * 3, "*i64", "*i64", *["i64"] * 3], [sift.TILE], []
+        yield (
+            "threshold_select",
+            threshold_select._select_kernel,
+            [value, *[wide] * 3, "*i64", "*i64", *["i64"] * 3],
+            [threshold_select.TILE],
+            [],
+        )
 
 
 def _compile(kernel, types, constants, aligned, target):

@@ -18,7 +18,7 @@ def test_kernels_compile_with_wide_stores_and_no_spills(target):
         "bitmask gather",
         "pack",
         "unpack",
-        "sift",
+        "threshold_select",
         "mark",
         "count",
         "compress",
@@ -30,7 +30,7 @@ def test_kernels_compile_with_wide_stores_and_no_spills(target):
             assert row["barrier"] and row["wide_stores"], row
         if row["kernel"].startswith("bitmask"):
             assert row["counts_bits"], row
-        if row["kernel"] in ("sift", "bitmask scatter") or (
+        if row["kernel"] in ("threshold_select", "bitmask scatter") or (
             row["kernel"] == "gather" and row["value"] in ("fp32", "fp64")
         ):
             assert row["wide_stores"], row

@@ -6,7 +6,7 @@ from .nonzeros import compress, count, expand, mark
 from .products import multiply, ready_product, sparse_pays
 from .rows import look_up, sum_rows
 from .scatter import scatter
-from .threshold_select import sift
+from .threshold_select import threshold_select
 from .vendor import dense_dtype, dense_linear
 
 __all__ = [
@@ -22,8 +22,8 @@ __all__ = [
     "pack",
     "ready_product",
     "scatter",
-    "sift",
     "sparse_pays",
     "sum_rows",
+    "threshold_select",
     "unpack",
 ]

@@ -49,7 +49,7 @@ def _update(
 
 
 @kernel
-def _sift(real: type) -> Part:
+def _threshold_select(real: type) -> Part:
     largest, zero = np.finfo(real).max, real(0)
 
     def run(arguments_at: int, part: int, parts: int) -> None:
@@ -96,13 +96,15 @@ def _sift(real: type) -> Part:
     return run
 
 
-def sift(gradient: torch.Tensor, residual: torch.Tensor, factors: torch.Tensor, found: Candidates) -> None:
+def threshold_select(
+    gradient: torch.Tensor, residual: torch.Tensor, factors: torch.Tensor, found: Candidates
+) -> None:
     gradient, threads = gradient.to(residual.dtype), thread_count(len(residual))
     slots, boundary = len(found.values), len(found.values) - found.tie_slots
     values, indices = found.values.new_empty(threads, slots), found.indices.new_empty(threads, slots)
     counts = found.counts.new_empty(threads, 3)
     addresses = (t.data_ptr() for t in (gradient, residual, factors, values, indices, counts))
-    compiled = _sift(np.float64 if residual.dtype == torch.float64 else np.float32)
+    compiled = _threshold_select(np.float64 if residual.dtype == torch.float64 else np.float32)
     launch(compiled, threads, *addresses, len(residual), boundary, slots)
     found.counts.copy_(counts.sum(0))
     for kind, (first, end) in enumerate([(0, boundary), (boundary, slots)]):

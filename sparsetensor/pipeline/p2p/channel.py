@@ -176,7 +176,7 @@ class Channel:
         descriptions, parts = [], []
         try:
             for tensor in tensors:
-                with staging.aside(tensor.device, ready.get(tensor.device)):
+                with staging.side_stream(tensor.device, ready.get(tensor.device)):
                     description, own = link.encoder.encode(tensor, remember)
                 descriptions.append(description)
                 parts += own

@@ -83,24 +83,24 @@ class Decoder:
                 return self._sparse(layout, mask, nnz, key)
         raise ValueError("a tensor's form is invalid")
 
-    def _landing(self, length: int, dtype: torch.dtype, device: torch.device = _HOST) -> torch.Tensor:
+    def _receive_buffer(self, length: int, dtype: torch.dtype, device: torch.device = _HOST) -> torch.Tensor:
         try:
-            return staging.landing(length, dtype, device, self._receives_cuda)
+            return staging.receive_buffer(length, dtype, device, self._receives_cuda)
         except RuntimeError:
             raise ValueError(f"it declares {length * dtype.itemsize:,} bytes, which do not fit") from None
 
     def _raw(self, layout: _Layout) -> Incoming:
-        flat = self._landing(layout.numel, layout.dtype, layout.device)
-        return Incoming([flat], lambda: lambda: _shaped(staging.landed(flat, layout.device), layout))
+        flat = self._receive_buffer(layout.numel, layout.dtype, layout.device)
+        return Incoming([flat], lambda: lambda: _shaped(staging.to_device(flat, layout.device), layout))
 
     def _nonzeros(self, layout: _Layout, nnz: int) -> Incoming:
         one = as_words(torch.empty(1, dtype=layout.dtype, device="cpu"))
-        bitmask = self._landing(bitmask_bytes(layout.numel * len(one)), torch.uint8)
-        values = self._landing(nnz, one.dtype, layout.device)
+        bitmask = self._receive_buffer(bitmask_bytes(layout.numel * len(one)), torch.uint8)
+        values = self._receive_buffer(nnz, one.dtype, layout.device)
 
         def build() -> torch.Tensor:
             flat = torch.empty(layout.numel, dtype=layout.dtype, device=layout.device)
-            nonzeros.expand(bitmask, staging.landed(values, layout.device), as_words(flat))
+            nonzeros.expand(bitmask, staging.to_device(values, layout.device), as_words(flat))
             return _shaped(flat, layout)
 
         return Incoming([bitmask, values], lambda: build)
@@ -110,8 +110,8 @@ class Decoder:
         forms = {"indices": (nnz, index_dtype(numel)), "bitmask": ((numel + 7) // 8, torch.uint8)}
         valid = mask in ("full", "known", *forms) and (mask == "full") == (nnz == numel)
         require(valid and layout.dtype in DTYPES, "a SparseTensor's form is invalid")
-        masks = [self._landing(*forms[mask])] if mask in forms else []
-        values = self._landing(nnz + (nnz < numel), layout.dtype, layout.device)
+        masks = [self._receive_buffer(*forms[mask])] if mask in forms else []
+        values = self._receive_buffer(nnz + (nnz < numel), layout.dtype, layout.device)
 
         def settle() -> Callable[[], torch.Tensor]:
             if mask == "full":
@@ -124,12 +124,12 @@ class Decoder:
                 pattern = Pattern.from_untrusted(masks[0], numel)
             else:
                 pattern = Pattern.from_bitmask(masks[0], numel, nnz)
-            with staging.aside(layout.device):
+            with staging.side_stream(layout.device):
                 pattern = pattern.to(layout.device)
             if key is not None:
                 self._patterns[key] = pattern.recipe()
             return lambda: wrap(
-                PackedStorage(pattern, staging.landed(values, layout.device)), layout.shape, layout.stride
+                PackedStorage(pattern, staging.to_device(values, layout.device)), layout.shape, layout.stride
             )
 
         return Incoming([*masks, values], settle)

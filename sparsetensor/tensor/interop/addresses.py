@@ -96,6 +96,6 @@ def _typed_storage(tensor: SparseTensor) -> torch.TypedStorage:
 def _new_empty(tensor: SparseTensor, *args: Any, **options: Any) -> torch.Tensor:
     if not torch_private.in_checkpoint_staging():
         return tensor.new_empty(*args, **options)
-    pattern = Pattern.stand_in(torch.empty(0, device="cpu"), tensor._packed.pattern.numel, 0)
+    pattern = Pattern.fake(torch.empty(0, device="cpu"), tensor._packed.pattern.numel, 0)
     shell = PackedStorage(pattern, torch.empty(0, dtype=tensor._packed.values.dtype, device="cpu"))
     return wrap_view(shell, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)

@@ -17,7 +17,7 @@ from ..tables import override
 @override(torch.func.grad)
 def _mask_gradients() -> None:
     for wrapper, tensor in torch_private.newly_differentiated():
-        if isinstance(tensor, SparseTensor) and tensor._packed.pinned:
+        if isinstance(tensor, SparseTensor) and tensor._packed.mask_locked:
             wrapper.register_hook(partial(_masked, mask_of(tensor)))
 
 

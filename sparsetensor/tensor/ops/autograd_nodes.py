@@ -13,7 +13,7 @@ from .products import Form, dense_product, is_ordinary, outer_sum, product, prod
 
 def _gradient(weight: SparseTensor, values: torch.Tensor) -> SparseTensor:
     """For a view of a parameter this is the same view of a whole gradient, which autograd then undoes."""
-    storage = PackedStorage(weight._packed.pattern, values, pinned=True)
+    storage = PackedStorage(weight._packed.pattern, values, mask_locked=True)
     if weight._order is not None:
         return wrap_like(weight, storage)
     return wrap_view(storage, weight.shape, weight.stride(), weight.storage_offset(), weight.dtype)

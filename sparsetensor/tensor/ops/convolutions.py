@@ -64,7 +64,7 @@ def _as_product(x: Any, weight: SparseTensor, bias: Any, stride: Any, padding: A
     ):
         return None
     # A tracer must not look at the density. It gets the 1x1 product, which chooses its route when it runs.
-    traced = torch_private.is_stand_in(weight._packed.values)
+    traced = torch_private.is_fake(weight._packed.values)
     if not (traced or _pays(weight)):
         return None
     if pointwise and not any(padding):

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from ...backends import Matrix
 from ...backends.interface import ProductKind, SparseProducts
 from ...backends.routes import product_kernels, takes_sparse_route
-from ...compat.torch_private import in_memory, is_stand_in, without_autocast
+from ...compat.torch_private import in_memory, is_fake, without_autocast
 from ..pattern import Pattern, opaque
 from ..subclass import SparseTensor
 
@@ -38,8 +38,8 @@ def matrix_in(weight: SparseTensor) -> tuple[Any, int, int, bool] | None:
     storage = weight._packed
     if storage.pattern.full:
         return None
-    if not storage.pinned and not (
-        weight.is_cpu and not is_stand_in(storage.values) and storage.has_zero_background()
+    if not storage.mask_locked and not (
+        weight.is_cpu and not is_fake(storage.values) and storage.has_zero_background()
     ):
         return None
     start: Any
@@ -62,7 +62,7 @@ def matrix_in(weight: SparseTensor) -> tuple[Any, int, int, bool] | None:
 def is_ordinary(tensor: Any, device: torch.device) -> bool:
     """Whether a kernel can take this tensor: a plain one on the device, or a tracer's stand-in for one."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) and (
-        isinstance(tensor, SparseTensor) or not isinstance(tensor, torch.Tensor) or not is_stand_in(tensor)
+        isinstance(tensor, SparseTensor) or not isinstance(tensor, torch.Tensor) or not is_fake(tensor)
     ):
         return False
     return tensor.device == device and tensor.layout == torch.strided and not tensor.is_nested

@@ -41,7 +41,7 @@ def repeated_product(x: Any, weight: SparseTensor, bias: Any, *, transposed: boo
     """`x @ weight.T + bias` or, if `transposed`, `x @ weight + bias`. None where the general way must go."""
     storage = weight._packed
     values, pattern = storage.values, storage.pattern
-    if torch.is_grad_enabled() or not storage.pinned or type(values) is not torch.Tensor:
+    if torch.is_grad_enabled() or not storage.mask_locked or type(values) is not torch.Tensor:
         return None
     if is_forced() or is_watched() or torch.is_autocast_enabled("cpu") or not _is_plain(x, values.dtype):
         return None

@@ -50,12 +50,14 @@ def copy_(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
                 storage.dense_load = None
             return target
         # A parameter takes the mask of a checkpoint, and any other tensor that of what it is given.
-        adopts = not storage.pinned or (torch_private.in_load_state_dict() and packed.has_zero_background())
+        adopts = not storage.mask_locked or (
+            torch_private.in_load_state_dict() and packed.has_zero_background()
+        )
         if adopts and not storage.traced_input:
             values = packed.values.to(storage.values, copy=True)
             change_mask(target, PackedStorage(packed.pattern.to(values.device), values))
             return target
-    if not storage.pinned or source.layout != torch.strided:
+    if not storage.mask_locked or source.layout != torch.strided:
         return fallback(op, args, kwargs)
     buffer = flatten_in(plain(source).to(target.device, target.dtype, *options), target.stride())
     lost = not discards.are_expected() and discards.would_discard(storage.pattern, buffer)
@@ -68,7 +70,7 @@ def copy_(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
 
 
 def _copy_values(target: PackedStorage, source: PackedStorage, options: list[Any]) -> None:
-    if not target.pinned or source.pinned:
+    if not target.mask_locked or source.mask_locked:
         target.values.copy_(source.values, *options)
         return
     if not discards.are_expected() and not source.has_zero_background():
@@ -79,8 +81,8 @@ def _copy_values(target: PackedStorage, source: PackedStorage, options: list[Any
 @rule(aten._pin_memory.default)
 def pin_memory(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
     tensor, storage = args[0], args[0]._packed
-    pinned = PackedStorage(storage.pattern, op(storage.values, *args[1:], **kwargs), name=storage.name)
-    return wrap_view(pinned, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
+    page_locked = PackedStorage(storage.pattern, op(storage.values, *args[1:], **kwargs), name=storage.name)
+    return wrap_view(page_locked, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
 
 
 @rule(aten.is_pinned.default, aten.record_stream.default)

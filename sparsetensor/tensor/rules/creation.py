@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ...compat.torch_private import OpOverload, is_stand_in
+from ...compat.torch_private import OpOverload, is_fake
 from ..geometry import format_strides
 from ..packing import is_packed_as, pattern_in, plain
 from ..storage import PackedStorage
@@ -27,7 +27,7 @@ def packed_strides(tensor: SparseTensor, options: Kwargs) -> tuple[int, ...] | N
     if memory_format in (None, torch.preserve_format):
         return tensor.stride()
     stride = format_strides(tensor.shape, memory_format)
-    if is_stand_in(tensor._packed.values) and not is_packed_as(tensor, tensor._packed.pattern, stride):
+    if is_fake(tensor._packed.values) and not is_packed_as(tensor, tensor._packed.pattern, stride):
         return None  # Another memory order needs another pattern, which a tracer cannot find.
     return stride
 

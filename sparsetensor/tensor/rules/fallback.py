@@ -55,9 +55,9 @@ class DenseCopies:
         return next((target for target, copy in self._targets if copy is tensor), tensor)
 
     def losers(self) -> list[PackedStorage]:
-        """The pinned storages that `write_back` would drop nonzeros from."""
-        pinned = (item for item in self._buffers.items() if item[0].pinned)
-        return [storage for storage, buffer in pinned if discards.would_discard(storage.pattern, buffer)]
+        """The mask_locked storages that `write_back` would drop nonzeros from."""
+        mask_locked = (item for item in self._buffers.items() if item[0].mask_locked)
+        return [storage for storage, buffer in mask_locked if discards.would_discard(storage.pattern, buffer)]
 
     def write_back(self) -> None:
         for target, copy in self._targets:

@@ -11,7 +11,7 @@ from ..subclass import SparseTensor
 from ..tables import Args, Kwargs, rule
 from .arguments import map_tensors, written
 from .fallback import DenseCopies, fallback
-from .pointwise import from_values, is_pointwise, leader, losers, packed_values, pinned_storages
+from .pointwise import from_values, is_pointwise, leader, locked_storages, losers, packed_values
 
 aten = torch.ops.aten
 
@@ -68,7 +68,7 @@ def foreach(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     if any(id(t) in in_step for ts in lists for i, t in enumerate(ts) if i not in leaders and t.dim() > 0):
         return fallback(op, args, kwargs)  # One tensor cannot be both packed and dense in one call.
     copies = DenseCopies(op, [target for target in targets if id(target) not in in_step])
-    pinned = pinned_storages(target for target in targets if id(target) in in_step)
+    mask_locked = locked_storages(target for target in targets if id(target) in in_step)
     checked = bool(targets) and op_name(op) not in _STEPS and not discards.are_expected()
 
     def trial(stand_in: StandIn) -> None:
@@ -77,13 +77,13 @@ def foreach(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
             **kwargs,
         )
 
-    lost = losers(pinned, trial) if checked and pinned else []
+    lost = losers(mask_locked, trial) if checked and mask_locked else []
     discards.report(lost)
     results = copies.call(_substitute(args, leaders, packed_values, copies.stand_in), kwargs)
     if not targets:
         return [from_values(leaders[i], out) if i in leaders else out for i, out in enumerate(results)]
-    if pinned:
-        torch._foreach_zero_([storage.background for storage in pinned])
+    if mask_locked:
+        torch._foreach_zero_([storage.background for storage in mask_locked])
     if checked:
         discards.report(storage for storage in copies.losers() if storage.frozen or not lost)
     copies.write_back()

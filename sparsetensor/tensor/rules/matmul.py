@@ -85,7 +85,7 @@ def slice_gradient(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     """A shortcut's gradient for one expert of a weight is that slice of a packed whole: keep it packed."""
     grad, size = args[:2]
     storage = grad._packed
-    if not storage.pinned or storage.pattern.full or math.prod(size) != storage.pattern.numel:
+    if not storage.mask_locked or storage.pattern.full or math.prod(size) != storage.pattern.numel:
         return on_dense_copies(op, args, kwargs)
     whole = torch.empty(size, device="meta")
     part = (aten.select.int if op is aten.select_backward.default else aten.slice.Tensor)(whole, *args[2:])

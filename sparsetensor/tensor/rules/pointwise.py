@@ -64,14 +64,14 @@ def from_values(like: SparseTensor, values: torch.Tensor) -> torch.Tensor:
     return pattern.scatter(values).as_strided(like.shape, like.stride())
 
 
-def pinned_storages(targets: Iterable[torch.Tensor]) -> list[PackedStorage]:
+def locked_storages(targets: Iterable[torch.Tensor]) -> list[PackedStorage]:
     """Those whose background a write would have to leave at zero."""
     storages = (target._packed for target in targets if isinstance(target, SparseTensor))
-    return [storage for storage in storages if storage.pinned and not storage.pattern.full]
+    return [storage for storage in storages if storage.mask_locked and not storage.pattern.full]
 
 
 def losers(
-    pinned: Sequence[PackedStorage], run: Callable[[Callable[[torch.Tensor], torch.Tensor]], Any]
+    mask_locked: Sequence[PackedStorage], run: Callable[[Callable[[torch.Tensor], torch.Tensor]], Any]
 ) -> list[PackedStorage]:
     """The storages that a write would leave with a nonzero background, found before it is made.
 
@@ -90,14 +90,14 @@ def losers(
                 return tensor.cpu().nan_to_num(1, 1, 1) if guess else tensor.cpu()
             storage = tensor._packed
             if storage not in backgrounds:
-                if storage.pinned or storage.pattern.full or tensor.is_meta:
+                if storage.mask_locked or storage.pattern.full or tensor.is_meta:
                     backgrounds[storage] = torch.zeros(1, dtype=tensor.dtype, device="cpu")
                 else:
                     backgrounds[storage] = storage.background.to("cpu", copy=True)
             return backgrounds[storage]
 
         run(stand_in)
-        return [storage for storage in pinned if backgrounds[storage].item() != 0]
+        return [storage for storage in mask_locked if backgrounds[storage].item() != 0]
 
     return trial(guess=True) and trial(guess=False)
 
@@ -115,10 +115,10 @@ def pointwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         return map_tensors(lambda values: from_values(first, values), run(packed_values))
     if not any(isinstance(arg, SparseTensor) for arg in args):  # Only out= is sparse: it would be resized.
         return fallback(op, args, kwargs)
-    pinned = pinned_storages(targets)
-    if pinned and not discards.are_expected():
-        discards.report(losers(pinned, run))
+    mask_locked = locked_storages(targets)
+    if mask_locked and not discards.are_expected():
+        discards.report(losers(mask_locked, run))
     run(packed_values)
-    for storage in pinned:
+    for storage in mask_locked:
         storage.background.zero_()
     return targets[0] if len(targets) == 1 else tuple(targets)

@@ -18,7 +18,7 @@ def _same_norm(tensor: torch.Tensor, order: float) -> torch.Tensor:
     if not isinstance(tensor, SparseTensor) or tensor._order is None:
         return tensor
     storage = tensor._packed
-    if storage.pinned or storage.pattern.full or math.isinf(order):
+    if storage.mask_locked or storage.pattern.full or math.isinf(order):
         return storage.values
     if order < 1:  # The weight below would overflow, or does not exist.
         return tensor
@@ -57,7 +57,7 @@ def total(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     dtype = kwargs.get("dtype") or tensor.dtype
     if tensor._order is None or dtype != tensor.dtype:
         return fallback(op, args, kwargs)
-    if storage.pinned or storage.pattern.full:
+    if storage.mask_locked or storage.pattern.full:
         return op(storage.values)
     wide = torch.promote_types(dtype, torch.float32)
     pruned = storage.pattern.numel - storage.pattern.nnz
