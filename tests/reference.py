@@ -10,6 +10,8 @@ import sparsetensor as st
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
+# The part of its update by which a model may differ from the reference. 16-bit runs use up to half.
+UPDATE_TOLERANCE = 0.15
 # Each backend, with the device that it is tested on.
 BACKENDS = [("torch", DEVICE), ("cpu", torch.device("cpu"))]
 if importlib.util.find_spec("triton"):
@@ -17,14 +19,15 @@ if importlib.util.find_spec("triton"):
 
 
 class Reference:
-    """A dense copy of a model: pruned weights zeroed, gradients masked as they arrive, and weights masked
-    again after each step."""
+    """A dense copy of a model, whose pruned weights are zeroed, whose gradients are masked as they arrive,
+    and whose weights are masked again after each step. `start` holds each parameter's first value."""
 
     def __init__(self, model, mask):
         self.model = copy.deepcopy(model)
         parameters = dict(self.model.named_parameters(remove_duplicate=False))
         self.masks = {parameters[name]: keep.bool() for name, keep in mask.items()}
         self.mask_weights()
+        self.start = {parameter: parameter.detach().clone() for parameter in self.model.parameters()}
         for parameter in self.masks:
             if parameter.requires_grad:
                 parameter.register_hook(
@@ -37,6 +40,7 @@ class Reference:
             parameter.masked_fill_(~keep.to(parameter.device), 0)
 
     def optimizer(self, make):
+        """Return `make(parameters)`, with a hook that masks the weights after each step."""
         optimizer = make(self.model.parameters())
         optimizer.register_step_post_hook(lambda *_: self.mask_weights())
         return optimizer
@@ -47,14 +51,14 @@ def random_mask(model, density=0.4):
 
 
 def twins(model, mask=None):
-    """The model, sparsified, and its reference."""
+    """Sparsify the model, by default with a random mask. Returns it and its reference."""
     mask = random_mask(model) if mask is None else mask
     reference = Reference(model, mask)
     return st.sparsify(model, mask), reference
 
 
 def pair(shape, density=0.4, dtype=torch.float64, device=DEVICE):
-    """A SparseTensor, and an equal dense tensor made without the library."""
+    """Return a SparseTensor, and an equal dense tensor made without the library."""
     values, mask = torch.randn(shape).to(device, dtype), (torch.rand(shape) < density).to(device)
     return st.SparseTensor.from_dense(values, mask), torch.where(mask, values, 0)
 
@@ -64,7 +68,10 @@ def assert_equal(actual, expected):
 
 
 def assert_close(actual, expected, ulps=16):
-    """Equal but for rounding: within `ulps` units in the last place of the largest finite entry."""
+    """Assert equality within `ulps` units in the last place of the largest finite entry.
+
+    In 16 bits that is more than training moves a weight, so trained weights need `assert_matches`.
+    """
     actual, expected = actual.detach().to_dense(), expected.detach().to_dense()
     if not expected.is_floating_point() or expected.numel() == 0:
         return assert_equal(actual, expected)
@@ -80,10 +87,12 @@ def assert_packed_like(tensor, parameter):
 
 
 def assert_matches(model, reference, ulps=256):
-    """Weights and gradients equal the reference's, are packed, and are exactly zero where pruned."""
+    """Assert that weights, their updates and gradients equal the reference's, and are zero where pruned."""
+    _assert_same_updates(model, reference)
     for ours, theirs in zip(model.parameters(), reference.model.parameters(), strict=True):
         assert (ours.grad is None) == (theirs.grad is None)
-        for actual, expected in [(ours, theirs), (ours.grad, theirs.grad)][: 1 + (ours.grad is not None)]:
+        gradients = [] if ours.grad is None else [(ours.grad, theirs.grad)]
+        for actual, expected in [(ours, theirs), *gradients]:
             assert_close(actual, expected, ulps)
             if theirs in reference.masks:
                 keep = reference.masks[theirs].to(ours.device)
@@ -92,8 +101,32 @@ def assert_matches(model, reference, ulps=256):
                 assert not actual.to_dense()[~keep].any()
 
 
+def _assert_same_updates(model, reference):
+    """Assert that the weights are much nearer to the reference's than those are to their start.
+
+    Packed and dense parameters are judged apart, since biases can move far more than weights.
+    """
+    pairs = zip(model.parameters(), reference.model.parameters(), strict=True)
+    pairs = [(ours, theirs) for ours, theirs in pairs if theirs in reference.start and theirs.numel()]
+    for packed in (True, False):
+        moved = apart = last_place = 0
+        for ours, theirs in (pair for pair in pairs if (pair[1] in reference.masks) == packed):
+            actual, expected, start = (
+                tensor.detach().to_dense().to("cpu", torch.float64)
+                for tensor in (ours, theirs, reference.start[theirs])
+            )
+            moved += (expected - start).square().nansum().item()
+            apart += (actual - expected).square().nansum().item()
+            largest = expected.nan_to_num(0, 0, 0).abs().max().item()
+            last_place = max(last_place, torch.finfo(ours.dtype).eps * largest)
+        # Among few weights, one that rounds the other way can be as far off as all have moved.
+        assert apart**0.5 <= UPDATE_TOLERANCE * moved**0.5 + last_place, (
+            f"the weights are {apart**0.5:.3g} from the reference's, which moved by {moved**0.5:.3g}"
+        )
+
+
 def step(model, optimizer, inputs, clip=None):
-    """One ordinary training step. Returns the output."""
+    """Take one ordinary training step, and return the output."""
     optimizer.zero_grad()
     output = model(inputs)
     (output - 0.5).square().mean().backward()
@@ -122,17 +155,18 @@ def train_both(model, reference, make_inputs, make_optimizer=sgd, steps=3, clip=
 
 
 def through_a_file(value, **options):
-    """What `torch.load` gives for what `torch.save` wrote."""
+    """Return what `torch.load` gives for what `torch.save` wrote."""
     torch.save(value, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), **options)
 
 
 def masks_of(model):
-    """The packed parameters' masks, as lists."""
+    """Return the packed parameters' masks by name, as lists."""
     return {name: p.mask().tolist() for name, p in model.named_parameters() if isinstance(p, st.SparseTensor)}
 
 
 def assert_state_packed(optimizer):
+    """Assert that each packed parameter's state shares its mask. Returns how many there are."""
     packed = [(p, state) for p, state in optimizer.state.items() if isinstance(p, st.SparseTensor)]
     for parameter, state in packed:
         for value in state.values():
@@ -142,7 +176,7 @@ def assert_state_packed(optimizer):
 
 
 def assert_same_state(model, other):
-    """The same keys, bits and masks."""
+    """Assert that two models' state dicts have the same keys, bits and masks."""
     ours, theirs = model.state_dict(), other.state_dict()
     assert ours.keys() == theirs.keys()
     for name, tensor in ours.items():
@@ -153,7 +187,10 @@ def assert_same_state(model, other):
 
 
 def assert_trained_alike(model, reference, start, fraction):
-    """Packed under the reference's masks, and within this fraction of how far training moved from `start`."""
+    """Assert that the model has the reference's masks and updates.
+
+    The two may differ by `fraction` of the distance that the reference has moved from the model `start`.
+    """
     moved = apart = 0
     for ours, theirs, first in zip(*(m.parameters() for m in (model, reference.model, start)), strict=True):
         assert isinstance(ours, st.SparseTensor) == (theirs in reference.masks)

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from accelerate import Accelerator
 from safetensors.torch import load_file
@@ -34,6 +35,7 @@ def train(model, epochs, save_to=None, resume_from=None):
     return optimizer
 
 
+@pytest.mark.equivalence
 def test_training_equals_the_reference():
     model, reference = twins(language_model("gpt2"))
     assert assert_state_packed(train(model, 2)) == len(reference.masks)

@@ -47,6 +47,7 @@ def fit(module, folder, epochs, resume=None, **options):
     return trainer
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize("options", [{}, {"gradient_clip_val": 0.01, "accumulate_grad_batches": 2}])
 def test_fit_and_validate_equal_the_reference(options, tmp_path):
     start = Module()

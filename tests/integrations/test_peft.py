@@ -27,6 +27,7 @@ def with_lora(base, **options):
     return get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **options))
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize(
     ("name", "options"),
     [*((name, {}) for name in NAMES), ("llama", {"use_dora": True, "modules_to_save": ["norm"]})],

@@ -54,7 +54,8 @@ class Run:
         return self
 
 
-@pytest.mark.parametrize(("name", "ema"), zip(MODELS, EMAS))
+@pytest.mark.equivalence
+@pytest.mark.parametrize(("name", "ema"), list(zip(MODELS, EMAS)))
 def test_a_model_and_its_ema_equal_the_reference(name, ema):
     start = build(name)
     model, reference = twins(copy.deepcopy(start))
@@ -81,6 +82,7 @@ def test_a_resumed_run_equals_an_unbroken_one_with_its_own_masks(tmp_path):
     assert assert_state_packed(resumed.optimizer)
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize(
     "name",
     [

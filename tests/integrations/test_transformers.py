@@ -37,6 +37,7 @@ def pruned(name, sparsity, seed=0):
     return st.sparsify(model, st.pruning.magnitude(model, sparsity, budget="uniform"))
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -57,6 +58,7 @@ def test_training_equals_the_reference_without_a_dense_op(name, options, tmp_pat
     assert assert_state_packed(ours.optimizer) == len(reference.masks)
 
 
+@pytest.mark.equivalence
 def test_mixed_precision_follows_the_reference(tmp_path):
     model, reference = twins(language_model("llama", dtype=torch.float32))
     with st.route("dense"):

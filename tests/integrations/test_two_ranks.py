@@ -51,5 +51,6 @@ def _equals_the_reference(rank, folder):
         assert torch.equal(*weights)
 
 
+@pytest.mark.equivalence
 def test_each_trainer_equals_its_dense_masked_run(tmp_path):
     run_ranks(_equals_the_reference, tmp_path)

@@ -29,6 +29,7 @@ def listing(model):
     return [(name, id(p), p.requires_grad) for name, p in model.named_parameters(remove_duplicate=False)]
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize("name", architectures.NAMES)
 def test_identity_order_names_and_ties_are_kept_both_ways(name):
     model, make_inputs = architectures.build(name)
@@ -71,6 +72,7 @@ def test_a_held_parameter_is_named_and_nothing_changes(hold):
     assert isinstance(st.sparsify(model, random_mask(model))[2].weight, st.SparseTensor)
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize("make", [sgd, adamw])
 @pytest.mark.parametrize("pack_state", [False, True])
 def test_training_goes_on_with_the_same_optimizer_through_ever_tighter_masks(make, pack_state):
@@ -110,6 +112,7 @@ def test_regrown_weights_start_at_zero():
     assert_equal(layer.weight, before)
 
 
+@pytest.mark.equivalence
 def test_sparsify_under_inference_mode_leaves_a_trainable_model():
     model, make_inputs = architectures.build("linear")
     mask = random_mask(model)

@@ -49,6 +49,7 @@ def mixed(bitmasks=(False, True, False), device=DEVICE):
 each_mix = pytest.mark.parametrize("bitmasks", [(False, True, False), (True, False, True)])
 
 
+@pytest.mark.equivalence
 @each_mix
 @pytest.mark.parametrize(("backend", "device"), BACKENDS)
 def test_training(bitmasks, backend, device):
@@ -57,6 +58,7 @@ def test_training(bitmasks, backend, device):
             train_both(*mixed(bitmasks, device), adamw, steps=2)
 
 
+@pytest.mark.equivalence
 def test_one_compiled_graph_serves_both_encodings():
     torch.compiler.reset()
     for bitmasks in [(False, True, False), (True, False, True), (False, True, False)]:
@@ -65,6 +67,7 @@ def test_one_compiled_graph_serves_both_encodings():
         train_compiled(compiled, model, reference, make_inputs, steps=2)
 
 
+@pytest.mark.equivalence
 def test_gradual_pruning_crosses_from_a_bitmask_to_indices():
     model = blank()
     dense, pruner = (
@@ -124,5 +127,6 @@ def _across_ranks(rank, folder):
     assert_saves_as(model, reference, folder / "model.safetensors", blank())
 
 
+@pytest.mark.equivalence
 def test_ddp_and_fsdp(tmp_path):
     run_ranks(_across_ranks, tmp_path)

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as s
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -29,12 +29,14 @@ from tests.reference import (
 each_architecture = pytest.mark.parametrize("name", architectures.NAMES)
 
 
+@pytest.mark.equivalence
 @each_architecture
-@settings(max_examples=settings().max_examples // 4)
+@pytest.mark.parametrize("dtypes", [DTYPES[:2], DTYPES[2:]], ids=["32 and 64 bits", "16 bits"])
+@settings(max_examples=settings().max_examples // 7)
 @given(
     width=s.integers(1, 9),
     density=s.sampled_from([0, 0.03, 0.1, 0.3, 0.7, 1]),
-    dtype=s.sampled_from(DTYPES),
+    dtype_index=s.integers(0, 1),
     backend=s.sampled_from(BACKENDS),
     sparse_products=s.booleans(),
     optimizer=s.sampled_from([sgd, adamw]),
@@ -42,17 +44,24 @@ each_architecture = pytest.mark.parametrize("name", architectures.NAMES)
     seed=s.integers(0, 2**31),
 )
 def test_outputs_gradients_and_steps_match(
-    name, width, density, dtype, backend, sparse_products, optimizer, mask_biases, seed
+    name, dtypes, width, density, dtype_index, backend, sparse_products, optimizer, mask_biases, seed
 ):
     torch.manual_seed(seed)
-    model, make_inputs = architectures.build(name, width, dtype, backend[1])
+    dtype, (backend_name, device) = dtypes[dtype_index], backend
+    model, make_inputs = architectures.build(name, width, dtype, device)
     mask = {
         n: torch.rand(p.shape) < density for n, p in model.named_parameters() if mask_biases or p.dim() > 1
     }
-    with st.backend(backend[0]), st.route("sparse" if sparse_products and backend[0] == "cpu" else "dense"):
+    # `sparsify` refuses a mask that keeps only zeros, such as those of a padding row.
+    assume(all(model.get_parameter(n)[keep].any() for n, keep in mask.items() if keep.any()))
+    with (
+        st.backend(backend_name),
+        st.route("sparse" if sparse_products and backend_name == "cpu" else "dense"),
+    ):
         train_both(*twins(model, mask), make_inputs, optimizer, ulps=8 if dtype.itemsize == 2 else 256)
 
 
+@pytest.mark.equivalence
 @each_architecture
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_inference_matches_and_training_goes_on_after_it(name, mode):
@@ -79,6 +88,7 @@ def test_an_encoder_in_eval_with_a_padding_mask(mode, packed):
     assert_close(ours, theirs)
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize("name", ["lstm", "gru"])
 def test_an_rnn_with_exactly_one_packed_weight(name):
     model, make_inputs = architectures.build(name)
@@ -195,6 +205,7 @@ def test_a_step_on_cuda_never_waits_for_the_device():
     assert model.head.weight.grad.values().any()
 
 
+@pytest.mark.equivalence
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 def test_a_step_can_be_captured_in_a_cuda_graph():
     model, make_inputs = architectures.build("linear")

@@ -48,6 +48,7 @@ def saved_by(function, *args):
     return saved
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize("name", ["linear", "conv", "embedding", "tied", "attention", "experts"])
 def test_inductor_matches_saves_only_packed_weights_and_compiles_once(name):
     model, make_inputs = architectures.build(name, width=13)
@@ -88,6 +89,7 @@ def test_every_call_traces(name):
     assert_same_gradients(ours, theirs)
 
 
+@pytest.mark.equivalence
 @torch._dynamo.config.patch(recompile_limit=8)  # The default, which importing timm raises to a million.
 def test_blocks_with_different_masks_share_one_compilation_and_a_new_mask_is_honoured():
     counter = CompileCounterWithBackend("inductor")
@@ -124,6 +126,7 @@ def test_changing_lengths_autocast_inference_and_a_cast_of_the_model():
         assert_close(compiled(text), reference.model(text))
 
 
+@pytest.mark.equivalence
 def test_an_activation_checkpoint_a_penalty_and_odd_masks():
     class Model(nn.Module):
         def __init__(self):
@@ -143,6 +146,7 @@ def test_an_activation_checkpoint_a_penalty_and_odd_masks():
     train_compiled(compiled, model, reference, lambda: torch.randn(3, 6, dtype=torch.float64).to(DEVICE))
 
 
+@pytest.mark.equivalence
 def test_a_compiled_optimizer_step_is_right():
     model, make_inputs = architectures.build("linear")
     model, reference = twins(model)
@@ -171,6 +175,7 @@ def test_a_compiled_function_with_graph_breaks_and_a_backward_in_it():
         assert_matches(model, reference)
 
 
+@pytest.mark.equivalence
 def test_the_eager_backend_and_an_export():
     model, make_inputs = architectures.build("linear")
     model, reference = twins(model)

@@ -75,6 +75,7 @@ def maker(name, options):
     return lambda ps: OPTIMIZERS[name]([p for p in ps if p.dim() == 2 or not matrices_only], **options)
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize("clip", CLIPS)
 @pytest.mark.parametrize(("name", "options"), cases(sorted(OPTIMIZERS.keys() - {"LBFGS"})))
 def test_matches_with_clipping(name, options, clip):
@@ -89,6 +90,7 @@ def test_matches_with_clipping(name, options, clip):
                     assert_packed_like(value, parameter)
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize("line_search", [None, "strong_wolfe"])
 def test_lbfgs_matches(line_search):
     model, make_inputs = architectures.build("linear")
@@ -137,6 +139,7 @@ def test_the_clip_norm_is_plain_and_equal(order, foreach):
     assert_close(*norms)
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_grad_scaler_skips_an_overflow(fused):
     model, make_inputs = architectures.build("linear", dtype=torch.float32)
@@ -184,6 +187,7 @@ def test_a_resumed_run_equals_an_unbroken_one_and_stays_packed(dense_copies):
     assert all(torch.equal(p, q) for p, q in zip(model.parameters(), resumed.parameters()))
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize("foreach", [False, True])
 def test_an_averaged_model_matches_and_stays_packed(foreach):
     model, make_inputs = architectures.build("linear")
