@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 OLDEST_TORCH := torch==$(shell sed -n 's/^ *"torch>=\(.*\)",/\1/p' pyproject.toml).0
 CPU_TORCH ?= torch==2.13.0+cpu
 
-.PHONY: demo generate finetune test test-paths test-oldest test-cpu opinfo lint faults bench bench-links bench-topk bench-pipeline bench-text bench-images predictions
+.PHONY: demo generate finetune test test-quick test-paths test-oldest test-cpu opinfo lint faults untrained bench bench-links bench-topk bench-pipeline bench-text bench-images predictions
 
 # make demo TEXT=book.txt trains on your own file.
 demo: $(READY)
@@ -22,8 +22,10 @@ finetune: $(READY)-for-examples
 
 # Two workers share the cores, so a waiting thread must not spin. pip compiles no bytecode here, and the
 # tests start many processes, so the first to import a module must be allowed to cache it.
+PYTEST := OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --dist worksteal
+
 test: $(READY)-for-dev
-	OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --dist worksteal $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # The kernels' tests, with the instructions of each older kind of x86 CPU.
 test-paths: $(READY)-for-dev
@@ -52,6 +54,10 @@ lint: $(READY)-for-dev
 # Plants faults in a copy of the kernels and rules, and checks that the tests catch each.
 faults: $(READY)-for-dev
 	$(BIN)/python -m tests.planted_faults
+
+# Undoes the packed model's steps in every equivalence test, and checks that each then fails.
+untrained: $(READY)-for-dev
+	$(PYTEST) -m equivalence --untrained --hypothesis-profile=first-failure $(ARGS)
 
 # sparseprop is an optional peer: it builds only on x86 with a C++ compiler.
 bench: $(READY)-for-bench

@@ -1,8 +1,12 @@
+"""Settings and fixtures for all tests."""
+
 import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
+
+pytest_plugins = ["tests.marks", "tests.untrained"]
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when the kernels are first imported.
@@ -11,15 +15,16 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # Tests of threading set their own count.
 
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("quick", max_examples=100, derandomize=True, **_common)
+settings.register_profile("quick", max_examples=10, derandomize=True, **_common)
+settings.register_profile("standard", max_examples=100, derandomize=True, **_common)
 settings.register_profile("thorough", max_examples=3000, **_common)
 settings.register_profile(
-    "first-failure", settings.get_profile("quick"), phases=[Phase.explicit, Phase.generate]
+    "first-failure", settings.get_profile("standard"), phases=[Phase.explicit, Phase.generate]
 )
 
 
 def pytest_configure(config):
-    settings.load_profile(config.getoption("hypothesis_profile") or "quick")
+    settings.load_profile(config.getoption("hypothesis_profile") or "standard")
 
 
 @pytest.fixture(autouse=True)

@@ -20,6 +20,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+import sparsetensor as st
+from tests import untrained
+
 ROOT = Path(__file__).parent.parent
 TORCHRUN = [
     *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
@@ -56,20 +59,21 @@ def launch(transport, world, *arguments, timeout=600):
 
 
 def run_over(transport, function, *args, world=2, timeout=600):
-    """`run_ranks`, or the same under mpiexec."""
+    """Call `function(rank, *args)` on each rank, started by `run_ranks` or, for "mpi", by mpiexec."""
     if transport == "torch":
         return run_ranks(function, *args, world=world)
     with tempfile.NamedTemporaryFile() as call:
         call.write(pickle.dumps((function, args)))
         call.flush()
         done = launch("mpi", world, "-m", "tests.processes", call.name, timeout=timeout)
-    assert done.returncode == 0, done.stdout + done.stderr
+    if done.returncode != 0:
+        raise ChildProcessError(done.stdout + done.stderr)
 
 
 def run_ranks(function, *args, world=2):
     """Call `function(rank, *args)` on each rank. An exception on any of them fails the test."""
     # Ranks fork from a server that has imported torch once and never started a thread.
-    multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "numba", "sparsetensor"])
+    multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "numba", "pytest", "sparsetensor"])
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.start_processes(
             _rank_main, (world, folder, function, args), nprocs=world, start_method="forkserver"
@@ -77,12 +81,12 @@ def run_ranks(function, *args, world=2):
 
 
 def _prepare_rank():
-    import sparsetensor as st
-
     warnings.simplefilter("error", st.SparsityWarning)
     os.environ.update(LOOPBACK)
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    if untrained.ENVIRONMENT_VARIABLE in os.environ:
+        untrained.undo_packed_steps()
 
 
 def _mpi_rank_main(call):
@@ -112,7 +116,7 @@ def _rank_main(rank, world, folder, function, args):
 
 
 def tcp_bytes_received():
-    """What Linux has counted on this process's TCP sockets."""
+    """Return the bytes that this process's TCP sockets have received, as Linux has counted them."""
     total = 0
     for descriptor in os.listdir("/proc/self/fd"):
         try:
