@@ -6,4 +6,8 @@ class MaskError(ValueError):
 
 
 class SparsityWarning(UserWarning):
-    """Something worked, but probably not as meant: a write lost values, or a layer was pruned away."""
+    """Something worked, but probably not as it was meant to.
+
+    A write dropped nonzeros, a resumed run would regrow pruned weights, a mask would empty a layer or saves
+    nothing, or a run ends before its pruning does.
+    """

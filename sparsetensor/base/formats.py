@@ -1,9 +1,8 @@
 """The version check that every stored state passes."""
 
-from typing import Any
 
-
-def check_version(stored: Any, version: int, what: str) -> None:
+def check_version(stored: object, version: int, what: str) -> None:
+    """Raise a ValueError unless `stored` is a dict with this "version". `what` names whose state it is."""
     found = stored.get("version") if isinstance(stored, dict) else None
     if found is None:
         raise ValueError(f"this is not the stored state of a {what}")

@@ -13,22 +13,29 @@ class AmbiguousName(ValueError):
     """A key fits several names once wrappers are ignored."""
 
 
-class Names:
-    """A model's names, each with what it names. Two names for one object are never ambiguous."""
+class NameIndex:
+    """Looks keys up among a model's names, ignoring wrappers on either side where there is no exact match.
+
+    It takes each name with the object that it names, since two names for one object are never ambiguous.
+    """
 
     def __init__(self, named: Mapping[str, object]) -> None:
         self._named = named
-        self._by_bare: dict[str, list[str]] = defaultdict(list)
+        self._by_unwrapped: dict[str, list[str]] = defaultdict(list)
         for name in named:
-            self._by_bare[bare(name)].append(name)
+            self._by_unwrapped[without_wrappers(name)].append(name)
 
     def find(self, *keys: str) -> str | None:
-        """The name that one of the keys stands for: an exact match first, then one that ignores wrappers."""
+        """Return the name that one of the keys means, or None. An exact match of any key comes first.
+
+        Raises:
+            AmbiguousName: without wrappers, a key fits the names of different objects.
+        """
         for key in keys:
             if key in self._named:
                 return key
         for key in keys:
-            if names := self._by_bare.get(bare(key)):
+            if names := self._by_unwrapped.get(without_wrappers(key)):
                 if len({id(self._named[name]) for name in names}) > 1:
                     raise AmbiguousName(
                         f"{keys[0]!r} could mean {' or '.join(map(repr, names))}: use the exact name"
@@ -37,11 +44,14 @@ class Names:
         return None
 
     def suggestion(self, key: str) -> str:
-        """To end a sentence with, if any name is near."""
-        nearest = difflib.get_close_matches(bare(key)[:300], list(self._by_bare), n=1, cutoff=0.3)
-        return f": did you mean {self._by_bare[nearest[0]][0]!r}?" if nearest else ""
+        """Return ": did you mean ...?" to end a message with, or "" if no name is near the key."""
+        nearest = difflib.get_close_matches(
+            without_wrappers(key)[:300], list(self._by_unwrapped), n=1, cutoff=0.3
+        )
+        return f": did you mean {self._by_unwrapped[nearest[0]][0]!r}?" if nearest else ""
 
 
-def bare(name: str) -> str:
+def without_wrappers(name: str) -> str:
+    """Remove the parts that wrappers put into a dotted name. The last part always stays."""
     *path, leaf = f".{name}".replace(_PEFT_MODEL, ".").split(".")[1:]
     return ".".join([*(part for part in path if part not in _WRAPPERS), leaf])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 def table(header: Sequence[str], body: Sequence[Sequence[str]], total: Sequence[str], left: int = 1) -> str:
-    """The first `left` columns are aligned left, and the others right."""
+    """Lay out rows between a header and a total. The first `left` columns align left, the rest right."""
     widths = [max(map(len, column)) for column in zip(header, *body, total)]
     rule = ["-" * width for width in widths]
     return "\n".join(
@@ -14,6 +14,7 @@ def table(header: Sequence[str], body: Sequence[Sequence[str]], total: Sequence[
 
 
 def size(nbytes: int) -> str:
+    """Write a number of bytes in the largest decimal unit that it fills, such as "2.4 kB"."""
     for scale, unit in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
         if nbytes >= scale:
             return f"{nbytes / scale:.1f} {unit}"
@@ -21,4 +22,5 @@ def size(nbytes: int) -> str:
 
 
 def printable(name: str) -> str:
+    """Escape and quote a name that holds control characters, so that it cannot disturb a terminal."""
     return name if name.isprintable() else repr(name)

@@ -1,5 +1,6 @@
 """Saving a model to a packed file, loading it from one, and converting files."""
 
-from .saving import load, save
+from .loading import load
+from .saving import save
 
 __all__ = ["load", "save"]

@@ -1,24 +1,74 @@
-"""Filling a model from a packed file: matching names, reading, and only then changing anything."""
+"""`load`: filling a model from a packed file. Nothing changes until all has been matched and read."""
 
 import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import nn
 
-from ..base.names import Names
+from ..base.names import NameIndex
 from ..files import container, packed
 from ..files.contents import Contents, Entry
 from ..files.folders import packed_file
 from ..model import sharded
-from ..model.swapping import changes_in_place, check_swappable, converting, make_packed, make_plain
+from ..model.distributed_module import DistributedModule
+from ..model.swapping import (
+    changes_in_place,
+    check_model,
+    check_swappable,
+    converting,
+    make_packed,
+    make_plain,
+)
 from ..tensor import SparseTensor
 from ..tensor.geometry import compact_strides
 from ..tensor.packing import pack, pattern_in
 from ..tensor.subclass import DTYPES
+from .state import check_storable
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def load(
+    model: Model,
+    path: str | os.PathLike[str],
+    *,
+    strict: bool = True,
+    device: torch.device | str | None = None,
+) -> Model:
+    """Fill a model from a packed file, in place, and return it.
+
+    Each parameter that is packed in the file becomes packed, with the file's mask. Parameters keep their
+    identity, ties, dtype and device. At most one packed weight at a time is dense.
+
+    Args:
+        model: a dense or packed model, which may be on the meta device. For a Pipeline, call this on every
+            rank.
+        path: a file from `save` or `sparsetensor pack`, or a folder from the latter.
+        strict: whether names that only the file or only the model has are an error.
+        device: where parameters and buffers go that are on the meta device. By default, the CPU.
+
+    Raises:
+        ValueError: the file is damaged, foreign or newer, or does not fit the model. Nothing has changed.
+
+    Example:
+        >>> model = nn.Linear(10, 10)
+        >>> st.save(st.sparsify(model, st.pruning.magnitude(model, 0.9)), "model.safetensors")
+        >>> st.load(nn.Linear(10, 10, device="meta"), "model.safetensors").weight.nnz
+        10
+    """
+    check_model(model)
+    if isinstance(model, DistributedModule):
+        model._load(path, strict)
+    else:
+        install = loading(
+            model, path, strict, torch.device("cpu" if device is None else device), elsewhere={}
+        )
+        install()
+    return model
 
 
 def loading(
@@ -28,111 +78,116 @@ def loading(
     device: torch.device,
     elsewhere: Mapping[str, str | None],
 ) -> Callable[[], None]:
-    """Read and check everything, and return what changes the model.
+    """Read and check everything that `load` needs, and return a function that then changes the model.
 
-    `elsewhere` has the names that other ranks hold, each with this model's name for the same tensor, if any.
+    A pipeline's ranks can thus agree that all have read their parts before any of them changes.
+
+    Args:
+        model, path, strict, device: as for `load`.
+        elsewhere: the names that other ranks hold, each with this model's name for the same tensor, or None.
     """
     path = packed_file(Path(path))
     with converting(model), container.opened(path) as file:
         sharded.refuse(model, "load the model first")
-        state = only_tensors(model.state_dict(keep_vars=True))
-        entries = _assign(model, state, elsewhere, packed.contents_in(file, path), strict, f"{str(path)!r}")
-        swapped = [name for name, found in entries.items() if _needs_swap(state[name], found[0])]
+        state = model.state_dict(keep_vars=True)
+        check_storable(state)
+        contents = packed.contents_in(file, path)
+        entries = _match_entries(model, state, contents, path, strict=strict, elsewhere=elsewhere)
+        swapped = [name for name, (first, *_) in entries.items() if _needs_swap(state[name], first)]
         check_swappable((name, state[name]) for name in swapped)
         loaded = {name: _read(name, state[name], found, device) for name, found in entries.items()}
 
     def install() -> None:
         with converting(model):
             for name, tensor in loaded.items():
-                _install(name, state[name], tensor)
-            # The rest is copied by the modules themselves, whose hooks run.
+                _change_type(name, state[name], tensor)
+            # The modules copy the rest themselves, so that their hooks run.
             by_identity = {id(state[name]): tensor for name, tensor in loaded.items()}
             rest = {name: by_identity[id(old)] for name, old in state.items() if id(old) in by_identity}
             for name in state.keys() - rest.keys():
                 del state[name]
-            state.update(rest)  # Its own dict, which carries the modules' versions.
+            state.update(rest)  # A new dict would lack the modules' versions, which this one carries.
             model.load_state_dict(state, strict=False)
 
     return install
 
 
-def only_tensors(state: dict[str, Any]) -> dict[str, Any]:
-    for name, value in state.items():
-        if not isinstance(value, torch.Tensor):
-            raise TypeError(
-                f"{name!r} in the model's state is a {type(value).__name__}, and a safetensors file holds "
-                "only tensors: use torch.save(model.state_dict(), path), which is packed too"
-            )
-        if nn.parameter.is_lazy(value):
-            raise ValueError(f"{name!r} is lazy and has no shape yet: run one forward pass first")
-        if type(value) not in (torch.Tensor, nn.Parameter, SparseTensor):
-            raise TypeError(f"{name!r} is a {type(value).__name__}: convert it to a plain tensor first")
-    return state
-
-
-def _assign(
+def _match_entries(
     model: nn.Module,
-    state: dict[str, Any],
-    elsewhere: Mapping[str, str | None],
+    state: Mapping[str, torch.Tensor],
     contents: Contents,
+    path: Path,
+    *,
     strict: bool,
-    file: str,
+    elsewhere: Mapping[str, str | None],
 ) -> dict[str, list[Entry]]:
-    """The entries for each of the model's tensors, under the first name that the file has for it."""
-    names, prefix = Names({**elsewhere, **state}), getattr(model, "base_model_prefix", "")
+    """Return the file's entries for each of the model's tensors, under the first of its names that matched.
+
+    A tensor has several entries if it is tied in the model but not in the file.
+    """
+    names, prefix = NameIndex({**elsewhere, **state}), getattr(model, "base_model_prefix", "")
+    file = repr(str(path))
     entries: dict[str, list[Entry]] = {}
     first_names: dict[int, str] = {}
     unknown = []
     for key in (*contents.entries, *contents.ties):
         # Hugging Face publishes some models' weights without the head, and so without its prefix.
-        name, entry = names.find(key, f"{prefix}.{key}"), contents.entries[contents.ties.get(key, key)]
-        if name is not None and name in elsewhere and (name := elsewhere[name]) is None:
-            continue
+        name = names.find(key, f"{prefix}.{key}")
         if name is None:
             if not _is_obsolete(model, key):
                 unknown.append(key)
-        elif entry.spec.shape != state[name].shape:
+            continue
+        if (name := elsewhere.get(name, name)) is None:  # Only other ranks hold this tensor.
+            continue
+        entry = contents.entries[contents.ties.get(key, key)]
+        if entry.spec.shape != state[name].shape:
             raise ValueError(
                 f"{name!r} has shape {tuple(state[name].shape)}, but {entry.spec.shape} in {file}"
             )
-        elif entry not in (found := entries.setdefault(first_names.setdefault(id(state[name]), name), [])):
+        found = entries.setdefault(first_names.setdefault(id(state[name]), name), [])
+        if entry not in found:
             found.append(entry)
     missing = [name for name, tensor in state.items() if id(tensor) not in first_names]
     if (unknown or missing) and (strict or not (entries or elsewhere)):
         lacks = [
-            f"the {who} lacks {_some(keys)}" for who, keys in (("model", unknown), ("file", missing)) if keys
+            f"the {who} lacks {_first_few(keys)}"
+            for who, keys in (("model", unknown), ("file", missing))
+            if keys
         ]
         advice = ". To load the rest, pass strict=False" if entries else ""
         raise ValueError(f"{file} does not fit the model: {', and '.join(lacks)}{advice}")
     unsaved = [name for name, b in model.named_buffers() if b.is_meta and id(b) not in first_names]
     if unsaved and strict:
         raise ValueError(
-            f"no checkpoint holds the buffer {_some(unsaved)}, which is on the meta device. Build the model "
-            "under accelerate's init_empty_weights(), which computes buffers, or pass strict=False and set it"
+            f"no checkpoint holds the buffer {_first_few(unsaved)}, which is on the meta device. Build the "
+            "model under accelerate's init_empty_weights(), which computes buffers, or pass strict=False and "
+            "set it"
         )
     return entries
 
 
 def _is_obsolete(model: nn.Module, key: str) -> bool:
-    """A Hugging Face model lists the buffers that only its old checkpoints hold."""
+    """Return whether a Hugging Face model lists this key as one that only its old checkpoints hold."""
     patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
     return any(re.search(pattern, key) for pattern in patterns)
 
 
-def _some(names: list[str]) -> str:
+def _first_few(names: list[str]) -> str:
     return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def _becomes_packed(target: torch.Tensor, is_packed: bool) -> bool:
-    return is_packed and isinstance(target, nn.Parameter) and target.dtype in DTYPES
+def _can_be_packed(target: torch.Tensor) -> bool:
+    return isinstance(target, nn.Parameter) and target.dtype in DTYPES
 
 
 def _needs_swap(target: torch.Tensor, entry: Entry) -> bool:
-    return target.is_meta or (_becomes_packed(target, entry.nnz is not None) and not changes_in_place(target))
+    """Return whether loading the entry changes the target's type or takes it off the meta device."""
+    becomes_packed = entry.nnz is not None and _can_be_packed(target)
+    return target.is_meta or (becomes_packed and not changes_in_place(target))
 
 
 def _read(name: str, target: torch.Tensor, entries: list[Entry], device: torch.device) -> torch.Tensor:
-    """In the form in which the target will hold it."""
+    """Read a tensor in the form in which the target will hold it. A meta target's goes to `device`."""
     tensor = entries[0].read()
     for other in entries[1:]:
         if not torch.equal(tensor.to_dense(), other.read().to_dense().to(tensor.dtype)):
@@ -140,18 +195,16 @@ def _read(name: str, target: torch.Tensor, entries: list[Entry], device: torch.d
                 f"{name!r} is tied in the model, but the file has different values for its names"
             )
     device, stride = device if target.is_meta else target.device, compact_strides(target)
-    if _becomes_packed(target, isinstance(tensor, SparseTensor)):
-        assert isinstance(tensor, SparseTensor)
+    if isinstance(tensor, SparseTensor) and _can_be_packed(target):
         return pack(tensor, pattern_in(tensor, stride), stride).to(device, target.dtype)
     if target.is_meta:
         return torch.empty_strided(target.shape, stride, dtype=target.dtype, device=device).copy_(tensor)
     return tensor
 
 
-def _install(name: str, target: torch.Tensor, tensor: torch.Tensor) -> None:
+def _change_type(name: str, target: torch.Tensor, tensor: torch.Tensor) -> None:
     """Make the changes of type and device that `load_state_dict` cannot."""
-    if _becomes_packed(target, isinstance(tensor, SparseTensor)):
-        assert isinstance(tensor, SparseTensor)
+    if isinstance(tensor, SparseTensor) and _can_be_packed(target):
         make_packed(name, target, tensor)
     elif target.is_meta and isinstance(target, nn.Parameter):
         make_plain(target, tensor)

@@ -13,55 +13,72 @@ from ..masks.zeros import looks_pruned
 from ..tensor import SparseTensor
 
 
-def _progress(contents: Contents, title: str) -> tqdm:
+def _progress_bar(contents: Contents, title: str) -> tqdm:
     total = sum(entry.spec.nbytes for entry in contents.entries.values())
     return tqdm(desc=title, total=total, unit="B", unit_scale=True, leave=False, disable=None)
 
 
-def as_packed(contents: Contents, check_all: bool = False) -> Contents:
-    """With the dense entries that look pruned as packed ones. Finding them takes one pass."""
+def as_packed(contents: Contents, *, check_all: bool = False) -> Contents:
+    """Return the same contents, with each dense entry that looks pruned as a packed one.
+
+    Finding those takes one pass over the dense entries. With `check_all` the packed entries are read too, so
+    that a damaged one raises.
+    """
     entries = dict(contents.entries)
-    with _progress(contents, "reading") as progress:
+    with _progress_bar(contents, "reading") as progress:
         for name, entry in contents.entries.items():
             tensor = entry.read() if check_all or entry.nnz is None else None
-            if tensor is not None and entry.nnz is None and looks_pruned(tensor) and not _is_mask(tensor):
-                entries[name] = Entry(entry.spec, int(tensor.count_nonzero()), partial(_nonzeros, entry.read))
+            if (
+                tensor is not None
+                and entry.nnz is None
+                and looks_pruned(tensor)
+                and not _is_zeros_and_ones(tensor)
+            ):
+                entries[name] = Entry(
+                    entry.spec, int(tensor.count_nonzero()), partial(_read_nonzeros, entry.read)
+                )
             progress.update(entry.spec.nbytes)
     return Contents(entries, contents.ties)
 
 
-def _is_mask(tensor: torch.Tensor) -> bool:
-    """A file does not say what is a buffer, such as attention's triangle of ones."""
+def _is_zeros_and_ones(tensor: torch.Tensor) -> bool:
+    """Recognise a buffer such as attention's triangle of ones, since a file does not say what is one."""
     return bool(((tensor == 0) | (tensor == 1)).all())
 
 
-def _nonzeros(read: Callable[[], torch.Tensor]) -> SparseTensor:
+def _read_nonzeros(read: Callable[[], torch.Tensor]) -> SparseTensor:
     dense = read()
     return SparseTensor.from_dense(dense, dense != 0)
 
 
 def write_packed(contents: Contents, path: Path) -> None:
+    """Write a packed file, in which every weight that looks pruned is packed.
+
+    Raises:
+        ValueError: no weight is pruned.
+    """
     contents = as_packed(contents)
     if all(entry.nnz is None for entry in contents.entries.values()):
         raise ValueError("no weight matrix in the checkpoint is pruned, so there is nothing to pack")
-    with _progress(contents, "packing") as progress:
+    with _progress_bar(contents, "packing") as progress:
 
-        def counted(entry: Entry) -> torch.Tensor:
+        def read_with_progress(entry: Entry) -> torch.Tensor:
             progress.update(entry.spec.nbytes)
             return entry.read()
 
         entries = {
-            name: entry._replace(read=partial(counted, entry)) for name, entry in contents.entries.items()
+            name: entry._replace(read=partial(read_with_progress, entry))
+            for name, entry in contents.entries.items()
         }
         packed.write(path, Contents(entries, contents.ties))
 
 
 def write_dense(contents: Contents, path: Path) -> None:
-    """Plain safetensors has no ties, so each name gets a copy."""
+    """Write an ordinary safetensors file. That format has no ties, so each name gets a copy."""
     entries = contents.entries | {name: contents.entries[first] for name, first in contents.ties.items()}
 
     def pieces() -> Iterator[tuple[str, torch.Tensor]]:
-        with _progress(Contents(entries, {}), "unpacking") as progress:
+        with _progress_bar(Contents(entries, {}), "unpacking") as progress:
             for name, entry in entries.items():
                 for part in entry.read().reshape(-1).split(2**22):
                     yield name, part.to_dense()

@@ -10,8 +10,11 @@ from pathlib import Path
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """A name beside `path` to make the new file or folder under. It is renamed if the block ends well."""
-    target = Path(os.path.realpath(path))  # Through a link, not over it.
+    """Yield a temporary name beside `path`, under which to make the new file or folder.
+
+    It replaces `path` if the block ends without an exception, and is deleted otherwise.
+    """
+    target = Path(os.path.realpath(path))  # A link is followed, not replaced.
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {os.fspath(path)!r}: its folder does not exist")
     if target.exists() and not (target.is_file() or target.is_dir()):

@@ -1,4 +1,7 @@
-"""The safetensors container. Its own library reads; it cannot write without holding every tensor at once."""
+"""The safetensors container.
+
+The safetensors library reads it. Writing is done here, since that library needs every tensor at once.
+"""
 
 import json
 import math
@@ -9,7 +12,7 @@ import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -39,6 +42,8 @@ _METADATA = "__metadata__"
 
 
 class Spec(NamedTuple):
+    """A tensor's dtype and shape, as a file's header declares them."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
 
@@ -52,7 +57,13 @@ class Spec(NamedTuple):
 
 
 class Container(NamedTuple):
-    """An open file, whose header has been checked against its length."""
+    """An open safetensors file, whose header has been checked against its length.
+
+    Attributes:
+        specs: each tensor's dtype and shape, by name.
+        metadata: the header's free-form strings.
+        read: reads the named tensor, for as long as the file is open.
+    """
 
     specs: dict[str, Spec]
     metadata: dict[str, str]
@@ -60,6 +71,7 @@ class Container(NamedTuple):
 
 
 def unreadable(path: Path, problem: str) -> ValueError:
+    """Return the error to raise for a file that cannot be read because of `problem`."""
     return ValueError(f"cannot read {str(path)!r}: {problem}")
 
 
@@ -71,7 +83,7 @@ def require_file(path: Path) -> None:
 
 
 def is_safetensors(path: Path) -> bool:
-    """By its first bytes, whatever its name: the header's length, far below 2^32, and then JSON."""
+    """Recognise the format by a file's first bytes: the header's length, far below 2^32, and then JSON."""
     require_file(path)
     with open(path, "rb") as file:
         return file.read(9)[4:] == b"\0\0\0\0{"
@@ -79,11 +91,17 @@ def is_safetensors(path: Path) -> bool:
 
 @contextmanager
 def opened(path: Path) -> Iterator[Container]:
+    """Open a safetensors file and check its header, without reading any tensor.
+
+    Raises:
+        ValueError: the file is damaged, is of another format, or has an unsupported dtype.
+    """
     from safetensors import SafetensorError, safe_open
 
-    def checked(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    @contextmanager
+    def damage_explained() -> Iterator[None]:
         try:
-            return function(*args, **options)
+            yield
         except (SafetensorError, RuntimeError, TypeError, OverflowError) as error:
             cause = text.printable(str(error).splitlines()[0][:200])
             raise unreadable(path, f"it is cut short, damaged or not a safetensors file ({cause})") from None
@@ -93,17 +111,25 @@ def opened(path: Path) -> Iterator[Container]:
             path, "it is not a safetensors file. Convert a torch.save file with `sparsetensor pack`"
         )
     # Not memory-mapped: pages once read would count as the process's memory, and a file cut short crashes it.
-    with checked(safe_open, path, "pt", backend="pread") as file:
+    with damage_explained():
+        handle = safe_open(path, "pt", backend="pread")
+    with handle as file:
+
+        def read(name: str) -> torch.Tensor:
+            with damage_explained():
+                return file.get_tensor(name)
+
         specs = {}
         for name in file.offset_keys():
             view = file.get_slice(name)
             if view.get_dtype() not in DTYPES:
                 raise unreadable(path, f"{name!r} has dtype {view.get_dtype()}, which is not supported")
             specs[name] = Spec(DTYPES[view.get_dtype()], tuple(view.get_shape()))
-        yield Container(specs, file.metadata() or {}, lambda name: checked(file.get_tensor, name))
+        yield Container(specs, file.metadata() or {}, read)
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    """Return the tensor's elements as bytes on the host, in row-major order, copying only if needed."""
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
     if flat.stride() != (1,):  # Even a single element keeps the stride of what it was cut from.
         flat = flat.new_empty(flat.shape).copy_(flat)
@@ -116,21 +142,33 @@ def write(
     pieces: Iterable[tuple[str, torch.Tensor]],
     metadata: Callable[[], dict[str, str]],
 ) -> None:
-    """Write atomically. Tensors come in any order, each as one piece or as consecutive flat ones.
+    """Write a safetensors file atomically, holding one piece of a tensor at a time.
 
-    `metadata` is called before the pieces for its length, and after them for its contents.
+    Args:
+        path: the file to write.
+        specs: every tensor that the file will hold, by name.
+        pieces: names with data. Tensors come in any order, each whole or as consecutive flat pieces.
+        metadata: gives the header's strings. It is called before the pieces for their length, which must not
+            change, and after them for their contents, so they can hold checksums.
     """
     if sys.byteorder != "little":
         raise NotImplementedError("safetensors files can be written only on a little-endian machine")
     if os.path.isdir(path):
         raise IsADirectoryError(f"cannot write {os.fspath(path)!r}: it is a folder, so name a file in it")
-    header: dict[str, Any] = {}
-    spans, end = {}, 0
-    for name, spec in sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize):  # So all are aligned.
+    header: dict[str, object] = {}
+    cursors, ends, end = {}, {}, 0
+    # With the widest elements first, every tensor is aligned without padding.
+    for name in sorted(specs, key=lambda name: -specs[name].dtype.itemsize):
+        spec = specs[name]
         if spec.dtype not in _CODES or name == _METADATA:
             raise ValueError(f"a safetensors file cannot hold {name!r}, of dtype {spec.dtype}")
-        spans[name], end = [end, end + spec.nbytes], end + spec.nbytes
-        header[name] = {"dtype": _CODES[spec.dtype], "shape": spec.shape, "data_offsets": tuple(spans[name])}
+        cursors[name] = end
+        ends[name] = end = end + spec.nbytes
+        header[name] = {
+            "dtype": _CODES[spec.dtype],
+            "shape": spec.shape,
+            "data_offsets": (cursors[name], end),
+        }
 
     def encoded_header() -> bytes:
         encoded = json.dumps({_METADATA: metadata(), **header}, separators=(",", ":")).encode()
@@ -143,10 +181,10 @@ def write(
             raise OSError(f"cannot write {os.fspath(path)!r}: its disk has no room for {text.size(end)}")
         with open(draft, "xb") as file:
             for name, piece in pieces:
-                file.seek(start + spans[name][0])
-                spans[name][0] += file.write(raw_bytes(piece))
+                file.seek(start + cursors[name])
+                cursors[name] += file.write(raw_bytes(piece))
             final = encoded_header()
-            if len(final) != start or any(written != stop for written, stop in spans.values()):
+            if len(final) != start or cursors != ends:
                 raise RuntimeError(f"cannot write {os.fspath(path)!r}: a tensor changed size meanwhile")
             file.seek(0)
             file.write(final)

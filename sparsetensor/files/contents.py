@@ -10,7 +10,13 @@ from .container import Spec
 
 
 class Entry(NamedTuple):
-    """`read` gives a SparseTensor with `nnz` kept entries, or a plain tensor if that is None."""
+    """One tensor of a checkpoint.
+
+    Attributes:
+        spec: its dtype and its dense shape.
+        nnz: how many entries it keeps if it is packed, and otherwise None.
+        read: gives the tensor, as a SparseTensor if it is packed.
+    """
 
     spec: Spec
     nnz: int | None
@@ -18,14 +24,19 @@ class Entry(NamedTuple):
 
 
 class Contents(NamedTuple):
-    """`ties` maps each further name of a tensor to its name in `entries`."""
+    """All the tensors of a checkpoint.
+
+    Attributes:
+        entries: each distinct tensor, under its first name.
+        ties: maps each further name of a tensor to its name in `entries`.
+    """
 
     entries: dict[str, Entry]
     ties: dict[str, str]
 
 
 def contents_of(tensors: Mapping[str, torch.Tensor]) -> Contents:
-    """Of tensors in memory. Those that show the same memory in the same way are tied."""
+    """Describe tensors that are in memory. Those that view the same memory in the same way are tied."""
     contents = Contents({}, {})
     first_names: dict[Hashable, str] = {}
     for name, tensor in tensors.items():
@@ -33,8 +44,8 @@ def contents_of(tensors: Mapping[str, torch.Tensor]) -> Contents:
             raise ValueError(f"{name!r} is not an ordinary dense tensor: convert it to one first")
         if tensor.is_meta:
             raise ValueError(f"{name!r} is on the meta device, so it has no values")
-        place = tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
-        first = first_names.setdefault((place, tensor.is_conj(), tensor.is_neg()), name)
+        view = tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
+        first = first_names.setdefault((view, tensor.is_conj(), tensor.is_neg()), name)
         if first != name and tensor.numel():
             contents.ties[name] = first
             continue

@@ -6,7 +6,6 @@ import zlib
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -24,28 +23,31 @@ from .contents import Contents, Entry
 FORMAT_VERSION = 1
 METADATA_KEY = "sparsetensor"
 
-_BITMASK, _INDICES = ":bitmask", ":indices"
+# The suffixes after an entry's name, under which its values and either encoding of its mask are stored.
+_VALUES, _BITMASK, _INDICES = "", ":bitmask", ":indices"
 
 
 def _mask_specs(numel: int, nnz: int) -> dict[str, Spec]:
+    """Return the tensor that each encoding of a mask would be stored as, by its suffix."""
     return {_BITMASK: Spec(torch.uint8, ((numel + 7) // 8,)), _INDICES: Spec(index_dtype(numel), (nnz,))}
 
 
 def _stored_as(entry: Entry) -> dict[str, Spec]:
-    """The tensors that stand for an entry, by the suffix of their names."""
+    """Return the tensors that store an entry, by their suffixes. A mask takes its smaller encoding."""
     if entry.nnz is None:
-        return {"": entry.spec}
+        return {_VALUES: entry.spec}
     masks = _mask_specs(entry.spec.numel, entry.nnz)
     smaller = min(masks, key=lambda suffix: masks[suffix].nbytes)
-    return {"": Spec(entry.spec.dtype, (entry.nnz,)), smaller: masks[smaller]}
+    return {_VALUES: Spec(entry.spec.dtype, (entry.nnz,)), smaller: masks[smaller]}
 
 
 def stored_bytes(entry: Entry) -> int:
+    """Return how many bytes an entry's values and mask take in a packed file."""
     return sum(spec.nbytes for spec in _stored_as(entry).values())
 
 
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
-    """Reads each entry once, and holds one at a time."""
+    """Write a packed file atomically. Each entry is read once, and only one is held at a time."""
     specs: dict[str, Spec] = {}
     for name, entry in contents.entries.items():
         if name.endswith((_BITMASK, _INDICES)):
@@ -74,6 +76,7 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
 
 
 def _encode(tensor: torch.Tensor, suffix: str) -> torch.Tensor:
+    """Return the part of a tensor that is stored under this suffix. Positions are in row-major order."""
     if not isinstance(tensor, SparseTensor):
         return tensor
     if suffix == _BITMASK:
@@ -82,12 +85,18 @@ def _encode(tensor: torch.Tensor, suffix: str) -> torch.Tensor:
 
 
 def contents_in(file: Container, path: Path) -> Contents:
-    """Checks the description against the header. Each entry checks its own bytes when it is read."""
+    """Describe an open packed file, after checking its description against its header.
+
+    Each entry checks its own bytes when it is read.
+
+    Raises:
+        ValueError: the file is damaged, not a packed one, or of a newer format.
+    """
     description = _description(file, path)
     tensors, ties = description.get("tensors"), description.get("ties")
-    _require(isinstance(tensors, dict) and isinstance(ties, dict), path, "its description is incomplete")
-    assert isinstance(tensors, dict) and isinstance(ties, dict)
-    entries = {name: _entry(file, path, name, facts) for name, facts in tensors.items()}
+    if not (isinstance(tensors, dict) and isinstance(ties, dict)):
+        raise _damaged(path, "its description is incomplete")
+    entries = {name: _entry(file, path, name, record) for name, record in tensors.items()}
     expected = {
         name + suffix for name, entry in entries.items() for suffix in _suffixes(file, name, entry.nnz)
     }
@@ -97,7 +106,8 @@ def contents_in(file: Container, path: Path) -> Contents:
     return Contents(entries, ties)
 
 
-def _description(file: Container, path: Path) -> dict[str, Any]:
+def _description(file: Container, path: Path) -> dict[str, object]:
+    """Return the JSON description in the file's metadata, once its format version has been checked."""
     if METADATA_KEY not in file.metadata:
         raise unreadable(
             path,
@@ -118,35 +128,44 @@ def _description(file: Container, path: Path) -> dict[str, Any]:
 
 
 def _suffixes(file: Container, name: str, nnz: int | None) -> list[str]:
-    return [""] if nnz is None else ["", _BITMASK if name + _BITMASK in file.specs else _INDICES]
+    """Return the suffixes of the tensors that store an entry in this file, in the order of its checksum."""
+    return [_VALUES] if nnz is None else [_VALUES, _mask_suffix(file, name)]
 
 
-def _entry(file: Container, path: Path, name: str, facts: Any) -> Entry:
-    _require(isinstance(facts, dict) and name in file.specs, path, f"{name!r} is missing")
+def _mask_suffix(file: Container, name: str) -> str:
+    return _BITMASK if name + _BITMASK in file.specs else _INDICES
+
+
+def _entry(file: Container, path: Path, name: str, record: object) -> Entry:
+    """Check one tensor's record in the description against the header, and return its entry."""
+    if not (isinstance(record, dict) and name in file.specs):
+        raise _damaged(path, f"{name!r} is missing")
     spec, nnz = file.specs[name], None
-    if "dense_shape" in facts:
-        shape = facts["dense_shape"]
+    if "dense_shape" in record:
+        shape = record["dense_shape"]
         _require(_is_shape(shape), path, f"the shape of {name!r} is invalid")
         _require(spec.dtype in DTYPES and len(spec.shape) == 1, path, f"{name!r} is no vector of floats")
         spec, nnz = Spec(spec.dtype, tuple(shape)), spec.numel
-        suffix = _suffixes(file, name, nnz)[1]
+        suffix = _mask_suffix(file, name)
         fits = nnz <= spec.numel and file.specs.get(name + suffix) == _mask_specs(spec.numel, nnz)[suffix]
         _require(fits, path, f"the mask of {name!r} does not fit its declared shape and its values")
-    return Entry(spec, nnz, partial(_read, file, path, name, spec, nnz, facts.get("crc32")))
+    return Entry(spec, nnz, partial(_read, file, path, name, spec, nnz, record.get("crc32")))
 
 
-def _is_shape(shape: Any) -> bool:
+def _is_shape(shape: object) -> bool:
+    """Return whether this is a list of sizes whose strides and bytes fit in 64 bits."""
     if not (isinstance(shape, list) and len(shape) <= 64 and all(type(n) is int and n >= 0 for n in shape)):
         return False
     return Spec(torch.float64, tuple(max(n, 1) for n in shape)).nbytes < 2**63
 
 
-def _read(file: Container, path: Path, name: str, spec: Spec, nnz: int | None, crc32: Any) -> torch.Tensor:
+def _read(file: Container, path: Path, name: str, spec: Spec, nnz: int | None, crc32: object) -> torch.Tensor:
+    """Read an entry, and check its checksum and its mask."""
     pieces, checksum = {suffix: file.read(name + suffix) for suffix in _suffixes(file, name, nnz)}, 0
     for piece in pieces.values():
         checksum = zlib.crc32(raw_bytes(piece), checksum)
     _require(f"{checksum:08x}" == crc32, path, f"{name!r} does not match its checksum")
-    values = pieces[""]
+    values = pieces[_VALUES]
     if nnz is None:
         return values
     try:
@@ -155,7 +174,7 @@ def _read(file: Container, path: Path, name: str, spec: Spec, nnz: int | None, c
         else:
             pattern = Pattern.from_untrusted(pieces[_INDICES], spec.numel)
     except ValueError as error:
-        raise unreadable(path, f"it is damaged: in {name!r}, {error}") from None
+        raise _damaged(path, f"in {name!r}, {error}") from None
     values = torch.cat([values, values.new_zeros(pattern.slots - nnz)])
     return wrap(
         PackedStorage(pattern, values), spec.shape, format_strides(spec.shape, torch.contiguous_format)
@@ -164,4 +183,8 @@ def _read(file: Container, path: Path, name: str, spec: Spec, nnz: int | None, c
 
 def _require(condition: bool, path: Path, problem: str) -> None:
     if not condition:
-        raise unreadable(path, f"it is damaged: {problem}")
+        raise _damaged(path, problem)
+
+
+def _damaged(path: Path, problem: str) -> ValueError:
+    return unreadable(path, f"it is damaged: {problem}")

@@ -22,7 +22,14 @@ _ALWAYS_PLAUSIBLE = 2**26
 
 @contextmanager
 def opened(path: Path) -> Iterator[Contents]:
-    """The parameters that `torch.nn.utils.prune` has split come as one packed entry each."""
+    """Open a checkpoint file or folder of any supported kind, and describe its tensors.
+
+    Entries can be read until the block ends. A parameter that `torch.nn.utils.prune` has split into a weight
+    and a mask comes as one packed entry.
+
+    Raises:
+        ValueError: it is damaged, holds no state dict, or declares far more data than it has.
+    """
     files = folders.weight_files(path) if path.is_dir() else [path]
     contents = Contents({}, {})
     with ExitStack() as stack:
@@ -39,11 +46,13 @@ def opened(path: Path) -> Iterator[Contents]:
 
 
 def _contents_in(path: Path, stack: ExitStack) -> Contents:
+    """Describe one file. If it has to stay open to be read, `stack` closes it."""
     if path.suffix.lower() in pickles.TORCH_SUFFIXES and not container.is_safetensors(path):
-        state = pickles.read_torch(path)
-        for name, value in state.items():
+        state = {}
+        for name, value in pickles.read_torch(path).items():
             if not (isinstance(name, str) and isinstance(value, torch.Tensor)):
                 raise unreadable(path, f"it is no state dict: {name!r} is a {type(value).__name__}")
+            state[name] = value
         return contents_of(state)
     file = stack.enter_context(container.opened(path))
     if packed.METADATA_KEY in file.metadata:
@@ -53,16 +62,17 @@ def _contents_in(path: Path, stack: ExitStack) -> Contents:
     )
 
 
-def prune_pairs(keys: Collection[str]) -> list[str]:
-    """The parameters that `torch.nn.utils.prune` has split in a state dict, by their original names."""
+def names_split_by_prune(keys: Collection[str]) -> list[str]:
+    """Return each NAME that `torch.nn.utils.prune` has split into the keys NAME_orig and NAME_mask."""
     names = (key.removesuffix("_mask") for key in keys if key.endswith("_mask"))
     return [name for name in names if f"{name}_orig" in keys]
 
 
 def _with_prune_pairs_joined(contents: Contents) -> Contents:
+    """Replace each NAME_orig and NAME_mask with one packed entry called NAME."""
     entries, ties = contents
     keys = dict.fromkeys([*entries, *ties])
-    pairs = prune_pairs(keys)
+    pairs = names_split_by_prune(keys)
     if not pairs:
         return contents
     renamed = {f"{name}_orig": name for name in pairs}
@@ -82,6 +92,8 @@ def _with_prune_pairs_joined(contents: Contents) -> Contents:
 
 
 def _masked(name: str, weight: Entry, masks: list[Entry]) -> Entry:
+    """Return the packed entry of a weight under its masks, of which a tied weight has several equal ones."""
+
     def kept() -> torch.Tensor:
         first, *others = (as_mask(mask.read(), torch.Size(weight.spec.shape), repr(name)) for mask in masks)
         if not all(torch.equal(first, other) for other in others):

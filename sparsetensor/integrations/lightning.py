@@ -11,9 +11,16 @@ __all__ = ["PruningCallback"]
 
 
 class PruningCallback(Callback):
-    """`Trainer(callbacks=[PruningCallback(st.pruning.Gradual(module, 0.9, end=1000))])`
+    """Steps a pruner under Lightning, after each batch in which an optimizer stepped.
 
-    The pruner counts batches in which an optimizer stepped, and its state is in the trainer's checkpoints.
+    The pruner's state goes into the trainer's checkpoints, so a run resumes from any of them.
+
+    Args:
+        pruner: a `Gradual` or `RigL`, made from the module that is trained.
+
+    Example:
+        >>> callback = PruningCallback(st.pruning.Gradual(module, 0.9, end=1000))  # doctest: +SKIP
+        >>> lightning.Trainer(callbacks=[callback]).fit(module, loader)  # doctest: +SKIP
     """
 
     def __init__(self, pruner: Gradual | RigL) -> None:
@@ -22,22 +29,27 @@ class PruningCallback(Callback):
         self._global_step = 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Warn if the run is too short for the pruner, and prepare its next step."""
         self._global_step = trainer.global_step
-        self.pruner._note_length(trainer.estimated_stepping_batches)
-        self.pruner._go_to(self.pruner.steps)  # It may have been copied to a new process since.
+        self.pruner._warn_if_unfinished(trainer.estimated_stepping_batches)
+        self.pruner._continue_from(self.pruner.steps)  # It may have been copied to a new process since.
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any
+        self, trainer: Trainer, pl_module: LightningModule, *args: object, **kwargs: object
     ) -> None:
+        """Step the pruner, unless this batch only accumulated gradients."""
         if trainer.global_step != self._global_step:
             self._global_step = trainer.global_step
             self.pruner.step(*trainer.optimizers)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Tell the pruner that no further step is coming."""
         self.pruner._pause()
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the pruner's state, which Lightning puts into its checkpoints."""
         return self.pruner.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore the pruner's state from one of Lightning's checkpoints."""
         self.pruner.load_state_dict(state_dict)

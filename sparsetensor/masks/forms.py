@@ -1,50 +1,58 @@
-"""Reducing a dict of masks, nested or inside a state dict, or a file with one, to keys and masks."""
+"""Reducing masks in any form that users hold them in, from memory or from a file, to one flat dict."""
 
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from ..errors import MaskError
 from ..files import container, folders, packed, pickles
-from ..files.sources import prune_pairs
+from ..files.sources import names_split_by_prune
 from ..tensor import SparseTensor
 
-Masks = Mapping[str, Any] | str | os.PathLike[str]
+Masks = Mapping[str, object] | str | os.PathLike[str]
 
 
-class MaskOf:
-    """Stands for a packed tensor's mask, which is not made until its shape has been checked."""
+class DeferredMask:
+    """A packed tensor's mask, which is not expanded until its shape, declared by a file, is checked."""
 
     def __init__(self, tensor: SparseTensor) -> None:
         self.tensor = tensor
 
 
-def keyed_masks(masks: Masks) -> dict[str, Any]:
+def keyed_masks(masks: Masks) -> dict[str, object]:
+    """Return each mask under its dotted key. Neither keys nor masks have been checked against a model.
+
+    Of a state dict of `torch.nn.utils.prune`, or of a packed model, only the masks are returned.
+    """
     if isinstance(masks, str | os.PathLike):
-        masks = _read(Path(masks))
+        masks = _read_file(Path(masks))
     if not isinstance(masks, Mapping):
         raise MaskError(
             "the mask must be a dict from parameter names to tensors, or a file's path, not a "
             f"{type(masks).__name__}"
         )
-    if masks.keys() == {"state", "groups"}:  # The state dict of one of torch.ao's sparsifiers.
-        masks = masks["state"]
-    flat: dict[str, Any] = {}
-    for key, mask in _flattened(masks, ""):
+    if masks.keys() == {"state", "groups"} and isinstance(state := masks["state"], Mapping):
+        masks = state  # This is the state dict of one of torch.ao's sparsifiers.
+    flat: dict[str, object] = {}
+    for key, mask in _flattened(masks, prefix=""):
         if flat.setdefault(key, mask) is not mask:
             raise MaskError(f"the mask has two entries for {key!r}")
-    if pairs := prune_pairs(flat):
-        return {name: flat[f"{name}_mask"] for name in pairs}
+    if split := names_split_by_prune(flat):
+        return {name: flat[f"{name}_mask"] for name in split}
     sparse = {key: value for key, value in flat.items() if isinstance(value, SparseTensor)}
-    if any(
-        ((t := tensor._packed.values) * (t - 1)).any() for tensor in sparse.values() if not tensor.is_meta
-    ):
-        return {key: MaskOf(tensor) for key, tensor in sparse.items()}  # Weights, not zeros and ones.
+    if any(map(_holds_weights, sparse.values())):
+        return {key: DeferredMask(tensor) for key, tensor in sparse.items()}
     return flat
 
 
-def _flattened(masks: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+def _holds_weights(tensor: SparseTensor) -> bool:
+    """Return whether it has values other than 0 and 1, so that its mask is meant and not its contents."""
+    values = tensor._packed.values
+    return not tensor.is_meta and bool((values * (values - 1)).any())
+
+
+def _flattened(masks: Mapping[str, object], prefix: str) -> Iterator[tuple[str, object]]:
+    """Yield the leaves of nested dicts under dotted keys, leaving out those that are None."""
     for key, value in masks.items():
         if not isinstance(key, str):
             raise MaskError(f"the mask's keys must be parameter names, and one is {key!r}")
@@ -55,7 +63,7 @@ def _flattened(masks: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any
             yield name, value
 
 
-def _read(path: Path) -> Mapping[str, Any]:
+def _read_file(path: Path) -> Mapping[str, object]:
     try:
         path = folders.packed_file(path)
         suffix = path.suffix.lower()
@@ -68,7 +76,8 @@ def _read(path: Path) -> Mapping[str, Any]:
                 if packed.METADATA_KEY not in file.metadata:
                     return {name: file.read(name) for name in file.specs}
                 entries = packed.contents_in(file, path).entries
-                return {name: MaskOf(e.read()) for name, e in entries.items() if e.nnz is not None}  # type: ignore[arg-type]
+                tensors = {name: entry.read() for name, entry in entries.items() if entry.nnz is not None}
+                return {name: DeferredMask(t) for name, t in tensors.items() if isinstance(t, SparseTensor)}
     except ValueError as error:
         raise MaskError(str(error)) from None
     known = ", ".join([*pickles.TORCH_SUFFIXES, ".npz"])

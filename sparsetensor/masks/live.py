@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -13,30 +13,39 @@ from ..errors import MaskError
 
 
 class LiveMask(NamedTuple):
-    """`name` is the parameter's once `remove` has taken the pruning off. It keeps its identity."""
+    """A mask that PyTorch's pruning multiplies into a parameter on every forward pass.
+
+    Attributes:
+        name: the name that the parameter will have once the pruning is removed.
+        parameter: the unmasked parameter. Removing the pruning keeps its identity.
+        mask: the mask as PyTorch holds it, not yet checked.
+        remove: takes PyTorch's pruning off the module.
+        obstacle: why this pruning cannot be taken over, if it cannot.
+    """
 
     name: str
     parameter: torch.Tensor
-    mask: Any
+    mask: object
     remove: Callable[[], object]
-    # Why this pruning cannot be taken over, if it cannot.
     obstacle: str | None = None
 
     def check(self) -> None:
+        """Raise a MaskError if this pruning cannot be taken over."""
         if self.obstacle is not None:
             raise MaskError(f"parameter {self.name!r} {self.obstacle}")
 
 
 def live_masks(model: nn.Module) -> Iterator[LiveMask]:
+    """Yield each live mask under every name that its module has. Only the first removes the pruning."""
     seen = set()
     for path, module in model.named_modules(remove_duplicate=False):
-        for live in (*_from_prune(module), *_from_ao(module)):
+        for live in (*_masks_of_prune(module), *_masks_of_torch_ao(module)):
             remove = live.remove if id(module) not in seen else lambda: None
             yield live._replace(name=f"{path}.{live.name}".removeprefix("."), remove=remove)
         seen.add(id(module))
 
 
-def _from_prune(module: nn.Module) -> Iterator[LiveMask]:
+def _masks_of_prune(module: nn.Module) -> Iterator[LiveMask]:
     for name in pruned_names(module):
         # The product from the last forward pass holds the parameter. The next pass computes it again.
         setattr(module, name, getattr(module, name).detach())
@@ -44,10 +53,13 @@ def _from_prune(module: nn.Module) -> Iterator[LiveMask]:
         yield LiveMask(name, parameter, mask, partial(prune.remove, module, name))
 
 
-def _from_ao(module: nn.Module) -> Iterator[LiveMask]:
-    parametrizations: Any = module.parametrizations if parametrize.is_parametrized(module) else {}
-    for name, steps in parametrizations.items():
-        # By name, since importing torch.ao is slow.
+def _masks_of_torch_ao(module: nn.Module) -> Iterator[LiveMask]:
+    if not parametrize.is_parametrized(module):
+        return
+    for name, steps in module.get_submodule("parametrizations").named_children():
+        if not isinstance(steps, parametrize.ParametrizationList):
+            continue
+        # The classes are recognised by name, since importing torch.ao is slow.
         kinds = [type(step).__name__ for step in steps]
         if not {"FakeSparsity", "FakeStructuredSparsity"} & set(kinds) or not steps.is_tensor:
             continue

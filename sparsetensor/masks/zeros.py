@@ -6,11 +6,15 @@ from ..tensor import SparseTensor
 from ..tensor.subclass import DTYPES
 
 # Rounding to 16 bits leaves a trained matrix with a few exact zeros, far fewer than this.
-_FEWEST_ZEROS = 0.001
+_MIN_ZERO_FRACTION = 0.001
 
 
 def looks_pruned(weight: torch.Tensor, padding_row: int | None = None) -> bool:
-    """Biases, norms and all-zero matrices, such as LoRA's, start at zero and must be free to train."""
+    """Return whether the weight has enough zeros to have been pruned.
+
+    Biases, norms and all-zero matrices, such as LoRA's, never count: they start at zero and must be free to
+    train. Neither do the zeros of an embedding's `padding_row`. Of a packed weight, only kept zeros count.
+    """
     if weight.dim() < 2 or weight.dtype not in DTYPES or weight.layout != torch.strided:
         return False
     stored = weight.detach().values() if isinstance(weight, SparseTensor) else weight
@@ -18,4 +22,4 @@ def looks_pruned(weight: torch.Tensor, padding_row: int | None = None) -> bool:
     zeros = stored.numel() - nonzeros
     if padding_row is not None and not isinstance(weight, SparseTensor):
         zeros -= int((weight[padding_row] == 0).sum())
-    return nonzeros > 0 and zeros >= _FEWEST_ZEROS * weight.numel()
+    return nonzeros > 0 and zeros >= _MIN_ZERO_FRACTION * weight.numel()

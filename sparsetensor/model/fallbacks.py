@@ -8,7 +8,12 @@ from ..tensor import tally
 
 @dataclass(frozen=True, repr=False)
 class Fallbacks:
-    """Prints as a table. `rows` has one entry an op, the costliest first."""
+    """The result of `fallbacks`, which prints as a table.
+
+    Attributes:
+        rows: one for each op, the costliest first. Each has `op`, `calls`, `dense_bytes` and `parameter`,
+            the first name that the op was seen on.
+    """
 
     rows: tuple[tally.Fallback, ...]
 
@@ -25,12 +30,19 @@ class Fallbacks:
 
 
 def fallbacks(*, reset: bool = False) -> Fallbacks:
-    """The ops that have run on dense copies of packed tensors in this process, for want of a rule.
+    """Return the ops that have run on dense copies of packed tensors in this process, for want of a rule.
 
     Their results are exact, but each call costs a pass over the dense size. Products on the dense route
-    are no fallback, and neither is `to_dense()`.
+    are no fallback, and neither is `to_dense()`. Compiled code counts only while it is traced.
 
     Args:
-        reset: start counting from zero after this call.
+        reset: whether to start counting from zero after this call.
+
+    Example:
+        >>> layer = st.sparsify(nn.Linear(10, 10), {"weight": torch.eye(10)})
+        >>> _ = st.fallbacks(reset=True)
+        >>> sums = layer.weight.cumsum(dim=0)
+        >>> [(row.op, row.calls, row.parameter) for row in st.fallbacks().rows]
+        [('aten.cumsum.default', 1, 'weight')]
     """
-    return Fallbacks(tuple(sorted(tally.read(reset), key=lambda row: (-row.dense_bytes, row.op))))
+    return Fallbacks(tuple(sorted(tally.read(reset=reset), key=lambda row: (-row.dense_bytes, row.op))))

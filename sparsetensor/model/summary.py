@@ -1,8 +1,7 @@
 """`summary`: what a model's training state takes, packed and dense."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -15,7 +14,16 @@ from .swapping import check_model
 
 @dataclass(frozen=True)
 class Row:
-    """One parameter. Bytes count it, its gradient if it has one now, and its optimizer state."""
+    """One parameter in a `Summary`.
+
+    Attributes:
+        name: its name in the model.
+        shape: its dense shape.
+        numel: how many entries it has, pruned ones included.
+        nnz: how many of them are kept.
+        packed_bytes: what it takes now, with its mask, any gradient and its optimizer state.
+        dense_bytes: what the same tensors would take dense.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -27,7 +35,11 @@ class Row:
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """Prints as a table. `rows` has one entry a parameter, and the other fields are their totals."""
+    """The result of `summary`, which prints as a table.
+
+    `rows` has one `Row` for each parameter. `numel`, `nnz`, `packed_bytes` and `dense_bytes` are their
+    totals.
+    """
 
     rows: tuple[Row, ...]
     numel: int
@@ -38,14 +50,22 @@ class Summary:
 
     @staticmethod
     def of(rows: Sequence[Row], counted: str) -> "Summary":
+        """Add up the rows.
+
+        Args:
+            rows: one for each parameter.
+            counted: what their bytes include, in words, for the table's last line.
+        """
         numel, nnz = sum(row.numel for row in rows), sum(row.nnz for row in rows)
         packed, dense = sum(row.packed_bytes for row in rows), sum(row.dense_bytes for row in rows)
         return Summary(tuple(rows), numel, nnz, packed, dense, counted)
 
     def __repr__(self) -> str:
         header = ["parameter", "shape", "kept", "density", "packed", "dense"]
-        body = [[text.printable(r.name), " x ".join(map(str, r.shape)), *_figures(r)] for r in self.rows]
-        lines = [text.table(header, body, ["total", "", *_figures(self)])]
+        body = [
+            [text.printable(r.name), " x ".join(map(str, r.shape)), *_numeric_cells(r)] for r in self.rows
+        ]
+        lines = [text.table(header, body, ["total", "", *_numeric_cells(self)])]
         if self.numel:
             packed, dense = self.packed_bytes / self.numel, self.dense_bytes / self.numel
             lines.append(f"{packed:.2f} bytes a parameter (dense: {dense:.2f}), counting {self._counted}")
@@ -53,47 +73,65 @@ class Summary:
 
 
 def summary(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Summary:
-    """Each parameter's density, and its bytes as stored and as they would be dense.
+    """Return each parameter's density, and its bytes as stored and as they would be dense.
 
-    Bytes are what exists now: weights, masks, any gradients, and the state of `optimizer`. What several
-    parameters share is counted at the first. After `fully_shard`, bytes are this rank's.
+    Bytes are what exists now: weights, masks and any gradients. What several parameters share is counted at
+    the first. After `fully_shard`, bytes are this rank's.
+
+    Args:
+        model: a packed or dense model.
+        optimizer: its state for the model's parameters is counted too.
+
+    Returns:
+        An object that prints as a table. It has the totals `numel`, `nnz`, `packed_bytes` and `dense_bytes`,
+        and `rows`, each with those four, a `name` and a `shape`.
+
+    Example:
+        >>> model = st.sparsify(nn.Linear(100, 100), {"weight": torch.eye(100)})
+        >>> [(row.name, row.nnz, row.dense_bytes) for row in st.summary(model).rows]
+        [('weight', 100, 40000), ('bias', 100, 400)]
     """
     check_model(model)
     rows = []
-    seen: set[Any] = set()
-    counted, layouts = {"weights": None}, sharded.layouts(model)
+    seen: set[Hashable] = set()
+    counted = {"weights": None}  # An ordered set of the kinds of tensor that exist.
+    layouts = sharded.layouts_by_id(model)
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"parameter {name!r} is lazy and has no size yet: run one forward pass first")
-        state = list(_tensors(optimizer.state.get(parameter))) if optimizer is not None else []
-        grads = list(_tensors(parameter.grad))
-        counted.update(
-            {kind: None for kind, some in (("gradients", grads), ("optimizer state", state)) if some}
-        )
-        tensors = [sharded.local(tensor) for tensor in (parameter, *grads, *state)]
+        state = list(_tensors_in(optimizer.state.get(parameter))) if optimizer is not None else []
+        grads = list(_tensors_in(parameter.grad))
+        if grads:
+            counted["gradients"] = None
+        if state:
+            counted["optimizer state"] = None
+        tensors = [sharded.local_part(tensor) for tensor in (parameter, *grads, *state)]
         nnz = parameter.nnz if isinstance(parameter, SparseTensor) else parameter.numel()
         packed = sum(_stored_bytes(tensor, seen) for tensor in tensors)
         dense = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         shape = parameter.shape
         if (layout := layouts.get(id(parameter))) is not None:
+            # Under `fully_shard` these tensors hold only kept values, so the dense size is scaled up.
             shape, nnz = layout.shape, layout.pattern.nnz
-            vectors = sum(tensor.nbytes for tensor in tensors if tensor.dim())
-            dense += vectors * shape.numel() // max(1, parameter.numel()) - vectors
+            value_bytes = sum(tensor.nbytes for tensor in tensors if tensor.dim())
+            dense += value_bytes * shape.numel() // max(1, parameter.numel()) - value_bytes
             packed += 0 if layout.pattern in seen else layout.pattern.nbytes
             seen.add(layout.pattern)
         rows.append(Row(name, tuple(shape), shape.numel(), nnz, packed, dense))
     return Summary.of(rows, ", ".join(counted))
 
 
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
+def _tensors_in(value: object) -> Iterator[torch.Tensor]:
+    """Yield the tensors in a value, looking inside dicts, lists and tuples."""
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
+            yield from _tensors_in(item)
 
 
-def _stored_bytes(tensor: torch.Tensor, seen: set[Any]) -> int:
+def _stored_bytes(tensor: torch.Tensor, seen: set[Hashable]) -> int:
+    """Return the bytes that a tensor takes, less any storage or mask in `seen`, to which it adds its own."""
     if tensor.is_sparse:
         return tensor.coalesce().indices().nbytes + tensor.coalesce().values().nbytes
     if not isinstance(tensor, SparseTensor):
@@ -105,6 +143,6 @@ def _stored_bytes(tensor: torch.Tensor, seen: set[Any]) -> int:
     return new
 
 
-def _figures(row: Row | Summary) -> list[str]:
+def _numeric_cells(row: Row | Summary) -> list[str]:
     density = f"{row.nnz / row.numel:.1%}" if row.numel else "-"
     return [f"{row.nnz:,}", density, text.size(row.packed_bytes), text.size(row.dense_bytes)]

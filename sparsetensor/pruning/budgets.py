@@ -1,10 +1,10 @@
-"""Sharing the kept weights out among layers, and keeping each layer's best."""
+"""Sharing the kept weights out among layers, and keeping the highest-scoring ones in each."""
 
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -13,14 +13,35 @@ from ..base.arguments import check_choice
 from ..compat.callers import users_frame
 from ..errors import SparsityWarning
 from ..model.distributed_module import DistributedModule
-from .selection import drop_lowest
+from .selection import drop_lowest, keep_highest
 
 Budget = Literal["global", "uniform", "erk"]
 BUDGETS = ("global", "uniform", "erk")
-Shapes = Mapping[str, torch.Size]
+
+
+class Quota(NamedTuple):
+    """How much to prune in all, and the rule that shares the kept weights out among layers."""
+
+    sparsity: float
+    budget: Budget
+
+
+class Ranking(NamedTuple):
+    """The order in which the weights of several layers are pruned, lowest sort key first.
+
+    Attributes:
+        shapes: each layer's dense shape, by name.
+        keys_of: computes the named layer's flat sort keys. It may leave out entries that are pruned already.
+        key_dtype: the dtype of all those keys.
+    """
+
+    shapes: Mapping[str, torch.Size]
+    keys_of: Callable[[str], torch.Tensor]
+    key_dtype: torch.dtype
 
 
 def check_budget(budget: str, model: nn.Module) -> None:
+    """Raise unless `budget` names a rule that can be applied to this model."""
     check_choice(budget, "budget", BUDGETS)
     if isinstance(model, DistributedModule) and budget != "uniform":
         raise ValueError(
@@ -29,68 +50,80 @@ def check_budget(budget: str, model: nn.Module) -> None:
         )
 
 
-def best(
-    shapes: Shapes, ranks: Callable[[str], torch.Tensor], sparsity: float, budget: Budget, wide: bool
-) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each layer's name, and which of its `ranks` stay. They may leave out entries that are pruned."""
-    counts = {} if budget == "global" else layer_counts(shapes, sparsity, budget)
-    if budget == "global":
-        yield from _globally(shapes, ranks, sparsity, wide)
-    for name, count in counts.items():
-        yield name, highest(ranks(name), count, wide)
+def shapes_of(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Size]:
+    return {name: weight.shape for name, weight in weights.items()}
 
 
-def highest(ranks: torch.Tensor, count: int, wide: bool) -> torch.Tensor:
-    return next(drop_lowest([lambda: ranks], max(0, len(ranks) - count), wide))
+def keep_best(ranking: Ranking, quota: Quota) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield each layer's name, with a flat mask over its sort keys that is true where a weight stays."""
+    if quota.budget == "global":
+        yield from _keep_best_across_layers(ranking, quota.sparsity)
+        return
+    count_kept = uniform_counts if quota.budget == "uniform" else _erk_counts
+    for name, count in count_kept(ranking.shapes, quota.sparsity).items():
+        yield name, keep_highest(ranking.keys_of(name), count)
 
 
-def _kept(size: int, sparsity: float) -> int:
+def _kept_count(size: int, sparsity: float) -> int:
     return size - round(sparsity * size)
 
 
-def _fewest(size: int, sparsity: float) -> int:
+def _fewest_kept(size: int, sparsity: float) -> int:
+    """Below a sparsity of 1, every layer that has a weight keeps one."""
     return min(size, int(sparsity < 1))
 
 
-def layer_counts(shapes: Shapes, sparsity: float, budget: Budget) -> dict[str, int]:
+def uniform_counts(shapes: Mapping[str, torch.Size], sparsity: float) -> dict[str, int]:
+    """Return how many weights each layer keeps if all have this sparsity."""
     sizes = {name: shape.numel() for name, shape in shapes.items()}
-    if budget == "uniform":
-        return {name: max(_kept(size, sparsity), _fewest(size, sparsity)) for name, size in sizes.items()}
-    # Erdős-Rényi-Kernel: beyond its fewest, a layer's count follows the sum of its dimensions, up to dense.
-    counts = {name: _fewest(size, sparsity) for name, size in sizes.items()}
-    left = max(0, _kept(sum(sizes.values()), sparsity) - sum(counts.values()))
-    growing = sorted(
-        (name for name in sizes if sizes[name]), key=lambda n: (sizes[n] - counts[n]) / sum(shapes[n])
-    )
-    claims = sum(sum(shapes[name]) for name in growing)
-    for name in growing:
-        share = min(round(left * sum(shapes[name]) / claims), sizes[name] - counts[name])
-        counts[name], left, claims = counts[name] + share, left - share, claims - sum(shapes[name])
+    return {name: max(_kept_count(n, sparsity), _fewest_kept(n, sparsity)) for name, n in sizes.items()}
+
+
+def _erk_counts(shapes: Mapping[str, torch.Size], sparsity: float) -> dict[str, int]:
+    """Return how many weights each layer keeps under the Erdős-Rényi-Kernel rule.
+
+    Beyond the fewest that it must keep, a layer's count is in proportion to the sum of its dimensions. The
+    layers that would be dense soonest are served first, so that what they cannot take goes to the others.
+    """
+    sizes = {name: shape.numel() for name, shape in shapes.items()}
+    counts = {name: _fewest_kept(size, sparsity) for name, size in sizes.items()}
+    dimension_sums = {name: sum(shape) for name, shape in shapes.items() if sizes[name]}
+    unassigned = max(0, _kept_count(sum(sizes.values()), sparsity) - sum(counts.values()))
+    remaining_sum = sum(dimension_sums.values())
+    for name in sorted(dimension_sums, key=lambda n: (sizes[n] - counts[n]) / dimension_sums[n]):
+        share = min(round(unassigned * dimension_sums[name] / remaining_sum), sizes[name] - counts[name])
+        counts[name] += share
+        unassigned -= share
+        remaining_sum -= dimension_sums[name]
     return counts
 
 
-def _globally(
-    shapes: Shapes, ranks: Callable[[str], torch.Tensor], sparsity: float, wide: bool
-) -> Iterator[tuple[str, torch.Tensor]]:
-    """A layer that would lose everything is taken out of the contest, with a tenth of its uniform share."""
-    lengths = {name: len(ranks(name)) for name in shapes}
-    total = _kept(sum(shape.numel() for shape in shapes.values()), sparsity)
-    rescued: dict[str, int] = {}
+def _keep_best_across_layers(ranking: Ranking, sparsity: float) -> Iterator[tuple[str, torch.Tensor]]:
+    """Apply one threshold to all layers.
+
+    A layer that would lose every weight is spared: it keeps a tenth of its uniform share, and the threshold
+    is found again for the others.
+    """
+    shapes, keys_of, key_dtype = ranking
+    lengths = {name: len(keys_of(name)) for name in shapes}
+    total_kept = _kept_count(sum(shape.numel() for shape in shapes.values()), sparsity)
+    spared: dict[str, int] = {}
     while True:
-        names = [name for name in shapes if name not in rescued]
-        count = sum(lengths[name] for name in names) - max(0, total - sum(rescued.values()))
-        keeps = dict(zip(names, drop_lowest([partial(ranks, name) for name in names], max(0, count), wide)))
-        emptied = [name for name in names if _fewest(lengths[name], sparsity) and not keeps[name].any()]
+        names = [name for name in shapes if name not in spared]
+        dropped = max(0, sum(lengths[name] for name in names) - max(0, total_kept - sum(spared.values())))
+        masks = dict(zip(names, drop_lowest([partial(keys_of, name) for name in names], dropped, key_dtype)))
+        emptied = [name for name in names if _fewest_kept(lengths[name], sparsity) and not masks[name].any()]
         if not emptied:
             break
-        rescued.update({name: math.ceil(shapes[name].numel() * (1 - sparsity) / 10) for name in emptied})
-    if rescued:
+        spared.update({name: math.ceil(shapes[name].numel() * (1 - sparsity) / 10) for name in emptied})
+    if spared:
+        stacklevel, _ = users_frame()
         warnings.warn(
-            f"budget='global' would leave no weight of {', '.join(map(repr, rescued))}, so each keeps "
+            f"budget='global' would leave no weight of {', '.join(map(repr, spared))}, so each keeps "
             "a tenth of its share. The layers' scales differ: budget='uniform' or 'erk' is likely to train "
             "better",
             SparsityWarning,
-            stacklevel=users_frame()[0],
+            stacklevel=stacklevel,
         )
     for name in shapes:
-        yield name, highest(ranks(name), rescued[name], wide) if name in rescued else keeps.pop(name)
+        yield name, keep_highest(keys_of(name), spared[name]) if name in spared else masks.pop(name)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,12 +14,15 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..compat.torch_private import uncompiled
-from .weights import is_conv1d
+from .weights import is_huggingface_conv1d
+
+Batch = TypeVar("Batch")
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
-def _call(model: nn.Module, batch: Any) -> Any:
+def _call_model(model: nn.Module, batch: object) -> object:
+    """Call the model with a dict as keywords, a tuple or list as arguments, or anything else as it is."""
     if isinstance(batch, Mapping):
         return model(**batch)
     if not isinstance(batch, tuple | list):
@@ -36,12 +39,16 @@ def _call(model: nn.Module, batch: Any) -> Any:
     return model(*batch)
 
 
-def _own_loss(model: nn.Module, batch: Any) -> Any:
-    output = _call(model, batch)
+def _own_loss(model: nn.Module, batch: object) -> object:
+    """Return the loss of a model that computes its own: its output, or the `loss` in that."""
+    output = _call_model(model, batch)
     return output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
 
 
-def _run(model: nn.Module, batches: Iterable[Any], run: Callable[[nn.Module, Any], object]) -> None:
+def _run_batches(
+    model: nn.Module, batches: Iterable[Batch], run: Callable[[nn.Module, Batch], object]
+) -> None:
+    """Call `run` on each batch, outside DDP and compilation. Then restore the buffers and the generators."""
     if isinstance(batches, torch.Tensor | Mapping) or not isinstance(batches, Iterable):
         raise TypeError(
             f"batches must be a list or a loader of batches, not a {type(batches).__name__}: pass [batch]"
@@ -66,13 +73,21 @@ def _run(model: nn.Module, batches: Iterable[Any], run: Callable[[nn.Module, Any
 
 @torch.no_grad()
 def squared_input_norms(
-    model: nn.Module, weights: Mapping[str, torch.Tensor], batches: Iterable[Any]
+    model: nn.Module, weights: Mapping[str, torch.Tensor], batches: Iterable[object]
 ) -> dict[str, torch.Tensor]:
-    """For the weight of each linear layer and convolution that ran, in a shape that broadcasts to it."""
-    names, sums = {id(weight): name for name, weight in weights.items()}, dict[str, torch.Tensor]()
+    """Return the sum of squares of each input feature over the batches, by the name of the layer's weight.
 
-    def note(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        x, weight = (*args, *kwargs.values())[0], module.weight
+    Each has a shape that broadcasts to the weight. Only linear layers and convolutions that ran have one.
+    """
+    names = {id(weight): name for name, weight in weights.items()}
+    sums: dict[str, torch.Tensor] = {}
+
+    def add_squares(
+        module: nn.Module, args: tuple[torch.Tensor, ...], kwargs: dict[str, torch.Tensor]
+    ) -> None:
+        name = names[id(module.weight)]
+        weight = weights[name]
+        x, *_ = *args, *kwargs.values()
         x = x.to(torch.promote_types(weight.dtype, torch.float32))
         if isinstance(module, _CONVOLUTIONS):
             x = x.movedim(1 - weight.dim(), -1)
@@ -80,28 +95,27 @@ def squared_input_norms(
         if isinstance(module, _CONVOLUTIONS):
             squares = squares.view(module.groups, -1).repeat_interleave(len(weight) // module.groups, 0)
             squares = squares.view(*squares.shape, *[1] * (weight.dim() - 2))
-        name = names[id(weight)]
-        sums[name] = sums.get(name, 0) + (squares[:, None] if is_conv1d(module) else squares)
+        sums[name] = sums.get(name, 0) + (squares[:, None] if is_huggingface_conv1d(module) else squares)
 
     with ExitStack() as stack:
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
-            linear = isinstance(module, (nn.Linear, *_CONVOLUTIONS)) or is_conv1d(module)
-            if linear and id(module.weight) in names:
-                stack.callback(module.register_forward_pre_hook(note, with_kwargs=True).remove)
+            is_linear = isinstance(module, (nn.Linear, *_CONVOLUTIONS)) or is_huggingface_conv1d(module)
+            if is_linear and id(module.weight) in names:
+                stack.callback(module.register_forward_pre_hook(add_squares, with_kwargs=True).remove)
         model.eval()
-        _run(model, batches, _call)
+        _run_batches(model, batches, _call_model)
     return sums
 
 
 @contextmanager
-def gradients(
+def summed_gradients(
     model: nn.Module,
     weights: Mapping[str, torch.Tensor],
-    batches: Iterable[Any],
-    loss_fn: Callable[[nn.Module, Any], torch.Tensor] | None,
+    batches: Iterable[Batch],
+    loss_fn: Callable[[nn.Module, Batch], torch.Tensor] | None,
 ) -> Iterator[Callable[[str], torch.Tensor]]:
-    """Gives a function from a name to its gradient, summed over the batches.
+    """Yield a function that reads the named weight's gradient, summed over the batches.
 
     Each gradient goes to a temporary file as soon as it exists, so that only one is in memory.
     """
@@ -116,12 +130,12 @@ def gradients(
                 weight.shape, dtype=torch.promote_types(weight.dtype, torch.float32), device=weight.device
             )
 
-        def store(name: str, weight: torch.Tensor) -> None:
+        def add_to_file(name: str, weight: torch.Tensor) -> None:
             grad, weight.grad = weight.grad, None
             if grad is not None:
                 np.save(files[name], read(name).add_(grad.to_dense()).cpu().numpy())
 
-        def differentiate(model: nn.Module, batch: Any) -> None:
+        def differentiate(model: nn.Module, batch: Batch) -> None:
             loss = (loss_fn or _own_loss)(model, batch)
             if not (isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.requires_grad):
                 raise TypeError(
@@ -133,7 +147,7 @@ def gradients(
             for name, weight in weights.items():
                 stack.callback(weight.requires_grad_, weight.requires_grad)
                 stack.callback(setattr, weight, "grad", weight.grad)
-                weight.requires_grad_(True).grad = None
-                stack.callback(weight.register_post_accumulate_grad_hook(partial(store, name)).remove)
-            _run(model, batches, differentiate)
+                weight.requires_grad_().grad = None
+                stack.callback(weight.register_post_accumulate_grad_hook(partial(add_to_file, name)).remove)
+            _run_batches(model, batches, differentiate)
         yield read

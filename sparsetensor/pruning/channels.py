@@ -3,73 +3,83 @@
 import copy
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import torch
 from torch import nn
 
-from . import budgets
-from .budgets import Budget
-from .selection import checked_ranks
-from .weights import Selectors, prunable
+from .budgets import Quota, Ranking, keep_best, shapes_of
+from .selection import sort_keys
+from .weights import Selectors, prunable_weights
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-_FILTERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_LAYERS_WITH_FILTERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
-def norms(model: nn.Module, include: Selectors, exclude: Selectors) -> dict[str, Any]:
-    found = {name: m for name, m in model.named_modules() if isinstance(m, _NORMS) and m.weight is not None}
-    if not found:
+def selected_scales(model: nn.Module, include: Selectors, exclude: Selectors) -> dict[str, torch.Tensor]:
+    """Return the scale of each BatchNorm layer that `include` and `exclude` leave, by the layer's name."""
+    norms = {name: module for name, module in model.named_modules() if isinstance(module, _NORMS)}
+    scales = {name: norm.weight for name, norm in norms.items() if norm.weight is not None}
+    if not scales:
         raise ValueError("score='batchnorm' needs BatchNorm layers with scales, and the model has none")
-    chosen = set(map(id, prunable(model, include, exclude, lambda _: True).values()))
-    if not (found := {name: norm for name, norm in found.items() if id(norm.weight) in chosen}):
+    selected_ids = set(map(id, prunable_weights(model, include, exclude, min_dims=0).values()))
+    selected: dict[str, torch.Tensor] = {name: s for name, s in scales.items() if id(s) in selected_ids}
+    if not selected:
         raise ValueError("include and exclude leave no BatchNorm layer")
-    return found
+    return selected
 
 
 @torch.no_grad()
-def kept_channels(layers: Mapping[str, Any], sparsity: float, budget: Budget) -> dict[str, torch.Tensor]:
-    def ranks(name: str) -> torch.Tensor:
-        return checked_ranks(layers[name].weight.to_dense(), True, f"the scale of {name!r}")
+def kept_channels(scales: Mapping[str, torch.Tensor], quota: Quota) -> dict[str, torch.Tensor]:
+    """Return a mask over each layer's channels that keeps those with the largest scales."""
 
-    shapes = {name: norm.weight.shape for name, norm in layers.items()}
-    return dict(budgets.best(shapes, ranks, sparsity, budget, True))
+    def keys_of(name: str) -> torch.Tensor:
+        return sort_keys(scales[name].to_dense(), torch.int64, f"the scale of {name!r}")
+
+    return dict(keep_best(Ranking(shapes_of(scales), keys_of, torch.int64), quota))
 
 
-def weight_mask(model: nn.Module, channels: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """A pruned channel loses its scale and its shift, and the filter that feeds nothing else."""
-    names, mask = {id(parameter): name for name, parameter in model.named_parameters()}, {}
+def parameter_masks(model: nn.Module, channels: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Turn masks over channels into masks of parameters.
+
+    A pruned channel loses its scale and its shift. It also loses the filter that computes it, unless that
+    filter is tied or feeds something else too.
+    """
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    feeders = dict(_feeders(model, ""))
-    for name, keep in channels.items():
-        parameters = list(model.get_submodule(name).parameters())
-        if name in feeders:
-            weight = model.get_submodule(feeders[name]).get_parameter("weight")
-            parameters += [weight] if uses[id(weight)] == 1 and len(weight) == len(keep) else []
+    preceding = dict(_preceding_layers(model, prefix=""))
+    masks = {}
+    for norm_name, keep in channels.items():
+        parameters = list(model.get_submodule(norm_name).parameters())
+        if norm_name in preceding:
+            filters = model.get_submodule(preceding[norm_name]).get_parameter("weight")
+            if uses[id(filters)] == 1 and len(filters) == len(keep):
+                parameters.append(filters)
         for parameter in parameters:
-            mask[names[id(parameter)]] = (
-                keep.view(-1, *[1] * (parameter.dim() - 1)).expand(parameter.shape).clone()
-            )
-    return mask
+            along_first_dim = keep.view(-1, *[1] * (parameter.dim() - 1))
+            masks[names[id(parameter)]] = along_first_dim.expand(parameter.shape).clone()
+    return masks
 
 
-def _feeders(module: nn.Module, prefix: str) -> Iterator[tuple[str, str]]:
-    """Each norm's name, and that of the layer that feeds it alone. What cannot be traced is split up."""
+def _preceding_layers(module: nn.Module, prefix: str) -> Iterator[tuple[str, str]]:
+    """Yield the names of each BatchNorm layer and of the layer whose output goes to it and nowhere else.
+
+    If `torch.fx` cannot trace the module, its children are traced one by one.
+    """
     if not any(isinstance(inner, _NORMS) for inner in module.modules()):
         return
-    try:  # A copy over the same weights, since tracing runs the user's code and adds attributes.
-        twin = copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()})
-        calls = [node for node in torch.fx.Tracer().trace(twin).nodes if node.op == "call_module"]
+    try:  # Tracing runs the user's code and adds attributes, so it gets a copy over the same weights.
+        traced = copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()})
+        calls = [node for node in torch.fx.Tracer().trace(traced).nodes if node.op == "call_module"]
     except Exception:
         for name, child in module.named_children():
-            yield from _feeders(child, f"{prefix}{name}.")
+            yield from _preceding_layers(child, f"{prefix}{name}.")
         return
-    counts = Counter(node.target for node in calls)
+    call_counts = Counter(node.target for node in calls)
     for node in calls:
         if (
-            isinstance(twin.get_submodule(str(node.target)), _FILTERS)
-            and counts[node.target] == len(node.users) == 1
+            isinstance(traced.get_submodule(str(node.target)), _LAYERS_WITH_FILTERS)
+            and call_counts[node.target] == len(node.users) == 1
         ):
             (user,) = node.users
-            if user.op == "call_module" and isinstance(twin.get_submodule(str(user.target)), _NORMS):
+            if user.op == "call_module" and isinstance(traced.get_submodule(str(user.target)), _NORMS):
                 yield f"{prefix}{user.target}", f"{prefix}{node.target}"

@@ -7,19 +7,23 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 _stance = ExitStack()
-_users = 0
+_open_blocks = 0
 
 
 @contextmanager
 def uncompiled_code() -> Iterator[None]:
-    """The stance is the whole process's, and two pruners need not leave in the order in which they came."""
-    global _users
-    if _users == 0 and "torch._dynamo" in sys.modules:
+    """Make all compiled code in the process run uncompiled, until the last such block has ended.
+
+    The compiler's stance is global, and two pruners need not leave in the order in which they came. So the
+    blocks are counted, and only the first and the last change it.
+    """
+    global _open_blocks
+    if _open_blocks == 0 and "torch._dynamo" in sys.modules:
         _stance.enter_context(torch.compiler.set_stance("force_eager"))
-    _users += 1
+    _open_blocks += 1
     try:
         yield
     finally:
-        _users -= 1
-        if _users == 0:
+        _open_blocks -= 1
+        if _open_blocks == 0:
             _stance.close()

@@ -11,27 +11,44 @@ from ..base.arguments import check_choice, check_count, check_fraction
 from ..base.formats import check_version
 from ..model.distributed_module import DistributedModule
 from . import channels
-from .budgets import BUDGETS, Budget
-from .one_shot import Mask, by_magnitude
-from .weights import Selectors, prunable
+from .budgets import BUDGETS, Budget, Quota
+from .one_shot import Mask, mask_by_magnitude
+from .weights import Selectors, prunable_weights
 
 _FORMAT_VERSION = 1
-_ONES = np.array([byte.bit_count() for byte in range(256)], np.uint8)
+_SET_BITS_IN_BYTE = np.array([byte.bit_count() for byte in range(256)], np.uint8)
 
 
 class EarlyBird:
-    """Finds an Early-Bird ticket (You et al.). Call `step` once an epoch, or every so many steps.
+    """Watches a dense run, and gives its mask once that has stopped changing: an Early-Bird ticket.
+
+    The method is You et al.'s. Call `step` once an epoch, or every so many optimizer steps.
 
     Args:
+        model: the model that is training. It is not changed.
+        sparsity: the fraction of weights, or of channels, to prune.
         score: "magnitude" prunes single weights. "batchnorm" prunes whole channels, by their scales.
-        budget, include, exclude: as for `magnitude`.
+        budget: how layers share the kept weights, as for `magnitude`.
         window: how many earlier masks the newest must be close to.
         tolerance: the distance below which two masks are close.
         distance: "kept" is the fraction of kept entries that were replaced. "all", the original, is the
             fraction of all entries that differ. From 95% sparsity up, that is at most 0.1 for any two masks.
+        include: the parameters to prune, as for `magnitude`.
+        exclude: the parameters to leave alone, as for `magnitude`.
 
     Attributes:
         distances: for each step, the new mask's distance from each earlier one in the window, oldest first.
+
+    Raises:
+        TypeError: the model is a Pipeline.
+
+    Example:
+        >>> model = nn.Linear(10, 10)
+        >>> bird = st.pruning.EarlyBird(model, 0.8, window=2)
+        >>> while (mask := bird.step()) is None:
+        ...     pass  # Train for an epoch here.
+        >>> st.sparsify(model, mask).weight.nnz
+        20
     """
 
     def __init__(
@@ -57,45 +74,55 @@ class EarlyBird:
             raise TypeError("EarlyBird does not work on a Pipeline, whose stages settle apart: use Gradual")
         self._model, self._sparsity, self._budget = model, float(sparsity), budget
         self._tolerance, self._distance, self._score = tolerance, distance, score
-        if score == "batchnorm":
-            self._sizes = {
-                name: n.weight.numel() for name, n in channels.norms(model, include, exclude).items()
-            }
-        else:
-            self._sizes = {name: weight.numel() for name, weight in prunable(model, include, exclude).items()}
+        select = channels.selected_scales if score == "batchnorm" else prunable_weights
+        self._sizes = {name: tensor.numel() for name, tensor in select(model, include, exclude).items()}
         self._history: deque[torch.Tensor] = deque(maxlen=int(window))
         self.distances: list[list[float]] = []
 
     def step(self) -> Mask | None:
-        """The mask of the model as it is now, if that is close to each of the previous ones, or None."""
+        """Compute the mask of the model as it is now, and compare it with those of the last `window` calls.
+
+        Returns:
+            The mask, for `sparsify`, if it is close to each of them. Otherwise None.
+        """
+        quota = Quota(self._sparsity, self._budget)
         if self._score == "batchnorm":
-            norms = {name: self._model.get_submodule(name) for name in self._sizes}
-            mask = channels.kept_channels(norms, self._sparsity, self._budget)
+            scales = {name: self._model.get_submodule(name).get_parameter("weight") for name in self._sizes}
+            mask = channels.kept_channels(scales, quota)
         else:
-            weights = [self._model.get_parameter(name) for name in self._sizes]
-            mask = by_magnitude(dict(zip(self._sizes, weights)), self._sparsity, self._budget)
+            mask = mask_by_magnitude({name: self._model.get_parameter(name) for name in self._sizes}, quota)
         bits = np.concatenate([np.packbits(keep.cpu().numpy()) for keep in mask.values()])
-        whole = 2 * _count(bits) if self._distance == "kept" else sum(self._sizes.values())
-        distances = [_count(bits ^ earlier.numpy()) / max(1, whole) for earlier in self._history]
+        # Replacing one kept entry flips two bits.
+        most_flips = 2 * _count_set(bits) if self._distance == "kept" else sum(self._sizes.values())
+        distances = [_count_set(bits ^ earlier.numpy()) / max(1, most_flips) for earlier in self._history]
         self._history.append(torch.from_numpy(bits))
         self.distances.append(distances)
+        # Equal masks are close even under a tolerance of zero.
         if len(distances) != self._history.maxlen or (max(distances) >= self._tolerance and any(distances)):
             return None
-        return channels.weight_mask(self._model, mask) if self._score == "batchnorm" else mask
+        return channels.parameter_masks(self._model, mask) if self._score == "batchnorm" else mask
 
     def state_dict(self) -> dict[str, Any]:
-        """The history, at one bit a weight and mask, for `torch.save`."""
+        """Return the distances and the window's masks, at one bit a weight and mask, for `torch.save`."""
         distances = [list(row) for row in self.distances]
         return {
             "version": _FORMAT_VERSION,
-            "of": self._subject(),
+            "of": self._settings(),
             "masks": list(self._history),
             "distances": distances,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a stored history.
+
+        Args:
+            state: what `state_dict` returned.
+
+        Raises:
+            ValueError: it is damaged, or was made with other layers, another score or another sparsity.
+        """
         check_version(state, _FORMAT_VERSION, "EarlyBird")
-        if state.get("of") != self._subject():
+        if state.get("of") != self._settings():
             raise ValueError("this is not the state of an EarlyBird with these layers, score and sparsity")
         length = sum((size + 7) // 8 for size in self._sizes.values())
         if any((bits.shape, bits.dtype) != ((length,), torch.uint8) for bits in state["masks"]):
@@ -103,9 +130,10 @@ class EarlyBird:
         self.distances = [list(row) for row in state["distances"]]
         self._history = deque((bits.cpu() for bits in state["masks"]), self._history.maxlen)
 
-    def _subject(self) -> list[Any]:
+    def _settings(self) -> list[object]:
+        """Return what a stored history must have in common with this object, to be comparable."""
         return [self._score, self._sparsity, list(self._sizes.values())]
 
 
-def _count(bits: np.ndarray) -> int:
-    return int(_ONES[bits].sum(dtype=np.int64))
+def _count_set(bits: np.ndarray) -> int:
+    return int(_SET_BITS_IN_BYTE[bits].sum(dtype=np.int64))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.distributed as dist
@@ -14,28 +14,52 @@ from ..model.convert import sparsify
 from ..model.distributed_module import DistributedModule
 from ..tensor import SparseTensor
 from ..tensor.pattern import Pattern
-from . import budgets, one_shot
+from . import one_shot
 from .budgets import Budget
 from .eager import uncompiled_code
-from .regrowth import Digest, soften_first_steps
-from .schedule import Schedule, change
-from .selection import checked_ranks, is_wide, top_positions
-from .weights import Selectors, prunable
+from .regrowth import TruncatedGradient, initialize_grown_state
+from .schedule import Schedule, apply_pattern
+from .selection import check_no_nan, keep_highest, key_dtype_for, sort_keys, top_positions
+from .weights import Selectors, prunable_weights
 
 
 class RigL(Schedule):
-    """Drops each layer's smallest weights and grows as many (Evci et al.).
+    """Keeps the sparsity fixed during training, dropping each layer's smallest weights and growing as many.
 
-    Call `step(optimizer)` after each step. With a sparsity it packs the model at once, so make it before DDP
-    or `torch.compile` wraps that.
+    The method is Evci et al.'s. Call `step(optimizer)` after each optimizer step.
 
     Args:
-        sparsity: that of a random first mask. Without it, packed parameters start from their masks.
-        end, every: the masks change every so many steps before step `end`, usually 3/4 of the run.
-        fraction: the part of a layer's weights that is replaced. It falls along a cosine to zero at `end`.
+        model: with a `sparsity` it is packed at once, so make the pruner before DDP or `torch.compile`
+            wraps it.
+        sparsity: the fraction that a random first mask prunes. Without it, the parameters that are packed
+            already start from their own masks.
+        end: the masks change only before this step, usually 3/4 of the run. Steps are calls of `step`.
+        every: the number of steps between updates.
+        fraction: the part of a layer's weights that an update replaces. It falls along a cosine to zero
+            at `end`.
         regrow: "gradient" grows where the step's dense gradient is largest. "random" is SET (Mocanu et al.).
-        budget, seed, include, exclude: as for `random`.
+        budget: how layers share the kept weights of the first mask, as for `magnitude`.
+        seed: decides the first mask, and random growth.
+        include: the parameters to prune, as for `magnitude`.
+        exclude: the parameters to leave alone, as for `magnitude`.
         process_group: the data-parallel ranks, if not all. They add up their gradients, and so agree.
+
+    Raises:
+        ValueError: there is neither a sparsity nor a packed weight that trains.
+        TypeError: the model is a Pipeline.
+
+    Example:
+        >>> model = nn.Linear(10, 10)
+        >>> pruner = st.pruning.RigL(model, 0.8, end=6, every=2)
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> for _ in range(8):
+        ...     optimizer.zero_grad()
+        ...     model(torch.randn(4, 10)).square().mean().backward()
+        ...     optimizer.step()
+        ...     if pruner.step(optimizer):
+        ...         print(pruner.steps, model.weight.nnz)
+        2 20
+        4 20
     """
 
     def __init__(
@@ -54,13 +78,13 @@ class RigL(Schedule):
         process_group: "dist.ProcessGroup | None" = None,
     ) -> None:
         check_count(every, "every")
-        check_count(end, f"end, with an update every {every} steps,", every + 1)
-        check_count(seed, "seed", 0)
+        check_count(end, f"end, with an update every {every} steps,", least=every + 1)
+        check_count(seed, "seed", least=0)
         check_fraction(fraction, "fraction")
         check_choice(regrow, "regrow", ("gradient", "random"))
         if isinstance(model, DistributedModule):
             raise TypeError("RigL does not work on a Pipeline: use Gradual, or find the mask first")
-        weights = prunable(model, include, exclude)
+        weights = prunable_weights(model, include, exclude)
         chosen = [name for name, w in weights.items() if sparsity is not None or isinstance(w, SparseTensor)]
         if not any(weights[name].requires_grad for name in chosen):
             raise ValueError("RigL has no packed weight that trains: pass a sparsity, or call sparsify first")
@@ -72,15 +96,21 @@ class RigL(Schedule):
         super().__init__(model, chosen)
         self._end, self._every, self._fraction, self._seed = end, every, fraction, seed
         self._by_gradient, self._group = regrow == "gradient", process_group
-        self._digests: dict[str, Digest] = {}
+        self._gradients: dict[str, TruncatedGradient] = {}
+        # Undoes what `_continue_from` has set up to see the next step's dense gradients.
         self._watching = ExitStack()
-        self._go_to(0)
+        self._continue_from(0)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_digests": {}, "_watching": ExitStack(), "_group": None}
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_gradients": {}, "_watching": ExitStack(), "_group": None}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        # Earlier releases pickled `_gradients` as `_digests`, and it was always empty.
+        vars(self).update(state, _gradients={})
+        vars(self).pop("_digests", None)
 
     def __del__(self) -> None:
-        if hasattr(self, "_watching"):
+        if hasattr(self, "_watching"):  # The constructor may have raised.
             self._pause()
 
     def _pause(self) -> None:
@@ -89,78 +119,85 @@ class RigL(Schedule):
     def _is_due(self, step: int) -> bool:
         return step % self._every == 0 and step < self._end
 
-    def _swaps(self, step: int, weight: SparseTensor) -> int:
+    def _replacement_count(self, step: int, weight: SparseTensor) -> int:
+        """Return how many of the weight's entries this step's update drops, and so how many it grows."""
         if not weight.requires_grad or weight._packed.pattern.full:
             return 0
         return round(weight.nnz * self._fraction * (1 + math.cos(math.pi * step / self._end)) / 2)
 
-    def _go_to(self, steps: int) -> None:
-        """Before an update step, each dense gradient is asked for, and cut down as soon as it arrives."""
-        super()._go_to(steps)
+    def _continue_from(self, steps: int) -> None:
+        """If the next step is an update, ask for each dense gradient, to be truncated as it arrives."""
+        super()._continue_from(steps)
         self._pause()
-        self._digests = {}
+        self._gradients = {}
         if not (self._by_gradient and self._is_due(steps + 1)):
             return
-        for name, weight in self._weights().items():
-            if swaps := self._swaps(steps + 1, weight):
-                self._digests[name] = digest = Digest(weight._packed.pattern, weight.stride(), 2 * swaps)
-                weight._packed.observer = digest.add
+        for name, weight in self._packed_weights().items():
+            if count := self._replacement_count(steps + 1, weight):
+                gradient = TruncatedGradient(weight._packed.pattern, weight.stride(), candidates=2 * count)
+                self._gradients[name] = gradient
+                weight._packed.observer = gradient.add
                 self._watching.callback(_stop_observing, weight)
         # Compiled code computes only the kept entries of a gradient.
         self._watching.enter_context(uncompiled_code())
 
-    def _update(self, step: int, optimizers: Sequence[torch.optim.Optimizer]) -> None:
-        weights = {name: weight for name, weight in self._weights().items() if self._swaps(step, weight)}
+    def _update_masks(self, step: int, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        weights = {name: w for name, w in self._packed_weights().items() if self._replacement_count(step, w)}
         for name, weight in weights.items():  # All are checked first, so that a NaN changes nothing.
-            checked_ranks(weight._packed.kept, False, f"parameter {name!r}")
+            check_no_nan(weight._packed.kept, f"parameter {name!r}")
         for name, weight in weights.items():
-            self._swap(name, weight, self._swaps(step, weight), self._scores(step, name, weight), optimizers)
+            self._drop_and_grow(step, name, weight, optimizers)
 
-    def _scores(self, step: int, name: str, weight: SparseTensor) -> torch.Tensor:
-        """Flat, in memory order."""
+    def _growth_scores(self, step: int, name: str, weight: SparseTensor) -> torch.Tensor:
+        """Return a score for each of the weight's entries, flat and in memory order. The highest grow."""
         if not self._by_gradient:
-            return one_shot.noise(weight, self._seed, step, self._names.index(name)).view(-1)
-        digest = self._digests.pop(name, None) or Digest(weight._packed.pattern, weight.stride(), 0)
-        gradient = digest.dense(weight._packed.values)
+            return one_shot.random_scores(weight, self._seed, step, self._names.index(name)).view(-1)
+        truncated = self._gradients.pop(name, None)
+        if truncated is None:  # It reads as zeros, and this rank still takes part in the sum.
+            truncated = TruncatedGradient(weight._packed.pattern, weight.stride(), candidates=0)
+        gradient = truncated.to_dense(like=weight._packed.values)
         if dist.is_available() and dist.is_initialized():
             dist.all_reduce(gradient, group=self._group)
         return gradient.abs_()
 
-    def _swap(
-        self, name: str, weight: SparseTensor, swaps: int, scores: torch.Tensor, optimizers: Sequence[Any]
+    def _drop_and_grow(
+        self, step: int, name: str, weight: SparseTensor, optimizers: Sequence[torch.optim.Optimizer]
     ) -> None:
-        """A dropped weight may be grown again at once, and then stays as it is."""
-        old, wide = weight._packed.pattern.kept_indices().long(), is_wide([weight])
-        survives = budgets.highest(checked_ranks(weight._packed.kept, wide, name), len(old) - swaps, wide)
+        """Update one weight's mask. An entry that is dropped and at once grown again stays as it is."""
+        count, scores = self._replacement_count(step, weight), self._growth_scores(step, name, weight)
+        old = weight._packed.pattern.kept_indices().long()
+        survives = keep_highest(
+            sort_keys(weight._packed.kept, key_dtype_for([weight]), name), len(old) - count
+        )
         old_scores = scores[old]
         # Where there are too few gradients, as after an overflow, the dropped come back before any other.
         scores[old] = torch.where(survives, 0, old_scores.clamp(min=torch.finfo(scores.dtype).tiny))
-        positions, new = _merged(old, survives, top_positions(scores, swaps))
-        change(name, weight, Pattern.from_indices(positions, len(scores)), optimizers)
-        strength = (
-            scores[positions[new]] / old_scores.square().mean().sqrt()
-            if self._by_gradient
-            else new[new].float()
-        )
+        positions, is_grown = _merge_positions(old, survives, top_positions(scores, count))
+        apply_pattern(name, weight, Pattern.from_indices(positions, len(scores)), optimizers)
+        if self._by_gradient:
+            relative_gradient = scores[positions[is_grown]] / old_scores.square().mean().sqrt()
+        else:
+            relative_gradient = torch.ones_like(positions[is_grown], dtype=torch.float32)
+        relative_gradient = relative_gradient.nan_to_num(nan=1, posinf=1).clamp(min=1, max=1000)
         for optimizer in optimizers:
-            soften_first_steps(optimizer, weight, new, strength.nan_to_num(1, 1).clamp(1, 1000))
+            initialize_grown_state(optimizer, weight, is_grown, relative_gradient)
 
 
-def _merged(
+def _merge_positions(
     old: torch.Tensor, survives: torch.Tensor, chosen: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The survivors' and the chosen positions in order, and which of them are not among the old.
+    """Return the surviving and the chosen positions in order, and a mask of those that are not in `old`.
 
-    Both ascend and share none, so merging them needs no pass over the whole layer.
+    Both kinds ascend and have no position in common, so merging them needs no pass over the whole layer.
     """
-    stays = old[survives]
-    slots = torch.searchsorted(stays, chosen) + torch.arange(len(chosen), device=old.device)
-    new = survives.new_zeros(len(stays) + len(chosen)).index_fill_(0, slots, True)
-    positions = old.new_empty(len(new)).masked_scatter_(~new, stays).index_copy_(0, slots, chosen)
-    new[slots] = old[torch.searchsorted(old, chosen).clamp_(max=len(old) - 1)] != chosen
-    return positions, new
+    survivors = old[survives]
+    slots = torch.searchsorted(survivors, chosen) + torch.arange(len(chosen), device=old.device)
+    is_new = survives.new_zeros(len(survivors) + len(chosen)).index_fill_(0, slots, value=True)
+    positions = old.new_empty(len(is_new)).masked_scatter_(~is_new, survivors).index_copy_(0, slots, chosen)
+    is_new[slots] = old[torch.searchsorted(old, chosen).clamp_(max=len(old) - 1)] != chosen
+    return positions, is_new
 
 
 def _stop_observing(weight: SparseTensor) -> None:
-    if isinstance(weight, SparseTensor):  # Not after `densify`.
+    if isinstance(weight, SparseTensor):  # `densify` may have made it plain meanwhile.
         weight._packed.observer = None

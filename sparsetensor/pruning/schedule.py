@@ -1,6 +1,6 @@
-"""What methods share that change a packed model's masks as it trains."""
+"""The base of `Gradual` and `RigL`, which change a packed model's masks as it trains."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import nn
 
 from ..base.arguments import check_count
 from ..base.formats import check_version
-from ..model.convert import check_optimizer, sparsify
+from ..model.convert import check_optimizer
 from ..model.swapping import make_packed
 from ..tensor import SparseTensor
 from ..tensor.interop.resuming import convert_state
@@ -20,36 +20,58 @@ _FORMAT_VERSION = 1
 
 
 class Schedule:
-    """The step count is all of its state: the masks are the model's."""
+    """A pruner that counts optimizer steps, and updates the masks of the named parameters at some of them.
+
+    The count is all of its state, since the masks are the model's. Steps are numbered from 1.
+    """
 
     def __init__(self, model: nn.Module, names: Iterable[str]) -> None:
         self._model, self._names, self._steps = model, list(names), 0
 
     @property
     def steps(self) -> int:
-        """How often `step` has been called."""
+        """The number of times that `step` has been called."""
         return self._steps
 
     def step(self, *optimizers: torch.optim.Optimizer) -> bool:
-        """Call it after each `optimizer.step()`, with the optimizer. True if this was an update step."""
+        """Count one optimizer step, and update the masks if that is due. Call it after `optimizer.step()`.
+
+        Args:
+            *optimizers: every optimizer that trains the pruned weights. Their state follows the new masks.
+
+        Returns:
+            Whether this was an update step.
+
+        Raises:
+            ValueError: the optimizers train another model, or a weight is NaN. Nothing has changed.
+        """
         if not optimizers or any(optimizer is None for optimizer in optimizers):
             raise TypeError("pass the optimizer, whose state must follow the masks: pruner.step(optimizer)")
         due = self._is_due(self._steps + 1)
         if due or self._steps == 0:
             self._check_optimizers(optimizers)
         if due:
-            with torch.inference_mode(False), torch.no_grad():
-                self._update(self._steps + 1, optimizers)
-        self._go_to(self._steps + 1)
+            with torch.inference_mode(mode=False), torch.no_grad():
+                self._update_masks(self._steps + 1, optimizers)
+        self._continue_from(self._steps + 1)
         return due
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the step count, to be saved beside the model's and the optimizer's state."""
         return {"version": _FORMAT_VERSION, "steps": self._steps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Continue from a stored step count. Load the model's and the optimizer's state first.
+
+        Args:
+            state: what `state_dict` returned.
+
+        Raises:
+            ValueError: it is no pruner's state, or a newer release wrote it.
+        """
         check_version(state, _FORMAT_VERSION, type(self).__name__)
-        check_count(state.get("steps"), "the stored step count", 0)
-        self._go_to(state["steps"])
+        check_count(state.get("steps"), "the stored step count", least=0)
+        self._continue_from(state["steps"])
 
     def _check_optimizers(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         for optimizer in optimizers:
@@ -63,25 +85,35 @@ class Schedule:
                 "model that is trained"
             )
 
-    def _note_length(self, steps: float, what: str = "training ends") -> None:
-        """A trainer's model will be the one after so many steps."""
+    # What each subclass defines.
 
-    def _go_to(self, steps: int) -> None:
+    def _is_due(self, step: int) -> bool:
+        """Return whether the masks are updated after this step."""
+        raise NotImplementedError
+
+    def _update_masks(self, step: int, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+        """Give the weights, and the optimizers' state, the masks that they have after this step."""
+        raise NotImplementedError
+
+    # What the trainers' callbacks in `sparsetensor.integrations` use, beside `_model` and `_names`.
+    # Users need none of it, hence the underscores.
+
+    def _continue_from(self, steps: int) -> None:
+        """Take this many steps as done, and prepare the weights, as they are now, for the next one."""
         self._steps = steps
 
     def _pause(self) -> None:
-        """No step is coming. `_go_to` makes ready for one again."""
+        """Undo the preparation for the next step, since none is coming. `_continue_from` prepares again."""
 
-    def _is_due(self, step: int) -> bool:
-        raise NotImplementedError
-
-    def _update(self, step: int, optimizers: Sequence[torch.optim.Optimizer]) -> None:
-        raise NotImplementedError
+    def _warn_if_unfinished(self, steps: float, event: str = "training ends") -> None:
+        """Warn if the model lacks its final sparsity after this many steps. `event` opens the message."""
 
     def _has_pruned(self) -> bool:
+        """Return whether the steps so far have pruned any weight."""
         return True
 
-    def _weights(self) -> dict[str, SparseTensor]:
+    def _packed_weights(self) -> dict[str, SparseTensor]:
+        """Return the parameters whose masks this pruner changes, by name."""
         weights: dict[str, SparseTensor] = {}
         for name in self._names:
             if not isinstance(weight := self._model.get_parameter(name), SparseTensor):
@@ -90,22 +122,18 @@ class Schedule:
         return weights
 
 
-def check_schedule(pruner: Any) -> None:
+def check_schedule(pruner: object) -> None:
     if not isinstance(pruner, Schedule):
         raise TypeError(f"the pruner must be a sparsetensor.pruning.Gradual or RigL, not {pruner!r}")
 
 
-def pack_whole(model: nn.Module, weights: Mapping[str, torch.Tensor]) -> None:
-    """With nothing pruned yet. Once DDP holds a parameter, its mask can change but its type cannot."""
-    plain = {name: weight for name, weight in weights.items() if not isinstance(weight, SparseTensor)}
-    if plain:
-        sparsify(model, {name: torch.tensor(True).expand(weight.shape) for name, weight in plain.items()})
-
-
-def change(
+def apply_pattern(
     name: str, weight: SparseTensor, pattern: Pattern, optimizers: Sequence[torch.optim.Optimizer]
 ) -> None:
-    """Survivors keep their values and their state. The others start at zero."""
+    """Give a packed parameter, and the optimizers' state for it, another mask.
+
+    Entries that both masks keep hold on to their values and their state. Newly kept ones start at zero.
+    """
     if pattern is not weight._packed.pattern:
         repack = partial(pack, pattern=pattern, stride=weight.stride())
         make_packed(name, weight, repack(weight))

@@ -1,4 +1,8 @@
-"""Keeping the highest scores across many tensors, without sorting or joining them."""
+"""Finding the highest scores across many tensors, without sorting or joining them.
+
+Scores are compared through their sort keys. The bits of a non-negative float, read as an integer, are in the
+same order as the float itself, and integers can be selected one digit at a time.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -10,54 +14,71 @@ _DIGIT_BITS = 16
 _CHUNK = 2**22
 _SAMPLES = 2**14
 
-Ranks = Callable[[], torch.Tensor]
+# Computes one layer's sort keys, anew on each call.
+KeyReader = Callable[[], torch.Tensor]
 
 
-def ranks_of(scores: torch.Tensor, wide: bool) -> torch.Tensor:
-    """Flat non-negative integers in the order of these non-negative floats, which their bits are."""
-    floats, integers = (torch.float64, torch.int64) if wide else (torch.float32, torch.int32)
-    return scores.to(floats).reshape(-1).view(integers)
+def key_dtype_for(tensors: Iterable[torch.Tensor]) -> torch.dtype:
+    """Return the integer dtype whose sort keys tell all values of these tensors apart."""
+    return torch.int64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.int32
 
 
-def is_wide(weights: Iterable[torch.Tensor]) -> bool:
-    return any(weight.dtype == torch.float64 for weight in weights)
+def sort_keys(scores: torch.Tensor, key_dtype: torch.dtype, what: str) -> torch.Tensor:
+    """Return flat integers, in new memory, that are ordered as the magnitudes of the scores are.
 
-
-def checked_ranks(scores: torch.Tensor, wide: bool, what: str) -> torch.Tensor:
-    """Of the scores' magnitudes, in new memory."""
-    sizes = scores.abs()
-    if sizes.numel() and sizes.max().isnan():
-        raise ValueError(f"{what} holds NaN, so its weights cannot be ranked")
-    return ranks_of(sizes, wide)
-
-
-def drop_lowest(layers: Sequence[Ranks], count: int, wide: bool) -> Iterator[torch.Tensor]:
-    """For each layer a flat mask, false at exactly `count` of the lowest ranks of them all.
-
-    Of equal ranks the earlier go first. A layer is a function, called once a pass, so that only one
-    layer's ranks exist at a time.
+    Raises:
+        ValueError: a score is NaN. The message calls the scores `what`.
     """
-    threshold, ties = _threshold(layers, count, 64 if wide else 32)
-    for layer in layers:
-        ranks = layer()
-        keep = ranks >= threshold
-        for chunk, kept in zip(ranks.split(_CHUNK), keep.split(_CHUNK)):
-            if ties > 0:
-                tied = (chunk == threshold).nonzero().view(-1)[:ties]
+    magnitudes = scores.abs()
+    check_no_nan(magnitudes, what)
+    return _bits_of(magnitudes, key_dtype)
+
+
+def check_no_nan(scores: torch.Tensor, what: str) -> None:
+    if scores.numel() and scores.max().isnan():
+        raise ValueError(f"{what} holds NaN, so its weights cannot be ranked")
+
+
+def _bits_of(magnitudes: torch.Tensor, key_dtype: torch.dtype) -> torch.Tensor:
+    float_dtype = torch.float64 if key_dtype == torch.int64 else torch.float32
+    return magnitudes.to(float_dtype).reshape(-1).view(key_dtype)
+
+
+def keep_highest(keys: torch.Tensor, count: int) -> torch.Tensor:
+    """Return a mask that is true at the `count` highest of these sort keys, or at all if there are fewer."""
+    return next(drop_lowest([lambda: keys], max(0, len(keys) - count), keys.dtype))
+
+
+def drop_lowest(layers: Sequence[KeyReader], count: int, key_dtype: torch.dtype) -> Iterator[torch.Tensor]:
+    """Yield a flat mask for each layer. Together they are false at exactly the `count` lowest sort keys.
+
+    Of equal keys the earlier are dropped first. Each layer's keys are computed again in every pass, so that
+    only one layer's exist at a time.
+    """
+    threshold, ties_to_drop = _radix_select(layers, count, key_bits=8 * key_dtype.itemsize)
+    for read_keys in layers:
+        keys = read_keys()
+        keep = keys >= threshold
+        for chunk, kept in zip(keys.split(_CHUNK), keep.split(_CHUNK)):
+            if ties_to_drop > 0:
+                tied = (chunk == threshold).nonzero().view(-1)[:ties_to_drop]
                 kept[tied] = False
-                ties -= len(tied)
+                ties_to_drop -= len(tied)
         yield keep
 
 
-def _threshold(layers: Sequence[Ranks], count: int, width: int) -> tuple[int, int]:
-    """The rank of the last entry to go, and how many of that rank go. A radix select: a pass a digit."""
+def _radix_select(layers: Sequence[KeyReader], count: int, key_bits: int) -> tuple[int, int]:
+    """Return the highest of the `count` lowest keys, and how many of those `count` are equal to it.
+
+    Each pass finds one more digit of that key, from a histogram of the keys that share its digits so far.
+    """
     prefix = 0
-    for shift in range(width - _DIGIT_BITS, -1, -_DIGIT_BITS):
+    for shift in range(key_bits - _DIGIT_BITS, -1, -_DIGIT_BITS):
         histogram = torch.zeros(2**_DIGIT_BITS, dtype=torch.int64, device="cpu")
-        for layer in layers:
-            for chunk in layer().split(_CHUNK):
+        for read_keys in layers:
+            for chunk in read_keys().split(_CHUNK):
                 digits = chunk >> shift
-                if shift + _DIGIT_BITS < width:
+                if shift + _DIGIT_BITS < key_bits:
                     digits = digits[digits >> _DIGIT_BITS == prefix] & (2**_DIGIT_BITS - 1)
                 histogram += torch.bincount(digits, minlength=2**_DIGIT_BITS).cpu()
         digit = int((histogram.cumsum(0) < count).sum())
@@ -67,26 +88,26 @@ def _threshold(layers: Sequence[Ranks], count: int, width: int) -> tuple[int, in
 
 
 def top_positions(scores: torch.Tensor, count: int) -> torch.Tensor:
-    """The ascending positions of the `count` highest positive scores in a flat tensor, or of all if fewer.
+    """Return the ascending positions of the `count` highest positive scores in a flat tensor.
 
-    A sample gives a floor that few more than `count` pass, so the exact choice is among those alone.
+    If fewer scores are positive, it returns all of those. A sample gives a floor that few more than `count`
+    scores pass, so the exact choice is among those alone.
     """
     step = len(scores) // _SAMPLES | 1
     sample = scores[::step]
-    rank = min(len(sample), int(1.1 * count / step + 5 * (count / step) ** 0.5) + 16)
-    floor = sample.kthvalue(len(sample) - rank + 1).values.item() if rank else 0
-    positions = _above(scores, floor)
+    # The sample's expected share of the highest scores, with a margin of five standard deviations and more.
+    passing = min(len(sample), int(1.1 * count / step + 5 * (count / step) ** 0.5) + 16)
+    floor = sample.kthvalue(len(sample) - passing + 1).values.item() if passing else 0
+    positions = _positions_above(scores, floor)
     if len(positions) < count and floor > 0:
-        positions = _above(scores, 0)
+        positions = _positions_above(scores, 0)
     if len(positions) <= count:
         return positions
-    wide = is_wide([scores])
-    ranks = ranks_of(scores[positions], wide)
-    return positions[next(drop_lowest([lambda: ranks], len(ranks) - count, wide))]
+    return positions[keep_highest(_bits_of(scores[positions], key_dtype_for([scores])), count)]
 
 
-def _above(scores: torch.Tensor, floor: float) -> torch.Tensor:
-    """The positions of the scores above a floor. NumPy finds a few among many in half of torch's time."""
+def _positions_above(scores: torch.Tensor, floor: float) -> torch.Tensor:
+    # NumPy finds a few among many in half of torch's time.
     if scores.is_cpu and scores.dtype in (torch.float32, torch.float64):
         return torch.from_numpy(np.flatnonzero(scores.detach().numpy() > floor))
     return (scores > floor).nonzero().view(-1)

@@ -1,13 +1,12 @@
 """Which of a model's parameters a method prunes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import Any
 
 import torch
 from torch import nn
 
-from ..base.names import Names, bare
+from ..base.names import NameIndex, without_wrappers
 from ..masks.live import live_masks
 from ..model import sharded
 from ..model.distributed_module import DistributedModule
@@ -18,28 +17,28 @@ _Selector = str | type[nn.Module] | nn.Module
 Selectors = _Selector | Iterable[_Selector] | None
 
 
-def prunable(
-    model: nn.Module,
-    include: Selectors,
-    exclude: Selectors,
-    eligible: Callable[[Any], bool] = lambda p: p.dim() > 1,
+def prunable_weights(
+    model: nn.Module, include: Selectors, exclude: Selectors, *, min_dims: int = 2
 ) -> dict[str, torch.Tensor]:
-    """The eligible floating-point parameters that are selected. A tied one is, if any of its names is."""
+    """Return, by name, the floating-point parameters of `min_dims` or more dimensions that are selected.
+
+    A tied parameter is included, or excluded, if any of its names is.
+    """
     check_model(model)
     sharded.refuse(model, "prune it first")
     if (live := next(live_masks(model), None)) is not None:
         raise ValueError(
             f"PyTorch's pruning is still masking {live.name!r}: call sparsetensor.sparsify(model) first"
         )
-    included = None if include is None else _selected(model, include, "include")
-    excluded = set() if exclude is None else _selected(model, exclude, "exclude")
+    included = None if include is None else _selected_ids(model, include, "include")
+    excluded = set() if exclude is None else _selected_ids(model, exclude, "exclude")
     weights: dict[str, torch.Tensor] = {}
     for name, parameter in model.named_parameters():
         if id(parameter) in excluded or (included is not None and id(parameter) not in included):
             continue
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"parameter {name!r} is lazy and has no values yet: run one forward pass first")
-        if eligible(parameter) and parameter.is_floating_point():
+        if parameter.dim() >= min_dims and parameter.is_floating_point():
             check_packable(parameter, f"parameter {name!r}")
             weights[name] = parameter
     if not weights and not isinstance(model, DistributedModule):
@@ -50,22 +49,23 @@ def prunable(
     return weights
 
 
-def _selected(model: nn.Module, selectors: Any, argument: str) -> set[int]:
+def _selected_ids(model: nn.Module, selectors: object, argument: str) -> set[int]:
+    """Return the ids of the parameters that the selectors cover. Errors call them `argument`."""
     if isinstance(selectors, str | type | nn.Module) or not isinstance(selectors, Iterable):
         selectors = [selectors]
     modules = dict(model.named_modules(remove_duplicate=False))
-    named: dict[str, Any] = {**modules, **dict(model.named_parameters(remove_duplicate=False))}
+    named: dict[str, nn.Module | torch.Tensor] = dict(modules)
+    named.update(model.named_parameters(remove_duplicate=False))
     chosen: set[int] = set()
     for selector in selectors:
         if isinstance(selector, str):
-            found = [one for name, one in named.items() if _fits(name, selector)]
-            if not _exists(model, bool(found)):
-                raise ValueError(
-                    f"{argument} names {selector!r}, which the model lacks{Names(named).suggestion(selector)}"
-                )
+            found = [one for name, one in named.items() if _matches(name, selector)]
+            if not _found_anywhere(model, bool(found)):
+                advice = NameIndex(named).suggestion(selector)
+                raise ValueError(f"{argument} names {selector!r}, which the model lacks{advice}")
         elif isinstance(selector, type) and issubclass(selector, nn.Module):
             found = [module for module in modules.values() if isinstance(module, selector)]
-        elif isinstance(selector, nn.Module) and _exists(model, selector in modules.values()):
+        elif isinstance(selector, nn.Module) and _found_anywhere(model, selector in modules.values()):
             found = [selector]
         else:
             raise TypeError(
@@ -76,21 +76,23 @@ def _selected(model: nn.Module, selectors: Any, argument: str) -> set[int]:
     return chosen
 
 
-def _exists(model: nn.Module, here: bool) -> bool:
-    """What a pipeline's rank lacks may be in another stage."""
-    return model._on_any_rank(here) if isinstance(model, DistributedModule) else here
+def _found_anywhere(model: nn.Module, found_here: bool) -> bool:
+    """Return whether any rank found a selector's match. A pipeline's rank sees only its own stage."""
+    return model._on_any_rank(found_here) if isinstance(model, DistributedModule) else found_here
 
 
-def _fits(name: str, pattern: str) -> bool:
-    """The whole name or its last parts, with or without wrappers."""
-    return any(fnmatchcase(form, whole) for form in (name, bare(name)) for whole in (pattern, f"*.{pattern}"))
+def _matches(name: str, glob: str) -> bool:
+    """Return whether the shell pattern matches the whole name or its last parts, with or without wrappers."""
+    forms = name, without_wrappers(name)
+    return any(fnmatchcase(form, glob) or fnmatchcase(form, f"*.{glob}") for form in forms)
 
 
-def input_major(model: nn.Module) -> set[int]:
-    """The weights whose inputs lie along dimension 0, not 1. Hugging Face's Conv1D is a linear layer."""
+def ids_of_transposed_weights(model: nn.Module) -> set[int]:
+    """Return the ids of the weights whose inputs lie along dimension 0, and their outputs along 1."""
     transposed = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-    return {id(m.weight) for m in model.modules() if isinstance(m, transposed) or is_conv1d(m)}
+    return {id(m.weight) for m in model.modules() if isinstance(m, transposed) or is_huggingface_conv1d(m)}
 
 
-def is_conv1d(module: nn.Module) -> bool:
-    return any(kind.__name__ == "Conv1D" for kind in type(module).__mro__) and hasattr(module, "weight")
+def is_huggingface_conv1d(module: nn.Module) -> bool:
+    """Recognise Hugging Face's `Conv1D`, a linear layer with a transposed weight, without importing it."""
+    return any(base.__name__ == "Conv1D" for base in type(module).__mro__) and hasattr(module, "weight")

@@ -1,3 +1,5 @@
+"""`EarlyBird`: when it gives a mask, which mask, and its stored history."""
+
 import copy
 
 import pytest
@@ -13,6 +15,7 @@ FIXTURE = ROOT / "tests" / "fixtures" / "early_bird_v1.pt"
 
 
 def drift(layer, step):
+    """Move the weights by half as much at each step, as a run does that settles."""
     layer.weight.data += (
         torch.randn(layer.weight.shape, generator=torch.Generator().manual_seed(step)) * 0.5**step
     )

@@ -1,3 +1,5 @@
+"""The one-shot masks, against sorting, PyTorch's pruning and torchao's."""
+
 import copy
 import warnings
 from functools import partial
@@ -17,6 +19,7 @@ from tests.reference import DEVICE, DTYPES, assert_same_state
 
 
 def by_sorting(weights, sparsity):
+    """Return the flat mask that a stable sort of all these weights' magnitudes gives."""
     scores = torch.cat([weight.detach().abs().double().flatten() for weight in weights])
     keep = torch.ones_like(scores, dtype=torch.bool)
     keep[scores.argsort(stable=True)[: round(sparsity * len(scores))]] = False
@@ -109,13 +112,13 @@ def test_each_method_prunes_a_dense_and_then_a_sparse_model_and_changes_nothing(
     batches, before = [make_inputs(), make_inputs()], None
     for sparsity in (0.4, 0.7):
         loss_of(model, batches[0]).backward()
-        twin, grads, generator = (
+        untouched, grads, generator = (
             copy.deepcopy(model),
             [p.grad for p in model.parameters()],
             torch.get_rng_state(),
         )
         mask = METHODS[method](model, sparsity, iter(batches), budget="uniform")
-        assert_same_state(model, twin)
+        assert_same_state(model, untouched)
         assert all(p.grad is grad for p, grad in zip(model.parameters(), grads)) and model.training
         assert torch.equal(generator, torch.get_rng_state())
         for name, keep in mask.items():
@@ -136,12 +139,12 @@ def test_random_masks_follow_their_seed_alone_and_favour_no_place():
 
 def test_snip_is_weight_times_the_summed_gradient_also_when_frozen():
     model = nn.Sequential(nn.Linear(9, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 7)).double()
-    twin, batches = copy.deepcopy(model), list(torch.randn(3, 5, 9, dtype=torch.float64))
+    untouched, batches = copy.deepcopy(model), list(torch.randn(3, 5, 9, dtype=torch.float64))
     mask = st.pruning.snip(model.requires_grad_(False), 0.6, batches, loss_of)
-    assert_same_state(model, twin)
+    assert_same_state(model, untouched)
     assert not any(p.requires_grad or p.grad is not None for p in model.parameters())
-    sum(loss_of(twin, batch) for batch in batches).backward()
-    expected = by_sorting([twin[n].weight * twin[n].weight.grad for n in (0, 3)], 0.6)
+    sum(loss_of(untouched, batch) for batch in batches).backward()
+    expected = by_sorting([untouched[n].weight * untouched[n].weight.grad for n in (0, 3)], 0.6)
     assert torch.equal(torch.cat([keep.flatten() for keep in mask.values()]), expected)
     with pytest.raises(TypeError, match="loss_fn"):
         st.pruning.snip(model, 0.5, batches)
@@ -169,8 +172,11 @@ def test_wanda_equals_torchaos():
 def test_wanda_by_rows_and_n_of_m_know_where_a_layers_inputs_lie():
     from transformers.pytorch_utils import Conv1D
 
-    linear, flipped, conv = nn.Linear(12, 6), Conv1D(6, 12), nn.Conv1d(12, 6, 1)
-    flipped.weight.data, conv.weight.data = linear.weight.data.T.contiguous(), linear.weight.data[..., None]
+    linear, transposed, conv = nn.Linear(12, 6), Conv1D(6, 12), nn.Conv1d(12, 6, 1)
+    transposed.weight.data, conv.weight.data = (
+        linear.weight.data.T.contiguous(),
+        linear.weight.data[..., None],
+    )
     x = torch.randn(30, 12) * torch.rand(12)
 
     def largest(scores, count):
@@ -178,15 +184,15 @@ def test_wanda_by_rows_and_n_of_m_know_where_a_layers_inputs_lie():
 
     by_rows = largest(linear.weight.abs() * x.norm(dim=0), 3)
     two_of_four = largest(linear.weight.abs().view(6, 3, 4), 2).view(6, 12)
-    for layer, batch, upright in (
+    for layer, batch, as_linear in (
         (linear, x, torch.squeeze),
-        (flipped, x, torch.t),
+        (transposed, x, torch.t),
         (conv, x.T, torch.squeeze),
     ):
         assert torch.equal(
-            upright(st.pruning.wanda(layer, 0.75, [batch], budget="row", power=1)["weight"]), by_rows
+            as_linear(st.pruning.wanda(layer, 0.75, [batch], budget="row", power=1)["weight"]), by_rows
         )
-        assert torch.equal(upright(st.pruning.n_of_m(layer)["weight"]), two_of_four)
+        assert torch.equal(as_linear(st.pruning.n_of_m(layer)["weight"]), two_of_four)
     with pytest.raises(ValueError, match=r"'weight' has 12 inputs.*exclude"):
         st.pruning.n_of_m(linear, 2, 8)
 

@@ -4,6 +4,7 @@ import copy
 import gc
 import math
 import weakref
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from torch.optim.swa_utils import AveragedModel
 
 import sparsetensor as st
 from sparsetensor.pruning import Gradual, RigL
-from sparsetensor.pruning.regrowth import Digest
+from sparsetensor.pruning.regrowth import TruncatedGradient
 from tests import architectures
 from tests.processes import run_ranks
 from tests.reference import (
@@ -43,12 +44,14 @@ def no_pruner_outlives_these_tests():
 
 
 def largest(scores, count):
+    """Return a mask of the `count` largest scores. Of equal ones, the later are kept."""
     keep = torch.zeros(scores.numel(), dtype=torch.bool, device=scores.device)
     keep[scores.flatten().argsort(stable=True).flip(0)[:count]] = True
     return keep.view(scores.shape)
 
 
 def remask(reference, optimizer, weight, keep):
+    """Give a weight of the dense reference a new mask, zeroing the state of all but the survivors."""
     for state in optimizer.state[weight].values():
         if state.dim():
             state *= keep & reference.masks[weight]
@@ -57,9 +60,11 @@ def remask(reference, optimizer, weight, keep):
 
 
 def reference_of(model, dense):
+    """Return the dense reference for a copy of the model from before it was packed, under its masks."""
     return Reference(dense, {name: torch.tensor(keep) for name, keep in masks_of(model).items()})
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize("architecture", architectures.NAMES)
 def test_gradual_follows_the_cubic_schedule(architecture):
     model, make_inputs = architectures.build(architecture)
@@ -68,7 +73,8 @@ def test_gradual_follows_the_cubic_schedule(architecture):
     ours, theirs = adamw(model.parameters()), reference.optimizer(adamw)
     for number in range(1, 10):
         inputs = make_inputs()
-        step(model, ours, inputs), step(reference.model, theirs, inputs)
+        step(model, ours, inputs)
+        step(reference.model, theirs, inputs)
         assert_matches(model, reference, 1024)
         assert pruner.step(ours) == (number in (2, 4, 6, 7))
         for weight in reference.masks if number in (2, 4, 6, 7) else ():
@@ -82,6 +88,7 @@ def test_gradual_follows_the_cubic_schedule(architecture):
     assert assert_state_packed(ours) == len(reference.masks)
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize("route", ["sparse", "dense"])
 @pytest.mark.parametrize("architecture", architectures.NAMES)
 def test_rigl_grows_where_the_dense_gradient_is_largest(architecture, route):
@@ -94,28 +101,31 @@ def test_rigl_grows_where_the_dense_gradient_is_largest(architecture, route):
         unmasked.zero_grad()
         (unmasked(inputs) - 0.5).square().mean().backward()
         with st.route(route if inputs.is_cpu else "dense"):
-            step(model, ours, inputs), step(reference.model, theirs, inputs)
+            step(model, ours, inputs)
+            step(reference.model, theirs, inputs)
         assert_matches(model, reference, 1024)
         assert pruner.step(ours) == (number in (2, 4, 6))
-        for weight, twin in zip(reference.model.parameters(), unmasked.parameters()):
+        for weight, unmasked_weight in zip(reference.model.parameters(), unmasked.parameters()):
             if weight in reference.masks and number in (2, 4, 6):
                 old = reference.masks[weight].to(weight.device)
                 swaps = round(int(old.sum()) * 0.3 * (1 + math.cos(math.pi * number / 7)) / 2)
                 survivors = largest(weight.abs() + old, int(old.sum()) - swaps)
-                grown = largest((twin.grad.abs() + old.double() * 1e-300).masked_fill(survivors, -1), swaps)
+                grown = largest(
+                    (unmasked_weight.grad.abs() + old.double() * 1e-300).masked_fill(survivors, -1), swaps
+                )
                 remask(reference, theirs, weight, survivors | grown)
     assert masks_of(model) != first and assert_state_packed(ours) == len(reference.masks)
 
 
 def test_a_dense_gradient_exists_for_one_layer_at_a_time_and_only_on_update_steps(monkeypatch):
-    seen, add = [], Digest.add
+    seen, add = [], TruncatedGradient.add
 
-    def watched(digest, grad):
+    def watched(gradient, grad):
         assert all(earlier() is None for earlier in seen) and type(grad) is torch.Tensor
         seen.append(weakref.ref(grad.untyped_storage()))
-        add(digest, grad)
+        add(gradient, grad)
 
-    monkeypatch.setattr(Digest, "add", watched)
+    monkeypatch.setattr(TruncatedGradient, "add", watched)
     model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(3)))
     pruner, optimizer, counts, sizes = RigL(model, 0.9, end=99, every=3), adamw(model.parameters()), [], []
     for _ in range(7):
@@ -123,7 +133,7 @@ def test_a_dense_gradient_exists_for_one_layer_at_a_time_and_only_on_update_step
         pruner.step(optimizer)
         counts.append(len(seen))
         sizes.append(st.summary(model, optimizer).packed_bytes)
-    assert counts == [0, 0, 3, 3, 3, 6, 6] and max(sizes) == sizes[0] == sizes[-1] and not pruner._digests
+    assert counts == [0, 0, 3, 3, 3, 6, 6] and max(sizes) == sizes[0] == sizes[-1] and not pruner._gradients
 
 
 @pytest.mark.parametrize("regrow", ["gradient", "random"])
@@ -163,16 +173,17 @@ def test_an_overflow_or_a_missing_gradient_leaves_the_mask():
 
 def test_rigl_adds_up_accumulated_passes_and_sees_through_compilation():
     layer = nn.Linear(20, 20, dtype=torch.float64)
-    twins, inputs = [copy.deepcopy(layer) for _ in range(3)], torch.randn(5, 20, dtype=torch.float64)
-    for twin, factors in zip(twins, ([1], [3, 0], [1])):
-        pruner = RigL(twin, 0.7, end=9, every=2)
-        run = torch.compile(twin, backend="aot_eager") if twin is twins[2] else twin
+    inputs = torch.randn(5, 20, dtype=torch.float64)
+    plain, accumulating, compiled = (copy.deepcopy(layer) for _ in range(3))
+    for model, factors in ((plain, [1]), (accumulating, [3, 0]), (compiled, [1])):
+        pruner = RigL(model, 0.7, end=9, every=2)
+        run = torch.compile(model, backend="aot_eager") if model is compiled else model
         for _ in range(2):
             for factor in factors:
                 (run(inputs).square().sum() * factor).backward()
-            pruner.step(sgd(twin.parameters()))
-    assert masks_of(twins[0]) == masks_of(twins[1]) == masks_of(twins[2])
-    assert not torch.equal(twins[0].weight.mask(), st.pruning.random(layer, 0.7)["weight"])
+            pruner.step(sgd(model.parameters()))
+    assert masks_of(plain) == masks_of(accumulating) == masks_of(compiled)
+    assert not torch.equal(plain.weight.mask(), st.pruning.random(layer, 0.7)["weight"])
 
 
 def test_compilation_comes_back_whichever_pruner_leaves_first():
@@ -190,29 +201,59 @@ def test_compilation_comes_back_whichever_pruner_leaves_first():
     assert is_compiled(torch.zeros(()))
 
 
+class Run(NamedTuple):
+    """The three objects whose state a training run needs to resume."""
+
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    pruner: Gradual | RigL
+
+    def train(self, batches):
+        for inputs in batches:
+            step(self.model, self.optimizer, inputs)
+            self.pruner.step(self.optimizer)
+
+
+def kept_weights_moved(model, earlier):
+    """Return whether training, and not pruning alone, has changed some packed weight."""
+    return any(
+        ((now.to_dense() != then.to_dense()) & (now.to_dense() != 0)).any()
+        for now, then in zip(model.parameters(), earlier.parameters(), strict=True)
+        if isinstance(now, st.SparseTensor)
+    )
+
+
 @pytest.mark.parametrize("stop", [1, 3, 4])
 @pytest.mark.parametrize("kind", PRUNERS)
 def test_a_resumed_run_equals_an_unbroken_one(kind, stop):
-    def started():
-        model, make_inputs = architectures.build("conv")
+    def start():
+        model, _ = architectures.build("conv")
         model.to(memory_format=torch.channels_last)
         pruner = PRUNERS[kind](model)
-        return (model, adamw(model.parameters()), pruner), make_inputs
+        return Run(model, adamw(model.parameters()), pruner)
 
-    def train(parts, batches):
-        for inputs in batches:
-            step(*parts[:2], inputs)
-            parts[2].step(parts[1])
-
-    (unbroken, make_inputs), (resumed, _) = started(), started()
+    unbroken, resumed = start(), start()
+    _, make_inputs = architectures.build("conv")
     batches = [make_inputs() for _ in range(10)]
-    train(unbroken, batches[:stop])
-    states = through_a_file([part.state_dict() for part in unbroken])
-    assert unbroken[2].state_dict() == {"version": 1, "steps": stop}
-    for part, state in zip(resumed, states):
+    unbroken.train(batches[:stop])
+    assert unbroken.pruner.state_dict() == {"version": 1, "steps": stop}
+    for part, state in zip(resumed, through_a_file([part.state_dict() for part in unbroken])):
         part.load_state_dict(state)
-    train(unbroken, batches[stop:]), train(resumed, batches[stop:])
-    assert_same_state(resumed[0], unbroken[0])
+    at_the_break = copy.deepcopy(resumed.model)
+    unbroken.train(batches[stop:])
+    resumed.train(batches[stop:])
+    assert_same_state(resumed.model, unbroken.model)
+    assert kept_weights_moved(resumed.model, at_the_break)
+
+
+def test_a_rigl_pickled_under_earlier_attribute_names_updates_at_once():
+    layer = nn.Linear(6, 6)
+    state = RigL(layer, 0.5, end=9, every=1).__getstate__()
+    state["_digests"] = state.pop("_gradients")
+    pruner = RigL.__new__(RigL)
+    pruner.__setstate__(state)
+    assert pruner.step(sgd(layer.parameters())) and "_digests" not in vars(pruner)
+    pruner._pause()
 
 
 def _ranks_agree(rank):
@@ -229,8 +270,8 @@ def _ranks_agree(rank):
                 step(ddp, optimizer, pair[rank])
                 pruner.step(optimizer)
             flat = torch.cat([p.detach().to_dense().flatten() for p in model.parameters()])
-            dist.all_gather(everyones := [torch.empty_like(flat) for _ in range(2)], flat)
-            assert torch.equal(*everyones) and masks_of(model) != first
+            dist.all_gather(gathered := [torch.empty_like(flat) for _ in range(2)], flat)
+            assert torch.equal(*gathered) and masks_of(model) != first
             assert not state or state.bytes_sent - sent < 0.4 * flat.nbytes
             if kind != "rigl":  # Its ranks exchange only their own largest gradients.
                 pruner, optimizer = make(alone), adamw(alone.parameters())
@@ -246,7 +287,8 @@ def test_ranks_agree_under_ddp():
 
 def _on_a_pipeline(rank, folder):
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8)).double()
-    alone, batches = copy.deepcopy(model), torch.randn(6, 2, 4, 8, dtype=torch.float64)
+    alone, untrained = copy.deepcopy(model), copy.deepcopy(model)
+    batches = torch.randn(6, 2, 4, 8, dtype=torch.float64)
     pipe = st.pipeline.Pipeline(model, nn.MSELoss(), split=[2], microbatches=2)
     for make, error, message in [
         (lambda: Gradual(pipe, 0.8, end=4, exclude="head"), ValueError, "'head', which the model lacks"),
@@ -257,7 +299,7 @@ def _on_a_pipeline(rank, folder):
     ]:
         with pytest.raises(error, match=message):
             make()
-    for one, exclude in ((pipe, ["3", model[3]]), (alone, "3")):  # Which leaves the last stage nothing.
+    for one, exclude in ((pipe, ["3", model[3]]), (alone, "3")):  # The last stage prunes nothing.
         pruner, optimizer = Gradual(one, 0.8, end=4, every=2, exclude=exclude), adamw(one.parameters())
         for inputs, targets in batches:
             optimizer.zero_grad()
@@ -267,6 +309,7 @@ def _on_a_pipeline(rank, folder):
     for name, parameter in pipe.named_parameters():
         assert type(parameter) is type(alone.get_parameter(name))
         torch.testing.assert_close(parameter.to_dense(), alone.get_parameter(name).to_dense())
+    assert kept_weights_moved(alone, untrained)
     pipe.close()
 
 

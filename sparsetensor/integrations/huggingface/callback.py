@@ -1,14 +1,15 @@
 """`Gradual` and `RigL` under Hugging Face's Trainer."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ...pruning import Gradual, RigL
-from ...pruning.schedule import change, check_schedule
+from ...pruning.schedule import apply_pattern, check_schedule
 from ...tensor import SparseTensor
 from ...tensor.pattern import Pattern
 
@@ -16,9 +17,16 @@ __all__ = ["PruningCallback"]
 
 
 class PruningCallback(TrainerCallback):
-    """`Trainer(model, ..., callbacks=[PruningCallback(st.pruning.Gradual(model, 0.9, end=1000))])`
+    """Steps a pruner under Hugging Face's Trainer, after each optimizer step.
 
-    The pruner counts optimizer steps, and resumes from any of the run's checkpoints.
+    A run resumes from any of its checkpoints, with the masks that it had there.
+
+    Args:
+        pruner: a `Gradual` or `RigL`, made from the model that is trained.
+
+    Example:
+        >>> callback = PruningCallback(st.pruning.Gradual(model, 0.9, end=1000))  # doctest: +SKIP
+        >>> Trainer(model, arguments, train_dataset=data, callbacks=[callback]).train()  # doctest: +SKIP
     """
 
     def __init__(self, pruner: Gradual | RigL) -> None:
@@ -27,45 +35,63 @@ class PruningCallback(TrainerCallback):
         self._widened = _Widening(pruner._names)
         pruner._model.register_load_state_dict_pre_hook(partial(_Widening.before_load, self._widened))
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.pruner._note_length(state.max_steps)
-        self.pruner._go_to(state.global_step)
-        self._narrow(kwargs["optimizer"])
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        """Warn if the run is too short for the pruner, and bring that to the step where the run begins."""
+        self.pruner._warn_if_unfinished(state.max_steps)
+        self.pruner._continue_from(state.global_step)
+        self._restore_masks(kwargs["optimizer"])
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        """Step the pruner."""
         self.pruner.step(kwargs["optimizer"])
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._narrow(kwargs["optimizer"])  # After load_best_model_at_end.
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        """Restore the masks, in case `load_best_model_at_end` has loaded weights, and pause the pruner."""
+        self._restore_masks(kwargs["optimizer"])
         self.pruner._pause()
         if args.load_best_model_at_end and state.best_global_step:
-            self.pruner._note_length(state.best_global_step, "load_best_model_at_end has loaded the model")
+            event = "load_best_model_at_end has loaded the model"
+            self.pruner._warn_if_unfinished(state.best_global_step, event)
 
     @torch.no_grad()
-    def _narrow(self, optimizer: torch.optim.Optimizer) -> None:
-        """Where no optimizer state has brought the checkpoint's mask, its zeros are the mask."""
-        for name, weight in self.pruner._weights().items():
+    def _restore_masks(self, optimizer: torch.optim.Optimizer) -> None:
+        """Prune the zeros of each widened weight, unless optimizer state has brought its mask already."""
+        for name, weight in self.pruner._packed_weights().items():
             if name in self._widened.names and weight._packed.pattern.full and self.pruner._has_pruned():
-                change(name, weight, Pattern.from_mask(weight._packed.kept != 0), [optimizer])
+                apply_pattern(name, weight, Pattern.from_mask(weight._packed.kept != 0), [optimizer])
         self._widened.names.clear()
-        self.pruner._go_to(self.pruner.steps)
+        self.pruner._continue_from(self.pruner.steps)
 
 
 class _Widening:
-    """Trainer stores weights dense, and loads them before any callback hears of it. They would be cut to the
-    mask that the model has now, so that is lifted. The optimizer's state then brings the checkpoint's own."""
+    """A load hook that widens the masks of a pruner's weights to keep everything, before dense ones load.
+
+    Trainer stores weights dense, and loads them before any callback hears of it, so they would be cut to the
+    masks that the model has now. The optimizer's state then brings the checkpoint's own masks.
+
+    Attributes:
+        names: the weights that have been widened, and whose masks the callback has yet to restore.
+    """
 
     def __init__(self, managed: list[str]) -> None:
-        self._managed, self.names = managed, set[str]()
+        self._managed = managed
+        self.names: set[str] = set()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["_Widening"], tuple[list[str]]]:
         return _Widening, ([],)  # A copy of the model is not being pruned.
 
     @torch.no_grad()
-    def before_load(self, model: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def before_load(self, model: nn.Module, state: Mapping[str, object], prefix: str, *rest: object) -> None:
         managed = {id(model.get_parameter(name)): name for name in self._managed}
         for key, weight in model.named_parameters(remove_duplicate=False):
             stored = state.get(prefix + key)
             if id(weight) in managed and isinstance(weight, SparseTensor) and type(stored) is torch.Tensor:
-                self.names.add(managed[id(weight)])
-                change(managed[id(weight)], weight, Pattern.all_kept(weight.numel(), weight.device), [])
+                name = managed[id(weight)]
+                self.names.add(name)
+                apply_pattern(name, weight, Pattern.all_kept(weight.numel(), weight.device), optimizers=[])
