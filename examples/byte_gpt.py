@@ -9,6 +9,8 @@ from torch import nn
 
 
 class Block(nn.Module):
+    """A pre-norm transformer block: causal self-attention, then an MLP."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -26,6 +28,8 @@ class Block(nn.Module):
 
 
 class Positions(nn.Embedding):
+    """Adds a learned embedding of each position to its input."""
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x + super().forward(torch.arange(x.shape[1], device=x.device))
 
@@ -35,7 +39,7 @@ def next_byte_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
 
 
 class GPT(nn.Module):
-    """The defaults are GPT-29M, the model of the benchmarks."""
+    """A decoder-only transformer over bytes. The defaults are GPT-29M, the model of the benchmarks."""
 
     def __init__(self, blocks: int = 4, width: int = 768, heads: int = 12, context: int = 128) -> None:
         super().__init__()
@@ -48,22 +52,23 @@ class GPT(nn.Module):
                 nn.init.normal_(parameter, std=0.02)
 
     def forward(self, text: torch.Tensor) -> torch.Tensor:
-        """The loss, in nats a byte, of predicting each row of `text` from its own beginning."""
+        """Return the loss, in nats a byte, of predicting each row of `text` from its own beginning."""
         x = self.positions(self.tokens(text[:, :-1]))
         return next_byte_loss(self.head(self.norm(self.blocks(x))), text[:, 1:])
 
     def layers(self) -> dict[str, nn.Module]:
-        """From bytes to logits, in order, under the names that they have here."""
+        """Return the layers from bytes to logits, in order, under the names that they have here."""
         blocks = [f"blocks.{number}" for number in range(len(self.blocks))]
         return {name: self.get_submodule(name) for name in ("tokens", "positions", *blocks, "norm", "head")}
 
 
 def read_text(path: Path | None = None) -> torch.Tensor:
-    """The bytes of a file, or of the Python language reference that ships with the interpreter."""
+    """Return the bytes of a file, or of the Python language reference that ships with the interpreter."""
     data = "\n".join(dict.fromkeys(topics.values())).encode() if path is None else path.read_bytes()
     return torch.frombuffer(bytearray(data), dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8)
 
 
 def sample(text: torch.Tensor, rows: int, context: int, generator: torch.Generator) -> torch.Tensor:
+    """Return `rows` random pieces of the text, each of `context` inputs and one more target."""
     starts = torch.randint(len(text) - context, (rows, 1), generator=generator)
     return text[starts + torch.arange(context + 1)].long()

@@ -22,13 +22,14 @@ from torch.nn.utils import prune
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 import sparsetensor as st
-from sparsetensor.integrations.huggingface.callback import PruningCallback
+from sparsetensor.integrations.huggingface import PruningCallback
 
 ROWS, CONTEXT, VALIDATION_ROWS = 4, 128, 32
 METHODS = ("dense", "prune", "magnitude", "wanda", "snip", "gradual")
 
 
 def fine_tune(method: str, args: argparse.Namespace, tokens: list[list[int]]) -> dict[str, float]:
+    """Prune a fresh copy of the model by one method, fine-tune it, and return its column of the table."""
     data = [{"input_ids": row, "labels": row} for row in tokens]
     model = AutoModelForCausalLM.from_pretrained(args.model)
     with tempfile.TemporaryDirectory() as folder:
@@ -51,9 +52,9 @@ def fine_tune(method: str, args: argparse.Namespace, tokens: list[list[int]]) ->
             pruner = st.pruning.Gradual(model, args.sparsity, end=args.steps * 3 // 4 + 1, every=2)  # <--
             trainer.add_callback(PruningCallback(pruner))  # <--
         elif method == "prune":
-            apply_with_prune(model, one_shot("magnitude", model, args.sparsity, tokens))
+            apply_with_prune(model, find_mask("magnitude", model, args.sparsity, tokens))
         elif method != "dense":
-            st.sparsify(model, one_shot(method, model, args.sparsity, tokens))  # <--
+            st.sparsify(model, find_mask(method, model, args.sparsity, tokens))  # <--
 
         figures["perplexity, at the first step"] = math.exp(trainer.evaluate()["eval_loss"])
         seconds = trainer.train().metrics["train_runtime"]
@@ -66,7 +67,7 @@ def fine_tune(method: str, args: argparse.Namespace, tokens: list[list[int]]) ->
     return figures
 
 
-def one_shot(
+def find_mask(
     method: str, model: torch.nn.Module, sparsity: float, tokens: list[list[int]]
 ) -> dict[str, torch.Tensor]:
     if method == "magnitude":
@@ -79,7 +80,7 @@ def one_shot(
 
 
 def apply_with_prune(model: torch.nn.Module, mask: dict[str, torch.Tensor]) -> None:
-    """It masks a module's use of a weight, so a tied weight needs it once for each."""
+    """Mask the model with torch.nn.utils.prune, which needs a tied weight masked once in each module."""
     by_parameter = {model.get_parameter(name): keep for name, keep in mask.items()}
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
@@ -88,9 +89,9 @@ def apply_with_prune(model: torch.nn.Module, mask: dict[str, torch.Tensor]) -> N
 
 
 def state_bytes(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> int:
-    """What is held between steps. prune keeps a float mask and the masked product beside each weight."""
+    """Count what is held between steps. prune keeps a float mask and a masked copy beside each weight."""
     masks = sum(buffer.nbytes for name, buffer in model.named_buffers() if name.endswith("weight_mask"))
-    return st.summary(model, optimizer).packed_bytes + 2 * masks
+    return st.summary(model, optimizer).packed_bytes + 2 * masks  # <--
 
 
 def peak_bytes() -> int:

@@ -47,14 +47,17 @@ if length > (most := getattr(dense.config, "max_position_embeddings", length)):
 text = tokenizer(read_text().numpy().tobytes().decode(), return_tensors="pt", verbose=False)["input_ids"]
 batches = [{"input_ids": row[None].to(device)} for row in text[0].split(CONTEXT)[:CALIBRATION_ROWS]]
 packed = copy.deepcopy(dense)
-ends = [packed.get_input_embeddings(), packed.get_output_embeddings()]
-keep_dense = [torch.nn.Embedding, *(name for name, module in packed.named_modules() if module in ends)]
+embedding_and_head = [packed.get_input_embeddings(), packed.get_output_embeddings()]
+keep_dense = [
+    torch.nn.Embedding,
+    *(name for name, module in packed.named_modules() if module in embedding_and_head),
+]
 mask = st.pruning.wanda(packed, args.sparsity, batches, budget="row", power=1, exclude=keep_dense)  # <--
 packed = st.sparsify(packed, mask)  # <--
 
 
 def generate(model: torch.nn.Module) -> tuple[str, float]:
-    """The new text, and the tokens a second."""
+    """Continue the prompt, and return the new text and the tokens generated a second."""
     started = time.perf_counter()
     ids = model.generate(
         **prompt,
@@ -70,16 +73,25 @@ def generate(model: torch.nn.Module) -> tuple[str, float]:
 
 models = {"dense, not pruned": dense, "pruned and packed": packed}
 for name, model in models.items():  # The first call on a machine also compiles kernels.
-    print(f"\n{name}: {args.prompt}{generate(model)[0]}")
-speeds = zip(*([generate(model)[1] for model in models.values()] for _ in range(ROUNDS)))
-summaries = [st.summary(model) for model in models.values()]  # <--
+    continuation, _ = generate(model)
+    print(f"\n{name}: {args.prompt}{continuation}")
+
+dense_speeds, packed_speeds = [], []
+for _ in range(ROUNDS):  # The two take turns, so that a busy moment slows both.
+    for model, speeds in ((dense, dense_speeds), (packed, packed_speeds)):
+        _, speed = generate(model)
+        speeds.append(speed)
+
+
+def megabytes(model: torch.nn.Module, *, pruned_only: bool) -> float:
+    parameters = st.summary(model).rows  # <--
+    return sum(row.packed_bytes for row in parameters if row.name in mask or not pruned_only) / 1e6
+
+
 rows = [
-    (
-        "pruned layers (MB)",
-        *(sum(row.packed_bytes for row in one.rows if row.name in mask) / 1e6 for one in summaries),
-    ),
-    ("whole model (MB)", *(one.packed_bytes / 1e6 for one in summaries)),
-    ("tokens a second", *map(statistics.median, speeds)),
+    ("pruned layers (MB)", megabytes(dense, pruned_only=True), megabytes(packed, pruned_only=True)),
+    ("whole model (MB)", megabytes(dense, pruned_only=False), megabytes(packed, pruned_only=False)),
+    ("tokens a second", statistics.median(dense_speeds), statistics.median(packed_speeds)),
 ]
 print(f"\n{f'bfloat16, {args.sparsity:.0%}, {device.type}':24}{'dense':>10}{'packed':>10}{'ratio':>8}")
 for name, left, right in rows:

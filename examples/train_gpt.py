@@ -48,13 +48,18 @@ dist.init_process_group("nccl" if gpus >= int(os.environ["LOCAL_WORLD_SIZE"]) el
 rank = dist.get_rank()
 
 
-def train(model: torch.nn.Module, optimizer: torch.optim.Optimizer, title: str, final: bool) -> float:
-    """An ordinary training loop, the same for dense and sparse. Returns the median seconds a step."""
-    generator = torch.Generator().manual_seed(2 * rank + final)
+def train(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer, title: str, *, second_half: bool
+) -> float:
+    """Run an ordinary training loop, the same for dense and sparse, and return the median seconds a step.
+
+    The learning rate warms up in the first half of the run, and decays in the second.
+    """
+    generator = torch.Generator().manual_seed(2 * rank + second_half)
     seconds = []
     progress = tqdm(range(args.steps), title.ljust(18), disable=rank != 0, mininterval=0.5)
     for step in progress:
-        schedule = 1 - step / args.steps if final else min(1, (step + 1) / 30)
+        schedule = 1 - step / args.steps if second_half else min(1, (step + 1) / 30)
         optimizer.param_groups[0]["lr"] = LEARNING_RATE * schedule
         started = time.perf_counter()
         optimizer.zero_grad()
@@ -72,20 +77,22 @@ def validation_loss(model: torch.nn.Module) -> float:
     return model(sample(validation_text, 256, CONTEXT, torch.Generator().manual_seed(0)).to(device)).item()
 
 
+# First train a dense model.
 torch.manual_seed(0)
 dense = GPT(blocks=3, width=192, heads=6, context=CONTEXT).to(device)
 dense_optimizer = torch.optim.AdamW(dense.parameters(), fused=True)
 dense_ddp = DistributedDataParallel(dense)
-train(dense_ddp, dense_optimizer, "dense", final=False)
+train(dense_ddp, dense_optimizer, "dense", second_half=False)
 
+# Then prune a copy of it, with its optimizer's state, and train both on.
 sparse, sparse_optimizer = copy.deepcopy((dense, dense_optimizer))
 mask = st.pruning.magnitude(sparse, args.sparsity)  # <--
 sparse = st.sparsify(sparse, mask, optimizer=sparse_optimizer)  # <--
 sparse_ddp = DistributedDataParallel(sparse)
 traffic = st.distributed.register_comm_hook(sparse_ddp)  # <--
 
-sparse_seconds = train(sparse_ddp, sparse_optimizer, f"{args.sparsity:.0%} sparse", final=True)
-dense_seconds = train(dense_ddp, dense_optimizer, "dense, to compare", final=True)
+sparse_seconds = train(sparse_ddp, sparse_optimizer, f"{args.sparsity:.0%} sparse", second_half=True)
+dense_seconds = train(dense_ddp, dense_optimizer, "dense, to compare", second_half=True)
 
 if rank == 0:
     state = st.summary(sparse, sparse_optimizer)

@@ -38,10 +38,10 @@ torch.manual_seed(0)  # Every rank makes the same model, masks and batches.
 model = GPT(blocks=4, width=192, heads=6, context=CONTEXT)
 st.sparsify(model, st.pruning.magnitude(model, 0.8, budget="uniform"))  # <--
 device = "cuda" if torch.cuda.is_available() else "cpu"
-pipe = st.pipeline.Pipeline(
+pipe = st.pipeline.Pipeline(  # <--
     model.layers(), next_byte_loss, stages=args.stages, microbatches=4, device=device
-)  # <--
-del model  # Frees the other stages' layers.
+)
+del model  # This frees the other stages' layers.
 optimizer = torch.optim.AdamW(pipe.parameters(), lr=3e-3, fused=True)
 generator = torch.Generator().manual_seed(0)
 

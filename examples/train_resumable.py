@@ -34,33 +34,35 @@ store = dist.PrefixStore(f"attempt {os.environ['TORCHELASTIC_RESTART_COUNT']}", 
 dist.init_process_group("nccl" if on_gpus else "gloo", store=store, rank=rank, world_size=world)
 
 torch.manual_seed(0)
-text, model = read_text(), GPT(blocks=2, width=128, heads=4, context=64).to(device)
+text = read_text()
+model = GPT(blocks=2, width=128, heads=4, context=64).to(device)
 model = st.sparsify(model, st.pruning.magnitude(model, 0.9, budget="uniform"))  # <--
-ddp, optimizer = DistributedDataParallel(model), torch.optim.AdamW(model.parameters(), 3e-3)
+ddp = DistributedDataParallel(model)
+optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 top_k = st.distributed.TopKState(args.top_k) if args.top_k else None  # <--
 st.distributed.register_comm_hook(ddp, top_k)  # <--
 
-first = 0
+steps_done = 0
 if (args.folder / "latest").exists():
-    first = int((args.folder / "latest").read_text())
-    stored = torch.load(args.folder / f"step{first}-rank{rank}.pt", device)
+    steps_done = int((args.folder / "latest").read_text())
+    stored = torch.load(args.folder / f"step{steps_done}-rank{rank}.pt", map_location=device)
     model.load_state_dict(stored["model"])
     optimizer.load_state_dict(stored["optimizer"])
     if top_k:
         top_k.load_state_dict(stored["top_k"])  # <-- Each rank has residuals of its own.
 args.folder.mkdir(parents=True, exist_ok=True)
-print(f"rank {rank} is process {os.getpid()}, and starts at step {first}\n", end="", flush=True)
+print(f"rank {rank} is process {os.getpid()}, and starts at step {steps_done}\n", end="", flush=True)
 
-for step in range(first + 1, args.steps + 1):
-    loss = ddp(sample(text, 8, 64, torch.Generator().manual_seed(step * world + rank)).to(device))
+for step in range(steps_done + 1, args.steps + 1):
+    generator = torch.Generator().manual_seed(step * world + rank)  # A resumed run gets the same batches.
+    loss = ddp(sample(text, rows=8, context=64, generator=generator).to(device))
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
     if step % 10 == 0:
         stored = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-        torch.save(
-            stored | {"top_k": top_k and top_k.state_dict()}, args.folder / f"step{step}-rank{rank}.pt"
-        )
+        stored["top_k"] = top_k.state_dict() if top_k else None  # <--
+        torch.save(stored, args.folder / f"step{step}-rank{rank}.pt")
         dist.barrier()  # A checkpoint counts only once every rank has written its file.
         if rank == 0:
             (args.folder / "latest.partial").write_text(str(step))

@@ -1,6 +1,8 @@
 """Lightning: fit a pruned model, resume it from its packed checkpoint, and validate it.
 
-python examples/with_lightning.py FOLDER
+    python examples/with_lightning.py FOLDER
+
+The lines that use sparsetensor are marked with arrows.
 """
 
 import sys
@@ -25,19 +27,27 @@ class LanguageModel(lightning.LightningModule):
         self.log("validation loss", self.gpt(batch))
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), 5e-3)
+        return torch.optim.AdamW(self.parameters(), lr=5e-3)
 
 
-folder = sys.argv[1] if len(sys.argv) == 2 else sys.exit(__doc__)
-training, validation = (
-    torch.utils.data.DataLoader(sample(text, rows, 64, torch.Generator()), batch_size=8)
-    for text, rows in zip(read_text().tensor_split([-20_000]), (240, 64))
-)
+def loader(text: torch.Tensor, rows: int) -> torch.utils.data.DataLoader:
+    data = sample(text, rows, context=64, generator=torch.Generator())
+    return torch.utils.data.DataLoader(data, batch_size=8)
+
+
+if len(sys.argv) != 2:
+    sys.exit(__doc__)
+folder = sys.argv[1]
+
+text = read_text()
+training = loader(text[:-20_000], rows=240)
+validation = loader(text[-20_000:], rows=64)
+
 first = lightning.Trainer(default_root_dir=folder, max_epochs=1, devices=1)
 first.fit(LanguageModel(), training, validation)
 
-model = LanguageModel()  # With another mask, which the checkpoint's replaces.
+model = LanguageModel()  # It has another mask, which the checkpoint's replaces.
 trainer = lightning.Trainer(default_root_dir=folder, max_epochs=2, devices=1)
 trainer.fit(model, training, validation, ckpt_path=first.checkpoint_callback.best_model_path)
 trainer.validate(model, validation)
-print(st.summary(model, trainer.optimizers[0]))
+print(st.summary(model, trainer.optimizers[0]))  # <--

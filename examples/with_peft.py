@@ -1,6 +1,8 @@
 """PEFT: train LoRA adapters on a frozen packed base, then merge them.
 
-python examples/with_peft.py [MODEL]    # by default, distilbert/distilgpt2
+    python examples/with_peft.py [MODEL]    # by default, distilbert/distilgpt2
+
+The lines that use sparsetensor are marked with arrows.
 """
 
 import sys
@@ -21,15 +23,16 @@ mask = st.pruning.magnitude(base, 0.6, budget="uniform")  # <--
 base = st.sparsify(base, {key: keep for key, keep in mask.items() if ".mlp." in key})  # <--
 model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
 
-optimizer, generator = torch.optim.AdamW(model.parameters(), 2e-3), torch.Generator()
+optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
+generator = torch.Generator()
 for step in range(20):
-    batch = sample(tokens, 2, 63, generator)
+    batch = sample(tokens, rows=2, context=63, generator=generator)
     loss = model(input_ids=batch, labels=batch).loss
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()
     print(f"step {step}: loss {loss.item():.3f}")
-print(st.summary(model, optimizer))
+print(st.summary(model, optimizer))  # <--
 
 # A LoRA update is dense, so merging it into packed weights raises. Keep the adapter apart, or:
 merged = st.densify(model).merge_and_unload()  # <--
