@@ -46,6 +46,7 @@ TARGETS = {
 }
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize("name", architectures.NAMES)
 @pytest.mark.parametrize("target", TARGETS)
 def test_any_model_is_filled_and_trains_on(name, target, path):

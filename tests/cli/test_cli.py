@@ -27,7 +27,8 @@ def run(capsys, tmp_path, monkeypatch):
 
     def run(*arguments, status=0):
         assert main(arguments) == status
-        return capsys.readouterr()[status]
+        printed = capsys.readouterr()
+        return printed.err if status else printed.out
 
     return run
 

@@ -43,6 +43,7 @@ def test_a_file_of_format_1_opens():
 
 
 def write_by_hand(path, mask, values=(1.0, 2.0), shape=(2, 3), **changes):
+    """Write a packed file as docs/checkpoints.md defines it, with `changes` to its description."""
     values = torch.as_tensor(values)
     suffix = ":bitmask" if mask.dtype == torch.uint8 else ":indices"
     crc32 = zlib.crc32(values.numpy().tobytes() + mask.numpy().tobytes())
@@ -122,12 +123,13 @@ def test_foreign_files_are_refused(tmp_path):
 @pytest.mark.parametrize("command", ["inspect", "unpack"])
 def test_a_size_that_the_file_cannot_back_is_refused_without_a_model(command, tmp_path, capsys):
     path = write_by_hand(tmp_path / "file", indices(1, 2).long(), shape=[2**16, 2**16])
-    assert main([command, str(path), str(tmp_path / "out.safetensors")][: 2 + (command == "unpack")]) == 1
+    target = [str(tmp_path / "out.safetensors")] if command == "unpack" else []
+    assert main([command, str(path), *target]) == 1
     assert "cannot back" in capsys.readouterr().err and list(tmp_path.iterdir()) == [path]
 
 
 def try_damaged_files(rank, folder, examples):
-    """In a process of its own, where a crash shows and any large allocation fails."""
+    """Read damaged files in a process of its own, where a crash shows and large allocations fail."""
     path, expected, outcomes = folder / "damaged.safetensors", stored_in_fixture(), set()
     unpack = ["unpack", str(path), str(folder / "dense.safetensors"), "--force"]
     st.save(expected, path)

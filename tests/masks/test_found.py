@@ -26,6 +26,7 @@ def as_lists(mask):
     return {name: keep.tolist() for name, keep in mask.items()}
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize("name", architectures.NAMES)
 def test_zeros_become_the_mask(name):
     model, make_inputs = architectures.build(name)
@@ -66,9 +67,10 @@ def with_prune(model, mask):
         prune.custom_from_mask(model.get_submodule(path), leaf, keep.to(model.get_parameter(name).device))
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize("name", ["linear", "conv", "gru", "experts"])
-@pytest.mark.parametrize("given", [lambda model: None, nn.Module.state_dict])
-def test_live_prune_is_taken_over_with_its_optimizer(name, given):
+@pytest.mark.parametrize("mask_from", [lambda model: None, nn.Module.state_dict])
+def test_live_prune_is_taken_over_with_its_optimizer(name, mask_from):
     model, make_inputs = architectures.build(name)
     mask = random_mask(model)
     reference = Reference(model, mask)
@@ -77,7 +79,7 @@ def test_live_prune_is_taken_over_with_its_optimizer(name, given):
     with_prune(model, mask)
     for number in range(4):
         if number == 2:
-            st.sparsify(model, given(model), optimizer=ours)
+            st.sparsify(model, mask_from(model), optimizer=ours)
         inputs = make_inputs()
         assert_close(step(model, ours, inputs), step(reference.model, theirs, inputs), ulps=256)
     assert {name: id(p) for name, p in model.named_parameters()} == identities
@@ -118,13 +120,14 @@ def with_ao(model, names):
     return sparsifier
 
 
-@pytest.mark.parametrize("given", [lambda s: None, lambda s: s.state, lambda s: s.state_dict()])
-def test_live_torch_ao_pruning_is_taken_over(given):
+@pytest.mark.equivalence
+@pytest.mark.parametrize("mask_from", [lambda s: None, lambda s: s.state, lambda s: s.state_dict()])
+def test_live_torch_ao_pruning_is_taken_over(mask_from):
     model, make_inputs = architectures.build("linear")
     plain, weight = copy.deepcopy(model), model[0].weight
     sparsifier = with_ao(model, ["0.weight", "2.weight"])
     mask = {f"{i}.weight": model[i].parametrizations.weight[0].mask.bool() for i in (0, 2)}
-    st.sparsify(model, given(sparsifier))
+    st.sparsify(model, mask_from(sparsifier))
     assert masks_of(model) == as_lists(mask) and model[0].weight is weight and type(model[0]) is nn.Linear
     reference = Reference(plain, mask)
     ours, theirs = sgd(model.parameters()), reference.optimizer(sgd)

@@ -21,7 +21,7 @@ from tests.reference import masks_of, train_both, twins
 
 
 class Net(nn.Module):
-    """With buffers that are called masks and prune nothing."""
+    """A small model with buffers that are called masks and prune nothing."""
 
     def __init__(self):
         super().__init__()
@@ -41,6 +41,7 @@ def pruned():
 
 
 def assert_takes(mask, model=None, name="fc.weight"):
+    """Assert that `mask` makes `sparsify` pack the named weight, and no other, under KEEP."""
     model = Net() if model is None else model
     expected = model.get_parameter(name).detach() * KEEP
     assert masks_of(st.sparsify(model, mask)) == {name: KEEP.tolist()}
@@ -201,6 +202,7 @@ def test_an_all_zero_matrix_takes_any_mask():
     assert_takes({"fc": KEEP}, model)
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize("name", ["embed.weight", "head.weight"])
 def test_a_tied_weight_takes_its_mask_under_either_name(name):
     model, make_inputs = architectures.build("tied")

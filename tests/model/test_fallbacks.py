@@ -1,3 +1,5 @@
+"""`fallbacks`: which ops are counted, and the table."""
+
 import torch
 from torch import nn
 

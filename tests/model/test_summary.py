@@ -1,3 +1,5 @@
+"""`summary`: its counts and its table."""
+
 import torch
 from torch import nn
 
