@@ -4,14 +4,14 @@ import argparse
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from ..base import text
 from ..files.atomic import replacing
 from ..planning import costs
 from ..planning.costs import Cluster, Job, Plan
 
-# GPT-3's layers and widths.
+# The number of layers and the width of each size of GPT-3.
 MODELS = {
     "125M": (12, 768),
     "350M": (24, 1024),
@@ -25,9 +25,15 @@ MODELS = {
 PARTS = ("compute", "p2p", "bubble", "collectives")
 _MOST_PASSES = 2_000_000
 
+_Number = TypeVar("_Number", int, float)
 
-def _number(kind: type, meaning: str, allowed: Callable[[Any], bool]) -> Callable[[str], Any]:
-    def parse(word: str) -> Any:
+
+def _number_parser(
+    kind: type[_Number], meaning: str, allowed: Callable[[_Number], bool]
+) -> Callable[[str], _Number]:
+    """Return a parser for argparse that takes only `allowed` numbers. Its error says `meaning`."""
+
+    def parse(word: str) -> _Number:
         try:
             if allowed(value := kind(word)):
                 return value
@@ -39,10 +45,11 @@ def _number(kind: type, meaning: str, allowed: Callable[[Any], bool]) -> Callabl
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    count = _number(int, "a whole number from 1 to a billion", lambda n: 0 < n <= 10**9)
-    layers = _number(int, "a whole number from 1 to 1000", lambda n: 0 < n <= 1000)
-    amount = _number(float, "a positive number, without a unit", lambda x: 1e-9 < x < 1e12)
-    fraction = _number(float, "at least 0 and below 1 (0.9 for 90%)", lambda x: 0 <= x < 1)
+    """Add the command's flags to its parser."""
+    count = _number_parser(int, "a whole number from 1 to a billion", lambda n: 0 < n <= 10**9)
+    layers = _number_parser(int, "a whole number from 1 to 1000", lambda n: 0 < n <= 1000)
+    amount = _number_parser(float, "a positive number, without a unit", lambda x: 1e-9 < x < 1e12)
+    fraction = _number_parser(float, "at least 0 and below 1 (0.9 for 90%)", lambda x: 0 <= x < 1)
     job, cluster = map(parser.add_argument_group, ("the model and its batch", "the cluster"))
     job.add_argument("--model", type=str.upper, choices=MODELS, help="one of GPT-3's shapes")
     cluster.add_argument("--gpus", type=count, required=True, metavar="N", help="how many in all")
@@ -70,21 +77,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw it, as .png, .svg or .pdf")
 
 
-def described(options: argparse.Namespace) -> tuple[Job, Cluster]:
+def _job_and_cluster(options: argparse.Namespace) -> tuple[Job, Cluster]:
+    """Convert the flags to the planner's units: bytes, seconds and operations."""
     layers, width = MODELS.get(options.model, (None, None))
     layers, width = options.layers or layers, options.width or width
     if not (layers and width):
         raise ValueError("give the transformer's size: --model, or --layers and --width")
-    sizes = options.vocabulary, options.context, options.batch, options.microbatch
-    job = Job(layers, width, *sizes, not options.no_checkpoint, 4 if options.fp32 else 2)
-    gpu = options.memory * 1e9, options.tflops * 1e12, options.sparse_speed
-    links = options.link * 1e9 / 8, options.node_link * 1e9 / 8, options.latency / 1e6
-    return job, Cluster(options.gpus, options.gpus_per_node, *gpu, *links)
+    job = Job(
+        layers=layers,
+        width=width,
+        vocabulary=options.vocabulary,
+        context=options.context,
+        batch=options.batch,
+        microbatch=options.microbatch,
+        checkpoint=not options.no_checkpoint,
+        activation_bytes=4 if options.fp32 else 2,
+    )
+    cluster = Cluster(
+        gpus=options.gpus,
+        gpus_per_node=options.gpus_per_node,
+        memory=options.memory * 1e9,
+        flops=options.tflops * 1e12,
+        sparse_speed=options.sparse_speed,
+        link=options.link * 1e9 / 8,
+        node_link=options.node_link * 1e9 / 8,
+        latency=options.latency / 1e6,
+    )
+    return job, cluster
 
 
-def planned(options: argparse.Namespace) -> tuple[Plan, Plan]:
-    """Dense and sparse. One that fits on no grid has the most stages that there can be."""
-    job, cluster = described(options)
+def _dense_and_sparse_plans(options: argparse.Namespace) -> tuple[Plan, Plan]:
+    """Predict both models. One that fits on no grid is given the most stages that there can be."""
+    job, cluster = _job_and_cluster(options)
     possible = costs.possible_stages(job, cluster)
     if options.stages not in (None, *possible):
         raise ValueError(f"--stages must divide the GPUs and leave each stage a layer: one of {possible}")
@@ -97,16 +121,17 @@ def planned(options: argparse.Namespace) -> tuple[Plan, Plan]:
             )
         return costs.predict(job, cluster, stages, sparsity)
 
-    return plan(None), plan(options.sparsity)
+    return plan(sparsity=None), plan(options.sparsity)
 
 
 def run(options: argparse.Namespace) -> None:
-    job, cluster = described(options)
-    plans = dict(zip(("dense", f"{100 * options.sparsity:g}% sparse"), planned(options)))
+    """Print the dense and the sparse model's predictions side by side, and draw them if asked."""
+    job, cluster = _job_and_cluster(options)
+    plans = dict(zip(("dense", f"{100 * options.sparsity:g}% sparse"), _dense_and_sparse_plans(options)))
     title = f"{job.parameters / 1e9:,.3g}B parameters on {cluster.gpus} x {options.memory:g} GB"
-    misfits = [name for name, plan in plans.items() if not costs.fits(cluster, plan.memory)]
+    too_large = [name for name, plan in plans.items() if not costs.fits(cluster, plan.memory)]
     if options.plot:
-        _draw(plans, misfits, title, options.plot)
+        _draw(plans, too_large, title, options.plot)
     dense, sparse = plans.values()
     rows = [
         ["stages x replicas", *(f"{plan.stages} x {plan.replicas}" for plan in plans.values())],
@@ -116,15 +141,16 @@ def run(options: argparse.Namespace) -> None:
         *([part, *(f"{getattr(plan, part):.3f} s" for plan in plans.values())] for part in (*PARTS, "step")),
     ]
     print(f"{title}: a prediction, not a measurement\n\n{text.table(['', *plans], rows[:-1], rows[-1])}\n")
-    for name in misfits:
+    for name in too_large:
         print(f"The {name} model does not fit, with {plans[name].stages} as the number of stages.")
-    if not misfits:
+    if not too_large:
         print(f"The sparse model trains at {dense.step / sparse.step:.2f} times the dense one's speed.")
     if max(plan.replicas for plan in plans.values()) * job.microbatch > job.batch:
         print("The batch is too small to give every replica a whole microbatch: raise --batch.")
 
 
-def _draw(plans: Mapping[str, Plan], misfits: list[str], title: str, path: Path) -> None:
+def _draw(plans: Mapping[str, Plan], too_large: list[str], title: str, path: Path) -> None:
+    """Write a chart with one bar for each plan, divided into the parts of its step."""
     kind = path.suffix.lower()[1:]
     if kind not in ("png", "svg", "pdf"):
         raise ValueError(f"--plot must end in .png, .svg or .pdf, but is {str(path)!r}")
@@ -135,7 +161,7 @@ def _draw(plans: Mapping[str, Plan], misfits: list[str], title: str, path: Path)
     figure = Figure((8, 2.8), layout="constrained")
     axes, left = figure.subplots(), [0.0] * len(plans)
     names = [
-        f"{name}\n{plan.stages} x {plan.replicas}" + "\ndoes not fit" * (name in misfits)
+        f"{name}\n{plan.stages} x {plan.replicas}" + "\ndoes not fit" * (name in too_large)
         for name, plan in plans.items()
     ]
     for part, colour in zip(PARTS, ("lightgray", "C0", "C1", "C3")):

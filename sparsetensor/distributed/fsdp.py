@@ -1,8 +1,9 @@
-"""FSDP2 over packed values."""
+"""`fully_shard`, which runs PyTorch's FSDP2 over the values of packed parameters."""
 
 import inspect
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import nn
 
@@ -10,24 +11,43 @@ from ..model import bare_values
 from ..model.swapping import check_swappable, converting
 from ..tensor import SparseTensor
 from .agreement import check_same_patterns
-from .hook_state import pattern_of
+from .hook_state import gradient_pattern
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 Modules = TypeVar("Modules", nn.Module, list[nn.Module])
 
 
 def fully_shard(module: Modules, **options: Any) -> Modules:
-    """`torch.distributed.fsdp.fully_shard`, with the same arguments, for a model with packed parameters.
+    """Shard a model that has packed parameters, as `torch.distributed.fsdp.fully_shard` does a dense one.
 
-    Each becomes a sharded vector of its kept values, so all-gather and reduce-scatter carry only those.
-    Call it on every rank, after `sparsify` and before making the optimizer.
+    Each packed parameter becomes a sharded vector of its kept values, so all-gather and reduce-scatter carry
+    only those. Call it on every rank, after `sparsify` and before making the optimizer.
+
+    Args:
+        module: the module to shard in place, or a list of modules that are gathered together.
+        **options: the keyword arguments of PyTorch's function, such as `mesh` and `mp_policy`.
+
+    Returns:
+        `module` itself.
 
     Raises:
         MaskError: on every rank, if the ranks' masks differ.
+        NotImplementedError: if an RNN has packed weights.
+        RuntimeError: if there is no process group yet.
+
+    Example:
+        >>> for block in model.blocks:  # doctest: +SKIP
+        ...     st.distributed.fully_shard(block)
+        >>> optimizer = torch.optim.AdamW(st.distributed.fully_shard(model).parameters())  # doctest: +SKIP
     """
-    from torch.distributed.fsdp import fully_shard as stock
+    from torch.distributed.fsdp import fully_shard as stock_fully_shard
     from torch.distributed.tensor import DTensor
 
-    inspect.signature(stock).bind(module, **options)  # A wrong argument raises before anything changes.
+    inspect.signature(stock_fully_shard).bind(
+        module, **options
+    )  # A wrong argument raises before anything changes.
     roots = nn.ModuleList(module if isinstance(module, list) else [module])
     if not dist.is_initialized():
         raise RuntimeError(
@@ -35,21 +55,26 @@ def fully_shard(module: Modules, **options: Any) -> Modules:
         )
     ignored = options.get("ignored_params") or set()
     with converting(roots):
-        ours = {
+        unsharded = {
             parameter: name.partition(".")[2]
             for name, parameter in roots.named_parameters()
             if not isinstance(parameter, DTensor) and parameter not in ignored
         }
-        _check(roots, ours, options.get("mesh"))
+        _check_shardable(roots, unsharded, options.get("mesh"))
         for owner in roots.modules():
             for name, parameter in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
-                if parameter in ours:
+                if parameter in unsharded:
                     bare_values.strip(owner, name)
-    return stock(module, **options)  # type: ignore[return-value]
+    return stock_fully_shard(module, **options)  # type: ignore[return-value]
 
 
-def _check(roots: nn.Module, parameters: dict[nn.Parameter, str], mesh: Any) -> None:
-    packed: dict[Any, str] = {p: name for p, name in parameters.items() if isinstance(p, SparseTensor)}
+def _check_shardable(
+    roots: nn.Module, parameters: dict[nn.Parameter, str], mesh: "DeviceMesh | None"
+) -> None:
+    """Raise, before anything has changed, if these parameters cannot be sharded. This is a collective."""
+    packed: dict[torch.Tensor, str] = {
+        p: name for p, name in parameters.items() if isinstance(p, SparseTensor)
+    }
     check_swappable((name, parameter) for parameter, name in packed.items())
     for rnn in (module for module in roots.modules() if isinstance(module, nn.RNNBase)):
         if not packed.keys().isdisjoint(rnn.parameters()):
@@ -60,4 +85,4 @@ def _check(roots: nn.Module, parameters: dict[nn.Parameter, str], mesh: Any) -> 
     if parameters:
         tensors = list(parameters)
         for group in [None] if mesh is None else mesh.get_all_groups():
-            check_same_patterns(tensors, [pattern_of(tensor) for tensor in tensors], group)
+            check_same_patterns(tensors, [gradient_pattern(tensor) for tensor in tensors], group)

@@ -1,7 +1,7 @@
-"""What both hooks need: a bucket's kept entries as one vector, and the count of bytes."""
+"""What both communication hooks share: a bucket's kept entries as one vector, and the count of bytes."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,7 +14,14 @@ from .agreement import check_same_patterns
 
 
 class Piece(NamedTuple):
-    """One parameter's part of a packed bucket. `number` identifies the parameter, in every run."""
+    """One parameter's part of a packed bucket.
+
+    Attributes:
+        number: identifies the parameter, and is the same in every run.
+        numel: the parameter's dense size.
+        pattern: the kept entries of its gradient, or None if all are kept.
+        length: how many values it has in the packed vector.
+    """
 
     number: int
     numel: int
@@ -23,15 +30,28 @@ class Piece(NamedTuple):
 
 
 class PackedBucket(NamedTuple):
-    """`restore` takes new values for the vector, and returns DDP's buffer with them in place."""
+    """The kept entries of one of DDP's buckets.
+
+    Attributes:
+        vector: the values of all pieces, one piece after another.
+        pieces: the parameters' parts, in the vector's order.
+        restore: takes new values for the vector, and returns DDP's buffer with them in place.
+    """
 
     vector: torch.Tensor
     pieces: tuple[Piece, ...]
     restore: Callable[[torch.Tensor], torch.Tensor]
 
 
-def pattern_of(parameter: torch.Tensor) -> Pattern | None:
-    """The kept entries of the parameter's gradient, or None if that is all of them."""
+class _CachedPlan(NamedTuple):
+    """A plan for packing a dense bucket, with the pieces that it was made for."""
+
+    pieces: tuple[Piece, ...]
+    plan: BucketPlan
+
+
+def gradient_pattern(parameter: torch.Tensor) -> Pattern | None:
+    """Return the kept entries of the parameter's gradient, or None if all entries are kept."""
     if not isinstance(parameter, SparseTensor):
         return None
     pattern, _ = gradient_layout(parameter)
@@ -39,32 +59,41 @@ def pattern_of(parameter: torch.Tensor) -> Pattern | None:
 
 
 class HookState:
+    """The base class of the hooks' states. It packs buckets, averages them and counts their bytes."""
+
     def __init__(self, process_group: "dist.ProcessGroup | None" = None) -> None:
         self.process_group = process_group
         self.bytes_sent = 0
         self.bytes_dense = 0
-        # By the id of a tensor that DDP reduces: its piece, which all ranks were seen to agree on.
+        # The key is the id of a tensor that DDP reduces. A piece is here once all ranks have agreed on it.
         self._pieces: dict[int, Piece] = {}
-        self._has_stand_ins = False
-        # By bucket index. DDP regroups its buckets after the first step, and a mask may change.
-        self._plans: dict[int, tuple[tuple[Piece, ...], BucketPlan]] = {}
+        self._buckets_are_packed = False
+        # The key is a bucket's index. DDP regroups its buckets after the first step, and a mask may change.
+        self._plans: dict[int, _CachedPlan] = {}
 
-    def _serve(self, parameters: Sequence[torch.Tensor], stand_ins: Sequence[torch.Tensor]) -> None:
-        """From now on buckets hold these stand-ins, which are packed already. A collective."""
-        patterns = [pattern_of(parameter) for parameter in parameters]
+    def _use_packed_buckets(
+        self, parameters: Sequence[torch.Tensor], reduced: Sequence[torch.Tensor]
+    ) -> None:
+        """Expect buckets that are packed already, from now on. This is a collective.
+
+        `reduced` has the tensor that DDP reduces for each parameter: its bucket proxy's, or a dense one
+        itself.
+        """
+        patterns = [gradient_pattern(parameter) for parameter in parameters]
         check_same_patterns(parameters, patterns, self.process_group)
-        self._has_stand_ins = True
+        self._buckets_are_packed = True
         self._pieces = {
-            id(stand_in): Piece(number, parameter.numel(), pattern, stand_in.numel())
-            for number, (parameter, pattern, stand_in) in enumerate(zip(parameters, patterns, stand_ins))
+            id(tensor): Piece(number, parameter.numel(), pattern, tensor.numel())
+            for number, (parameter, pattern, tensor) in enumerate(zip(parameters, patterns, reduced))
         }
 
-    def _pack(self, bucket: Any) -> PackedBucket:
+    def _pack(self, bucket: dist.GradBucket) -> PackedBucket:
+        """Return the bucket's kept entries. If it holds nothing else, they are DDP's own buffer."""
         buffer, parameters = bucket.buffer(), bucket.parameters()
         if buffer.is_sparse:
             raise RuntimeError("this hook cannot reduce torch.sparse gradients: drop sparse=True")
-        if not self._has_stand_ins:
-            self._agree_on(parameters)
+        if not self._buckets_are_packed:
+            self._check_masks(parameters)
         pieces = tuple(self._pieces[id(parameter)] for parameter in parameters)
         self.bytes_dense += sum(piece.numel for piece in pieces) * buffer.itemsize
         if sum(piece.length for piece in pieces) == buffer.numel():
@@ -82,8 +111,12 @@ class HookState:
             backend.pack(buffer, plan, vector)
         return PackedBucket(vector, pieces, restore)
 
-    def _agree_on(self, parameters: Sequence[torch.Tensor]) -> None:
-        patterns, known = [pattern_of(p) for p in parameters], [self._pieces.get(id(p)) for p in parameters]
+    def _check_masks(self, parameters: Sequence[torch.Tensor]) -> None:
+        """Compare masks with the other ranks, if any of these parameters is new or has a new mask."""
+        patterns, known = (
+            [gradient_pattern(p) for p in parameters],
+            [self._pieces.get(id(p)) for p in parameters],
+        )
         if all(piece is not None and piece.pattern is pattern for piece, pattern in zip(known, patterns)):
             return
         check_same_patterns(parameters, patterns, self.process_group)
@@ -92,23 +125,31 @@ class HookState:
             self._pieces[id(parameter)] = Piece(number, numel, pattern, pattern.nnz if pattern else numel)
 
     def _plan(self, index: int, pieces: tuple[Piece, ...], buffer: torch.Tensor) -> BucketPlan:
-        if index not in self._plans or self._plans[index][0] != pieces:
-            self._plans[index] = pieces, BucketPlan([p.pattern or p.numel for p in pieces], buffer.device)
-        plan = self._plans[index][1]
+        """Return the plan for packing the bucket at `index`, which is made again when its pieces change."""
+        cached = self._plans.get(index)
+        if cached is None or cached.pieces != pieces:
+            plan = BucketPlan([piece.pattern or piece.numel for piece in pieces], buffer.device)
+            cached = self._plans[index] = _CachedPlan(pieces, plan)
+        plan = cached.plan
         if plan.bucket_size != buffer.numel():
             raise RuntimeError(
                 f"the bucket has {buffer.numel()} entries, but its parameters {plan.bucket_size}"
             )
         return plan
 
-    def _average(self, bucket: PackedBucket, dtype: torch.dtype | None) -> torch.futures.Future[torch.Tensor]:
-        """Divided first, so that a 16-bit sum overflows only if the mean does."""
+    def _average(
+        self, bucket: PackedBucket, *, wire_dtype: torch.dtype | None
+    ) -> torch.futures.Future[torch.Tensor]:
+        """Start to average the bucket over all ranks, in `wire_dtype` if that is narrower than its own.
+
+        The values are divided first, so that a 16-bit sum overflows only if the mean does.
+        """
         sent = bucket.vector.div_(dist.get_world_size(self.process_group))
-        if dtype is not None and dtype.itemsize < sent.itemsize:
-            sent = sent.to(dtype)
+        if wire_dtype is not None and wire_dtype.itemsize < sent.itemsize:
+            sent = sent.to(wire_dtype)
         self.bytes_sent += sent.nbytes
 
-        def restore(done: torch.futures.Future[Any]) -> torch.Tensor:
+        def restore(done: torch.futures.Future[list[torch.Tensor]]) -> torch.Tensor:
             done.value()  # Raises if a peer has died.
             return bucket.restore(sent)
 

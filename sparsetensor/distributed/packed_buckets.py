@@ -1,70 +1,102 @@
-"""DDP's own reducer, over a stand-in for each packed parameter that is only as long as its values.
+"""Packed buckets: DDP's own reducer, run over a short proxy in place of each packed parameter.
 
-A stand-in is in no graph and has no memory. During a backward pass its `.grad` is the values of the
-parameter's gradient, so the reducer reads and writes those, and no bucket or pass is dense.
+DDP sizes its buckets by `numel()`, which is a packed parameter's dense size. A `BucketProxy` is only as long
+as the values, so no bucket and no pass over one is dense.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
+from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
 
 from ..compat import ddp_private
 from ..compat.torch_private import in_backward, never_compiled, no_torch_function
 from ..tensor import SparseTensor
 from ..tensor.parameter import gradient_layout, gradient_over, repack_gradient
+from ..tensor.pattern import Pattern
 from .hook_state import HookState
 
+# A communication hook. Its first argument is its own kind of `HookState`.
 Hook = Callable[[Any, dist.GradBucket], torch.futures.Future[torch.Tensor]]
+_WeakCallback = weakref.WeakMethod[Callable[[int], None]]
+
+
+@dataclass(frozen=True, eq=False)
+class BucketProxy:
+    """What DDP's reducer is given in place of one packed parameter.
+
+    Attributes:
+        parameter: the packed parameter.
+        pattern: its pattern when the proxy was made. A new mask needs a new proxy.
+        tensor: a plain tensor that is as long as the values, has no memory and is in no graph. During a
+            backward pass its `.grad` is the values of the parameter's gradient, which the reducer reads and
+            writes.
+    """
+
+    parameter: SparseTensor
+    pattern: Pattern
+    tensor: torch.Tensor
+
+    @classmethod
+    def of(cls, parameter: SparseTensor) -> Self:
+        """Make the proxy for a parameter under its present mask."""
+        gradient_pattern, _ = gradient_layout(parameter)
+        zero = torch.zeros((), dtype=parameter.dtype, device=parameter.device)
+        return cls(parameter, parameter._packed.pattern, zero.expand(gradient_pattern.slots).requires_grad_())
+
+    def share_gradient(self) -> None:
+        """Make the values of the parameter's gradient the proxy's gradient, without a copy."""
+        repack_gradient(self.parameter)
+        grad = self.parameter.grad
+        self.tensor.grad = grad._packed.values if isinstance(grad, SparseTensor) else None
 
 
 def install(ddp: DistributedDataParallel, state: HookState, hook: Hook) -> None:
-    """A collective. Call it again after masks have changed."""
+    """Give DDP packed buckets and the hook. This is a collective, and runs again after masks have changed."""
     old = ddp.reducer if isinstance(ddp.reducer, PackedReducer) else None
     parameters = ddp_private.reduced_parameters(ddp)
-    stand_ins = [_stand_in(parameter) for parameter in parameters]
-    state._serve(parameters, stand_ins)
-    # Held across the change, so that they stay on the streams where DDP made them.
+    proxies = {i: BucketProxy.of(p) for i, p in enumerate(parameters) if isinstance(p, SparseTensor)}
+    reduced = [proxies[i].tensor if i in proxies else parameter for i, parameter in enumerate(parameters)]
+    state._use_packed_buckets(parameters, reduced)
+    # The accumulators are held across the change, so that they stay on the streams where DDP made them.
     with torch.enable_grad():
         accumulators = [torch.autograd.graph.get_gradient_edge(parameter).node for parameter in parameters]
     dense_size = max(1, sum(parameter.numel() for parameter in parameters))
-    ddp_private.scale_default_bucket_size(ddp, sum(stand_in.numel() for stand_in in stand_ins) / dense_size)
-    new = PackedReducer(ddp_private.replace_reducer(ddp, stand_ins), parameters, stand_ins, accumulators)
-    new.state, new.hook = state, hook
-    ddp.register_comm_hook(state, _finishing(weakref.ref(new), hook))
+    ddp_private.scale_default_bucket_size(ddp, sum(tensor.numel() for tensor in reduced) / dense_size)
+    new = PackedReducer(ddp_private.replace_reducer(ddp, reduced), proxies, accumulators, state, hook)
+    ddp.register_comm_hook(state, _finishing_hook(weakref.ref(new), hook))
     ddp.reducer = new  # type: ignore[assignment]
     if old is None:
         ddp.register_forward_pre_hook(_follow_masks)
     else:
-        old.detach()
+        old.remove_hooks()
         for index in sorted(old.used_unsynced) if ddp.find_unused_parameters and not ddp.static_graph else ():
             new.note_unsynced_use(index)
 
 
-def _stand_in(parameter: torch.Tensor) -> torch.Tensor:
-    if not isinstance(parameter, SparseTensor):
-        return parameter
-    slots = gradient_layout(parameter)[0].slots
-    return torch.zeros((), dtype=parameter.dtype, device=parameter.device).expand(slots).requires_grad_()
-
-
 @ddp_private.outside_compiled_code
-def _follow_masks(ddp: Any, inputs: Any) -> None:
+def _follow_masks(ddp: DistributedDataParallel, inputs: object) -> None:
+    """Install a new reducer before a forward pass, if a mask has changed."""
     reducer = ddp.reducer
     # Only in training, since one rank may evaluate alone. A copy of the wrapper has a stock reducer.
     if isinstance(reducer, PackedReducer) and torch.is_grad_enabled() and reducer.masks_have_changed():
         install(ddp, reducer.state, reducer.hook)
 
 
-def _finishing(owner: "weakref.ref[PackedReducer]", hook: Hook) -> Hook:
+def _finishing_hook(owner: "weakref.ref[PackedReducer]", hook: Hook) -> Hook:
+    """Return a hook that runs `hook`, and on the last bucket also schedules the reducer's `finish`."""
+
     @never_compiled
-    def packed_buckets_hook(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    def packed_buckets_hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         reducer = owner()
-        if reducer is not None and bucket.is_last() and in_backward():  # A rank that has joined is not.
+        # Under `ddp.join()`, a rank that has run out of batches calls the hook outside any backward pass.
+        if reducer is not None and bucket.is_last() and in_backward():
             ddp_private.after_reduction(reducer.finish)
         return hook(state, bucket)
 
@@ -72,114 +104,128 @@ def _finishing(owner: "weakref.ref[PackedReducer]", hook: Hook) -> Hook:
 
 
 @never_compiled
-def _call(method: "weakref.WeakMethod[Any]", index: int, *gradients: Any) -> None:
-    """Autograd's nodes must not keep the reducer alive: the garbage collector cannot see through them."""
+def _call_if_alive(method: _WeakCallback, index: int, *grads: object) -> None:
+    """Call a reducer's method from a hook on an autograd node.
+
+    The node must not keep the reducer alive, because the garbage collector cannot see through it.
+    """
     if (bound := method()) is not None:
         with no_torch_function():
             bound(index)
 
 
 class PackedReducer:
-    """Stands in `ddp.reducer`, and passes on to the real one whatever it does not define."""
+    """Takes the place of `ddp.reducer`, and moves gradients between packed parameters and their proxies.
 
-    state: HookState
-    hook: Hook
+    Whatever it does not define goes to the real reducer. An index is a place in DDP's list of parameters.
+
+    Attributes:
+        state, hook: what was registered, for the reducer that a new mask will need.
+        used_unsynced: the parameters that have had a gradient under `no_sync` since the last reduction.
+    """
 
     def __init__(
         self,
-        reducer: Any,
-        parameters: Sequence[torch.Tensor],
-        stand_ins: Sequence[torch.Tensor],
-        accumulators: Sequence[Any],
+        reducer: ddp_private.Reducer,
+        proxies: Mapping[int, BucketProxy],
+        accumulators: Sequence[Node],
+        state: HookState,
+        hook: Hook,
     ) -> None:
-        self._reducer, self._stand_ins, self._accumulators = reducer, stand_ins, accumulators
-        self._packed = {i: p for i, p in enumerate(parameters) if isinstance(p, SparseTensor)}
-        self._patterns = {index: parameter._packed.pattern for index, parameter in self._packed.items()}
+        self._reducer, self._proxies, self._accumulators = reducer, proxies, accumulators
+        self.state, self.hook = state, hook
         # Whether the coming backward pass will be reduced, and whether it has begun.
         self._syncing = self._begun = False
         self.used_unsynced: set[int] = set()
         self._handles = []
+        before: _WeakCallback = weakref.WeakMethod(self._before_accumulation)
+        after: _WeakCallback = weakref.WeakMethod(self._after_accumulation)
         for index, node in enumerate(accumulators):
-            self._handles.append(
-                node.register_prehook(partial(_call, weakref.WeakMethod(self._begin), index))
-            )
-            if index in self._packed:
-                self._handles.append(
-                    node.register_hook(partial(_call, weakref.WeakMethod(self._ready), index))
-                )
+            self._handles.append(node.register_prehook(partial(_call_if_alive, before, index)))
+            if index in proxies:
+                self._handles.append(node.register_hook(partial(_call_if_alive, after, index)))
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._reducer, name)
 
-    def detach(self) -> None:
+    def remove_hooks(self) -> None:
         for handle in self._handles:
             handle.remove()
 
     def masks_have_changed(self) -> bool:
-        return any(self._packed[i]._packed.pattern is not pattern for i, pattern in self._patterns.items())
+        return any(proxy.parameter._packed.pattern is not proxy.pattern for proxy in self._proxies.values())
 
     def prepare_for_backward(self, outputs: list[torch.Tensor]) -> None:
-        """With `find_unused_parameters` the reducer searches the outputs' graph: used stand-ins join it."""
+        """Expect a backward pass that is reduced. DDP calls this at the end of its forward pass.
+
+        With `find_unused_parameters`, the real reducer searches the graph of `outputs` for its tensors. So
+        the proxies of the parameters that are in that graph are added to the outputs.
+        """
         if outputs:
-            reached = _nodes_under(outputs)
-            used = (self._stand_ins[i] for i in self._packed if self._accumulators[i] in reached)
-            outputs = [*outputs, *(stand_in.view_as(stand_in) for stand_in in used)]
+            reached = _graph_nodes(outputs)
+            used = (proxy.tensor for i, proxy in self._proxies.items() if self._accumulators[i] in reached)
+            outputs = [*outputs, *(tensor.view_as(tensor) for tensor in used)]
         self._syncing, self._begun = True, False
         self._reducer.prepare_for_backward(outputs)
 
-    def _begin(self, index: int) -> None:
-        """The reducer takes unused parameters' gradients, as `no_sync` left them, along with its first."""
+    def _before_accumulation(self, index: int) -> None:
+        """Share all packed gradients when the first gradient of a reduced pass arrives.
+
+        At that moment the real reducer also takes the gradients of unused parameters, as `no_sync` left them.
+        """
         if self._syncing and not self._begun:
             if self.masks_have_changed():
                 raise RuntimeError(
                     "a mask changed between the forward and the backward pass: change it before"
                 )
             self._begun = True
-            for packed in self._packed:
-                self._lend_gradient(packed)
+            for proxy in self._proxies.values():
+                proxy.share_gradient()
         elif not self._syncing:
             self.used_unsynced.add(index)
 
-    def _ready(self, index: int) -> None:
+    def _after_accumulation(self, index: int) -> None:
+        """Hand a packed parameter's finished gradient to the real reducer."""
         if self._syncing:
-            self._lend_gradient(index)
-            ddp_private.gradient_is_ready(self._reducer, index)
-        elif self._packed[index].grad is not None:
+            self._proxies[index].share_gradient()
+            ddp_private.mark_gradient_ready(self._reducer, index)
+        elif self._proxies[index].parameter.grad is not None:
             self.note_unsynced_use(index)
 
     def note_unsynced_use(self, index: int) -> None:
-        """Outside a reduction, the reducer only looks whether there is a gradient."""
-        self.used_unsynced.add(index)
-        stand_in = self._stand_ins[index]
-        if index in self._packed:
-            stand_in.grad = stand_in.detach()
-        ddp_private.gradient_is_ready(self._reducer, index)
-        if index in self._packed:
-            stand_in.grad = None
+        """Tell the real reducer that a parameter was used under `no_sync`.
 
-    def _lend_gradient(self, index: int) -> None:
-        parameter = self._packed[index]
-        repack_gradient(parameter)
-        grad: Any = parameter.grad
-        self._stand_ins[index].grad = None if grad is None else grad._packed.values
+        Outside a reduction it only looks whether there is a gradient, so a proxy is given any for the call.
+        """
+        self.used_unsynced.add(index)
+        proxy = self._proxies.get(index)
+        if proxy is not None:
+            proxy.tensor.grad = proxy.tensor.detach()
+        ddp_private.mark_gradient_ready(self._reducer, index)
+        if proxy is not None:
+            proxy.tensor.grad = None
 
     def finish(self) -> None:
-        """The reducer has written into the gradients, or made new ones: views of buckets, or first ones."""
+        """Move the averaged values from the proxies to the parameters' gradients.
+
+        The real reducer has usually written them in place. But it makes new tensors for views of its
+        buckets, and for a parameter that had no gradient on this rank.
+        """
         with no_torch_function():
-            for index, parameter in self._packed.items():
-                values, self._stand_ins[index].grad = self._stand_ins[index].grad, None
-                grad: Any = parameter.grad
+            for proxy in self._proxies.values():
+                values, proxy.tensor.grad = proxy.tensor.grad, None
                 if values is None:
                     continue
-                if grad is None:
-                    parameter.grad = gradient_over(parameter, values)
-                else:
+                if isinstance(grad := proxy.parameter.grad, SparseTensor):
                     grad._packed.values = values
+                else:
+                    proxy.parameter.grad = gradient_over(proxy.parameter, values)
         self._syncing = False
         self.used_unsynced.clear()
 
 
-def _nodes_under(outputs: Sequence[torch.Tensor]) -> set[Any]:
+def _graph_nodes(outputs: Sequence[torch.Tensor]) -> set[Node]:
+    """Return every autograd node that a backward pass from these outputs would reach."""
     waiting = [output.grad_fn for output in outputs if output.grad_fn is not None]
     reached = set(waiting)
     while waiting:

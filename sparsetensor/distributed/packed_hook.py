@@ -33,7 +33,7 @@ class PackedState(HookState):
         self.wire_dtype = wire_dtype
 
     def __getstate__(self) -> dict[str, Any]:
-        """A process group cannot be stored: set `process_group` again after loading."""
+        """Return what a pickle stores. It cannot hold a group: set `process_group` again after loading."""
         counts = {"bytes_sent": self.bytes_sent, "bytes_dense": self.bytes_dense}
         return {"version": _FORMAT_VERSION, **counts, "wire_dtype": self.wire_dtype}
 
@@ -46,11 +46,25 @@ class PackedState(HookState):
 # DDP checks this signature: the name `bucket`, and annotations that are these very objects.
 @never_compiled
 def packed_allreduce_hook(state: PackedState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """Average a bucket's gradients, sending only kept entries and dense parameters. Asynchronous.
+    """Start to average a bucket's gradients, sending only kept entries and dense parameters.
 
-    Use it as `ddp.register_comm_hook(PackedState(), packed_allreduce_hook)`. The first backward checks
-    that all ranks hold the same masks, and raises MaskError on every rank if they do not.
+    DDP calls it. The first backward pass checks that all ranks hold the same masks. `register_comm_hook`
+    registers this hook too, and also packs the buckets themselves.
+
+    Args:
+        state: the PackedState that the hook was registered with.
+        bucket: the gradients that DDP has ready.
+
+    Returns:
+        A future that holds the bucket's buffer, with the averages in place.
+
+    Raises:
+        MaskError: on every rank, if the ranks' masks differ.
+
+    Example:
+        >>> state = st.distributed.PackedState()
+        >>> ddp.register_comm_hook(state, st.distributed.packed_allreduce_hook)  # doctest: +SKIP
     """
     if not isinstance(state, PackedState):
         raise TypeError("register the hook as ddp.register_comm_hook(PackedState(), packed_allreduce_hook)")
-    return state._average(state._pack(bucket), state.wire_dtype)
+    return state._average(state._pack(bucket), wire_dtype=state.wire_dtype)

@@ -1,8 +1,8 @@
-"""`register_comm_hook`: a hook and packed buckets for a DDP model, now or once a trainer has built one."""
+"""`register_comm_hook`, which gives DDP a hook and packed buckets, now or once a trainer has built it."""
 
 import warnings
 import weakref
-from typing import Any, TypeVar, overload
+from typing import TypeVar, overload
 
 import torch
 from torch import nn
@@ -27,15 +27,25 @@ def register_comm_hook(model: nn.Module, state: State) -> State: ...
 def register_comm_hook(
     model: nn.Module, state: PackedState | TopKState | None = None
 ) -> PackedState | TopKState:
-    """Make DDP hold and send only kept values. Call it on every rank. Returns the state, which counts bytes.
+    """Make DDP hold and send only kept values. Call it on every rank.
 
     Args:
         model: a DistributedDataParallel, or a model that a trainer will wrap in one. Then it takes effect in
             the first forward pass under that wrapper, and in one process it does nothing.
-        state: a PackedState, by default, or a TopKState. It gets DDP's process group.
+        state: a PackedState, by default, or a TopKState. It chooses the hook, and gets DDP's process group.
+
+    Returns:
+        The state, which counts the bytes that are sent.
 
     Raises:
         MaskError: on every rank, if the ranks' masks differ.
+        RuntimeError: if DDP has a communication hook already, or the model is sharded.
+
+    Example:
+        >>> ddp = nn.parallel.DistributedDataParallel(st.sparsify(model, mask))  # doctest: +SKIP
+        >>> traffic = st.distributed.register_comm_hook(ddp)  # doctest: +SKIP
+        >>> ddp(inputs).sum().backward()  # doctest: +SKIP
+        >>> print(traffic.bytes_sent / traffic.bytes_dense)  # doctest: +SKIP
     """
     check_model(model)
     state = PackedState() if state is None else state
@@ -51,39 +61,42 @@ def register_comm_hook(
 
 
 def _register(ddp: DistributedDataParallel, state: PackedState | TopKState) -> None:
+    """Register the state's hook, with packed buckets where this DDP allows them and a warning where not."""
     if ddp_private.has_comm_hook(ddp):
         raise RuntimeError(
             "this DistributedDataParallel already has a communication hook, and takes only one"
         )
     state.process_group = ddp.process_group
-    hook: Any = topk_hook if isinstance(state, TopKState) else packed_allreduce_hook
-    if (obstacle := ddp_private.obstacle(ddp)) is None:
+    hook: packed_buckets.Hook = topk_hook if isinstance(state, TopKState) else packed_allreduce_hook
+    if (reason := ddp_private.why_buckets_stay_dense(ddp)) is None:
         packed_buckets.install(ddp, state, hook)
         return
     if any(isinstance(parameter, SparseTensor) for parameter in ddp.parameters()):
-        message = f"DDP's buckets stay dense, though only kept values are sent: {obstacle}"
+        message = f"DDP's buckets stay dense, though only kept values are sent: {reason}"
         warnings.warn(message, SparsityWarning, stacklevel=3)
     ddp.register_comm_hook(state, hook)
 
 
 class _WhenWrapped:
-    """A forward pre-hook. A copy of the model, such as an EMA, gets one that does nothing."""
+    """A forward pre-hook that registers the state with each DDP wrapper that the model comes to run under.
+
+    A copy of the model, such as an EMA, gets one that does nothing.
+    """
 
     def __init__(self, state: PackedState | TopKState | None = None) -> None:
         self._state = state
-        self._served: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        self._registered_with: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["_WhenWrapped"], tuple[()]]:
         return _WhenWrapped, ()
 
     @ddp_private.outside_compiled_code
-    def __call__(self, model: nn.Module, inputs: Any) -> None:
+    def __call__(self, model: nn.Module, inputs: object) -> None:
         ddp = ddp_private.running_ddp()
         # Only in training: this is a collective, and one rank may evaluate alone.
-        if self._state is None or ddp is None or ddp in self._served or not torch.is_grad_enabled():
+        if self._state is None or ddp is None or ddp in self._registered_with or not torch.is_grad_enabled():
             return
         if any(module is model for module in ddp.modules()):
             _register(ddp, self._state)
-            self._served.add(ddp)
-            if ddp.require_backward_grad_sync:  # DDP has just said this to the reducer that is gone.
-                ddp.reducer.prepare_for_forward()
+            self._registered_with.add(ddp)
+            ddp_private.repeat_forward_preparation(ddp)

@@ -1,4 +1,4 @@
-"""What top-k has not sent yet: one vector a bucket, which follows its parameters when buckets change."""
+"""The part of the gradients that top-k has not sent yet."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,68 +14,91 @@ from .hook_state import Piece
 
 
 @dataclass
-class Group:
-    """The parameters that share one choice of k entries."""
+class SelectionGroup:
+    """The parameters that share one choice of k entries, which are usually those of one bucket.
+
+    Attributes:
+        pieces: the parameters' parts of the residual, in order.
+        residual: what has not been sent yet, in float32 or wider.
+        correction: the scalar that tunes the next threshold, as in `Feedback`.
+        overflowed: whether any rank's gradient held inf or NaN in the latest step.
+    """
 
     pieces: tuple[Piece, ...]
     residual: torch.Tensor
-    aim: torch.Tensor
-    # Whether any rank's gradient held inf or NaN in the latest step.
+    correction: torch.Tensor
     overflowed: torch.Tensor
 
 
 class Residuals:
+    """One rank's residuals. Each follows its parameter when DDP regroups its buckets or a mask changes."""
+
     def __init__(self) -> None:
-        self.groups: dict[tuple[int, ...], Group] = {}
-        # By parameter number, for those in no group now: flat, and a SparseTensor if the parameter is.
-        self._loose: dict[int, torch.Tensor] = {}
-        # The groups of a loaded state, with their aims, until its first step is over.
-        self._loaded: dict[tuple[int, ...], torch.Tensor] = {}
+        # A group's key is the numbers of its parameters.
+        self.groups: dict[tuple[int, ...], SelectionGroup] = {}
+        # The flat residuals of parameters that are in no group now, by number. A packed one's is packed.
+        self._ungrouped: dict[int, torch.Tensor] = {}
+        # The groups of a loaded state, with their corrections, until its first step is over.
+        self._stored_groups: dict[tuple[int, ...], torch.Tensor] = {}
 
     def split(self, pieces: Sequence[Piece]) -> list[tuple[Piece, ...]]:
-        """A bucket's groups. After a restart DDP takes one step with a single bucket, which is then split
-        as the stored run's were, so that the same entries are chosen."""
+        """Split a bucket's pieces into selection groups. Usually there is one.
+
+        After a restart DDP takes one step with a single bucket. That is split as the stored run's buckets
+        were, so that the same entries are chosen.
+        """
         by_number = {piece.number: piece for piece in pieces}
-        stored = [key for key in self._loaded if by_number.keys() >= set(key)]
+        stored = [key for key in self._stored_groups if by_number.keys() >= set(key)]
         if sum(map(len, stored)) != len(pieces):
             return [tuple(pieces)]
         return [tuple(by_number[number] for number in key) for key in stored]
 
     def end_step(self) -> None:
-        self._loaded = {}
+        """Forget the groups of a loaded state, since DDP has its own buckets again after one step."""
+        self._stored_groups = {}
 
-    def group(self, pieces: tuple[Piece, ...], like: torch.Tensor) -> Group:
+    def group(self, pieces: tuple[Piece, ...], like: torch.Tensor) -> SelectionGroup:
+        """Return the group of these pieces. A new one takes their residuals out of any older groups.
+
+        `like` gives the device, and the dtype if that is wider than float32.
+        """
         key = tuple(piece.number for piece in pieces)
         if key in self.groups and self.groups[key].pieces == pieces:
             return self.groups[key]
         for other in [other for other in self.groups if not set(key).isdisjoint(other)]:
-            self._loose.update(_by_parameter(self.groups.pop(other)))
+            self._ungrouped.update(_copies_by_parameter(self.groups.pop(other)))
         dtype = torch.promote_types(like.dtype, torch.float32)
         residual = like.new_zeros(sum(piece.length for piece in pieces), dtype=dtype)
         for piece, part in zip(pieces, residual.split([piece.length for piece in pieces])):
-            if piece.number in self._loose:
-                _restore(part, piece, self._loose.pop(piece.number).to(like.device))
-        aim = self._loaded.get(key, torch.ones(())).to(residual, copy=True)
-        self.groups[key] = Group(pieces, residual, aim, like.new_zeros((), dtype=torch.bool))
+            if piece.number in self._ungrouped:
+                _restore(part, piece, self._ungrouped.pop(piece.number).to(like.device))
+        correction = self._stored_groups.get(key, torch.ones(())).to(residual, copy=True)
+        self.groups[key] = SelectionGroup(pieces, residual, correction, like.new_zeros((), dtype=torch.bool))
         return self.groups[key]
 
     def state_dict(self) -> dict[str, Any]:
-        residuals = dict(self._loose)
+        """Return copies of the residuals by parameter number, and each group's numbers and correction."""
+        residuals = dict(self._ungrouped)
         for group in self.groups.values():
-            residuals.update(_by_parameter(group))
-        aims = self._loaded | {key: group.aim.clone() for key, group in self.groups.items()}
-        return {"residuals": residuals, "groups": [(list(key), aim) for key, aim in aims.items()]}
+            residuals.update(_copies_by_parameter(group))
+        corrections = self._stored_groups | {
+            key: group.correction.clone() for key, group in self.groups.items()
+        }
+        return {
+            "residuals": residuals,
+            "groups": [(list(key), correction) for key, correction in corrections.items()],
+        }
 
     @staticmethod
-    def loaded(stored: dict[str, Any]) -> "Residuals":
+    def from_state_dict(stored: dict[str, Any]) -> "Residuals":
         new = Residuals()
-        new._loose = dict(stored["residuals"])
-        new._loaded = {tuple(key): aim for key, aim in stored["groups"]}
+        new._ungrouped = dict(stored["residuals"])
+        new._stored_groups = {tuple(key): correction for key, correction in stored["groups"]}
         return new
 
 
-def _by_parameter(group: Group) -> dict[int, torch.Tensor]:
-    """Copies."""
+def _copies_by_parameter(group: SelectionGroup) -> dict[int, torch.Tensor]:
+    """Return a copy of each parameter's residual, by number. It is flat, and packed if the parameter is."""
     parts = {}
     for piece, part in zip(group.pieces, group.residual.split([piece.length for piece in group.pieces])):
         if piece.pattern is None:
@@ -87,7 +110,7 @@ def _by_parameter(group: Group) -> dict[int, torch.Tensor]:
 
 
 def _restore(part: torch.Tensor, piece: Piece, old: torch.Tensor) -> None:
-    """Under a new mask, survivors keep their residuals."""
+    """Copy a parameter's old residual into its part of a group. Entries that a new mask drops are lost."""
     if old.shape != (piece.numel,):
         raise ValueError(
             f"the loaded TopKState is another model's: it has {old.numel()} residuals for a parameter of "

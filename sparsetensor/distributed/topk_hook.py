@@ -11,7 +11,7 @@ from ..base.arguments import check_choice, check_count
 from ..base.formats import check_version
 from ..compat.torch_private import never_compiled
 from .hook_state import HookState, PackedBucket
-from .residuals import Group, Residuals
+from .residuals import Residuals, SelectionGroup
 from .selection import METHODS, Feedback
 
 _FORMAT_VERSION = 1
@@ -32,6 +32,10 @@ class TopKState(HookState):
         steps: the backward passes that have been reduced.
         bytes_sent: the bytes that this rank has handed to collectives so far.
         bytes_dense: the bytes that stock DDP would have handed over.
+
+    Example:
+        >>> state = st.distributed.TopKState(density=0.01, warmup_steps=100)
+        >>> st.distributed.register_comm_hook(ddp, state)  # doctest: +SKIP
     """
 
     def __init__(
@@ -45,45 +49,55 @@ class TopKState(HookState):
     ) -> None:
         if isinstance(density, bool) or not isinstance(density, int | float) or not 0 < density <= 1:
             raise ValueError(f"density is the fraction to send, above 0 and at most 1, not {density!r}")
-        check_count(warmup_steps, "warmup_steps", 0)
+        check_count(warmup_steps, "warmup_steps", least=0)
         check_choice(method, "method", list(METHODS))
         super().__init__(process_group)
         self.density, self.warmup_steps = float(density), int(warmup_steps)
         self.method, self.scaler = method, scaler
         self.steps = 0
         self._residuals = Residuals()
-        # Whether the residuals outlive this step's start, and what a loaded state said of the last step.
-        self._keep: torch.Tensor | None = None
-        self._overflowed = False
+        # Whether this step keeps the old residuals, as a scalar on the device. None means that it does.
+        self._keep_residuals: torch.Tensor | None = None
+        # Whether the last step before a loaded state was stored had overflowed.
+        self._loaded_overflow = False
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's residuals and counts, as copies, for `torch.save`. Settings are not in it."""
-        overflowed = self._overflowed or any(group.overflowed for group in self._residuals.groups.values())
+        """Return copies of this rank's residuals and counts, for `torch.save`. Settings are not included."""
+        overflowed = self._loaded_overflow or any(
+            group.overflowed for group in self._residuals.groups.values()
+        )
         return {
             "version": _FORMAT_VERSION,
-            "rank": self._rank(),
+            "rank": self._rank_and_size(),
             "counts": (self.steps, self.bytes_sent, self.bytes_dense),
             "overflowed": overflowed,
             **self._residuals.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take what `state_dict` gave on this rank of a run with as many ranks."""
+        """Continue from a stored state.
+
+        Args:
+            state: what `state_dict` returned on this rank, in a run with as many ranks.
+
+        Raises:
+            ValueError: if it is another rank's state, has a newer format, or is no such state at all.
+        """
         check_version(state, _FORMAT_VERSION, "TopKState")
         if "residuals" not in state:
             raise ValueError("this is not the stored state of a TopKState")
-        if None not in (state["rank"], self._rank()) and state["rank"] != self._rank():
+        if None not in (state["rank"], self._rank_and_size()) and state["rank"] != self._rank_and_size():
             raise ValueError(
                 "this TopKState was stored by rank {} of {}, and this is rank {} of {}: ".format(
-                    *state["rank"], *self._rank() or ()
+                    *state["rank"], *self._rank_and_size() or ()
                 )
                 + "each rank saves and loads its own. On another number of ranks, start with a new one"
             )
-        self._residuals, self._overflowed = Residuals.loaded(state), state["overflowed"]
+        self._residuals, self._loaded_overflow = Residuals.from_state_dict(state), state["overflowed"]
         self.steps, self.bytes_sent, self.bytes_dense = state["counts"]
 
     def __getstate__(self) -> dict[str, Any]:
-        """A process group and a scaler are not stored: set them again after loading."""
+        """Return what a pickle stores. Set `process_group` and `scaler` again after loading."""
         settings = {"density": self.density, "warmup_steps": self.warmup_steps, "method": self.method}
         return {**self.state_dict(), "rank": None, "settings": settings}
 
@@ -92,34 +106,41 @@ class TopKState(HookState):
         TopKState.__init__(self, **state["settings"])
         self.load_state_dict(state)
 
-    def _rank(self) -> tuple[int, int] | None:
+    def _rank_and_size(self) -> tuple[int, int] | None:
+        """Return this rank's number and the number of ranks, or None without a process group."""
         group = self.process_group
         return (dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else None
 
     def _start_step(self, device: torch.device) -> None:
-        """An overflow means a new loss scale. Residuals in an unknown one are no use."""
-        overflowed = torch.full((), self._overflowed, device=device)
+        """Decide whether this step keeps the residuals.
+
+        An overflow means a new loss scale. Without the scaler, the residuals are in the old one and of no
+        use.
+        """
+        overflowed = torch.full((), self._loaded_overflow, device=device)
         for group in self._residuals.groups.values():
             overflowed |= group.overflowed.to(device)
-        self._keep, self._overflowed = ~overflowed if self.scaler is None else None, False
+        self._keep_residuals = ~overflowed if self.scaler is None else None
+        self._loaded_overflow = False
 
-    def _select(self, group: Group, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The values to send, in the gradient's scale and divided among the ranks, and their indices."""
-        one = torch.ones_like(group.aim)
+    def _select(self, group: SelectionGroup, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the values to send, in the gradient's scale and divided by the ranks, and their indices."""
+        one = torch.ones_like(group.correction)
         scale = one if self.scaler is None else self.scaler.scale(one).to(one.dtype)
-        keep = one if self._keep is None else self._keep.to(one)
-        rank, world = self._rank() or (0, 1)
+        keep = one if self._keep_residuals is None else self._keep_residuals.to(one)
+        rank, world = self._rank_and_size() or (0, 1)
         seed = hash((self.steps, rank, group.pieces[0].number)) % 2**63
-        values, indices, flawed = METHODS[self.method](
+        values, indices, overflowed = METHODS[self.method](
             gradient,
-            Feedback(group.residual, keep, 1 / scale, group.aim),
+            Feedback(group.residual, keep, 1 / scale, group.correction),
             math.ceil(self.density * len(gradient)),
             torch.Generator(gradient.device).manual_seed(seed),
         )
         # Every rank must see an overflow, wherever in the bucket it was.
-        return torch.where(flawed, torch.nan, values * (scale / world)), indices
+        return torch.where(overflowed, torch.nan, values * (scale / world)), indices
 
     def _exchange(self, bucket: PackedBucket) -> torch.futures.Future[torch.Tensor]:
+        """Select the bucket's entries, and start to gather every rank's and add them up."""
         vector, world = bucket.vector, dist.get_world_size(self.process_group)
         groups, chosen = [], []
         for pieces in self._residuals.split(bucket.pieces):
@@ -132,17 +153,17 @@ class TopKState(HookState):
         values, indices = (torch.cat(parts) for parts in zip(*chosen))
         indices = indices.to(index_dtype(len(vector)))
         message = torch.cat([values.view(torch.int32), indices.view(torch.int32)])
-        everyones = message.new_empty(world, len(message))
+        gathered = message.new_empty(world, len(message))
         self.bytes_sent += message.nbytes
 
-        def add_up(done: torch.futures.Future[Any]) -> torch.Tensor:
+        def add_up(done: torch.futures.Future[list[torch.Tensor]]) -> torch.Tensor:
             done.value()  # Raises if a peer has died.
             boundary = values.nbytes // 4
             all_values = (
-                everyones[:, :boundary].clone(memory_format=torch.contiguous_format).view(values.dtype)
+                gathered[:, :boundary].clone(memory_format=torch.contiguous_format).view(values.dtype)
             )
             all_indices = (
-                everyones[:, boundary:].clone(memory_format=torch.contiguous_format).view(indices.dtype)
+                gathered[:, boundary:].clone(memory_format=torch.contiguous_format).view(indices.dtype)
             )
             all_values = all_values.to(vector.dtype)
             for group in groups:
@@ -154,11 +175,12 @@ class TopKState(HookState):
                 vector.index_add_(0, all_indices[rank], all_values[rank])
             return bucket.restore(vector)
 
-        gathering = dist.all_gather(list(everyones), message, group=self.process_group, async_op=True)
+        gathering = dist.all_gather(list(gathered), message, group=self.process_group, async_op=True)
         return gathering.get_future().then(add_up)
 
 
-def _positions(bucket: PackedBucket, group: Group) -> torch.Tensor:
+def _positions(bucket: PackedBucket, group: SelectionGroup) -> torch.Tensor:
+    """Return the positions in the bucket's vector of a group that covers only a part of it."""
     everything = torch.arange(len(bucket.vector), device=bucket.vector.device)
     parts = dict(zip(bucket.pieces, everything.split([piece.length for piece in bucket.pieces])))
     return torch.cat([parts[piece] for piece in group.pieces])
@@ -167,9 +189,20 @@ def _positions(bucket: PackedBucket, group: Group) -> torch.Tensor:
 # DDP checks this signature: the name `bucket`, and annotations that are these very objects.
 @never_compiled
 def topk_hook(state: TopKState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """Average each rank's largest entries of a bucket, and add the others to its next gradient. Asynchronous.
+    """Start to average each rank's largest entries of a bucket, and keep the others for its next gradient.
 
-    Use it as `ddp.register_comm_hook(TopKState(density=0.001), topk_hook)`, on a dense or packed model.
+    DDP calls it. The model may be dense or packed.
+
+    Args:
+        state: the TopKState that the hook was registered with.
+        bucket: the gradients that DDP has ready.
+
+    Returns:
+        A future that holds the bucket's buffer, which is zero wherever no rank sent an entry.
+
+    Example:
+        >>> state = st.distributed.TopKState(density=0.001)
+        >>> ddp.register_comm_hook(state, st.distributed.topk_hook)  # doctest: +SKIP
     """
     if not isinstance(state, TopKState):
         raise TypeError("register the hook as ddp.register_comm_hook(TopKState(density=0.001), topk_hook)")
@@ -177,7 +210,7 @@ def topk_hook(state: TopKState, bucket: dist.GradBucket) -> torch.futures.Future
     if bucket.index() == 0:
         state._start_step(packed.vector.device)
     sends_all = state.steps < state.warmup_steps or len(packed.vector) == 0
-    future = state._average(packed, None) if sends_all else state._exchange(packed)
+    future = state._average(packed, wire_dtype=None) if sends_all else state._exchange(packed)
     if bucket.is_last():
         state.steps += 1
         state._residuals.end_step()

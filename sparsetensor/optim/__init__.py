@@ -1,4 +1,4 @@
-"""Optimizers."""
+"""Optimizers that keep their state off the device."""
 
 from .host_offload import HostOffload
 

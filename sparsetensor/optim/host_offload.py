@@ -1,17 +1,19 @@
-"""`HostOffload`: master values and optimizer state in host memory, stepped there a bucket at a time."""
+"""`HostOffload`, which keeps master values and optimizer state in host memory and steps them there."""
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
 
 from ..base import staging
 from ..base.arguments import check_count
 from ..base.formats import check_version
+from ..compat.ddp_private import UnscalingOptimizer
 from ..tensor import SparseTensor
 from ..tensor.geometry import order_of
 from . import host_state
@@ -19,45 +21,67 @@ from .host_state import stored_values
 
 _FORMAT_VERSION = 1
 _MASTER = "master"
-# These look at a parameter's shape, or at all of it at once.
+# These optimizers look at a parameter's shape, or at all of it at once.
 _NOT_ELEMENTWISE = ("Adafactor", "LBFGS", "Muon", "SparseAdam")
+
+_Loss = TypeVar("_Loss")
+# The state that one step has made for each parameter, by name.
+_Updates = dict[torch.Tensor, dict[str, object]]
 
 
 class _Chunk(NamedTuple):
+    """A range of one parameter's stored values."""
+
     parameter: torch.Tensor
     part: slice
 
 
 class _Bucket(NamedTuple):
-    """Chunks of one parameter group, their weights and gradients on the host, and the copies' events."""
+    """The chunks of one parameter group that are stepped together.
+
+    Attributes:
+        chunks: the ranges of values.
+        on_host: a pair for each chunk, of its weights and its gradients in host memory.
+        events: the copies to the host are complete when these have passed.
+    """
 
     chunks: list[_Chunk]
-    copies: list[tuple[torch.Tensor, torch.Tensor]]
-    arrivals: list[Any]
+    on_host: list[tuple[torch.Tensor, torch.Tensor]]
+    events: list[torch.cuda.Event]
 
 
-class HostOffload(Optimizer):
-    """Any elementwise optimizer, with float32 master values and its state packed in host memory.
+class HostOffload(UnscalingOptimizer):
+    """Runs any elementwise optimizer on the host, with float32 master values and packed state.
 
     The device keeps only the weights and gradients, usually in 16 bits. `param_groups` hold the model's own
     parameters, so schedulers, clipping and GradScaler work as usual. Dense parameters are offloaded too.
 
     Args:
         params: parameters or parameter groups.
-        optimizer: an optimizer's class, such as `torch.optim.AdamW`. `options` are its arguments.
+        optimizer: an optimizer's class, such as `torch.optim.AdamW`.
         bucket_size: how many values are copied and stepped at a time.
         max_grad_norm: clip the gradients' 2-norm to this, in float32 and after any loss scale is removed.
+        **options: the arguments of `optimizer`, such as `lr`.
 
     Attributes:
         skipped_steps: how many steps did nothing because a gradient held inf or NaN.
-    """
 
-    # GradScaler then leaves unscaling to `step`, which it cannot do itself for float16 gradients.
-    _step_supports_amp_scaling = True
+    Raises:
+        TypeError: if `optimizer` is an instance, or a parameter is sharded or is a part of a larger tensor.
+        ValueError: if the optimizer is not elementwise, as Adafactor and LBFGS are not.
+
+    Example:
+        >>> layer = st.sparsify(nn.Linear(4, 4, dtype=torch.bfloat16), {"weight": torch.eye(4)})
+        >>> optimizer = st.optim.HostOffload(layer.parameters(), torch.optim.AdamW, lr=1e-3)
+        >>> layer(torch.ones(4, dtype=torch.bfloat16)).sum().backward()
+        >>> optimizer.step()
+        >>> optimizer.state[layer.weight]["master"].dtype
+        torch.float32
+    """
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: ParamsT,
         optimizer: type[Optimizer],
         *,
         bucket_size: int = 2**22,
@@ -78,6 +102,14 @@ class HostOffload(Optimizer):
         super().__init__(params, optimizer([torch.zeros(1, device="cpu")], **options).defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters, as for any optimizer.
+
+        Args:
+            param_group: the parameters under "params", with any options of their own.
+
+        Raises:
+            TypeError: if a parameter is sharded or is a part of a larger tensor.
+        """
         super().add_param_group(param_group)
         for parameter in self.param_groups[-1]["params"]:
             whole = order_of(parameter.shape, parameter.stride(), parameter.numel()) is not None
@@ -94,11 +126,18 @@ class HostOffload(Optimizer):
         return super().__getstate__() | {name: getattr(self, name) for name in names}
 
     def state_dict(self) -> dict[str, Any]:
-        """The usual form, with each parameter's `master` among its state, and a format version."""
+        """Return the usual state dict, with a format version and a `master` in each parameter's state."""
         return super().state_dict() | {"version": _FORMAT_VERSION}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Also takes the state of the plain optimizer. Nothing goes to the device or to 16 bits."""
+        """Continue from a stored state. None of it goes to the device or to 16 bits.
+
+        Args:
+            state_dict: what `state_dict` returned, on a HostOffload or on the plain optimizer.
+
+        Raises:
+            ValueError: if the state does not fit the parameters, or has a newer format.
+        """
         check_version({"version": _FORMAT_VERSION} | state_dict, _FORMAT_VERSION, "HostOffload")
         keys = (key for group in state_dict["param_groups"] for key in group["params"])
         parameters = (parameter for group in self.param_groups for parameter in group["params"])
@@ -119,8 +158,15 @@ class HostOffload(Optimizer):
             }
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
-        """One step, or none at all if any gradient holds inf or NaN."""
+    def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:  # type: ignore[override]
+        """Update the parameters, or change nothing at all if any gradient holds inf or NaN.
+
+        Args:
+            closure: a function that computes the loss and the gradients. It is called first.
+
+        Returns:
+            What `closure` returned, or None without one.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -132,11 +178,11 @@ class HostOffload(Optimizer):
             return loss
         for group, parameters in groups:
             for parameter in parameters:
-                self._fit_state(parameter)
-            # Every chunk starts from the same counters, so new ones are kept aside until all have stepped.
-            updates: dict[Any, dict[str, Any]] = {parameter: {} for parameter in parameters}
+                self._prepare_state(parameter)
+            # Every chunk starts from the same counters, so new ones are stored only when all have stepped.
+            updates: _Updates = {parameter: {} for parameter in parameters}
             options: dict[str, Any] = {}
-            for bucket in _one_ahead(map(_fetch, self._buckets(parameters))):
+            for bucket in _prefetched(map(_fetch, self._buckets(parameters))):
                 options = self._step_bucket(group, bucket, factor, updates)
             group.update({key: value for key, value in options.items() if key != "params"})
             for parameter, update in updates.items():
@@ -145,37 +191,37 @@ class HostOffload(Optimizer):
         return loss
 
     def _gradient_factor(self, parameters: list[torch.Tensor]) -> float | None:
-        """What unscales and clips the gradients. None after an overflow."""
+        """Return the factor that unscales and clips the gradients, or None if any holds inf or NaN."""
         by_device: dict[torch.device, list[torch.Tensor]] = {}
         for parameter in parameters:
             assert parameter.grad is not None
             if parameter.grad.layout != torch.strided or parameter.is_complex():
                 raise RuntimeError("HostOffload takes no torch.sparse or complex gradients")
             values = stored_values(parameter.grad, parameter)
-            # In parts, since a sum in another dtype may first make a copy in that dtype.
+            # It goes in parts, since a sum in another dtype may first make a copy in that dtype.
             norms = (
                 torch.linalg.vector_norm(p, dtype=host_state.host_dtype(p))
                 for p in values.split(self.bucket_size)
             )
             by_device.setdefault(values.device, []).extend(norms)
         norms_on_host = [torch.stack(norms).cpu().double() for norms in by_device.values()]
-        scale = getattr(self, "grad_scale", None)
-        factor = 1.0 if scale is None else 1 / float(scale)
+        factor = 1 / self._loss_scale()
         norm = float(torch.cat(norms_on_host).norm()) * factor if norms_on_host else 0.0
-        if not math.isfinite(norm) or getattr(self, "found_inf", False):
+        if not math.isfinite(norm) or self._scaler_found_overflow():
             return None
         return factor if self.max_grad_norm is None else factor * min(1.0, self.max_grad_norm / (norm + 1e-6))
 
-    def _fit_state(self, parameter: torch.Tensor) -> None:
-        """After a load or a change of mask."""
+    def _prepare_state(self, parameter: torch.Tensor) -> None:
+        """Make the master values if there are none, and convert state that a load or a new mask has left."""
         state = self.state[parameter]
         if _MASTER not in state:
-            state[_MASTER] = host_state.converted(parameter, parameter)
+            state[_MASTER] = host_state.to_host_layout(parameter, parameter)
         for key, value in state.items():
-            if _is_per_entry(key, value, parameter) and not host_state.fits(value, parameter):
-                state[key] = host_state.converted(value, parameter)
+            if _is_per_entry(key, value, parameter) and not host_state.has_host_layout(value, parameter):
+                state[key] = host_state.to_host_layout(value, parameter)
 
     def _buckets(self, parameters: list[torch.Tensor]) -> Iterator[list[_Chunk]]:
+        """Cut the parameters' stored values into lists of chunks, with `bucket_size` values in each."""
         chunks: list[_Chunk] = []
         room = self.bucket_size
         for parameter in parameters:
@@ -191,13 +237,16 @@ class HostOffload(Optimizer):
             yield chunks
 
     def _step_bucket(
-        self, group: dict[str, Any], bucket: _Bucket, factor: float, updates: dict[Any, dict[str, Any]]
+        self, group: dict[str, Any], bucket: _Bucket, factor: float, updates: _Updates
     ) -> dict[str, Any]:
-        """Returns the group's options as the optimizer left them."""
-        for arrival in bucket.arrivals:
-            arrival.synchronize()
+        """Step one bucket with a new inner optimizer, and start to copy its weights back.
+
+        New state goes into `updates`. Returns the group's options as the inner optimizer left them.
+        """
+        for event in bucket.events:
+            event.synchronize()
         masters = []
-        for (parameter, part), (weight, grad) in zip(bucket.chunks, bucket.copies):
+        for (parameter, part), (weight, grad) in zip(bucket.chunks, bucket.on_host):
             master = stored_values(self.state[parameter][_MASTER], parameter)[part]
             rounded = master.to(weight.dtype)
             if not torch.equal(rounded, weight):  # Someone has written to the weight since the last step.
@@ -215,12 +264,12 @@ class HostOffload(Optimizer):
                 elif key != _MASTER:
                     inner.state[master][key] = stored_values(value, parameter)[part]
         inner.step()
-        for master, (parameter, part), (weight, _) in zip(masters, bucket.chunks, bucket.copies):
+        for master, (parameter, part), (weight, _) in zip(masters, bucket.chunks, bucket.on_host):
             for key, value in inner.state[master].items():
                 if isinstance(value, torch.Tensor) and value.shape == master.shape:
                     whole = self.state[parameter].get(key, updates[parameter].get(key))
                     whole = updates[parameter][key] = (
-                        host_state.new_state(parameter) if whole is None else whole
+                        host_state.zeros_for(parameter) if whole is None else whole
                     )
                     stored_values(whole, parameter)[part].copy_(value)  # Free, if it was stepped in place.
                 else:
@@ -229,26 +278,29 @@ class HostOffload(Optimizer):
         return inner.param_groups[0]
 
 
-def _is_per_entry(key: str, value: Any, parameter: torch.Tensor) -> bool:
-    """A 0-dim parameter's counters have its shape too, so there they are told by name."""
+def _is_per_entry(key: str, value: object, parameter: torch.Tensor) -> bool:
+    """Return whether a piece of state has a value for each entry of the parameter, and is not a counter.
+
+    The counters of a 0-dim parameter have its shape too, so there they are told by name.
+    """
     if not isinstance(value, torch.Tensor) or value.shape != parameter.shape:
         return False
     return parameter.dim() > 0 or key not in ("step", "mu_product", "eta", "mu")
 
 
 def _fetch(chunks: list[_Chunk]) -> _Bucket:
-    """Start copying to the host. Only the transfers' own events are waited for, not the device."""
+    """Start to copy the chunks' weights and gradients to the host, without waiting for the device."""
 
     def to_host(tensor: Any, chunk: _Chunk) -> torch.Tensor:
         return staging.to_host(stored_values(tensor, chunk.parameter)[chunk.part])
 
-    copies = [(to_host(chunk.parameter, chunk), to_host(chunk.parameter.grad, chunk)) for chunk in chunks]
-    arrivals = staging.ready_events([chunk.parameter for chunk in chunks])
-    return _Bucket(chunks, copies, list(arrivals.values()))
+    on_host = [(to_host(chunk.parameter, chunk), to_host(chunk.parameter.grad, chunk)) for chunk in chunks]
+    events = staging.ready_events([chunk.parameter for chunk in chunks])
+    return _Bucket(chunks, on_host, list(events.values()))
 
 
-def _one_ahead(buckets: Iterator[_Bucket]) -> Iterator[_Bucket]:
-    """So that the next bucket travels while this one is stepped."""
+def _prefetched(buckets: Iterator[_Bucket]) -> Iterator[_Bucket]:
+    """Yield each bucket once the next has been started, so that it travels while this one is stepped."""
     current = next(buckets, None)
     while current is not None:
         following = next(buckets, None)

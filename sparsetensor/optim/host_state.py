@@ -1,7 +1,5 @@
 """A parameter's optimizer state in host memory, laid out like the parameter's values."""
 
-from typing import Any
-
 import torch
 
 from ..tensor import SparseTensor
@@ -15,7 +13,10 @@ _HOST = torch.device("cpu")
 
 
 def stored_values(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-    """The entries that the parameter stores, of it, its gradient or its state. A flat view, if possible."""
+    """Return the entries that the parameter stores, from `tensor`: itself, its gradient or its state.
+
+    The result is flat, and is a view wherever that is possible.
+    """
     if isinstance(parameter, SparseTensor):
         assert isinstance(tensor, SparseTensor)
         return tensor._packed.kept
@@ -23,25 +24,25 @@ def stored_values(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor
 
 
 def host_dtype(parameter: torch.Tensor) -> torch.dtype:
+    """Return the dtype of the parameter's master values and state: float32, or its own if that is wider."""
     return torch.promote_types(parameter.dtype, torch.float32)
 
 
-def new_state(parameter: torch.Tensor) -> torch.Tensor:
-    """Zeros. Packed, if the parameter is."""
-    options: dict[str, Any] = {
-        "dtype": host_dtype(parameter),
-        "device": _HOST,
-        "pin_memory": parameter.is_cuda,
-    }
+def zeros_for(parameter: torch.Tensor) -> torch.Tensor:
+    """Return a state of zeros on the host: packed if the parameter is, and pinned if that is on CUDA."""
+    dtype, pinned = host_dtype(parameter), parameter.is_cuda
     if not isinstance(parameter, SparseTensor):
-        return torch.empty_strided(parameter.shape, compact_strides(parameter), **options).zero_()
+        stride = compact_strides(parameter)
+        return torch.empty_strided(
+            parameter.shape, stride, dtype=dtype, device=_HOST, pin_memory=pinned
+        ).zero_()
     pattern, stride = gradient_layout(parameter)
-    return wrap(
-        PackedStorage(pattern.to(_HOST), torch.zeros(pattern.slots, **options)), parameter.shape, stride
-    )
+    values = torch.zeros(pattern.slots, dtype=dtype, device=_HOST, pin_memory=pinned)
+    return wrap(PackedStorage(pattern.to(_HOST), values), parameter.shape, stride)
 
 
-def fits(state: torch.Tensor, parameter: torch.Tensor) -> bool:
+def has_host_layout(state: torch.Tensor, parameter: torch.Tensor) -> bool:
+    """Return whether the state has the device, dtype, strides and mask that `zeros_for` would give it."""
     if (
         state.device != _HOST
         or state.dtype != host_dtype(parameter)
@@ -54,9 +55,12 @@ def fits(state: torch.Tensor, parameter: torch.Tensor) -> bool:
     return is_packed_as(state, pattern.to(_HOST), stride)
 
 
-def converted(state: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-    """A copy that fits. Under a new mask, survivors keep their values and the others start at zero."""
-    new, state = new_state(parameter), state.detach().to(_HOST)
+def to_host_layout(state: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
+    """Return a copy of the state in the layout of `zeros_for`.
+
+    Under a new mask, entries that stay keep their values and the others start at zero.
+    """
+    new, state = zeros_for(parameter), state.detach().to(_HOST)
     if isinstance(new, SparseTensor):
         new._packed.values.copy_(pack(state, new._packed.pattern, new.stride())._packed.values)
         return new

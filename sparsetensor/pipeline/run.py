@@ -44,7 +44,7 @@ def run(
         heads = [posted[kind][0] for kind in kinds]
         return kinds[heads.index(channel.wait_any(heads))]
 
-    progress = Progress(count, in_flight, grid.first, grid.last)
+    progress = Progress(count, in_flight, is_first=grid.first, is_last=grid.last)
     while choices := progress.choices():
         kind = next_arrival(choices)
         number = progress.take(kind)

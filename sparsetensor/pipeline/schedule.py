@@ -1,45 +1,62 @@
-"""The order of a stage's work: AxoNN's message-driven schedule. It knows no tensor and no transport."""
+"""The order of a stage's work, which is AxoNN's message-driven schedule.
+
+It knows no tensor and no transport, so the planner can run it too.
+"""
 
 from dataclasses import dataclass
 from enum import Enum
 
 
 class Pass(Enum):
+    """The two kinds of work that a stage does for a microbatch."""
+
     FORWARD = "forward"
     BACKWARD = "backward"
 
 
 def default_in_flight(stages: int) -> int:
-    """One a stage keeps all busy only while nothing is late. Two more absorb latency and jitter."""
+    """Return how many microbatches may be between their forward and backward pass, by default.
+
+    One for each stage keeps all stages busy only while nothing is late. Two more absorb latency and jitter.
+    """
     return stages + 2
 
 
 @dataclass
 class Progress:
-    """One stage's way through a batch of `count` microbatches.
+    """How far one stage has come through a batch.
 
     Passes of one kind keep the microbatches' order, so sums and random numbers do not depend on the timing.
+
+    Attributes:
+        count: the number of microbatches in the batch.
+        in_flight: the most that may be between their forward and backward pass.
+        is_first, is_last: whether this is the first stage, and whether it is the last.
+        started, finished: how many forward passes, and how many backward passes, have been taken.
     """
 
     count: int
     in_flight: int
-    first: bool
-    last: bool
+    is_first: bool
+    is_last: bool
     started: int = 0
     finished: int = 0
 
     def choices(self) -> list[Pass]:
-        """What may come next. Of two, take the one whose input arrives first. Of none, the batch is done."""
+        """Return the passes that may come next. If there are none, the batch is done.
+
+        If there are two, the caller takes the one whose input arrives first.
+        """
         can_start = self.started < min(self.count, self.finished + self.in_flight)
         can_finish = self.finished < self.started
-        if self.last and can_finish:
+        if self.is_last and can_finish:
             return [Pass.BACKWARD]
-        if self.first and can_start:
+        if self.is_first and can_start:
             return [Pass.FORWARD]
         return [Pass.FORWARD] * can_start + [Pass.BACKWARD] * can_finish
 
     def take(self, kind: Pass) -> int:
-        """Count a pass, and give its microbatch's number."""
+        """Count a pass as taken, and return the number of its microbatch."""
         if kind is Pass.FORWARD:
             self.started += 1
             return self.started - 1

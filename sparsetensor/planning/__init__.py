@@ -1,1 +1,1 @@
-"""`sparsetensor plan`: how many pipeline stages a transformer needs, and what a step will cost."""
+"""The planner, which predicts how many pipeline stages a transformer needs and what a step will cost."""

@@ -1,4 +1,4 @@
-"""The pipeline's own schedule, run on times in place of tensors."""
+"""A simulation that runs the pipeline's own schedule on times in place of tensors."""
 
 import heapq
 import math
@@ -10,38 +10,41 @@ from ..pipeline.schedule import Pass, Progress, default_in_flight
 def makespan(
     passes: Sequence[dict[Pass, float]], transfers: Sequence[float], latency: float, microbatches: int
 ) -> float:
-    """When the last pass ends.
+    """Return the seconds from the start of a batch until its last pass ends.
 
     Args:
         passes: the seconds of each stage's passes.
         transfers: the seconds for which a message holds each link between stages, in its own direction.
+        latency: the seconds before a message starts to arrive.
+        microbatches: how many the batch has.
     """
     stages = len(passes)
     progress = [
-        Progress(microbatches, default_in_flight(stages), stage == 0, stage == stages - 1)
+        Progress(microbatches, default_in_flight(stages), is_first=stage == 0, is_last=stage == stages - 1)
         for stage in range(stages)
     ]
     arrivals: dict[tuple[int, Pass], list[float]] = {(s, kind): [] for s in range(stages) for kind in Pass}
     arrivals[0, Pass.FORWARD] = arrivals[stages - 1, Pass.BACKWARD] = [0.0] * microbatches
-    free = [0.0] * stages
-    wakings = [(0.0, 0)]
+    free_at = [0.0] * stages
+    # A heap of the times at which a stage may be able to start a pass, each with that stage.
+    events = [(0.0, 0)]
 
-    def arrival(stage: int, kind: Pass) -> float:
+    def next_arrival(stage: int, kind: Pass) -> float:
         number = progress[stage].started if kind is Pass.FORWARD else progress[stage].finished
         return arrivals[stage, kind][number] if number < len(arrivals[stage, kind]) else math.inf
 
-    while wakings:
-        now, stage = heapq.heappop(wakings)
-        ready = {kind: at for kind in progress[stage].choices() if (at := arrival(stage, kind)) <= now}
-        if free[stage] > now or not ready:
+    while events:
+        now, stage = heapq.heappop(events)
+        ready = {kind: at for kind in progress[stage].choices() if (at := next_arrival(stage, kind)) <= now}
+        if free_at[stage] > now or not ready:
             continue
         kind = min(ready, key=ready.__getitem__)
         progress[stage].take(kind)
-        free[stage] = now + passes[stage][kind]
-        heapq.heappush(wakings, (free[stage], stage))
+        free_at[stage] = now + passes[stage][kind]
+        heapq.heappush(events, (free_at[stage], stage))
         target = stage + 1 if kind is Pass.FORWARD else stage - 1
         if 0 <= target < stages:
             earlier = arrivals[target, kind]
-            earlier.append(max([free[stage] + latency, *earlier[-1:]]) + transfers[min(stage, target)])
-            heapq.heappush(wakings, (earlier[-1], target))
-    return max(free)
+            earlier.append(max([free_at[stage] + latency, *earlier[-1:]]) + transfers[min(stage, target)])
+            heapq.heappush(events, (earlier[-1], target))
+    return max(free_at)

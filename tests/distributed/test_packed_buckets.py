@@ -153,8 +153,8 @@ def test_misuse_is_explained():
 
 
 def _moved_names(rank):
-    assert ddp_private.obstacle(DDP(nn.Linear(2, 2))) is None
-    ddp_private._OF_DDP += ("_a_name_that_moved",)
+    assert ddp_private.why_buckets_stay_dense(DDP(nn.Linear(2, 2))) is None
+    ddp_private._DDP_NAMES += ("_a_name_that_moved",)
     model, make_inputs = architectures.build("linear")
     model, reference = twins(model)
     with pytest.warns(st.SparsityWarning, match="buckets stay dense.*_a_name_that_moved"):

@@ -24,15 +24,16 @@ def selected(gradient, residual, factors, room, tie_slots):
 def check_selection(device, length, dtype, keep, threshold, room):
     wide = torch.promote_types(dtype, torch.float32)
     gradient, old = (torch.randint(-4, 5, (length,)).to(device, one) for one in (dtype, wide))
-    flawed = torch.rand(length, device=device) < 0.02
-    gradient[flawed] = torch.tensor([torch.inf, -torch.inf, torch.nan]).to(gradient)[
-        torch.randint(3, (int(flawed.sum()),))
+    not_finite = torch.rand(length, device=device) < 0.02
+    gradient[not_finite] = torch.tensor([torch.inf, -torch.inf, torch.nan]).to(gradient)[
+        torch.randint(3, (int(not_finite.sum()),))
     ]
     residual, found = selected(gradient, old, [keep, 0.5, threshold], room, room)
-    assert_equal(residual, old * keep + gradient.masked_fill(flawed, 0) * 0.5)
+    assert_equal(residual, old * keep + gradient.masked_fill(not_finite, 0) * 0.5)
     above, tied = residual.abs() > threshold, (residual.abs() == threshold) & (residual != 0)
-    assert found.counts[0] == above.sum() and found.counts[2] == flawed.sum()
-    assert min(room, tied.sum()) <= found.counts[1] <= tied.sum()
+    counted_above, counted_tied, counted_not_finite = found.counts
+    assert counted_above == above.sum() and counted_not_finite == not_finite.sum()
+    assert min(room, tied.sum()) <= counted_tied <= tied.sum()
     for chosen, values, indices in zip((above, tied), found.values.split(room), found.indices.split(room)):
         count = min(room, int(chosen.sum()))
         assert len(indices[:count].unique()) == count and chosen[indices[:count]].all()
@@ -60,14 +61,14 @@ def test_the_fused_pass_on_two_threads(room, two_threads):
     check_selection("cpu", 200_001, torch.float32, 1, 4, room)
 
 
-def run(gradients, k, method="threshold", aim=1.0):
+def run(gradients, k, method="threshold", correction=1.0):
     """What each step takes, as a dense vector, and the feedback."""
     one, generator = torch.ones(()), torch.Generator().manual_seed(0)
-    feedback = Feedback(torch.zeros_like(gradients[0]), one, one, one * aim)
+    feedback = Feedback(torch.zeros_like(gradients[0]), one, one, one * correction)
     sent = []
     for gradient in gradients:
-        values, indices, flawed = METHODS[method](gradient, feedback, k, generator)
-        assert len(values) == k and not flawed
+        values, indices, not_finite = METHODS[method](gradient, feedback, k, generator)
+        assert len(values) == k and not not_finite
         sent.append(torch.zeros_like(gradient).index_add_(0, indices, values))
     return sent, feedback
 
@@ -95,7 +96,7 @@ def test_k_entries_go_each_step_as_large_as_exact_top_ks_and_nothing_is_lost(kin
 
 def test_zeros_send_nothing_and_leave_the_threshold_ready():
     sent, feedback = run([torch.zeros(N)] * 10 + [torch.randn(N)], K)
-    assert [int(one.count_nonzero()) for one in sent] == [0] * 10 + [K] and feedback.aim == 1
+    assert [int(one.count_nonzero()) for one in sent] == [0] * 10 + [K] and feedback.correction == 1
 
 
 def test_a_late_outlier_is_not_starved_by_ties():
@@ -104,10 +105,10 @@ def test_a_late_outlier_is_not_starved_by_ties():
     assert all(sent[-1] == 2 for sent in run([gradient], K)[0])
 
 
-@pytest.mark.parametrize("aim", [0.25, 4])
-def test_a_wrong_threshold_corrects_itself(aim):
-    sent, feedback = run([torch.randn(N) for _ in range(12)], K, aim=aim)
-    assert all(one.count_nonzero() == K for one in sent[4:]) and 0.5 < feedback.aim < 2
+@pytest.mark.parametrize("correction", [0.25, 4])
+def test_a_wrong_threshold_corrects_itself(correction):
+    sent, feedback = run([torch.randn(N) for _ in range(12)], K, correction=correction)
+    assert all(one.count_nonzero() == K for one in sent[4:]) and 0.5 < feedback.correction < 2
 
 
 @pytest.mark.parametrize("method", METHODS)

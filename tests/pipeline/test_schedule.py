@@ -13,7 +13,10 @@ from sparsetensor.pipeline.schedule import Pass, Progress
 @given(s.integers(1, 6), s.integers(0, 12), s.integers(1, 8), s.integers(0, 999))
 def test_under_any_order_of_arrival_all_work_is_done_in_bounded_memory(stages, count, in_flight, seed):
     choose = random.Random(seed).choice
-    progress = [Progress(count, in_flight, stage == 0, stage == stages - 1) for stage in range(stages)]
+    progress = [
+        Progress(count, in_flight, is_first=stage == 0, is_last=stage == stages - 1)
+        for stage in range(stages)
+    ]
     done = {(stage, kind): [] for stage in range(stages) for kind in Pass}
 
     def has_input(stage, kind):

@@ -85,7 +85,7 @@ class Decoder:
 
     def _receive_buffer(self, length: int, dtype: torch.dtype, device: torch.device = _HOST) -> torch.Tensor:
         try:
-            return staging.receive_buffer(length, dtype, device, self._receives_cuda)
+            return staging.receive_buffer(length, dtype, device, cuda_aware=self._receives_cuda)
         except RuntimeError:
             raise ValueError(f"it declares {length * dtype.itemsize:,} bytes, which do not fit") from None
 
