@@ -9,7 +9,6 @@ from . import (
     kernels,
     layers,
     llama,
-    output,
     plots,
     routes,
     scaling,
@@ -18,6 +17,7 @@ from . import (
     traffic,
     updates,
 )
+from . import run as output
 from .table import Table
 from .timing import hardware
 

@@ -10,8 +10,8 @@ from torch import nn
 
 import sparsetensor as st
 
+from .dense_baseline import at_its_fastest
 from .language_models import Sparsity, generating, keep, label, llama
-from .rivals import at_its_fastest
 from .table import Table
 from .timing import DEVICE, compare
 from .workloads import prepared

@@ -8,7 +8,7 @@ from torch import nn
 
 import sparsetensor as st
 
-from .rivals import at_its_fastest
+from .dense_baseline import at_its_fastest
 from .timing import DEVICE
 
 # A fraction, "2:4", or None for the dense model.

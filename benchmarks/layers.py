@@ -12,7 +12,7 @@ from torch import nn
 
 import sparsetensor as st
 
-from .rivals import at_its_fastest
+from .dense_baseline import at_its_fastest
 from .table import Table
 from .timing import DEVICE, compare
 

@@ -14,7 +14,8 @@ import sparsetensor as st
 from examples.byte_gpt import GPT
 from tests.processes import run_ranks
 
-from . import network, output
+from . import network
+from . import run as output
 from .network import LINKS
 from .table import Table
 from .timing import Timing, hardware, take_half_the_cores

@@ -9,9 +9,9 @@ from torch import nn
 
 import sparsetensor as st
 
+from .dense_baseline import ways_of
 from .language_models import NEW_TOKENS, Sparsity, generating, label, llama
 from .memory import peak_megabytes
-from .rivals import ways_of
 from .table import Table
 from .timing import DEVICE, Timing, compare
 from .workloads import ROWS

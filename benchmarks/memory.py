@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import rivals
+from . import dense_baseline as rivals
 from .timing import DEVICE
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from . import output
+from . import run as output
 from .steps import SPARSITIES
 from .table import Table
 from .timing import Timing

@@ -12,7 +12,7 @@ from sparsetensor.cli.plan import MODELS
 from sparsetensor.planning import costs
 from sparsetensor.planning.costs import Cluster, Job, Plan
 
-from . import output
+from . import run as output
 from .table import Table
 
 # Six 16 GB V100s a node, on 50 GB/s NVLinks. Sparse compute took 10% longer in the 2.7B run on 384 GPUs.

@@ -5,8 +5,8 @@ from functools import partial
 
 import sparsetensor as st
 
+from .dense_baseline import autocast_is_usable, ways_of
 from .memory import peak_megabytes
-from .rivals import autocast_is_usable, ways_of
 from .table import Table
 from .timing import DEVICE, compare
 from .workloads import ROWS, WORKLOADS, Step, gpt, gpt2

@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from sparsetensor.distributed import PackedState, TopKState, packed_allreduce_hook, topk_hook
 from tests.processes import run_ranks
 
-from . import output
+from . import run as output
 from .datasets import FASHION_MNIST, fashion_mnist
 from .table import Table
 from .timing import hardware, take_half_the_cores

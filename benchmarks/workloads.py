@@ -13,7 +13,7 @@ from torch.nn.utils import prune
 import sparsetensor as st
 from examples.byte_gpt import GPT
 
-from .rivals import at_its_fastest
+from .dense_baseline import at_its_fastest
 from .timing import DEVICE
 
 

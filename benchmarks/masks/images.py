@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from matplotlib.figure import Figure
 from torch import nn
 
-from .. import output
+from .. import run as output
 from ..datasets import FASHION_MNIST, fashion_mnist
 from ..table import Table
 from ..timing import hardware

@@ -12,7 +12,7 @@ from torch import nn
 
 from examples.byte_gpt import GPT, read_text, sample
 
-from .. import output
+from .. import run as output
 from ..datasets import king_james_bible
 from ..table import Table
 from ..timing import hardware

@@ -1,6 +1,7 @@
 from tests.processes import run_over
 
-from .. import network, output, pipelines
+from .. import network, pipelines
+from .. import run as output
 from .ranks import SECTIONS, measure
 
 parser = output.command("benchmarks.pipelines", pipelines.__doc__)
