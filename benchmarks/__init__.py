@@ -1,1 +1,5 @@
-"""Speed, memory and traffic, each as a ratio to a peer measured in the same run. Run with `make bench`."""
+"""Benchmarks of speed, memory, traffic and accuracy, each beside a baseline that is measured in the same run.
+
+`run.py` has what all the commands share, `results.py` the format that they write, and `manual.py` the
+command that copies recorded results into the README and the docs.
+"""

@@ -1,24 +1,46 @@
-"""The dense peer: a model whose linear layers each take the fastest way that stock torch has on this CPU.
+"""The dense baseline: a model whose linear layers each take the fastest product that stock torch has here.
 
-The ways are timed once for each shape, dtype and number of tokens, with or without backward.
+The products are timed once for each shape, dtype and number of tokens, with or without backward.
 """
 
+import enum
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd.function import FunctionCtx
 
-from .timing import compare
+from .timing import Timed, compare
 
 Linear = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+_Module = TypeVar("_Module", bound=nn.Module)
 
-# By (weight shape, weight strides, dtype, tokens, training): the name of the way that won.
-CHOSEN: dict[tuple[Any, ...], str] = {}
-_PREPACKED = "oneDNN, prepacked"
+
+class Product(enum.StrEnum):
+    """One of stock torch's implementations of a linear layer. The value is its name in a table's title."""
+
+    DEFAULT = "default"
+    ONEDNN = "oneDNN"
+    THROUGH_FLOAT32 = "through float32"
+    ONEDNN_THROUGH_FLOAT32 = "oneDNN, through float32"
+    PREPACKED = "oneDNN, prepacked"
+
+
+class Call(NamedTuple):
+    """All that decides which product is the fastest for a call of a layer."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    tokens: int
+    training: bool
+
+
+FASTEST: dict[Call, Product] = {}
 # A generating model's weights come from memory, so the timed ones must not fit in the cache.
 _COLD_BYTES = 128 * 2**20
 
@@ -32,7 +54,12 @@ class _ThreeProducts(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, linear: Linear, dtype: Any
+        ctx: FunctionCtx,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        linear: Linear,
+        dtype: torch.dtype | None,
     ) -> torch.Tensor:
         ctx.save_for_backward(x, weight)
         ctx.linear, ctx.dtype = linear, dtype or x.dtype
@@ -41,7 +68,7 @@ class _ThreeProducts(torch.autograd.Function):
         )
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+    def backward(ctx: FunctionCtx, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         x, weight = (tensor.to(ctx.dtype) for tensor in ctx.saved_tensors)
         rows, inputs = grad.to(ctx.dtype).flatten(0, -2), x.flatten(0, -2)
         grad_x = ctx.linear(rows, weight.t(), None).view(x.shape)
@@ -49,51 +76,55 @@ class _ThreeProducts(torch.autograd.Function):
             grad_weight = ctx.linear(rows.t(), inputs.t(), None)
         else:  # In the parameter's own layout.
             grad_weight = ctx.linear(inputs.t(), rows.t(), None).t()
-        return grad_x, grad_weight, rows.sum(0) if ctx.needs_input_grad[2] else None, None, None
+        _, _, bias_needs_grad, *_ = ctx.needs_input_grad
+        return grad_x, grad_weight, rows.sum(0) if bias_needs_grad else None, None, None
 
 
-def _by(linear: Linear, dtype: torch.dtype | None = None) -> Linear:
+def _differentiable(linear: Linear, dtype: torch.dtype | None = None) -> Linear:
+    """Return a linear function whose forward and backward both call `linear`, in `dtype` if one is given."""
     return lambda x, weight, bias: _ThreeProducts.apply(x, weight, bias, linear, dtype)
 
 
-_WAYS: dict[str, Linear] = {
-    "default": F.linear,
-    "oneDNN": _by(_onednn),
-    "through float32": _by(F.linear, torch.float32),
-    "oneDNN, through float32": _by(_onednn, torch.float32),
-    _PREPACKED: _onednn,
+_FUNCTIONS: dict[Product, Linear] = {
+    Product.DEFAULT: F.linear,
+    Product.ONEDNN: _differentiable(_onednn),
+    Product.THROUGH_FLOAT32: _differentiable(F.linear, torch.float32),
+    Product.ONEDNN_THROUGH_FLOAT32: _differentiable(_onednn, torch.float32),
+    Product.PREPACKED: _onednn,
 }
 
 
-def _prepared(way: str, weight: torch.Tensor, tokens: int) -> torch.Tensor:
-    return (
-        torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), tokens)
-        if way == _PREPACKED
-        else weight
-    )
+def _weight_for(product: Product, weight: torch.Tensor, tokens: int) -> torch.Tensor:
+    """Return the weight in the layout that the product takes."""
+    if product is Product.PREPACKED:
+        return torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), tokens)
+    return weight
 
 
-def _trial(way: str, weights: list[torch.Tensor], tokens: int, training: bool) -> Callable[[], None]:
-    x = weights[0].new_ones(tokens, weights[0].shape[1], requires_grad=training)
-    grad = weights[0].new_ones(tokens, len(weights[0]))
-    weights = [_prepared(way, weight, tokens) for weight in weights]
+def _trial(product: Product, weights: list[torch.Tensor], tokens: int, *, training: bool) -> Timed:
+    """Return a call that multiplies by each of the weights, and in training also runs backward."""
+    outputs, inputs = weights[0].shape
+    x = weights[0].new_ones(tokens, inputs, requires_grad=training)
+    grad = weights[0].new_ones(tokens, outputs)
+    weights = [_weight_for(product, weight, tokens) for weight in weights]
 
     def run() -> None:
         with torch.set_grad_enabled(training):
             for weight in weights:
-                out = _WAYS[way](x, weight, None)
+                out = _FUNCTIONS[product](x, weight, None)
                 if training:
                     torch.autograd.grad(out, (x, weight), grad)
 
     return run
 
 
-def _small_seconds(way: str, dtype: torch.dtype, tokens: int, training: bool) -> float | None:
-    """For a small layer, which shows a hopeless way without a long wait. None if torch lacks the way."""
+def _small_layer_seconds(
+    product: Product, dtype: torch.dtype, tokens: int, *, training: bool
+) -> float | None:
+    """Time a small layer, which shows a hopeless product quickly. Return None if torch lacks it."""
     try:
-        run = _trial(
-            way, [torch.ones(384, 384, dtype=dtype, requires_grad=training)], min(tokens, 128), training
-        )
+        weight = torch.ones(384, 384, dtype=dtype, requires_grad=training)
+        run = _trial(product, [weight], min(tokens, 128), training=training)
         run()
     except (RuntimeError, AttributeError):
         return None
@@ -105,37 +136,47 @@ def _small_seconds(way: str, dtype: torch.dtype, tokens: int, training: bool) ->
     return min(seconds)
 
 
-def _choose(weight: torch.Tensor, tokens: int, training: bool) -> str:
-    ways = [
-        way
-        for way in _WAYS
-        if (weight.itemsize == 2 or "float32" not in way) and not (training and way == _PREPACKED)
-    ]
-    small = {way: seconds for way in ways if (seconds := _small_seconds(way, weight.dtype, tokens, training))}
+def _find_fastest(weight: torch.Tensor, tokens: int, *, training: bool) -> Product:
+    """Time the products that can serve this call, and return the fastest."""
+    widening = (Product.THROUGH_FLOAT32, Product.ONEDNN_THROUGH_FLOAT32)
+    small = {
+        product: seconds
+        for product in Product
+        if (weight.itemsize == 2 or product not in widening)
+        and not (training and product is Product.PREPACKED)
+        and (seconds := _small_layer_seconds(product, weight.dtype, tokens, training=training))
+    }
     copies = 1 if training or tokens > 32 else min(-(-_COLD_BYTES // weight.nbytes), 256)
     weights = [weight.detach().clone().requires_grad_(training) for _ in range(copies)]
-    hopeful = [way for way, seconds in small.items() if seconds < 10 * min(small.values())]
-    timings = compare({way: _trial(way, weights, tokens, training) for way in hopeful}, rounds=3, turn=0.005)
+    hopeful = [product for product, seconds in small.items() if seconds < 10 * min(small.values())]
+    trials = {product.value: _trial(product, weights, tokens, training=training) for product in hopeful}
+    timings = compare(trials, rounds=3, turn_seconds=0.005)
     # The default wins a tie, since the others' wrappers cost more in a model than here.
-    return min(timings, key=lambda way: min(timings[way].samples) * (0.97 if way == "default" else 1))
+    return min(
+        hopeful, key=lambda one: min(timings[one.value].samples) * (0.97 if one is Product.DEFAULT else 1)
+    )
 
 
-def _forward(module: Any, x: torch.Tensor) -> torch.Tensor:
+def _forward(module: nn.Module, x: torch.Tensor) -> torch.Tensor:
+    """Run a linear layer by its fastest product, which the first such call finds."""
     if torch.is_autocast_enabled("cpu") or type(module.weight) is not nn.Parameter:  # It may be packed since.
         return type(module).forward(module, x)
     weight = module.weight if isinstance(module, nn.Linear) else module.weight.t()
     tokens, training = x.numel() // x.shape[-1], torch.is_grad_enabled()
+    # A plain tuple finds the `Call` that equals it, and is quicker to make.
     key = weight.shape, weight.stride(), weight.dtype, tokens, training
-    way = CHOSEN.get(key) or CHOSEN.setdefault(key, _choose(weight, tokens, training))
-    if way == _PREPACKED:
+    product = FASTEST.get(key) or FASTEST.setdefault(
+        Call(*key), _find_fastest(weight, tokens, training=training)
+    )
+    if product is Product.PREPACKED:
         if tokens not in module.prepacked:
-            module.prepacked[tokens] = _prepared(way, weight, tokens)
+            module.prepacked[tokens] = _weight_for(product, weight, tokens)
         weight = module.prepacked[tokens]
-    return _WAYS[way](x, weight, module.bias)
+    return _FUNCTIONS[product](x, weight, module.bias)
 
 
-def at_its_fastest(model: nn.Module) -> nn.Module:
-    """The model itself, changed in place. On a GPU, torch's default is the fastest."""
+def use_fastest_products(model: _Module) -> _Module:
+    """Change the model's dense linear layers in place, and return it. A GPU keeps torch's default product."""
     for module in model.modules():
         if (
             type(module).__name__ in ("Linear", "Conv1D")
@@ -146,20 +187,23 @@ def at_its_fastest(model: nn.Module) -> nn.Module:
     return model
 
 
-def ways_of(model: nn.Module, *, training: bool) -> str:
-    """The ways that the model's layers have taken, for a table."""
+def products_taken(model: nn.Module, *, training: bool) -> str:
+    """Return the names of the products that the model's layers have taken, for a table's title."""
     shapes = {(*sorted(p.shape), p.dtype) for p in model.parameters()}
-    won = {
-        way
-        for (shape, _, dtype, _, trains), way in CHOSEN.items()
-        if trains == training and (*sorted(shape), dtype) in shapes
+    taken = {
+        product.value
+        for call, product in FASTEST.items()
+        if call.training == training and (*sorted(call.shape), call.dtype) in shapes
     }
-    return "; ".join(sorted(won)) or "default"
+    return "; ".join(sorted(taken)) or Product.DEFAULT.value
 
 
 def autocast_is_usable(device: torch.device) -> bool:
-    """Without bfloat16 instructions, a CPU takes minutes for a step under autocast."""
+    """Return False on a CPU without bfloat16 instructions, where a step under autocast takes minutes."""
     if device.type != "cpu":
         return True
-    narrow, wide = (_small_seconds("default", dtype, 128, True) for dtype in (torch.bfloat16, torch.float32))
+    narrow, wide = (
+        _small_layer_seconds(Product.DEFAULT, dtype, tokens=128, training=True)
+        for dtype in (torch.bfloat16, torch.float32)
+    )
     return narrow is not None and wide is not None and narrow < 3 * wide

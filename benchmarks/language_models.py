@@ -1,18 +1,17 @@
 """Llama-150M and its relatives, with random weights and random masks, and how they generate."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Literal
 
 import torch
 from torch import nn
 
 import sparsetensor as st
 
-from .dense_baseline import at_its_fastest
-from .timing import DEVICE
+from .dense_baseline import use_fastest_products
+from .timing import DEVICE, Timed
 
-# A fraction, "2:4", or None for the dense model.
-Sparsity = float | str | None
+# The fraction that is pruned, two of every four, or None for the dense model.
+Sparsity = float | Literal["2:4"] | None
 
 LLAMA_150M = {
     "num_hidden_layers": 6,
@@ -22,25 +21,30 @@ LLAMA_150M = {
     "num_key_value_heads": 4,
     "vocab_size": 512,
 }
-PROMPT, NEW_TOKENS = 4, 32
+PROMPT_TOKENS, NEW_TOKENS = 4, 32
 
 
-def label(sparsity: Sparsity) -> str:
-    return "dense" if sparsity is None else sparsity if isinstance(sparsity, str) else f"{sparsity:.0%}"
+def heading(sparsity: Sparsity) -> str:
+    """Return the heading of a sparsity's column."""
+    return "Dense" if sparsity is None else sparsity if isinstance(sparsity, str) else f"{sparsity:.0%}"
 
 
-def keep(weight: torch.Tensor, sparsity: float | str) -> torch.Tensor:
+def random_weight_mask(weight: torch.Tensor, sparsity: float | Literal["2:4"]) -> torch.Tensor:
+    """Return a random mask of the weight's shape."""
     if sparsity != "2:4":
         return torch.rand(weight.shape, device=weight.device) >= sparsity
     pairs = torch.combinations(torch.arange(4), 2)
-    choices = torch.zeros(6, 4, dtype=torch.bool).scatter_(1, pairs, True).to(weight.device)
+    choices = torch.zeros(6, 4, dtype=torch.bool).scatter_(1, pairs, value=True).to(weight.device)
     return choices[torch.randint(6, (weight.numel() // 4,), dtype=torch.int32)].view(weight.shape)
 
 
 def llama(
     sparsity: Sparsity, dtype: torch.dtype = torch.bfloat16, family: str = "llama", **shape: int
 ) -> nn.Module:
-    """The blocks' matrices are pruned. Each is packed as soon as it is made, as when a file is loaded."""
+    """Build Llama-150M, with `shape` overriding its configuration, and prune the matrices of its blocks.
+
+    Each matrix is packed as soon as it is made, as when a file is loaded.
+    """
     from transformers import AutoConfig, AutoModelForCausalLM
 
     with torch.device("meta"):
@@ -53,14 +57,14 @@ def llama(
         for weight in own.values():
             nn.init.uniform_(weight, -0.03, 0.03) if weight.dim() > 1 else nn.init.ones_(weight)
         if sparsity is not None and own and name.endswith(("_proj", "experts")):
-            st.sparsify(module, {key: keep(weight, sparsity) for key, weight in own.items()})
+            st.sparsify(module, {key: random_weight_mask(weight, sparsity) for key, weight in own.items()})
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(DEVICE)
-    return at_its_fastest(model)
+    return use_fastest_products(model)
 
 
-def generating(model: Any, batch: int = 1, new_tokens: int = NEW_TOKENS) -> Callable[[], Any]:
-    """Hugging Face's `generate`, greedy, for a fixed number of tokens."""
-    prompt = torch.randint(3, 500, (batch, PROMPT), device=DEVICE)
+def generate_call(model: nn.Module, *, batch: int = 1, new_tokens: int = NEW_TOKENS) -> Timed:
+    """Return a call of Hugging Face's `generate` that greedily makes a fixed number of tokens."""
+    prompt = torch.randint(3, 500, (batch, PROMPT_TOKENS), device=DEVICE)
     options = {
         "max_new_tokens": new_tokens,
         "min_new_tokens": new_tokens,

@@ -4,25 +4,29 @@ import contextlib
 import copy
 import importlib.util
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Literal
 
 import torch
 from torch import nn
+from torch.autograd.function import FunctionCtx
 
 import sparsetensor as st
 
-from .dense_baseline import at_its_fastest
-from .table import Table
-from .timing import DEVICE, compare
+from .dense_baseline import use_fastest_products
+from .table import Row, Table, formatted, ratio
+from .timing import DEVICE, Timed, compare
 
 SIZES = (128, 256, 512, 1024, 2048, 4096)
-ROUTES = ("sparse", "dense") if DEVICE.type == "cpu" else ("dense",)
+Route = Literal["sparse", "dense"]
+# The first is the one that the layer table's speed-up is for.
+ROUTES: tuple[Route, ...] = ("sparse", "dense") if DEVICE.type == "cpu" else ("dense",)
 
 
 def dense_and_packed(
     inputs: int, outputs: int, sparsity: float, dtype: torch.dtype = torch.float32
 ) -> tuple[nn.Linear, nn.Linear]:
+    """Return a randomly pruned dense layer, and a packed copy of it."""
     layer = nn.Linear(inputs, outputs, device=DEVICE, dtype=dtype)
     keep = torch.rand(outputs, inputs, device=DEVICE) >= sparsity
     layer.weight.data *= keep
@@ -30,9 +34,9 @@ def dense_and_packed(
 
 
 def forward_and_backward(
-    layer: nn.Module, like: nn.Linear, tokens: int, route: Any = None
-) -> Callable[[], None]:
-    """With gradients for the input, the weight and the bias."""
+    layer: nn.Module, like: nn.Linear, *, tokens: int, route: Route | None = None
+) -> Timed:
+    """Return a call that computes all three gradients of `layer`, which has the sizes and dtype of `like`."""
     x = like.bias.new_empty(tokens, like.in_features).normal_().requires_grad_()
     grad, tensors = like.bias.new_empty(tokens, like.out_features).normal_(), [x, *layer.parameters()]
 
@@ -46,22 +50,27 @@ def forward_and_backward(
 
 
 class _CsrLinear(nn.Module):
-    """torch's CSR kernels at their best: the transposed structure is ready, and the gradient is sampled."""
+    """A layer on torch's CSR kernels at their best.
+
+    The transposed structure is made beforehand, and the values' gradient is an SDDMM.
+    """
 
     class Product(torch.autograd.Function):
         @staticmethod
-        def forward(ctx: Any, x: torch.Tensor, values: torch.Tensor, layer: "_CsrLinear") -> torch.Tensor:
+        def forward(
+            ctx: FunctionCtx, x: torch.Tensor, values: torch.Tensor, layer: "_CsrLinear"
+        ) -> torch.Tensor:
             ctx.x, ctx.layer = x, layer
             return (layer.weight @ x.t()).t()
 
         @staticmethod
-        def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
+        def backward(ctx: FunctionCtx, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
             layer = ctx.layer
             torch.index_select(layer.weight.values(), 0, layer.order, out=layer.transposed.values())
-            sampled = torch.sparse.sampled_addmm(
+            values_grad = torch.sparse.sampled_addmm(
                 layer.weight, grad.t().contiguous(), ctx.x.t().contiguous().t(), beta=0
             )
-            return (layer.transposed @ grad.t()).t(), sampled.values(), None
+            return (layer.transposed @ grad.t()).t(), values_grad.values(), None
 
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
@@ -74,30 +83,38 @@ class _CsrLinear(nn.Module):
         return self.Product.apply(x, self.values, self) + self.bias
 
 
-def _row(size: int) -> dict[str, object]:
+def _row(size: int) -> Row:
     dense, packed = dense_and_packed(size, size, 0.9)
     with warnings.catch_warnings(action="ignore"):
         layers: dict[str, nn.Module] = {
-            "dense": at_its_fastest(copy.deepcopy(dense)),
+            "Dense": use_fastest_products(copy.deepcopy(dense)),
             "torch CSR": _CsrLinear(dense),
         }
     if DEVICE.type == "cpu" and importlib.util.find_spec("sparseprop"):
         from sparseprop.modules import SparseLinear
 
         layers["sparseprop"] = SparseLinear.from_dense(copy.deepcopy(dense))
-    peers = {name: forward_and_backward(layer, dense, 576) for name, layer in layers.items()}
-    peers |= {f"ours, {route} route": forward_and_backward(packed, dense, 576, route) for route in ROUTES}
-    timings = compare(peers, rounds=7 if size < 4096 else 5)
-    return {"size": size, **timings, "speed-up": timings["dense"].over(timings[f"ours, {ROUTES[0]} route"])}
+    variants = {name: forward_and_backward(layer, dense, tokens=576) for name, layer in layers.items()}
+    for route in ROUTES:
+        variants[f"Ours, {route} route"] = forward_and_backward(packed, dense, tokens=576, route=route)
+    timings = compare(variants, rounds=7 if size < 4096 else 5)
+    speed_up = timings["Dense"].over(timings[f"Ours, {ROUTES[0]} route"])
+    return {"Size": size, **timings, "Speed-up": ratio(speed_up)}
 
 
-def _overhead(size: int) -> dict[str, object]:
+def _tiny_row(size: int) -> Row:
     dense, packed = dense_and_packed(size, size, 0.9)
-    peers = {"dense": forward_and_backward(dense, dense, 8), "ours": forward_and_backward(packed, dense, 8)}
-    timings = compare(peers, rounds=41)
-    return {"size": size, **timings, "added, µs": (timings["ours"].median - timings["dense"].median) * 1e6}
+    variants = {
+        "Dense": forward_and_backward(dense, dense, tokens=8),
+        "Ours": forward_and_backward(packed, dense, tokens=8),
+    }
+    timings = compare(variants, rounds=41)
+    added = timings["Ours"].median - timings["Dense"].median
+    return {"Size": size, **timings, "Added": formatted("{} µs", added * 1e6)}
 
 
-def run() -> Iterator[Table]:
-    yield Table("Linear layer, forward and backward, 90% sparse, batch 576", [_row(size) for size in SIZES])
-    yield Table("Tiny linear layer, forward and backward, batch 8", [_overhead(size) for size in (16, 64)])
+def measure() -> Iterator[Table]:
+    title = "Linear layer, forward and backward, 90% sparse, batch 576"
+    yield Table("sizes", title, [_row(size) for size in SIZES])
+    title = "Tiny linear layer, forward and backward, batch 8"
+    yield Table("tiny", title, [_tiny_row(size) for size in (16, 64)])

@@ -8,35 +8,38 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from tests.processes import tcp_bytes_received
 
-# In Gbit/s.
-LINKS = {"1 Gbit/s": 1.0, "10 Gbit/s": 10.0, "unlimited": None}
+from .timing import Timed
+
+# Each link's rate in Gbit/s, by the heading of its column.
+LINKS = {"1 Gbit/s": 1.0, "10 Gbit/s": 10.0, "Unlimited": None}
+# This environment variable holds the namespace that the benchmark was started in.
 _OUTSIDE = "SPARSETENSOR_BENCH_NAMESPACE"
 _PATH = f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
 
 
-def _run(command: str, check: bool = True) -> None:
+def _run(command: str, *, check: bool = True) -> None:
     subprocess.run(
         command.split(), check=check, env={"PATH": _PATH}, stderr=None if check else subprocess.DEVNULL
     )
 
 
-def _inside() -> bool:
+def _in_own_namespace() -> bool:
     here = os.readlink("/proc/self/ns/net")
     return os.environ.get(_OUTSIDE, here) != here
 
 
-def enter(module: str) -> None:
+def enter_namespace(module: str) -> None:
     """Run the module again, with the same arguments, in a new namespace. Only there does this return."""
     if missing := [tool for tool in ("unshare", "ip", "tc") if not shutil.which(tool, path=_PATH)]:
         sys.exit(f"this needs {' and '.join(missing)}, from util-linux and iproute2")
-    if not _inside():
+    if not _in_own_namespace():
         command = ["unshare", "--map-root-user", "--net", sys.executable, "-m", module, *sys.argv[1:]]
         # Without the last, MPICH would bypass the link through shared memory.
         added = {
@@ -49,8 +52,8 @@ def enter(module: str) -> None:
 
 
 def limit(gigabits: float | None) -> None:
-    """A collective."""
-    if not _inside():
+    """Set the link's rate, or lift the limit with None. Every rank must call this."""
+    if not _in_own_namespace():
         raise RuntimeError("the limit must never land on the machine's own loopback")
     dist.barrier()
     if dist.get_rank() == 0:
@@ -60,8 +63,15 @@ def limit(gigabits: float | None) -> None:
     dist.barrier()
 
 
-def measured(function: Callable[[], object]) -> list[float]:
-    """A collective. The seconds until all ranks have finished, and the bytes that they received."""
+class Measurement(NamedTuple):
+    """The seconds until all ranks had finished a call, and the bytes that they received during it."""
+
+    seconds: float
+    received_bytes: int
+
+
+def measure_call(function: Timed) -> Measurement:
+    """Call the function once, and measure it. Every rank must call this."""
     before = tcp_bytes_received()
     dist.barrier()
     started = time.perf_counter()
@@ -69,4 +79,4 @@ def measured(function: Callable[[], object]) -> list[float]:
     dist.barrier()
     seconds, received = time.perf_counter() - started, torch.tensor(tcp_bytes_received() - before)
     dist.all_reduce(received)
-    return [seconds, received.item()]
+    return Measurement(seconds, int(received))

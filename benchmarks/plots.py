@@ -1,23 +1,23 @@
-"""Plots of the layer and step tables."""
-
-from pathlib import Path
+"""Plots of the layer and step tables. Each takes its section's tables by name."""
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from . import run as output
-from .steps import SPARSITIES
+from .steps import PACKED, VARIANTS
 from .table import Table
 from .timing import Timing
 
 
-def _layers(table: Table) -> Figure:
-    figure = Figure((7, 4), layout="constrained")
-    axes, sizes = figure.subplots(), [row["size"] for row in table.rows]
-    peers = [name for name, cell in table.rows[0].items() if isinstance(cell, Timing) and name != "dense"]
-    for name in sorted(peers, key=lambda name: (not name.startswith("ours"), peers.index(name))):
-        speed_ups = [row["dense"].over(row[name]) for row in table.rows]
-        axes.plot(sizes, speed_ups, "o-" if name.startswith("ours") else "s--", label=name)
+def layers(tables: dict[str, Table]) -> Figure:
+    """Plot each implementation's speed-up over dense against the layer's size."""
+    table, figure = tables["sizes"], Figure((7, 4), layout="constrained")
+    axes, sizes = figure.subplots(), [row["Size"] for row in table.rows]
+    names = [name for name, cell in table.rows[0].items() if isinstance(cell, Timing) and name != "Dense"]
+    for name in sorted(names, key=lambda name: not name.startswith("Ours")):
+        speed_ups = [row["Dense"].over(row[name]) for row in table.rows]
+        axes.plot(
+            sizes, speed_ups, "o-" if name.startswith("Ours") else "s--", label=name.replace("Ours", "ours")
+        )
     axes.axhline(1, color="gray", linewidth=1, label="dense")
     axes.set_xscale("log", base=2)
     axes.set_xticks(sizes, [str(size) for size in sizes])
@@ -26,28 +26,26 @@ def _layers(table: Table) -> Figure:
     return figure
 
 
-def _against_sparsity(axes: Axes, tables: list[Table], column: str, label: str) -> None:
-    for table in tables:
-        dense, prune, *ours = (row[column] for row in table.rows)
-        (line,) = axes.plot([value / dense for value in ours], "o-", label=table.title.partition(", ")[2])
-        axes.axhline(prune / dense, color=line.get_color(), linestyle=":", linewidth=1)
+def _against_sparsity(axes: Axes, over_dense: dict[str, dict[str, float]], title: str) -> None:
+    """Draw a line for each model, from its figure over the dense one for each variant."""
+    for model, figures in over_dense.items():
+        (line,) = axes.plot([figures[sparsity] for sparsity in PACKED], "o-", label=model)
+        axes.axhline(figures["`prune`"], color=line.get_color(), linestyle=":", linewidth=1)
     axes.plot([], ":", color="gray", label="torch.nn.utils.prune")
     axes.axhline(1, color="gray", linewidth=1, label="dense")
-    axes.set_xticks(range(len(SPARSITIES)), [f"{sparsity:.0%}" for sparsity in SPARSITIES])
-    axes.set(xlabel="sparsity", title=label, ylim=0)
+    axes.set_xticks(range(len(PACKED)), list(PACKED))
+    axes.set(xlabel="sparsity", title=title, ylim=0)
 
 
-def _steps(tables: list[Table]) -> Figure:
+def steps(tables: dict[str, Table]) -> Figure:
+    """Plot a training step's speed-up and peak memory against sparsity."""
     figure = Figure((10, 4), layout="constrained")
     speed, memory = figure.subplots(1, 2)
-    tables = [table for table in tables if "peer" in table.rows[0]]
-    _against_sparsity(speed, tables, "speed-up", "Training step: speed-up over dense")
-    _against_sparsity(memory, tables, "peak memory, MB", "Peak memory, as a share of dense")
+    speed_ups = {
+        row["Model"]: {v: row["Dense"].over(row[v]) for v in VARIANTS} for row in tables["times"].rows
+    }
+    shares = {row["Peak MB"]: {v: row[v] / row["Dense"] for v in VARIANTS} for row in tables["peaks"].rows}
+    _against_sparsity(speed, speed_ups, "Training step: speed-up over dense")
+    _against_sparsity(memory, shares, "Peak memory, as a share of dense")
     memory.legend(loc="lower left", ncols=2, fontsize="small")
     return figure
-
-
-def draw(tables: dict[str, list[Table]], hardware: str, folder: Path) -> None:
-    for name, plot in {"layers": lambda found: _layers(found[0]), "steps": _steps}.items():
-        if name in tables:
-            output.save(plot(tables[name]), folder / f"{name}.png", hardware, dpi=110)

@@ -4,6 +4,7 @@ Two constants are fitted, to the two published dense figures alone: a V100's sus
 """
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -12,25 +13,62 @@ from sparsetensor.cli.plan import MODELS
 from sparsetensor.planning import costs
 from sparsetensor.planning.costs import Cluster, Job, Plan
 
-from . import run as output
-from .table import Table
+from .run import Run, command_line
+from .table import Row, Table, formatted, ratio
+
+
+class PublishedRun(NamedTuple):
+    """One of the paper's runs, with its TFLOP/s a GPU where they are given, and what else it reports."""
+
+    model: str
+    gpus: int
+    sparsity: float
+    dense_tflops: float | None = None
+    sparse_tflops: float | None = None
+    remarks: str = ""
+
+
+class PlanPair(NamedTuple):
+    """The plans for one job on one cluster, without and with pruning."""
+
+    dense: Plan
+    sparse: Plan
+
 
 # Six 16 GB V100s a node, on 50 GB/s NVLinks. Sparse compute took 10% longer in the 2.7B run on 384 GPUs.
-SUMMIT = Cluster(0, 6, 16e9, flops=0, sparse_speed=0.91, link=0, node_link=50e9, latency=20e-6)
+# The zeros are filled in later.
+SUMMIT = Cluster(
+    gpus=0, gpus_per_node=6, memory=16e9, flops=0, sparse_speed=0.91, link=0, node_link=50e9, latency=20e-6
+)
 # Assumed: GPT-3's batch of a million tokens.
 BATCH = 512
-# Model, GPUs and sparsity; then TFLOP/s a GPU, dense and sparse, and what else was reported.
-PUBLISHED = {
-    ("1.3B", 192, 0.8): (26.18, 30.29, ""),
-    ("2.7B", 384, 0.8): (22.39, 27.0, "collectives -66%, bubble -6%"),
-    ("2.7B", 512, 0.9): (None, None, "34% faster, communication -40%, memory -74%"),
-}
-SCALES = {"2.7B": 4096, "6.7B": 4096}
-GPUS = [192, 384, 768, 1536, 3072, 6144]
+PUBLISHED = [
+    PublishedRun("1.3B", gpus=192, sparsity=0.8, dense_tflops=26.18, sparse_tflops=30.29),
+    PublishedRun(
+        "2.7B",
+        gpus=384,
+        sparsity=0.8,
+        dense_tflops=22.39,
+        sparse_tflops=27.0,
+        remarks="collectives -66%, bubble -6%",
+    ),
+    PublishedRun("2.7B", gpus=512, sparsity=0.9, remarks="34% faster; communication -40%, memory -74%"),
+]
+# The predictions beyond the published runs.
+LARGE_MODELS, LARGE_BATCH, GPUS = ("2.7B", "6.7B"), 4096, (192, 384, 768, 1536, 3072, 6144)
 
 
 def plan(model: str, gpus: int, sparsity: float | None, cluster: Cluster, batch: int = BATCH) -> Plan:
-    job = Job(*MODELS[model], 50257, 2048, batch, microbatch=1, checkpoint=True, activation_bytes=2)
+    """Predict a step on the fewest stages that hold the model."""
+    job = Job(
+        *MODELS[model],
+        vocabulary=50257,
+        context=2048,
+        batch=batch,
+        microbatch=1,
+        checkpoint=True,
+        activation_bytes=2,
+    )
     cluster = dataclasses.replace(cluster, gpus=gpus)
     stages = costs.fewest_stages(job, cluster, sparsity)
     if stages is None:
@@ -38,64 +76,92 @@ def plan(model: str, gpus: int, sparsity: float | None, cluster: Cluster, batch:
     return costs.predict(job, cluster, stages, sparsity)
 
 
-def fitted() -> Cluster:
-    """The point of a grid that comes closest."""
+def _plan_pair(model: str, gpus: int, sparsity: float, cluster: Cluster, batch: int = BATCH) -> PlanPair:
+    return PlanPair(plan(model, gpus, None, cluster, batch), plan(model, gpus, sparsity, cluster, batch))
+
+
+def fitted_summit() -> Cluster:
+    """Return Summit with the TFLOP/s and the link, from a grid, that come closest to the dense figures."""
 
     def error(cluster: Cluster) -> float:
         return sum(
-            np.log(plan(model, gpus, None, cluster).flops_per_gpu / 1e12 / dense) ** 2
-            for (model, gpus, _), (dense, *_) in PUBLISHED.items()
-            if dense
+            np.log(plan(run.model, run.gpus, None, cluster).flops_per_gpu / 1e12 / run.dense_tflops) ** 2
+            for run in PUBLISHED
+            if run.dense_tflops
         )
 
     grid = ((tflops, gigabits) for tflops in range(30, 126) for gigabits in range(2, 101, 2))
     return min((dataclasses.replace(SUMMIT, flops=t * 1e12, link=g * 1e9 / 8) for t, g in grid), key=error)
 
 
-def _pair(dense: Plan, sparse: Plan) -> dict[str, str]:
-    return {
-        "stages": f"{dense.stages} -> {sparse.stages}",
-        "TFLOP/s a GPU": f"{dense.flops_per_gpu / 1e12:.1f} -> {sparse.flops_per_gpu / 1e12:.1f}",
-        "speed-up": f"{dense.step / sparse.step:.2f}",
-    }
+def _constants(cluster: Cluster) -> Table:
+    rows: list[Row] = [
+        {"Fitted": "Sustained speed of a GPU", "Value": formatted("{:g} TFLOP/s", cluster.flops / 1e12)},
+        {"Fitted": "Link between nodes, a GPU", "Value": formatted("{:g} Gbit/s", cluster.link * 8 / 1e9)},
+    ]
+    return Table("fitted", "Fitted to the published dense figures", rows)
 
 
-def beside_published(cluster: Cluster) -> Table:
-    table = Table("Predicted, beside published")
-    for (model, gpus, sparsity), (before, after, other) in PUBLISHED.items():
-        dense, sparse = (plan(model, gpus, s, cluster) for s in (None, sparsity))
-        row = {"run": f"{model}, {gpus} GPUs, {sparsity:.0%}", **_pair(dense, sparse)}
-        for part in ("collectives", "p2p", "bubble"):
-            row[part] = f"{getattr(dense, part):.2f} -> {getattr(sparse, part):.2f} s"
-        row["memory of a replica"] = f"{sparse.memory * sparse.stages / dense.memory / dense.stages - 1:+.0%}"
-        figures = f"{before} -> {after}, {after / before:.2f}" if before and after else ""
-        table.rows.append(row | {"published": "; ".join(filter(None, (figures, other)))})
+def _beside_published(cluster: Cluster) -> Table:
+    table = Table("beside", "Predicted, beside published. Each pair is dense, then sparse")
+    for run in PUBLISHED:
+        dense, sparse = _plan_pair(run.model, run.gpus, run.sparsity, cluster)
+        before, after = run.dense_tflops, run.sparse_tflops
+        speeds = f"{before:g}, {after:g} TFLOP/s: {after / before:.2f}x" if before and after else ""
+        memory = sparse.memory * sparse.stages / dense.memory / dense.stages
+        table.rows.append(
+            {
+                "Run": f"{run.model} on {run.gpus}, {run.sparsity:.0%}",
+                "Published": "; ".join(filter(None, (speeds, run.remarks))),
+                "Predicted TFLOP/s a GPU": formatted(
+                    "{}, {}", dense.flops_per_gpu / 1e12, sparse.flops_per_gpu / 1e12
+                ),
+                "Speed-up": formatted("{:.2f}x", dense.step / sparse.step),
+                "Stages": formatted("{}, {}", dense.stages, sparse.stages),
+                "Collectives": formatted("{:.2f}, {:.2f} s", dense.collectives, sparse.collectives),
+                "p2p": formatted("{:.2f}, {:.2f} s", dense.p2p, sparse.p2p),
+                "Bubble": formatted("{:.2f}, {:.2f} s", dense.bubble, sparse.bubble),
+                "A replica's memory": formatted("{:+.0%}", memory - 1),
+            }
+        )
     return table
 
 
-def beyond(cluster: Cluster) -> tuple[Table, Figure]:
-    table, figure = Table("Predicted, at 90%"), Figure((10, 3.6), layout="constrained")
-    for axes, (model, batch) in zip(figure.subplots(1, len(SCALES), sharey=True), SCALES.items()):
-        plans = [[plan(model, gpus, sparsity, cluster, batch) for gpus in GPUS] for sparsity in (None, 0.9)]
-        table.rows += [{"model": model, "GPUs": gpus, **_pair(*pair)} for gpus, *pair in zip(GPUS, *plans)]
-        for name, style, line in zip(("dense", "90% sparse"), ("ko--", "C0o--"), plans):
+def _beyond_published(pairs: dict[str, dict[int, PlanPair]]) -> Table:
+    """Return each model's speed-up on each number of GPUs, and the numbers of stages that occur."""
+    table = Table("beyond", "Predicted speed-up at 90%")
+    for model, by_gpus in pairs.items():
+        stages = dict.fromkeys(f"{dense.stages}, {sparse.stages}" for dense, sparse in by_gpus.values())
+        speed_ups = {
+            f"{gpus:,} GPUs": ratio(one.dense.step / one.sparse.step) for gpus, one in by_gpus.items()
+        }
+        table.rows.append({"Predicted speed-up": model, "Stages": " or ".join(stages), **speed_ups})
+    return table
+
+
+def _plot(pairs: dict[str, dict[int, PlanPair]]) -> Figure:
+    figure = Figure((10, 3.6), layout="constrained")
+    for axes, (model, by_gpus) in zip(figure.subplots(1, len(pairs), sharey=True), pairs.items()):
+        for name, style, line in zip(("dense", "90% sparse"), ("ko--", "C0o--"), zip(*by_gpus.values())):
             axes.plot(GPUS, [one.flops_per_gpu / 1e12 for one in line], style, label=name)
-        axes.set(title=f"{model}, {batch} sequences a step", xlabel="V100s", xscale="log")
+        axes.set(title=f"{model}, {LARGE_BATCH} sequences a step", xlabel="V100s", xscale="log")
         axes.set_xticks(GPUS, map(str, GPUS))
         axes.minorticks_off()
     figure.axes[0].set(ylabel="predicted TFLOP/s a GPU", ylim=(0, None))
     figure.axes[0].legend()
-    return table, figure
+    return figure
 
 
 def main() -> None:
-    parser = output.command("benchmarks.published", __doc__)
-    args = parser.parse_args()
-    cluster = fitted()
-    print(f"Fitted: {cluster.flops / 1e12:g} TFLOP/s, and {cluster.link * 8 / 1e9:g} Gbit/s a GPU\n")
-    table, figure = beyond(cluster)
-    print(beside_published(cluster).markdown(), table.markdown(), sep="\n")
-    output.save(figure, args.out / "published.png", "Predictions, not measurements")
+    parser = command_line("benchmarks.published", __doc__)
+    run = Run("published", parser, parser.parse_args())
+    cluster = fitted_summit()
+    pairs = {
+        model: {gpus: _plan_pair(model, gpus, 0.9, cluster, LARGE_BATCH) for gpus in GPUS}
+        for model in LARGE_MODELS
+    }
+    run.add("published", [_constants(cluster), _beside_published(cluster), _beyond_published(pairs)])
+    run.save_plot(_plot(pairs), "published", "Predictions, not measurements")
 
 
 if __name__ == "__main__":

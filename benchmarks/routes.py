@@ -1,6 +1,7 @@
 """Where the sparse route stops paying: the measurements behind the rule in `backends/cpu/costs.py`."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -8,37 +9,48 @@ from sparsetensor.backends import Matrix, cpu
 from sparsetensor.backends.interface import ProductKind
 
 from .layers import ROUTES, dense_and_packed, forward_and_backward
-from .table import Table
+from .table import Row, Table, formatted
 from .timing import compare
 
 DENSITIES = (0.05, 0.1, 0.2, 0.35, 0.5, 0.7)
-# Inputs, outputs, tokens and dtype.
-CASES = [
-    (768, 3072, 512, torch.float32),
-    (768, 3072, 4, torch.float32),
-    (128, 128, 512, torch.float32),
-    (2048, 16, 512, torch.float32),
-    (768, 3072, 512, torch.bfloat16),
+
+
+class Layer(NamedTuple):
+    """A linear layer, and the number of tokens that it is called with."""
+
+    inputs: int
+    outputs: int
+    tokens: int
+    dtype: torch.dtype = torch.float32
+
+
+LAYERS = [
+    Layer(inputs=768, outputs=3072, tokens=512),
+    Layer(inputs=768, outputs=3072, tokens=4),
+    Layer(inputs=128, outputs=128, tokens=512),
+    Layer(inputs=2048, outputs=16, tokens=512),
+    Layer(inputs=768, outputs=3072, tokens=512, dtype=torch.bfloat16),
 ]
 
 
-def _row(inputs: int, outputs: int, tokens: int, dtype: torch.dtype) -> dict[str, object]:
-    row: dict[str, object] = {"layer": f"{inputs} to {outputs}, {tokens} tokens, {str(dtype)[6:]}"}
+def _row(layer: Layer) -> Row:
+    inputs, outputs, tokens, dtype = layer
+    suffix = "" if dtype is torch.float32 else f", {str(dtype).removeprefix('torch.')}"
+    row: Row = {"Layer": f"{inputs} to {outputs}, {tokens} tokens{suffix}"}
     for density in DENSITIES:
         dense, packed = dense_and_packed(inputs, outputs, 1 - density, dtype)
-        peers = {route: forward_and_backward(packed, dense, tokens, route) for route in ROUTES}
-        timings = compare(peers, rounds=5, turn=0.01)
+        variants = {
+            route: forward_and_backward(packed, dense, tokens=tokens, route=route) for route in ROUTES
+        }
+        timings = compare(variants, rounds=5, turn_seconds=0.01)
         storage = packed.weight._packed
-        chosen = cpu.sparse_pays(
-            Matrix(storage.pattern, storage.values, 0, outputs, inputs), dtype, tokens, ProductKind.GENERAL
-        )
-        gain = f"{timings['dense'].over(timings['sparse']):.2f}"
-        row[f"{density:.0%} kept"] = f"**{gain}**" if chosen else gain
+        matrix = Matrix(storage.pattern, storage.values, start=0, rows=outputs, columns=inputs)
+        template = "**{:.2f}**" if cpu.sparse_pays(matrix, dtype, tokens, ProductKind.GENERAL) else "{:.2f}"
+        row[f"{density:.0%} kept"] = formatted(template, timings["dense"].over(timings["sparse"]))
     return row
 
 
-def run() -> Iterator[Table]:
+def measure() -> Iterator[Table]:
     if "sparse" in ROUTES:
-        yield Table(
-            "Speed-up of the sparse route over the dense route; bold where chosen", [_row(*c) for c in CASES]
-        )
+        title = "Speed-up of the sparse route over the dense route; bold where chosen"
+        yield Table("speed-ups", title, [_row(layer) for layer in LAYERS])

@@ -2,35 +2,42 @@
 
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 import sparsetensor as st
+from sparsetensor.pruning import Gradual, RigL
 
-from .table import Table
+from .table import Table, ratio
 from .timing import Timing
-from .workloads import Step, gpt
+from .workloads import Step, Weights, gpt
 
 ROUNDS = 5
+
+
+class Method(NamedTuple):
+    """The sparsity that a model starts from, and a function that makes its pruner."""
+
+    initial_sparsity: float
+    make_pruner: Callable[[nn.Module], Gradual | RigL]
+
+
 # Each updates on every second step.
-PRUNERS: dict[str, tuple[float, Callable[[nn.Module], Any]]] = {
-    "Gradual, from dense": (0.0, lambda model: st.pruning.Gradual(model, 0.1, end=30, every=2)),
-    "Gradual, from 50%": (
-        0.5,
-        lambda model: st.pruning.Gradual(model, 0.6, initial=0.5, start=2, end=30, every=2),
+METHODS = {
+    "`Gradual`, from dense": Method(0.0, partial(Gradual, sparsity=0.1, end=30, every=2)),
+    "`Gradual`, from 50%": Method(0.5, partial(Gradual, sparsity=0.6, initial=0.5, start=2, end=30, every=2)),
+    "`Gradual`, from 89%": Method(
+        0.89, partial(Gradual, sparsity=0.9, initial=0.89, start=2, end=30, every=2)
     ),
-    "Gradual, from 89%": (
-        0.89,
-        lambda model: st.pruning.Gradual(model, 0.9, initial=0.89, start=2, end=30, every=2),
-    ),
-    "RigL, 90%": (0.9, lambda model: st.pruning.RigL(model, end=1000, every=2)),
-    "SET, 90%": (0.9, lambda model: st.pruning.RigL(model, end=1000, every=2, regrow="random")),
+    "`RigL` at 90%, with its dense gradients": Method(0.9, partial(RigL, end=1000, every=2)),
+    "SET at 90%": Method(0.9, partial(RigL, end=1000, every=2, regrow="random")),
 }
 
 
-def _seconds(step: Step, pruner: Any) -> float:
+def _seconds(step: Step, pruner: Gradual | RigL) -> float:
     started = time.perf_counter()
     step()
     pruner.step(step.optimizer)
@@ -39,14 +46,15 @@ def _seconds(step: Step, pruner: Any) -> float:
     return time.perf_counter() - started
 
 
-def run() -> Iterator[Table]:
-    table = Table("A mask update")
-    for name, (sparsity, make) in PRUNERS.items():
-        step = Step(gpt(), "ours" if sparsity else "dense", sparsity, in_place=True)
-        pruner = make(step.model)
+def measure() -> Iterator[Table]:
+    table = Table("updates", "A mask update")
+    for name, (sparsity, make_pruner) in METHODS.items():
+        step = Step(gpt(), Weights.PACKED if sparsity else Weights.DENSE, sparsity, in_place=True)
+        pruner = make_pruner(step.model)
         pairs = [(_seconds(step, pruner), _seconds(step, pruner)) for _ in range(ROUNDS + 1)][1:]
-        plain, added = Timing([a for a, _ in pairs]), Timing([b - a for a, b in pairs])
+        plain = Timing([without for without, _ in pairs])
+        added = Timing([with_update - without for without, with_update in pairs])
         state = st.summary(step.model, step.optimizer)
-        row = {"method": name, "step": plain, "an update adds": added, "in steps": added.over(plain)}
-        table.rows.append(row | {"bytes a kept weight after it": state.packed_bytes / state.nnz})
+        row = {"Method": name, "Step": plain, "An update adds": added, "In steps": ratio(added.over(plain))}
+        table.rows.append(row | {"Bytes a kept weight after it": state.packed_bytes / state.nnz})
     yield table

@@ -8,14 +8,17 @@ import torch.distributed as dist
 import sparsetensor as st
 
 from .. import network
-from ..table import Table
+from ..table import Row, Table, ratio
 from ..timing import Timing
 
 # One sequence of 2,048 tokens at width 2,048.
 SHAPE = 2048, 2048
+# `Channel`'s name for each transport, and the table's.
+TRANSPORTS = {"torch": "gloo", "mpi": "MPI"}
+_RAW = "raw send"
 
 
-def _raw(transport: str, tensor: torch.Tensor) -> None:
+def _send_raw(transport: str, tensor: torch.Tensor) -> None:
     from mpi4py import MPI
 
     if dist.get_rank() == 0:
@@ -25,32 +28,33 @@ def _raw(transport: str, tensor: torch.Tensor) -> None:
         dist.recv(buffer, 0) if transport == "torch" else MPI.COMM_WORLD.Recv(buffer.numpy(), 0)
 
 
-def _ours(channel: st.pipeline.Channel, tensor: torch.Tensor) -> None:
+def _send_through(channel: st.pipeline.Channel, tensor: torch.Tensor) -> None:
     (channel.send(tensor, 1) if channel.rank == 0 else channel.receive(0)).wait()
 
 
-def measure(rounds: int) -> Table:
-    table = Table("One fp32 message of 16.8 MB: its bytes and time over a raw send's")
+def measure(rounds: int) -> list[Table]:
+    table = Table("messages", "One fp32 message of 16.8 MB: its bytes and time over a raw send's")
     dense, keep = torch.randn(SHAPE), torch.rand(SHAPE) < 0.1
     kinds = {
         "no zeros": dense,
         "half zeros": dense.relu(),
         "90% zeros": dense.where(keep, 0),
-        "SparseTensor, 90%": st.SparseTensor.from_dense(dense, keep),
+        "a `SparseTensor` at 90%": st.SparseTensor.from_dense(dense, keep),
     }
-    for transport in ("torch", "mpi"):
+    for transport, transport_name in TRANSPORTS.items():
         with st.pipeline.Channel(transport) as channel:
-            peers = {"raw send": partial(_raw, transport, dense)}
-            peers |= {kind: partial(_ours, channel, tensor) for kind, tensor in kinds.items()}
-            rows = {name: {"transport": transport, "message": name} for name in peers}
+            sends = {_RAW: partial(_send_raw, transport, dense)}
+            sends |= {kind: partial(_send_through, channel, tensor) for kind, tensor in kinds.items()}
+            rows: dict[str, Row] = {name: {"Transport": transport_name, "Message": name} for name in sends}
             for link, rate in network.LINKS.items():
                 network.limit(rate)
                 turns = [
-                    {name: network.measured(send) for name, send in peers.items()} for _ in range(6 * rounds)
+                    {name: network.measure_call(send) for name, send in sends.items()}
+                    for _ in range(6 * rounds)
                 ]
-                times = {name: Timing([turn[name][0] for turn in turns[2:]]) for name in peers}
+                times = {name: Timing([turn[name].seconds for turn in turns[2:]]) for name in sends}
                 for name, row in rows.items():
-                    row["bytes"] = turns[-1][name][1] / turns[-1]["raw send"][1]
-                    row[link] = times[name] if name == "raw send" else times[name].over(times["raw send"])
+                    row["Bytes"] = turns[-1][name].received_bytes / turns[-1][_RAW].received_bytes
+                    row[link] = times[name] if name == _RAW else ratio(times[name].over(times[_RAW]))
         table.rows += rows.values()
-    return table
+    return [table]

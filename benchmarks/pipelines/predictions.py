@@ -1,5 +1,8 @@
-"""The planner against measured steps. Its only inputs from this machine are one core's dense and sparse
-speeds, measured on the whole model with no communication, in turns with the runs."""
+"""The planner against measured steps.
+
+Its only inputs from this machine are one core's dense and sparse speeds. They are measured on the whole
+model with no communication, in turns with the runs.
+"""
 
 import dataclasses
 from functools import partial
@@ -12,42 +15,64 @@ from examples.byte_gpt import GPT, next_byte_loss
 from sparsetensor.planning import costs
 
 from .. import network
-from ..table import Table
+from ..table import Row, Table, formatted
 from ..timing import Timing
-from ..workloads import prepared
+from ..workloads import dense_or_packed
 
-JOB = costs.Job(4, 768, 256, 128, batch=8, microbatch=2, checkpoint=False, activation_bytes=4)
-LINKS = {"unlimited": None, "1 Gbit/s": 1.0, "0.2 Gbit/s": 0.2}
+JOB = costs.Job(
+    layers=4,
+    width=768,
+    vocabulary=256,
+    context=128,
+    batch=8,
+    microbatch=2,
+    checkpoint=False,
+    activation_bytes=4,
+)
+LINKS = {"Unlimited": None, "1 Gbit/s": 1.0, "0.2 Gbit/s": 0.2}
+# The number of stages of each grid of stages x replicas.
 GRIDS = {"2 x 1": 2, "1 x 2": 1}
 
 
 def _model(sparsity: float | None) -> nn.Module:
+    """Build GPT-29M with its head tied to its embedding, as the planner assumes."""
     torch.manual_seed(0)
     model = GPT()
     model.head.weight = model.tokens.weight
-    return prepared(model, "ours" if sparsity else "dense", sparsity or 0)
+    return dense_or_packed(model, sparsity)
 
 
-def _alone(model: nn.Module, text: torch.Tensor) -> None:
+def _step_on_one_rank(model: nn.Module, text: torch.Tensor) -> None:
     model.zero_grad()
     for microbatch in text.split(JOB.microbatch):
         model(microbatch).backward()
 
 
-def _together(pipe: st.pipeline.Pipeline, text: torch.Tensor) -> None:
+def _step_on_both_ranks(pipe: st.pipeline.Pipeline, text: torch.Tensor) -> None:
     pipe.zero_grad()
     pipe.step(text[:, :-1], text[:, 1:])
 
 
 def _predicted(stages: int, sparsity: float | None, gigabits: float | None, seconds_alone: float) -> float:
+    """Return the planner's seconds a step, for ranks that each need `seconds_alone` for the whole batch."""
     link = (gigabits or 1000) * 1e9 / 8 / 2  # The two directions share it.
-    cluster = costs.Cluster(2, 1, 1e12, flops=1, sparse_speed=1, link=link, node_link=link, latency=20e-6)
+    cluster = costs.Cluster(
+        gpus=2,
+        gpus_per_node=1,
+        memory=1e12,
+        flops=1,
+        sparse_speed=1,
+        link=link,
+        node_link=link,
+        latency=20e-6,
+    )
     flops = costs.predict(JOB, cluster, 1, None).dense_flops / seconds_alone
     return costs.predict(JOB, dataclasses.replace(cluster, flops=flops), stages, sparsity).step
 
 
-def measure(rounds: int) -> Table:
-    table = Table("GPT-29M, 8 x 128 tokens in microbatches of two sequences: measured and predicted steps")
+def measure(rounds: int) -> list[Table]:
+    times = Table("times", "GPT-29M, 8 x 128 tokens in microbatches of two sequences: measured and predicted")
+    errors = Table("errors", "The measured step, and the prediction's error")
     text = torch.randint(256, (JOB.batch, 129), generator=torch.Generator().manual_seed(0))
     for sparsity in (None, 0.9):
         pipes = {
@@ -56,20 +81,28 @@ def measure(rounds: int) -> Table:
             )
             for grid, stages in GRIDS.items()
         }
-        peers = {grid: partial(_together, pipe, text) for grid, pipe in pipes.items()}
-        peers["alone"] = partial(_alone, _model(sparsity), text)
+        steps = {grid: partial(_step_on_both_ranks, pipe, text) for grid, pipe in pipes.items()}
+        steps["alone"] = partial(_step_on_one_rank, _model(sparsity), text)
         network.limit(None)
-        for step in peers.values():
+        for step in steps.values():
             step()
+        model = "90% sparse" if sparsity else "dense"
+        cases: dict[str, Row] = {grid: {"Model": model, "Stages x replicas": grid} for grid in GRIDS}
+        cells: dict[str, Row] = {grid: {} for grid in GRIDS}
         for link, rate in LINKS.items():
             network.limit(rate)
-            turns = [{name: network.measured(step)[0] for name, step in peers.items()} for _ in range(rounds)]
+            turns = [
+                {name: network.measure_call(step).seconds for name, step in steps.items()}
+                for _ in range(rounds)
+            ]
             for grid, stages in GRIDS.items():
                 measured = Timing([turn[grid] for turn in turns])
                 predicted = Timing([_predicted(stages, sparsity, rate, turn["alone"]) for turn in turns])
-                error = f"{predicted.over(measured) - 1:+.0%}"
-                row = {"model": "90% sparse" if sparsity else "dense", "grid": grid, "link": link}
-                table.rows.append(row | {"measured": measured, "predicted": predicted, "error": error})
+                times.rows.append(cases[grid] | {"Link": link, "Measured": measured, "Predicted": predicted})
+                cells[grid][link] = formatted(
+                    "{} ms, {:+.0%}", measured.median * 1e3, predicted.over(measured) - 1
+                )
+        errors.rows += [cases[grid] | cells[grid] for grid in GRIDS]
         for pipe in pipes.values():
             pipe.close()
-    return table
+    return [times, errors]
