@@ -54,8 +54,8 @@ FAULTS = [
     ("backends/cpu/lists.py", "if lists.slots[entry] != NO_SLOT:", "if True:", TILED),
     ("backends/cpu/lists.py", "cursors[line] += kept", "pass", LARGE),
     ("backends/cpu/lists.py", "cursors[top + row], seen = slot, ", "seen = ", LARGE),
-    ("backends/cpu/product_lines.py", "return add(total, other)", "return total", TILED),
-    ("backends/cpu/product_kernels.py", "lists.sums[entry] = 0", "lists.sums[entry] = 1", TILED),
+    ("backends/cpu/list_products.py", "return add(total, other)", "return total", TILED),
+    ("backends/cpu/tiled_kernels.py", "lists.sums[entry] = 0", "lists.sums[entry] = 1", TILED),
     ("backends/cpu/tiles.py", "if reading and present < size:", "if False:", TILED),
     ("backends/cpu/few_token_kernels.py", " and low & 7 == 0", "", FEW_TOKENS),
     (

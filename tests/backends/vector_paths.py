@@ -70,7 +70,7 @@ def neon_assembly():
     numba.njit(lambda: 0)()  # Numba settles on the true triple.
     triple = "aarch64-unknown-linux-gnu"
     with mock.patch.object(binding, "get_process_triple", lambda: triple):
-        from sparsetensor.backends.cpu import few_token_kernels, instructions, product_kernels
+        from sparsetensor.backends.cpu import few_token_kernels, instructions, tiled_kernels
     gather, scatter = (sys.modules[f"sparsetensor.backends.cpu.{name}"] for name in ("gather", "scatter"))
 
     call_intrinsic = instructions.call_intrinsic
@@ -86,7 +86,7 @@ def neon_assembly():
         "one token, bfloat16": few_token_kernels.along_rows(np.uint16, np.uint16, 1),
         "four tokens, float32": few_token_kernels.along_rows(np.float32, np.float32, 4),
         "one token, transposed, float16": few_token_kernels.across_rows(np.int16, np.int16, 1),
-        "tiles": product_kernels.by_lists(np.uint16, np.uint16, 4),
+        "tiles": tiled_kernels.by_lists(np.uint16, np.uint16, 4),
         "scatter": scatter._scatter(np.uint16, np.float32),
         "gather": gather._gather(np.float32, np.float32),
     }

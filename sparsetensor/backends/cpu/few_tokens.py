@@ -8,8 +8,8 @@ from ..interface import Matrix
 from .few_token_kernels import WORD, Shape, across_rows, along_rows, multiplies_pairs
 from .floats import STORED_AS
 from .launch import launch, thread_count
+from .line_starts import line_starts
 from .memory import workspace
-from .tables import line_starts
 
 # The transposed product adds up its panels on one thread, so they should be few beside their rows.
 _PANEL_ROWS, _MOST_PANELS = 256, 32

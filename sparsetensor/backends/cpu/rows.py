@@ -8,9 +8,9 @@ import torch
 from ..interface import Matrix
 from .floats import STORED_AS
 from .launch import Part, kernel, launch, thread_count
+from .line_starts import line_starts
 from .memory import bits_type, named, pointer, scratch, shift
 from .spans import LIST_SLACK, LONGEST_LIST, Mask, gather_span, list_span, mask_of, scatter_span
-from .tables import line_starts
 
 _LIST_ROOM = LONGEST_LIST + LIST_SLACK
 

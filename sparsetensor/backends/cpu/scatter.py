@@ -7,9 +7,9 @@ import torch
 from ..positions import BLOCK, Positions
 from .floats import STORED_AS
 from .launch import Part, kernel, launch, thread_count
-from .lines import LINE_BYTES, finish_streaming, line_length, stream_line
 from .memory import bits_type, named, pointer, scratch, shift
 from .spans import Mask, mask_of, scatter_span, slot_at
+from .streaming import LINE_BYTES, finish_streaming, line_length, stream_line
 
 # An output this large leaves the cache anyway. Streaming it took 64 MB from 3.6 ms to 1.9 on one thread.
 _STREAM_BYTES = 32 * 2**20

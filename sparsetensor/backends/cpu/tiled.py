@@ -11,11 +11,11 @@ from ..interface import Matrix
 from .features import REGISTER_BYTES
 from .floats import STORED_AS
 from .launch import launch, thread_count
+from .line_starts import line_starts
 from .lists import GROUP
 from .memory import workspace
-from .product_kernels import Call, Shape, Work, by_lists, by_spreading
 from .spans import LIST_SLACK, LONGEST_LIST, mask_of
-from .tables import line_starts
+from .tiled_kernels import Call, Shape, Work, by_lists, by_spreading
 from .tiles import NARROW, TileShape, tile_shape, write_tiles
 
 # A panel of source features is read again for every line. Best is one that stays in the L1 cache, but a list

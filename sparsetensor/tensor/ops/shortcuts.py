@@ -13,9 +13,9 @@ from ...compat import torch_private
 from ..subclass import DTYPES, SparseTensor
 from ..tables import override, shortcut
 from .autograd_nodes import Lookup, Product
+from .cached_products import repeated_product
 from .lookups import lookup
 from .products import form_of, is_ordinary, matrix_in, product
-from .repeats import repeated_product
 
 _apply_product = torch_private.direct_apply(Product)
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from ...compat.torch_private import OpOverload, is_traced
+from ..ops.cached_products import repeated_product
 from ..ops.products import form_of, product
-from ..ops.repeats import repeated_product
 from ..packing import plain
 from ..pattern import Pattern, opaque
 from ..storage import PackedStorage

@@ -12,9 +12,9 @@ import numpy as np
 from .features import HAS_BFLOAT16_DOT
 from .floats import converted, summed_as
 from .launch import Part, helper, kernel
+from .list_products import product, product_and_sample
 from .lists import Lists, Sorting, Weights, list_columns, list_row, list_rows, write_sums
 from .memory import Pointer, address_of, named, pointer, prefetch, shift
-from .product_lines import product, product_and_sample
 from .spans import LONGEST_LIST, Mask, slot_between
 from .tiles import NARROW, exchange, tile_type
 from .vectors import Vector, add_scaled, full, load, store, vector_in, width, zeros
