@@ -14,7 +14,7 @@ from .floats import converted
 
 @triton.jit
 def _count_bits(words: tl.tensor) -> tl.tensor:
-    """The compiler knows this sequence, and emits one instruction for it."""
+    """Count each word's set bits. The compiler knows this sequence, and emits one instruction for it."""
     words = words - ((words >> 1) & 0x55555555)
     words = (words & 0x33333333) + ((words >> 2) & 0x33333333)
     return ((((words + (words >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
@@ -22,12 +22,15 @@ def _count_bits(words: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def block_slots(
-    words: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr
+    words_ptr: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """For the block whose int32 words begin here, of which `length` entries exist: each entry's number, its
-    slot, both counted within the block, and whether it is kept. All have the shape (BLOCK / 32, 32)."""
+    """Return the number of each entry of a block, its slot, and whether it is kept.
+
+    `words_ptr` points to the block's bitmask, as int32, and `length` of its entries exist. Numbers and slots
+    count from the block's first. All three results have the shape (BLOCK / 32, 32).
+    """
     numbers = tl.arange(0, BLOCK // 32)
-    marks = tl.load(words + numbers, mask=numbers * 32 < length, other=0).to(tl.uint32, bitcast=True)
+    marks = tl.load(words_ptr + numbers, mask=numbers * 32 < length, other=0).to(tl.uint32, bitcast=True)
     counts = _count_bits(marks)
     bit = tl.arange(0, 32)[None, :]
     flag = tl.full((1, 32), 1, tl.uint32) << bit.to(tl.uint32)
@@ -37,58 +40,69 @@ def block_slots(
 
 @triton.jit(do_not_specialize=["nnz"])
 def _scatter_kernel(
-    values: tl.tensor,
-    bitmask: tl.tensor,
-    block_starts: tl.tensor,
-    out: tl.tensor,
+    values_ptr: tl.tensor,
+    bitmask_ptr: tl.tensor,
+    block_starts_ptr: tl.tensor,
+    out_ptr: tl.tensor,
     nnz: tl.int64,
     first_block: tl.int64,
     start: tl.int64,
     length: tl.int64,
-    BACKGROUND: tl.constexpr,
+    HAS_BACKGROUND: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """`out[p - start] = values[slot of p] if bit p is set else background`, for `length` entries.
+
+    `out` has the shape (length,). With HAS_BACKGROUND, `values` has the shape (nnz + 1,) and ends in the
+    background. Without, the background is zero and `nnz` is not read. Program n serves block
+    `first_block + n`.
+    """
     block = tl.program_id(0).to(tl.int64) + first_block
     offset = block * BLOCK - start
-    words = bitmask.to(tl.pointer_type(tl.int32)) + block * (BLOCK // 32)
-    entries, slots, kept = block_slots(words, length - offset, BLOCK)
-    contents = tl.load(values + tl.load(block_starts + block) + slots, mask=kept, other=0)
-    if BACKGROUND:
-        contents = tl.where(kept, contents, tl.load(values + nnz))
+    words_ptr = bitmask_ptr.to(tl.pointer_type(tl.int32)) + block * (BLOCK // 32)
+    entries, slots, kept = block_slots(words_ptr, length - offset, BLOCK)
+    contents = tl.load(values_ptr + tl.load(block_starts_ptr + block) + slots, mask=kept, other=0)
+    if HAS_BACKGROUND:
+        contents = tl.where(kept, contents, tl.load(values_ptr + nnz))
     where = offset + entries
-    tl.store(out + where, converted(contents, out), mask=(where >= 0) & (where < length))
+    tl.store(out_ptr + where, converted(contents, out_ptr), mask=(where >= 0) & (where < length))
 
 
 @triton.jit(do_not_specialize=["nnz"])
 def _gather_kernel(
-    dense: tl.tensor,
-    bitmask: tl.tensor,
-    block_starts: tl.tensor,
-    out: tl.tensor,
+    dense_ptr: tl.tensor,
+    bitmask_ptr: tl.tensor,
+    block_starts_ptr: tl.tensor,
+    out_ptr: tl.tensor,
     nnz: tl.int64,
     length: tl.int64,
-    BACKGROUND: tl.constexpr,
+    HAS_BACKGROUND: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """`out[slot of p] = dense[p]` for each set bit p and, with HAS_BACKGROUND, `out[nnz] = 0`.
+
+    `dense` has the shape (length,). `out` has a slot for each set bit, and one more with HAS_BACKGROUND.
+    Program n serves block n.
+    """
     block = tl.program_id(0).to(tl.int64)
-    words = bitmask.to(tl.pointer_type(tl.int32)) + block * (BLOCK // 32)
-    entries, slots, kept = block_slots(words, length - block * BLOCK, BLOCK)
+    words_ptr = bitmask_ptr.to(tl.pointer_type(tl.int32)) + block * (BLOCK // 32)
+    entries, slots, kept = block_slots(words_ptr, length - block * BLOCK, BLOCK)
     where = block * BLOCK + entries
     # Reading the pruned entries too lets a thread load 16 bytes at once.
-    contents = tl.load(dense + where, mask=where < length)
-    tl.store(out + tl.load(block_starts + block) + slots, converted(contents, out), mask=kept)
-    if BACKGROUND:
-        tl.store(out + nnz, 0, mask=block == 0)
+    contents = tl.load(dense_ptr + where, mask=where < length)
+    tl.store(out_ptr + tl.load(block_starts_ptr + block) + slots, converted(contents, out_ptr), mask=kept)
+    if HAS_BACKGROUND:
+        tl.store(out_ptr + nnz, 0, mask=block == 0)
 
 
 def scatter(
     values: torch.Tensor,
     bitmask: torch.Tensor,
     block_starts: torch.Tensor,
-    block: int,
     out: torch.Tensor,
-    start: int,
     *,
+    start: int,
+    block: int,
     background: bool = True,
 ) -> None:
     """Write entries `start` to `start + len(out)` of the dense buffer into `out`.
@@ -98,16 +112,16 @@ def scatter(
     first_block = start // block
     blocks = triton.cdiv(start + out.numel(), block) - first_block
     _scatter_kernel[(blocks,)](
-        values,
-        bitmask,
-        block_starts,
-        out,
-        values.numel() - 1,
-        first_block,
-        start,
-        out.numel(),
-        background,
-        block,
+        values_ptr=values,
+        bitmask_ptr=bitmask,
+        block_starts_ptr=block_starts,
+        out_ptr=out,
+        nnz=values.numel() - 1,
+        first_block=first_block,
+        start=start,
+        length=out.numel(),
+        HAS_BACKGROUND=background,
+        BLOCK=block,
     )
 
 
@@ -115,12 +129,19 @@ def gather(
     dense: torch.Tensor,
     bitmask: torch.Tensor,
     block_starts: torch.Tensor,
-    block: int,
     out: torch.Tensor,
     *,
+    block: int,
     background: bool = True,
 ) -> None:
     """Write the kept entries of `dense` into `out` and then, with `background`, one zero."""
     _gather_kernel[(triton.cdiv(dense.numel(), block),)](
-        dense, bitmask, block_starts, out, out.numel() - 1, dense.numel(), background, block
+        dense_ptr=dense,
+        bitmask_ptr=bitmask,
+        block_starts_ptr=block_starts,
+        out_ptr=out,
+        nnz=out.numel() - 1,
+        length=dense.numel(),
+        HAS_BACKGROUND=background,
+        BLOCK=block,
     )

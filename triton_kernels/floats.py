@@ -5,8 +5,8 @@ import triton.language as tl
 
 
 @triton.jit
-def converted(entries: tl.tensor, target: tl.tensor) -> tl.tensor:
-    """The entries in the dtype that `target` points to. In that dtype already, they keep their bits."""
-    if entries.dtype != target.dtype.element_ty:
-        entries = entries.to(tl.float32).to(target.dtype.element_ty)
+def converted(entries: tl.tensor, target_ptr: tl.tensor) -> tl.tensor:
+    """Convert entries to the dtype that `target_ptr` points to. If they have it, they keep their bits."""
+    if entries.dtype != target_ptr.dtype.element_ty:
+        entries = entries.to(tl.float32).to(target_ptr.dtype.element_ty)
     return entries

@@ -1,4 +1,4 @@
-"""A dense buffer to packed values, by their indices."""
+"""Copying the kept entries of a dense buffer into packed values, by their indices."""
 
 import torch
 import triton
@@ -11,19 +11,25 @@ TILE = 1024
 
 @triton.jit(do_not_specialize=["nnz"])
 def _gather_kernel(
-    dense: tl.tensor, indices: tl.tensor, out: tl.tensor, nnz: tl.int64, TILE: tl.constexpr
+    dense_ptr: tl.tensor, indices_ptr: tl.tensor, out_ptr: tl.tensor, nnz: tl.int64, TILE: tl.constexpr
 ) -> None:
+    """`out[n] = dense[indices[n]]`, and `out[nnz] = 0`.
+
+    `indices` has the shape (nnz,) and `out` (nnz + 1,). A program serves TILE slots.
+    """
     first = tl.program_id(0).to(tl.int64) * TILE
     slots = first + tl.arange(0, TILE)
     # nnz has no known alignment, so a mask would force scalar accesses. Only the last tile needs one.
     if first + TILE <= nnz:
-        tl.store(out + slots, converted(tl.load(dense + tl.load(indices + slots)), out))
+        tl.store(out_ptr + slots, converted(tl.load(dense_ptr + tl.load(indices_ptr + slots)), out_ptr))
     else:
         live = slots < nnz
-        kept = tl.load(dense + tl.load(indices + slots, mask=live, other=0), mask=live, other=0)
-        tl.store(out + slots, converted(kept, out), mask=slots <= nnz)
+        kept = tl.load(dense_ptr + tl.load(indices_ptr + slots, mask=live, other=0), mask=live, other=0)
+        tl.store(out_ptr + slots, converted(kept, out_ptr), mask=slots <= nnz)
 
 
 def gather(dense: torch.Tensor, indices: torch.Tensor, out: torch.Tensor) -> None:
     """Write `dense[indices]` and then one zero, the background, into `out`."""
-    _gather_kernel[(triton.cdiv(out.numel(), TILE),)](dense, indices, out, indices.numel(), TILE)
+    _gather_kernel[(triton.cdiv(out.numel(), TILE),)](
+        dense_ptr=dense, indices_ptr=indices, out_ptr=out, nnz=indices.numel(), TILE=TILE
+    )

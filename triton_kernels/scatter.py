@@ -1,4 +1,4 @@
-"""Packed values to a dense buffer, by their indices: fill and place in one launch."""
+"""Copying packed values into a dense buffer, by their indices. One launch fills it and places the values."""
 
 import torch
 import triton
@@ -12,10 +12,10 @@ TILE = 256
 
 @triton.jit(do_not_specialize=["nnz"])
 def _scatter_kernel(
-    values: tl.tensor,
-    indices: tl.tensor,
-    block_starts: tl.tensor,
-    out: tl.tensor,
+    values_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
+    block_starts_ptr: tl.tensor,
+    out_ptr: tl.tensor,
     nnz: tl.int64,
     first_block: tl.int64,
     start: tl.int64,
@@ -23,21 +23,26 @@ def _scatter_kernel(
     BLOCK: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    """`out[:] = values[nnz]`, and then `out[indices[n] - start] = values[n]` wherever that lies in `out`.
+
+    `values` has the shape (nnz + 1,), `indices` (nnz,) and `out` (length,). `block_starts` has the first slot
+    of each block, and the end. Program n serves block `first_block + n`.
+    """
     # A program owns one block of the output, so the only ordering needed is among its own threads.
     block = tl.program_id(0).to(tl.int64) + first_block
     where = block * BLOCK - start + tl.arange(0, BLOCK)
-    background = tl.load(values + nnz)
-    tl.store(out + where, converted(background, out), mask=(where >= 0) & (where < length))
+    background = tl.load(values_ptr + nnz)
+    tl.store(out_ptr + where, converted(background, out_ptr), mask=(where >= 0) & (where < length))
     tl.debug_barrier()
 
-    first = tl.load(block_starts + block).to(tl.int64)
-    last = tl.load(block_starts + block + 1).to(tl.int64)
+    first = tl.load(block_starts_ptr + block).to(tl.int64)
+    last = tl.load(block_starts_ptr + block + 1).to(tl.int64)
     while first < last:
         slots = first + tl.arange(0, TILE)
         live = slots < last
-        targets = tl.load(indices + slots, mask=live).to(tl.int64) - start
-        kept = tl.load(values + slots, mask=live)
-        tl.store(out + targets, converted(kept, out), mask=live & (targets >= 0) & (targets < length))
+        targets = tl.load(indices_ptr + slots, mask=live).to(tl.int64) - start
+        kept = tl.load(values_ptr + slots, mask=live)
+        tl.store(out_ptr + targets, converted(kept, out_ptr), mask=live & (targets >= 0) & (targets < length))
         first += TILE
 
 
@@ -45,9 +50,10 @@ def scatter(
     values: torch.Tensor,
     indices: torch.Tensor,
     block_starts: torch.Tensor,
-    block: int,
     out: torch.Tensor,
+    *,
     start: int,
+    block: int,
 ) -> None:
     """Write entries `start` to `start + len(out)` of the dense buffer into `out`.
 
@@ -57,5 +63,14 @@ def scatter(
     first_block = start // block
     blocks = triton.cdiv(start + out.numel(), block) - first_block
     _scatter_kernel[(blocks,)](
-        values, indices, block_starts, out, indices.numel(), first_block, start, out.numel(), block, TILE
+        values_ptr=values,
+        indices_ptr=indices,
+        block_starts_ptr=block_starts,
+        out_ptr=out,
+        nnz=indices.numel(),
+        first_block=first_block,
+        start=start,
+        length=out.numel(),
+        BLOCK=block,
+        TILE=TILE,
     )

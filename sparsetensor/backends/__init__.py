@@ -1,4 +1,8 @@
-"""Kernels behind one interface, and the choice among them."""
+"""Kernels behind one interface, and the choice among them.
+
+`interface.py` says what a backend provides. `cpu/`, `triton_backend.py` and `torch_backend.py` provide it.
+`selection.py` chooses a device's backend, and `routes.py` the way that a product takes through it.
+"""
 
 from .interface import Backend, BucketPlan, Candidates, Matrix
 from .positions import Positions

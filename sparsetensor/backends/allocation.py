@@ -12,16 +12,20 @@ _REUSED_BYTES = 2**20
 
 
 def allocate(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """An uninitialised flat tensor, aligned to a cache line."""
+    """Return an uninitialised flat tensor, aligned to a cache line."""
     return _empty(numel, dtype, device, by_numpy_from=_HUGE_BYTES)
 
 
 def temporary(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """The same, for a tensor that is freed at once and that no user sees: its storage cannot be resized."""
+    """Like `allocate`, return a flat tensor, but for one that is freed at once and that no user sees.
+
+    Its storage cannot always be resized.
+    """
     return _empty(numel, dtype, device, by_numpy_from=_REUSED_BYTES)
 
 
 def _empty(numel: int, dtype: torch.dtype, device: torch.device, *, by_numpy_from: int) -> torch.Tensor:
+    """Take the memory from NumPy if it is on the CPU and at least `by_numpy_from` bytes, else from torch."""
     nbytes = numel * dtype.itemsize
     if nbytes < by_numpy_from or device.type != "cpu":
         return torch.empty(numel, dtype=dtype, device=device)

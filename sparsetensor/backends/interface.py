@@ -3,27 +3,30 @@
 from collections.abc import Sequence
 from enum import Enum, auto
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 
 from .positions import BLOCK, Positions
 
-# Values in one row of a bucket plan, unless it serves a block of a bitmask.
+# The most values in one chunk of a bucket plan, unless it serves a block of a bitmask.
 CHUNK = 1024
-# How a row of a bucket plan finds its entries. Rows of indices give their width in bytes: 4 or 8.
+# How a chunk of a bucket plan finds its entries. Chunks of indices give their width in bytes: 4 or 8.
 ALL_KEPT, BITMASK = 0, 1
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def bits(tensor: torch.Tensor) -> torch.Tensor:
-    """View as integers of the same width, which copy and compare -0.0 and NaN like any other value."""
+    """View a tensor as integers of the same width, which copy and compare -0.0 and NaN like any value."""
     return tensor.view(_BITS[tensor.element_size()])
 
 
 class Matrix(NamedTuple):
-    """A row-major matrix that takes up part of a packed buffer, from entry `start` on. Zero where pruned."""
+    """A row-major matrix that takes up part of a packed buffer, from entry `start` on.
+
+    Its pruned entries are zero. `positions` and `values` are those of the whole buffer.
+    """
 
     positions: Positions
     values: torch.Tensor
@@ -41,11 +44,26 @@ class Segment(NamedTuple):
     kept: int
 
 
+class Chunk(NamedTuple):
+    """A row of `BucketPlan.chunks`: a piece of one tensor, which a kernel moves in one go."""
+
+    # The address of the chunk's part of the bitmask or the indices.
+    code_at: int
+    # ALL_KEPT, BITMASK, or the width of the indices in bytes.
+    encoding: int
+    # The entry of the bucket from which the chunk's positions count.
+    bucket_offset: int
+    packed_offset: int
+    # How many values it moves and, for a bitmask, among how many entries of the bucket they lie.
+    kept: int
+    entries: int
+
+
 class BucketPlan:
     """Where the kept entries of a bucket's tensors lie, in the bucket and in its packed form."""
 
     def __init__(self, tensors: Sequence[Positions | int], device: torch.device) -> None:
-        """`tensors` are in bucket order: the positions of a sparse one, or the size of a dense one."""
+        """Lay out `tensors`, in bucket order: the positions of each sparse one, or a dense one's size."""
         self.device = device
         self.segments: list[Segment] = []
         self.bucket_size = self.packed_size = 0
@@ -58,35 +76,42 @@ class BucketPlan:
 
     @cached_property
     def chunks(self) -> torch.Tensor:
-        """Rows of (code address, encoding, bucket offset, packed offset, count, length).
+        """The work of a bucket kernel, as an int64 table with a row for each `Chunk`.
 
-        A row moves `count` values. One of a bitmask finds them among `length` entries of the bucket.
         Addresses spare a concatenated copy of the codes; `segments` keeps what they point to alive.
         """
-        rows = [torch.empty(0, 6, dtype=torch.int64, device="cpu"), *map(_chunks_of, self.segments)]
-        return torch.cat(rows).to(self.device)
+        no_rows = torch.empty(0, len(Chunk._fields), dtype=torch.int64, device="cpu")
+        return torch.cat([no_rows, *map(_chunks_of, self.segments)]).to(self.device)
 
 
 def _chunks_of(segment: Segment) -> torch.Tensor:
+    """Return the rows of `BucketPlan.chunks` for one tensor."""
     positions, bucket_offset, packed_offset, kept = segment
-    columns: list[torch.Tensor | int]
+    columns: dict[str, torch.Tensor | int]
     if positions is not None and positions.is_bitmask:
         first, starts = torch.arange(0, positions.numel, BLOCK, device="cpu"), positions.block_starts.cpu()
-        columns = [positions.code.data_ptr() + first // 8, BITMASK, bucket_offset + first]
-        columns += [
-            packed_offset + starts[:-1].long(),
-            starts.diff(),
-            (positions.numel - first).clamp(max=BLOCK),
-        ]
+        columns = {
+            "code_at": positions.code.data_ptr() + first // 8,
+            "encoding": BITMASK,
+            "bucket_offset": bucket_offset + first,
+            "packed_offset": packed_offset + starts[:-1].long(),
+            "kept": starts.diff(),
+            "entries": (positions.numel - first).clamp(max=BLOCK),
+        }
     else:
         first = torch.arange(0, kept, CHUNK, device="cpu")
+        columns = {
+            "packed_offset": packed_offset + first,
+            "kept": (kept - first).clamp(max=CHUNK),
+            "entries": 0,
+        }
         if positions is None:
-            columns = [0, ALL_KEPT, bucket_offset + first]
+            columns.update(code_at=0, encoding=ALL_KEPT, bucket_offset=bucket_offset + first)
         else:
             width = positions.code.itemsize
-            columns = [positions.code.data_ptr() + first * width, width, bucket_offset]
-        columns += [packed_offset + first, (kept - first).clamp(max=CHUNK), 0]
-    return torch.stack([torch.zeros_like(first) + column for column in columns], 1)
+            code_at = positions.code.data_ptr() + first * width
+            columns.update(code_at=code_at, encoding=width, bucket_offset=bucket_offset)
+    return torch.stack([torch.zeros_like(first) + columns[name] for name in Chunk._fields], 1)
 
 
 class Candidates(NamedTuple):
@@ -103,15 +128,18 @@ class Candidates(NamedTuple):
 
 
 class Backend(Protocol):
-    """Every tensor is contiguous, 1-D and on one device. `values` has nnz + 1 entries: the kept values,
-    then the background, which is the value of every other position."""
+    """The kernels that every backend has. `cpu`, `triton_backend` and `torch_backend` implement them.
+
+    Every tensor is contiguous, 1-D and on one device. `values` has nnz + 1 entries: the kept values, then the
+    background, which is the value of every other position.
+    """
 
     def scatter(self, values: torch.Tensor, positions: Positions, out: torch.Tensor, start: int) -> None:
         """Write entries `start` to `start + len(out)` of the dense buffer into `out`. Floating-point
         values are converted to its dtype on the way."""
 
     def gather(self, dense: torch.Tensor, positions: Positions, values: torch.Tensor) -> None:
-        """Write the kept entries of `dense`, and a zero background, into `values`, in the dtype of that."""
+        """Write the kept entries of `dense`, and a zero background, into `values`, converted to its dtype."""
 
     def pack(self, bucket: torch.Tensor, plan: BucketPlan, packed: torch.Tensor) -> None:
         """Copy the kept entries of every tensor in `bucket` into `packed`."""
@@ -122,11 +150,11 @@ class Backend(Protocol):
     def threshold_select(
         self, gradient: torch.Tensor, residual: torch.Tensor, factors: torch.Tensor, found: Candidates
     ) -> None:
-        """One pass of top-k with error feedback. `factors` is (keep, gain, threshold), like `residual` in
-        float32 or float64.
+        """Make one pass of top-k with error feedback.
 
-        Sets `residual` to `residual * keep + gradient * gain`, leaving out each term that would make it inf
-        or NaN. Copies the nonzero results whose magnitude reaches the threshold into `found`, in any order.
+        It sets `residual` to `residual * keep + gradient * gain`, leaving out each term that would make it
+        inf or NaN. It copies the nonzero results whose magnitude reaches the threshold into `found`, in any
+        order. `factors` is (keep, gain, threshold), in the residual's dtype: float32 or float64.
         """
 
     def mark(self, dense: torch.Tensor, bitmask: torch.Tensor) -> None:
@@ -144,7 +172,7 @@ class Backend(Protocol):
     def expand(
         self, values: torch.Tensor, bitmask: torch.Tensor, starts: torch.Tensor, dense: torch.Tensor
     ) -> None:
-        """The reverse, with zeros at the other entries."""
+        """Undo `compress`: write `values` to the marked entries of `dense`, and zeros to the others."""
 
 
 class ProductKind(Enum):
@@ -158,39 +186,45 @@ class ProductKind(Enum):
     CONVOLUTION = auto()
 
 
-class ReadyProduct(Protocol):
+class PreparedProduct(Protocol):
     """A product whose matrix, dtype and number of tokens are settled. It takes any values of that matrix."""
 
     def __call__(
         self, values: torch.Tensor, source: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
     ) -> None:
-        """As `SparseProducts.multiply` with a length of 1, for any source."""
+        """Do as `SparseProducts.multiply` does with a length of 1. The source may hold inf and NaN."""
 
 
+@runtime_checkable
 class SparseProducts(Protocol):
     """What a backend may add: kernels that touch only a matrix's kept entries, and the choice of route.
 
-    An operand is contiguous and laid out as `(batch, features, length)`. That is `batch * length` tokens,
-    and with a length of 1 it is the usual row of features for each token. Operands and the bias share a
-    dtype. The matrix's values have the same or, under autocast, another: they are read as they are stored,
-    and sums are kept in float32 at least.
+    Only the CPU backend has them: see `cpu/products.py`, `cpu/rows.py` and `cpu/vendor.py`.
+
+    An operand is contiguous and laid out as `(batch, features, length)`. That is `batch * length` tokens, and
+    with a length of 1 it is the usual row of features for each token. Operands and the bias share a dtype.
+    The matrix's values have the same or, under autocast, another: they are read as they are stored, and sums
+    are kept in float32 at least.
     """
 
     def sparse_pays(self, matrix: Matrix, dtype: torch.dtype, tokens: int, kind: ProductKind) -> bool:
-        """Whether `multiply` beats a dense copy and the vendor's kernel."""
+        """Return whether `multiply` is faster than a dense copy and the vendor's kernel."""
 
-    def ready_product(
-        self, matrix: Matrix, transposed: bool, dtype: torch.dtype, tokens: int
-    ) -> ReadyProduct | None:
-        """What `multiply` would run for so few tokens, to be kept and called again. None for more."""
+    def prepare_product(
+        self, matrix: Matrix, dtype: torch.dtype, tokens: int, *, transposed: bool
+    ) -> PreparedProduct | None:
+        """Return the kernel that `multiply` would run for a few tokens, to be kept and called again.
+
+        It returns None if there are too many tokens for such a kernel.
+        """
 
     def dense_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        """The dtype in which the vendor multiplies operands of this one fastest."""
+        """Return the dtype in which the vendor multiplies operands of this one fastest."""
 
     def dense_linear(
         self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *, short_lived: bool = False
     ) -> torch.Tensor:
-        """`F.linear` by the vendor's fastest kernel, outside autograd.
+        """Compute `F.linear` by the vendor's fastest kernel, outside autograd.
 
         The caller frees a `short_lived` result at once, so its memory may be a `temporary`.
         """
@@ -198,23 +232,32 @@ class SparseProducts(Protocol):
     def multiply(
         self,
         matrix: Matrix,
+        source: torch.Tensor,
+        *,
         transposed: bool,
         length: int,
-        source: torch.Tensor,
-        bias: torch.Tensor | None,
-        out: torch.Tensor | None,
-        partner: torch.Tensor | None,
-        sampled: torch.Tensor | None,
+        bias: torch.Tensor | None = None,
+        out: torch.Tensor | None = None,
+        other_operand: torch.Tensor | None = None,
+        values_grad: torch.Tensor | None = None,
     ) -> bool:
-        """With M the matrix or its transpose: write `M @ source + bias` into `out`, and the kept entries
-        of `partner @ source.T`, summed over the batch, into `sampled`, which is laid out like the values.
+        """Compute either or both of these, with M the matrix or, if `transposed`, its transpose:
+
+            out = M @ source + bias                                     (SpMM)
+            values_grad = other_operand @ source.T, at M's kept entries (SDDMM)
+
+        M has the shape (outputs, inputs), `source` (batch, inputs, length), and `out` and `other_operand`
+        (batch, outputs, length). `values_grad` is summed over the batch, and laid out like the values.
 
         Returns False, with nothing written, if only a dense product can give the result: one spreads an inf
         or NaN in `source` through the pruned entries too.
         """
 
     def look_up(self, matrix: Matrix, ids: torch.Tensor, out: torch.Tensor) -> None:
-        """Write the rows with these int64 ids, which the caller has checked. Any dtype."""
+        """Do `out[t] = matrix[ids[t]]`, in any dtype. The ids are int64, and the caller has checked them."""
 
-    def sum_rows(self, matrix: Matrix, ids: torch.Tensor, rows: torch.Tensor, skip: int) -> None:
-        """Into a matrix of zeros, sum the kept entries of the dense rows by their ids. Omit id `skip`."""
+    def sum_rows(self, matrix: Matrix, ids: torch.Tensor, rows: torch.Tensor, padding_id: int) -> None:
+        """Do `matrix[ids[t]] += rows[t]` at the kept entries of a matrix of zeros.
+
+        The row `padding_id` is left out.
+        """

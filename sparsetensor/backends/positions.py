@@ -18,16 +18,17 @@ _Table = TypeVar("_Table")
 
 
 def index_dtype(numel: int) -> torch.dtype:
+    """Return the dtype of the code of a buffer with this many entries."""
     return torch.int32 if numel < 2**31 else torch.int64
 
 
 def bitmask_bytes(numel: int) -> int:
-    """A bitmask is padded with zeros to whole 64-bit words."""
+    """Return the size of a bitmask, which is padded with zeros to whole 64-bit words."""
     return (numel + 63) // 64 * 8
 
 
 def bitmask_is_smaller(numel: int, nnz: int) -> bool:
-    """Whether a bitmask with its counts takes less memory than indices. It does from about 3.2% kept."""
+    """Return whether a bitmask with its counts is smaller than indices, as from about 3.2% kept."""
     return bitmask_bytes(numel) // index_dtype(numel).itemsize + -(-numel // BLOCK) + 1 < nnz
 
 
@@ -49,7 +50,7 @@ class Positions:
 
     @staticmethod
     def of_bitmask(bitmask: torch.Tensor, numel: int) -> "Positions":
-        """From a copy of bytes on the host, which need not be padded."""
+        """Build positions from a copy of a bitmask's bytes, which are on the host and need no padding."""
         dtype, padded = index_dtype(numel), bitmask_bytes(numel)
         code = torch.zeros(padded // dtype.itemsize + -(-numel // BLOCK) + 1, dtype=dtype, device="cpu")
         memory = code.view(torch.uint8)
@@ -75,16 +76,19 @@ class Positions:
         return torch.searchsorted(self.code, edges.to(self.code.dtype)).to(self.code.dtype)
 
     def table(self, key: Hashable, build: Callable[[], _Table]) -> _Table:
-        """Something small derived from the positions, built once. Hold it while a kernel reads it."""
+        """Return the small table cached under `key`, which `build` makes on first use.
+
+        The cache may drop it, so hold it while a kernel reads it.
+        """
         table = self.tables.get(key)
         if table is None:
-            if len(self.tables) >= _MOST_TABLES:  # Ever new slices.
+            if len(self.tables) >= _MOST_TABLES:  # A caller that slices anew each time must not leak.
                 self.tables = {}
             table = self.tables.setdefault(key, build())
         return table
 
     def slot_at(self, position: int) -> int:
-        """How many positions lie below this one. The first call for each waits for the device."""
+        """Return how many positions lie below this one. The first call for each waits for the device."""
 
         def count() -> int:
             if not self.is_bitmask:
@@ -98,13 +102,13 @@ class Positions:
 
     @property
     def nbytes(self) -> int:
-        """The code, and everything that has been cached beside it."""
+        """The size of the code, and of everything that has been cached beside it."""
         cached = [*self.tables.values(), None if self.is_bitmask else vars(self).get("block_starts")]
         return self.code.nbytes + sum(getattr(table, "nbytes", 0) for table in cached)
 
 
 def _count_blocks(bitmask: torch.Tensor) -> torch.Tensor:
-    """The number of set bits in each block. Neighbouring counts are added, in ever wider fields."""
+    """Count the set bits in each block, by adding neighbouring counts in ever wider fields."""
     words = bitmask.clone().numpy().view(np.uint64)  # A copy, since `numpy` locks a storage's size.
     for width, fields in ((1, 0x5555555555555555), (2, 0x3333333333333333), (4, 0x0F0F0F0F0F0F0F0F)):
         words = (words & np.uint64(fields)) + (words >> np.uint64(width) & np.uint64(fields))

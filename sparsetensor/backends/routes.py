@@ -2,28 +2,54 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from enum import StrEnum
+from typing import Literal
 
 import torch
 
 from .interface import Matrix, ProductKind, SparseProducts
-from .selection import backend_for, forced_backend
+from .selection import forced_backend, products_for
+
+
+class Route(StrEnum):
+    """The routes, by the names that `route` takes."""
+
+    SPARSE = "sparse"
+    DENSE = "dense"
+
 
 # Process-wide, like the backend: backward may run on another thread.
-_forced: str | None = None
+_forced: Route | None = None
 
 
 @contextmanager
 def route(name: Literal["sparse", "dense"]) -> Iterator[None]:
-    """Force how products and embedding lookups run, in every thread, while the block runs.
+    """Force how products and embedding lookups run, in every thread, while a `with` block runs.
 
-    "sparse" touches only kept weights, and needs the "cpu" backend. "dense" scatters each weight into a
-    short-lived copy for the vendor's kernel. By default the backend chooses.
+    By default the CPU takes the sparse route for embeddings, and for each product that it estimates to be
+    faster that way. GPUs take the dense route. Both give the same results up to rounding. Backward chooses
+    its route anew, so put it inside the block too. Blocks may nest.
+
+    Args:
+        name: "sparse" for kernels that touch only kept weights, which only the "cpu" backend has. A call that
+            they cannot serve still takes the dense route. "dense" to scatter each weight into a short-lived
+            dense copy, and run the vendor's kernel on that.
+
+    Raises:
+        ValueError: The name is neither of these.
+        RuntimeError: A product inside a "sparse" block runs on another backend than "cpu".
+
+    Example:
+        >>> layer = st.sparsify(nn.Linear(64, 64), {"weight": torch.rand(64, 64) < 0.1})
+        >>> with st.route("dense"):
+        ...     layer(torch.randn(8, 64)).sum().backward()
+        >>> layer.weight.grad.nnz == layer.weight.nnz
+        True
     """
     global _forced
-    if name not in ("sparse", "dense"):
+    if name not in list(Route):
         raise ValueError(f"unknown route {name!r}: choose 'sparse' or 'dense'")
-    previous, _forced = _forced, name
+    previous, _forced = _forced, Route(name)
     try:
         yield
     finally:
@@ -31,28 +57,27 @@ def route(name: Literal["sparse", "dense"]) -> Iterator[None]:
 
 
 def is_forced() -> bool:
-    """Whether a `route` or a `backend` block is running."""
+    """Return whether a `route` or a `backend` block is running."""
     return _forced is not None or forced_backend() is not None
 
 
 def product_kernels(device: torch.device) -> SparseProducts | None:
-    """The device's backend, if it has products of its own."""
-    kernels: Any = backend_for(device)
-    if hasattr(kernels, "multiply"):
-        return kernels
-    if _forced == "sparse":
+    """Return the device's sparse products, or None if it has none and the sparse route is not forced."""
+    kernels = products_for(device)
+    if kernels is None and _forced is Route.SPARSE:
         raise RuntimeError(
             f"route('sparse') needs the 'cpu' backend, which is not the one in use on {device}"
         )
-    return None
+    return kernels
 
 
 def sparse_kernels(device: torch.device) -> SparseProducts | None:
-    """The device's sparse kernels, unless it has none or the dense route is forced."""
-    return None if _forced == "dense" else product_kernels(device)
+    """Return `product_kernels`, or None while the dense route is forced."""
+    return None if _forced is Route.DENSE else product_kernels(device)
 
 
 def takes_sparse_route(
     kernels: SparseProducts, matrix: Matrix, dtype: torch.dtype, tokens: int, kind: ProductKind
 ) -> bool:
-    return kernels.sparse_pays(matrix, dtype, tokens, kind) if _forced is None else _forced == "sparse"
+    """Return whether a product takes the sparse route: as forced, or else as the backend estimates."""
+    return kernels.sparse_pays(matrix, dtype, tokens, kind) if _forced is None else _forced is Route.SPARSE

@@ -1,68 +1,120 @@
 """Which backend serves a device. Numba and Triton are imported on first use."""
 
-import importlib
 import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import StrEnum
 from functools import cache
-from typing import Literal, cast
+from typing import Literal
 
 import torch
 
-from .interface import Backend
+from . import torch_backend
+from .interface import Backend, SparseProducts
 
-_MODULES = {"triton": "triton_backend", "cpu": "cpu", "torch": "torch_backend"}
-_NEEDS = {"triton": "triton", "cpu": "numba", "torch": "torch"}
+
+class BackendName(StrEnum):
+    """The backends, by the names that `backend` takes."""
+
+    TRITON = "triton"
+    CPU = "cpu"
+    TORCH = "torch"
+
+
+_DEFAULTS = {"cpu": BackendName.CPU, "cuda": BackendName.TRITON}
+_PACKAGES = {BackendName.TRITON: "triton", BackendName.CPU: "numba", BackendName.TORCH: "torch"}
 
 # Process-wide, not per thread: autograd and the collectives run kernels on threads of their own.
-_forced: str | None = None
+_forced: BackendName | None = None
 
 
 @contextmanager
 def backend(name: Literal["triton", "cpu", "torch"]) -> Iterator[None]:
-    """Force one set of kernels, in every thread, while the block runs.
+    """Force one set of kernels, in every thread, while a `with` block runs.
 
-    By default CUDA tensors use "triton", CPU tensors use "cpu" (Numba), and all others use "torch".
+    By default CUDA and ROCm tensors use "triton", and CPU tensors use "cpu". Other devices use "torch", and
+    so do those two where Triton or Numba is missing. Blocks may nest.
+
+    Args:
+        name: "triton" for the GPU kernels, which also run on CPU tensors, slowly, if Python was started with
+            TRITON_INTERPRET=1. "cpu" for the Numba kernels, which are compiled on first use and cached on
+            disk. "torch" for plain torch ops, which run on any device.
+
+    Raises:
+        ValueError: The name is none of these.
+        RuntimeError: The backend's package is not installed. An op inside the block also raises it, if the
+            backend cannot run on its tensors' device.
+
+    Example:
+        >>> with st.backend("torch"):
+        ...     packed = st.SparseTensor.from_dense(torch.tensor([1.0, 2.0]), [True, False])
+        ...     packed.to_dense()
+        tensor([1., 0.])
     """
     global _forced
-    if name not in _MODULES:
+    if name not in list(BackendName):
         raise ValueError(f"unknown backend {name!r}: choose 'triton', 'cpu' or 'torch'")
-    if not _installed(name):
-        raise RuntimeError(f"the {name!r} backend needs {_NEEDS[name]}: install it, or use backend('torch')")
-    previous, _forced = _forced, name
+    chosen = BackendName(name)
+    if not _is_installed(chosen):
+        raise RuntimeError(
+            f"the {name!r} backend needs {_PACKAGES[chosen]}: install it, or use backend('torch')"
+        )
+    previous, _forced = _forced, chosen
     try:
         yield
     finally:
         _forced = previous
 
 
-def forced_backend() -> str | None:
+def forced_backend() -> BackendName | None:
+    """Return the backend of the innermost `backend` block, or None outside any."""
     return _forced
 
 
 def backend_for(device: torch.device) -> Backend:
+    """Return the module of kernels that serves a device now."""
     return _choose(_forced, device)
 
 
+def products_for(device: torch.device) -> SparseProducts | None:
+    """Return the device's backend if it has sparse products, and otherwise None."""
+    return _choose_products(_forced, device)
+
+
 @cache
-def _choose(forced: str | None, device: torch.device) -> Backend:
-    name = {"cpu": "cpu", "cuda": "triton"}.get(device.type, "torch")
+def _choose(forced: BackendName | None, device: torch.device) -> Backend:
+    name = _DEFAULTS.get(device.type, BackendName.TORCH)
     if forced is not None and device.type != "meta":
         _check_serves(forced, device)
         name = forced
-    elif not _installed(name):
-        name = "torch"
-    return cast(Backend, importlib.import_module(f".{_MODULES[name]}", __package__))
+    elif not _is_installed(name):
+        name = BackendName.TORCH
+    if name is BackendName.CPU:
+        from . import cpu
+
+        return cpu
+    if name is BackendName.TRITON:
+        from . import triton_backend
+
+        return triton_backend
+    return torch_backend
 
 
-def _installed(name: str) -> bool:
-    return importlib.util.find_spec(_NEEDS[name]) is not None
+@cache
+def _choose_products(forced: BackendName | None, device: torch.device) -> SparseProducts | None:
+    kernels = _choose(forced, device)
+    return kernels if isinstance(kernels, SparseProducts) else None
 
 
-def _check_serves(name: str, device: torch.device) -> None:
-    if name == "cpu" and device.type != "cpu":
+def _is_installed(name: BackendName) -> bool:
+    return importlib.util.find_spec(_PACKAGES[name]) is not None
+
+
+def _check_serves(name: BackendName, device: torch.device) -> None:
+    """Raise if a forced backend cannot run on this device."""
+    if name is BackendName.CPU and device.type != "cpu":
         raise RuntimeError(f"backend('cpu') cannot run on {device}: use 'triton' or 'torch'")
-    if name == "triton" and device.type != "cuda":
+    if name is BackendName.TRITON and device.type != "cuda":
         from .triton_backend import INTERPRETED
 
         if not (INTERPRETED and device.type == "cpu"):

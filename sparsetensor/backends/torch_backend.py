@@ -1,4 +1,7 @@
-"""Plain torch: the oracle for the other backends, and the path for every other device."""
+"""The "torch" backend, in plain torch ops: the oracle for the others, and the path for every other device.
+
+It implements `Backend`, which documents each function.
+"""
 
 from collections.abc import Iterator
 
@@ -9,8 +12,10 @@ from .positions import BLOCK, PIECE, Positions
 
 
 def _pieces(positions: Positions, start: int, stop: int) -> Iterator[tuple[slice, torch.Tensor]]:
-    """Pieces of these entries of a bitmask, counted from `start`, each with its entries' slots. A pruned
-    entry has the background's. Nothing here waits for the device."""
+    """Yield entries `start` to `stop` of a bitmask in pieces: a slice, counted from `start`, and its slots.
+
+    A pruned entry gets the background's slot. Nothing here waits for the device.
+    """
     for first in range(start - start % BLOCK, stop, PIECE):
         low, high = max(first, start), min(first + PIECE, stop)
         flags = _flags(positions.bitmask[first // 8 : (high + 7) // 8])
@@ -80,6 +85,7 @@ def threshold_select(
 
 
 def _flags(bitmask: torch.Tensor) -> torch.Tensor:
+    """Unpack a bitmask's bytes into a bool for each bit."""
     return (bitmask[:, None] >> torch.arange(8, dtype=torch.uint8, device=bitmask.device) & 1).view(-1).bool()
 
 

@@ -1,4 +1,7 @@
-"""Launches `triton_kernels` on the current stream of the tensors' device."""
+"""The "triton" backend: it launches `triton_kernels` on the current stream of the tensors' device.
+
+It implements `Backend`, which documents each function.
+"""
 
 import torch
 import triton
@@ -17,21 +20,26 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 
 
 def _movable(tensor: torch.Tensor) -> torch.Tensor:
-    """Loads and stores keep a number's bits, so only bool, which Triton packs its own way, needs a view."""
+    """Return the tensor in a dtype whose bits Triton's loads and stores keep.
+
+    Only bool needs a view, because Triton packs it in its own way.
+    """
     return tensor.view(torch.uint8) if tensor.dtype is torch.bool else tensor
 
 
 def scatter(values: torch.Tensor, positions: Positions, out: torch.Tensor, start: int) -> None:
     launcher = bitmask_kernels.scatter if positions.is_bitmask else scatter_kernels.scatter
     with torch.cuda.device_of(out):
-        launcher(_movable(values), positions.code, positions.block_starts, BLOCK, _movable(out), start)
+        launcher(
+            _movable(values), positions.code, positions.block_starts, _movable(out), start=start, block=BLOCK
+        )
 
 
 def gather(dense: torch.Tensor, positions: Positions, values: torch.Tensor) -> None:
     with torch.cuda.device_of(values):
         if positions.is_bitmask:
             bitmask_kernels.gather(
-                _movable(dense), positions.code, positions.block_starts, BLOCK, _movable(values)
+                _movable(dense), positions.code, positions.block_starts, _movable(values), block=BLOCK
             )
         else:
             gather_kernels.gather(_movable(dense), positions.code, _movable(values))
@@ -39,36 +47,44 @@ def gather(dense: torch.Tensor, positions: Positions, values: torch.Tensor) -> N
 
 def pack(bucket: torch.Tensor, plan: BucketPlan, packed: torch.Tensor) -> None:
     with torch.cuda.device_of(bucket):
-        bucket_kernels.pack(_movable(bucket), _movable(packed), plan.chunks, CHUNK, BLOCK)
+        bucket_kernels.pack(_movable(bucket), _movable(packed), plan.chunks, chunk=CHUNK, block=BLOCK)
 
 
 def unpack(packed: torch.Tensor, plan: BucketPlan, bucket: torch.Tensor) -> None:
     with torch.cuda.device_of(bucket):
-        bucket_kernels.unpack(_movable(bucket), _movable(packed), plan.chunks, CHUNK, BLOCK)
+        bucket_kernels.unpack(_movable(bucket), _movable(packed), plan.chunks, chunk=CHUNK, block=BLOCK)
 
 
 def threshold_select(
     gradient: torch.Tensor, residual: torch.Tensor, factors: torch.Tensor, found: Candidates
 ) -> None:
     with torch.cuda.device_of(residual):
-        select_kernels.threshold_select(gradient, residual, factors, *found)
+        select_kernels.threshold_select(
+            gradient,
+            residual,
+            factors,
+            values=found.values,
+            indices=found.indices,
+            counts=found.counts,
+            tie_slots=found.tie_slots,
+        )
 
 
 def mark(dense: torch.Tensor, bitmask: torch.Tensor) -> None:
     with torch.cuda.device_of(dense):
-        nonzero_kernels.mark(dense, bitmask, BLOCK)
+        nonzero_kernels.mark(dense, bitmask, block=BLOCK)
 
 
 def count(bitmask: torch.Tensor, counts: torch.Tensor) -> None:
     with torch.cuda.device_of(bitmask):
-        nonzero_kernels.count(bitmask, counts, BLOCK)
+        nonzero_kernels.count(bitmask, counts, block=BLOCK)
 
 
 def compress(dense: torch.Tensor, bitmask: torch.Tensor, starts: torch.Tensor, values: torch.Tensor) -> None:
     with torch.cuda.device_of(dense):
-        bitmask_kernels.gather(dense, bitmask, starts, BLOCK, values, background=False)
+        bitmask_kernels.gather(dense, bitmask, starts, values, block=BLOCK, background=False)
 
 
 def expand(values: torch.Tensor, bitmask: torch.Tensor, starts: torch.Tensor, dense: torch.Tensor) -> None:
     with torch.cuda.device_of(dense):
-        bitmask_kernels.scatter(values, bitmask, starts, BLOCK, dense, 0, background=False)
+        bitmask_kernels.scatter(values, bitmask, starts, dense, start=0, block=BLOCK, background=False)

@@ -15,7 +15,7 @@ encodings = s.sampled_from(["bitmask", *ENCODINGS])
 
 
 def at_the_edge(tensor):
-    """A copy that ends where memory does, so that reading past it crashes."""
+    """Return a copy that ends where its memory does, so that reading past it crashes."""
     if not tensor.is_cpu or sys.platform == "win32" or tensor.numel() == 0:
         return tensor
     size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
@@ -25,7 +25,7 @@ def at_the_edge(tensor):
 
 
 def encoded(kept, encoding, device="cpu"):
-    """A flat bool tensor as a "bitmask", or as indices of a dtype, even if the other is smaller."""
+    """Encode a flat bool tensor as a "bitmask", or as indices of a dtype, even if the other is smaller."""
     if encoding == "bitmask":
         bitmask = torch.from_numpy(np.packbits(kept.numpy(), bitorder="little"))
         code = Positions.of_bitmask(bitmask, len(kept)).code
@@ -37,7 +37,7 @@ def encoded(kept, encoding, device="cpu"):
 
 
 def far_bitmask(indices, numel, device="cpu"):
-    """A bitmask of billions of entries, of which only the pages with a set bit are ever touched."""
+    """Return a bitmask of billions of entries, of which only the pages with a set bit are ever touched."""
     words, dtype = (numel + 63) // 64, torch.int32 if numel < 2**31 else torch.int64
     starts = torch.searchsorted(indices, torch.arange(0, numel + 4096, 4096)).to(dtype)
     code = np.zeros(8 * words + starts.nbytes, np.uint8)

@@ -26,7 +26,7 @@ GUARD = 64
 
 
 def noise(count, dtype, device):
-    """Random bit patterns, so NaNs with payloads too."""
+    """Return random bit patterns, which include NaNs with payloads."""
     return (
         torch.randint(256, (max(count, 1) * dtype.itemsize,), dtype=torch.uint8)
         .view(dtype)[:count]
@@ -43,7 +43,7 @@ def random_mask(numel, density):
 
 
 def check_writes(kernel, expected, dtype, device):
-    """The kernel writes `expected` over noise, and nothing on either side of it."""
+    """Check that the kernel writes `expected` over noise, and nothing on either side of it."""
     memory = noise(len(expected) + 2 * GUARD, dtype, device)
     wanted = array(memory)
     wanted[GUARD:-GUARD] = expected
@@ -51,7 +51,7 @@ def check_writes(kernel, expected, dtype, device):
     np.testing.assert_array_equal(array(memory), wanted)
 
 
-def check_scatter_and_gather(kernels, kept, encoding, device, dtype, start, stop, zero_background):
+def check_scatter_and_gather(kernels, kept, encoding, device, dtype, start, stop, *, zero_background=False):
     positions, indices = encoded(kept, encoding, device), np.flatnonzero(kept)
     values = at_the_edge(noise(positions.nnz + 1, dtype, device))
     if zero_background:
@@ -68,7 +68,7 @@ def check_scatter_and_gather(kernels, kept, encoding, device, dtype, start, stop
 
 
 def check_pack_and_unpack(kernels, tensors, dtype, device):
-    """A tensor is the size of a dense one, or a mask with its encoding."""
+    """Check a bucket of `tensors`: each is the size of a dense one, or a mask with its encoding."""
     plan = BucketPlan([one if isinstance(one, int) else encoded(*one, device) for one in tensors], device)
     masks = [np.ones(one, bool) if isinstance(one, int) else one[0].numpy() for one in tensors]
     kept, offset = np.flatnonzero(np.concatenate(masks)), sum(map(len, masks))
@@ -82,7 +82,16 @@ def check_pack_and_unpack(kernels, tensors, dtype, device):
 
 @each_backend
 @given(sizes, densities, s.sampled_from([*DTYPES, torch.uint8]), encodings, s.booleans(), seeds, cuts, cuts)
-@example(3 * BLOCK, 0.5, torch.float32, "bitmask", False, 0, BLOCK + 5, 3)
+@example(
+    numel=3 * BLOCK,
+    density=0.5,
+    dtype=torch.float32,
+    encoding="bitmask",
+    zero_background=False,
+    seed=0,
+    head=BLOCK + 5,
+    tail=3,
+)
 def test_scatter_and_gather(name, device, numel, density, dtype, encoding, zero_background, seed, head, tail):
     torch.manual_seed(seed)
     start = head % numel
@@ -90,7 +99,7 @@ def test_scatter_and_gather(name, device, numel, density, dtype, encoding, zero_
     kept = random_mask(numel, density)
     with st.backend(name):
         check_scatter_and_gather(
-            backend_for(device), kept, encoding, device, dtype, start, stop, zero_background
+            backend_for(device), kept, encoding, device, dtype, start, stop, zero_background=zero_background
         )
 
 
@@ -139,7 +148,7 @@ def test_pack_and_unpack(name, device, contents, dtype, seed):
 @pytest.mark.parametrize(("numel", "start"), [(700_001, 12_345), (9_000_001, 77), (9_000_001, 64)])
 def test_cpu_kernels_on_two_threads(two_threads, dtype, numel, start, encoding):
     device, kept = torch.device("cpu"), random_mask(numel, 0.2)
-    check_scatter_and_gather(backend_for(device), kept, encoding, device, dtype, start, numel - 5, False)
+    check_scatter_and_gather(backend_for(device), kept, encoding, device, dtype, start, numel - 5)
     check_pack_and_unpack(backend_for(device), [1000, (kept, encoding), 7], dtype, device)
 
 
@@ -147,7 +156,7 @@ def test_plain_torch_walks_a_large_bitmask_in_pieces():
     device, kept = torch.device("cpu"), random_mask(2 * PIECE + 77, 0.2)
     with st.backend("torch"):
         kernels = backend_for(device)
-        check_scatter_and_gather(kernels, kept, "bitmask", device, torch.float16, 5000, len(kept) - 5, False)
+        check_scatter_and_gather(kernels, kept, "bitmask", device, torch.float16, 5000, len(kept) - 5)
         check_pack_and_unpack(kernels, [5, (kept, "bitmask")], torch.float16, device)
 
 

@@ -25,20 +25,23 @@ seeds = s.integers(0, 2**31)
 
 
 def random_matrix(rows, columns, density, dtypes, start=0, encoding="bitmask"):
-    """A matrix with other kept entries before and after it in its buffer, its dense form in the operands'
-    dtype, and its mask."""
+    """Return a `Matrix`, its dense form in the operands' dtype, and its mask.
+
+    Its buffer has other kept entries before and after it.
+    """
+    stored, operand = dtypes
     if density == "uneven":
         density = (torch.rand(rows, 1) * torch.rand(1, columns)).square().mul(3) * (torch.rand(rows, 1) < 0.7)
     mask = torch.rand(rows, columns) < density
     kept = torch.cat([torch.rand(start) < 0.5, mask.flatten(), torch.rand(start) < 0.5])
-    buffer = (torch.randn(len(kept), dtype=dtypes[1]) * kept).to(dtypes[0])
+    buffer = (torch.randn(len(kept), dtype=operand) * kept).to(stored)
     values = at_the_edge(torch.cat([buffer[kept], buffer.new_zeros(1)]))
     matrix = Matrix(encoded(kept, encoding), values, start, rows, columns)
-    return matrix, buffer[start : start + rows * columns].view(rows, columns).to(dtypes[1]), mask
+    return matrix, buffer[start : start + rows * columns].view(rows, columns).to(operand), mask
 
 
 def guarded(*shape, dtype):
-    """A tensor of NaN, and a check that nothing was written on either side of it."""
+    """Return a tensor of NaN, and a check that nothing was written on either side of it."""
     memory = torch.full((torch.Size(shape).numel() + 200,), torch.nan, dtype=dtype)
     return memory[100:-100].view(shape), lambda: memory[:100].isnan().all() and memory[-100:].isnan().all()
 
@@ -55,44 +58,61 @@ def check_multiply(
     matrix,
     dense,
     mask,
+    *,
     transposed,
     batch,
-    length,
-    product=True,
-    sample=True,
+    length=1,
+    spmm=True,
+    sddmm=True,
     biased=True,
     multiply=tiled.multiply,
 ):
+    """Check the product (`spmm`) and the values' gradient (`sddmm`) against float64, and return both."""
     dtype, (lines, features) = dense.dtype, dense.T.shape if transposed else dense.shape
-    source, partner = (
+    source, other_operand = (
         at_the_edge(torch.randn(batch, side, length, dtype=dtype)) for side in (features, lines)
     )
-    bias = at_the_edge(torch.randn(lines, dtype=dtype)) if biased and product else None
-    out, out_is_whole = guarded(*partner.shape, dtype=dtype)
-    sampled, sampled_is_whole = guarded(*matrix.values.shape, dtype=matrix.values.dtype)
-    wanted = out if product else None, partner if sample else None, sampled if sample else None
-    assert multiply(matrix, transposed, length, source, bias, *wanted)
-    assert out_is_whole() and sampled_is_whole()
-    if product:
+    bias = at_the_edge(torch.randn(lines, dtype=dtype)) if biased and spmm else None
+    out, out_is_guarded = guarded(*other_operand.shape, dtype=dtype)
+    values_grad, grad_is_guarded = guarded(*matrix.values.shape, dtype=matrix.values.dtype)
+    assert multiply(
+        matrix,
+        source,
+        transposed=transposed,
+        length=length,
+        bias=bias,
+        out=out if spmm else None,
+        other_operand=other_operand if sddmm else None,
+        values_grad=values_grad if sddmm else None,
+    )
+    assert out_is_guarded() and grad_is_guarded()
+    if spmm:
         exact = (dense.T if transposed else dense).double() @ source.double()
         assert_rounded_once(
             out, exact if bias is None else exact + bias[:, None], dtype, 16 + features // 1000
         )
-    if sample:
-        outer = torch.einsum("bol,bil->oi", partner.double(), source.double())
-        exact, first = torch.zeros_like(sampled, dtype=torch.float64), matrix.positions.slot_at(matrix.start)
+    if sddmm:
+        outer = torch.einsum("bol,bil->oi", other_operand.double(), source.double())
+        exact, first = (
+            torch.zeros_like(values_grad, dtype=torch.float64),
+            matrix.positions.slot_at(matrix.start),
+        )
         exact[first : first + int(mask.sum())] = (outer.T if transposed else outer)[mask]
-        assert_rounded_once(sampled, exact, dtype, 64)
-    return out, sampled
+        assert_rounded_once(values_grad, exact, dtype, 64)
+    return out, values_grad
 
 
-def by_few_tokens(matrix, transposed, length, source, bias, out, *_):
-    few_tokens.FewTokens(matrix, transposed, source.dtype, len(source))(matrix.values, source, bias, out)
+def by_few_tokens(matrix, source, *, transposed, out, bias=None, **_):
+    prepared = few_tokens.FewTokens(matrix, source.dtype, len(source), transposed=transposed)
+    prepared(matrix.values, source, bias, out)
     return True
 
 
-def check_few_tokens(matrix, transposed, tokens, biased=True):
-    return check_multiply(*matrix, transposed, tokens, 1, True, False, biased, by_few_tokens)[0]
+def check_few_tokens(matrix, *, transposed, tokens, biased=True):
+    out, _ = check_multiply(
+        *matrix, transposed=transposed, batch=tokens, sddmm=False, biased=biased, multiply=by_few_tokens
+    )
+    return out
 
 
 @settings(max_examples=settings().max_examples * 4)
@@ -115,7 +135,10 @@ def test_tiled_products(
 ):
     torch.manual_seed(seed)
     matrix = random_matrix(rows, columns, density, dtypes, start, encoding)
-    check_multiply(*matrix, transposed, *tokens, *wanted, biased)
+    (batch, length), (spmm, sddmm) = tokens, wanted
+    check_multiply(
+        *matrix, transposed=transposed, batch=batch, length=length, spmm=spmm, sddmm=sddmm, biased=biased
+    )
 
 
 @settings(max_examples=settings().max_examples * 3)
@@ -132,7 +155,8 @@ def test_tiled_products(
 )
 def test_products_of_a_few_tokens(rows, columns, density, dtypes, start, transposed, tokens, biased, seed):
     torch.manual_seed(seed)
-    check_few_tokens(random_matrix(rows, columns, density, dtypes, start), transposed, tokens, biased)
+    matrix = random_matrix(rows, columns, density, dtypes, start)
+    check_few_tokens(matrix, transposed=transposed, tokens=tokens, biased=biased)
 
 
 @given(sides, sides, s.sampled_from([0.02, 0.5, 1]), starts, s.booleans(), seeds)
@@ -145,7 +169,7 @@ def test_a_nan_weight_reaches_only_its_own_output(rows, columns, density, start,
     matrix.values.fill_(torch.nan)[first : first + len(kept)] = kept
     weight = dense.T if transposed else dense
     source, out = dense.new_ones(1, weight.shape[1]), dense.new_empty(len(weight))
-    by_few_tokens(matrix, transposed, 1, source, None, out)
+    by_few_tokens(matrix, source, transposed=transposed, out=out)
     assert_equal(out.isnan(), weight.isnan().any(1))
 
 
@@ -164,12 +188,13 @@ def test_large_products_give_the_same_bits_on_any_number_of_threads(
 ):
     torch.manual_seed(seed)
     matrix, results = random_matrix(*shape, density, dtypes, 8, encoding), []
+    batch, length = tokens
     for threads in (2, 1):
         torch.set_num_threads(threads)
         torch.manual_seed(seed)
-        results.append([*check_multiply(*matrix, transposed, *tokens)])
+        results.append([*check_multiply(*matrix, transposed=transposed, batch=batch, length=length)])
         if encoding == "bitmask":
-            results[-1].append(check_few_tokens(matrix, transposed, min(tokens[0], 9)))
+            results[-1].append(check_few_tokens(matrix, transposed=transposed, tokens=min(batch, 9)))
     for one, two in zip(*results):
         assert_equal(one, two)
 
@@ -185,22 +210,24 @@ def test_a_matrix_beyond_32_bits(is_bitmask):
     )
     moved = matrix._replace(positions=far, start=2**33), dense, mask
     for transposed, tokens in itertools.product((False, True), (3, 70)):
-        check_multiply(*moved, transposed, tokens, 1)
+        check_multiply(*moved, transposed=transposed, batch=tokens)
         if is_bitmask:
-            check_few_tokens(moved, transposed, tokens)
+            check_few_tokens(moved, transposed=transposed, tokens=tokens)
 
 
-@pytest.mark.parametrize("flaw", [torch.inf, -torch.inf, torch.nan])
+@pytest.mark.parametrize("nonfinite", [torch.inf, -torch.inf, torch.nan])
 @pytest.mark.parametrize("dtypes", [FLOAT32, BFLOAT16])
 @pytest.mark.parametrize("tokens", [1, 100])
-def test_a_source_that_is_not_finite_is_declined_by_tiles_and_spreads_over_a_few_tokens(flaw, dtypes, tokens):
+def test_inf_or_nan_in_the_source_is_declined_by_tiles_and_spreads_over_a_few_tokens(
+    nonfinite, dtypes, tokens
+):
     matrix, dense, _ = random_matrix(5, 70, 0.2, dtypes)
-    source, out = torch.full((tokens, 70, 1), 3e38, dtype=dtypes[1]), dense.new_zeros(tokens, 5, 1)
-    assert tiled.multiply(matrix, False, 1, source, None, out, None, None)
-    source.normal_()[-1, -1] = flaw
-    assert not tiled.multiply(matrix, False, 1, source, None, out.zero_(), None, None)
+    source, out = torch.full((tokens, 70, 1), 3e38, dtype=dense.dtype), dense.new_zeros(tokens, 5, 1)
+    assert tiled.multiply(matrix, source, transposed=False, length=1, out=out)
+    source.normal_()[-1, -1] = nonfinite
+    assert not tiled.multiply(matrix, source, transposed=False, length=1, out=out.zero_())
     assert not out.any()
-    by_few_tokens(matrix, False, 1, source, None, out)
+    by_few_tokens(matrix, source, transposed=False, out=out)
     assert_close(out, (dense.double() @ source.double()).to(out.dtype))
 
 
@@ -218,14 +245,14 @@ def test_look_up_and_sum_rows(columns, rows, density, dtype, start, encoding, co
     torch.manual_seed(seed)
     count = min(count, 200_000 // columns)
     matrix, dense, mask = random_matrix(rows, columns, density, (dtype, dtype), start, encoding)
-    ids, (out, is_whole) = torch.randint(rows, (count,)), guarded(count, columns, dtype=dtype)
+    ids, (out, is_guarded) = torch.randint(rows, (count,)), guarded(count, columns, dtype=dtype)
     cpu.look_up(matrix, ids, out)
     assert_equal(out, dense[ids])
-    assert is_whole()
+    assert is_guarded()
 
     added = torch.randn(count, columns, dtype=dtype)
     matrix.values.zero_()
-    cpu.sum_rows(matrix, ids, added, 0)
+    cpu.sum_rows(matrix, ids, added, padding_id=0)
     cpu.look_up(matrix, torch.arange(rows), result := torch.empty_like(dense))
     exact = torch.zeros(rows, columns, dtype=torch.float64).index_add(
         0, ids[ids != 0], added[ids != 0].double()

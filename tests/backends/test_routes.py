@@ -35,14 +35,14 @@ def pretend(monkeypatch):
         monkeypatch.setattr(costs, "PATH", path)
         monkeypatch.setattr(few_token_kernels, "PATH", path)
         monkeypatch.setattr(few_token_kernels, "HAS_BFLOAT16_DOT", features.HAS_BFLOAT16_DOT)
-        costs._rival.cache_clear()
+        costs._vendor_cost.cache_clear()
 
     yield pretend
-    costs._rival.cache_clear()
+    costs._vendor_cost.cache_clear()
 
 
 def sparse_pays(sparsity, dtype, tokens, kind=ProductKind.PLAIN):
-    """The rule reads only sizes."""
+    """Ask the rule about a matrix that has no contents, since it reads only sizes."""
     numel, nothing = 4096 * 1536, torch.empty(0, dtype=dtype)
     positions = Positions(nothing, numel, round(numel * (1 - sparsity)), is_bitmask=sparsity < 0.97)
     return cpu.sparse_pays(Matrix(positions, nothing, 0, 4096, 1536), dtype, tokens, kind)

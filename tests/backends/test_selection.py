@@ -1,3 +1,5 @@
+"""Which backend serves a device, by default and inside a `backend` block."""
+
 import threading
 
 import pytest

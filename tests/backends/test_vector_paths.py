@@ -18,7 +18,7 @@ def test_an_older_x86_cpu(cpu):
         check_kernels()
         print(PATH.name)
     """
-    assert run_python(source, **environment(cpu), NUMBA_NUM_THREADS="7").strip() == CPUS[cpu][1]
+    assert run_python(source, **environment(cpu), NUMBA_NUM_THREADS="7").strip() == CPUS[cpu].path
 
 
 @pytest.mark.skipif(not can_run("haswell"), reason="on Arm, the other tests run this path")

@@ -9,34 +9,44 @@ import os
 import platform
 import subprocess
 import sys
+from typing import NamedTuple
 
 import torch
 from llvmlite import binding
 
 _AVX2 = ["avx", "avx2", "bmi", "bmi2", "f16c", "fma", "popcnt"]
 _AVX512 = [*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"]
-# A CPU of each kind: the features that set it apart, and the path that it must take.
+
+
+class Cpu(NamedTuple):
+    """A kind of CPU: the features that set it apart, and the `VectorPath` that it must take."""
+
+    features: list[str]
+    path: str
+
+
 CPUS = {
-    "x86-64": ([], "PORTABLE"),
-    "haswell": (_AVX2, "AVX2"),
-    "skylake-avx512": (_AVX512, "AVX512"),
-    "icelake-server": ([*_AVX512, "avx512vbmi", "avx512vbmi2"], "VBMI2"),
+    "x86-64": Cpu([], "PORTABLE"),
+    "haswell": Cpu(_AVX2, "AVX2"),
+    "skylake-avx512": Cpu(_AVX512, "AVX512"),
+    "icelake-server": Cpu([*_AVX512, "avx512vbmi", "avx512vbmi2"], "VBMI2"),
 }
 
 
 def can_run(cpu):
     host = binding.get_host_cpu_features()
-    return platform.machine() in ("x86_64", "AMD64") and all(host.get(name) for name in CPUS[cpu][0])
+    return platform.machine() in ("x86_64", "AMD64") and all(host.get(name) for name in CPUS[cpu].features)
 
 
 def environment(cpu):
-    return {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": ",".join(f"+{name}" for name in CPUS[cpu][0])}
+    return {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": ",".join(f"+{name}" for name in CPUS[cpu].features)}
 
 
 def check_kernels():
-    """Each branch that depends on the path, with few specialisations, since each takes seconds to compile.
+    """Run each branch that depends on the path, with few specialisations: each takes seconds to compile.
 
-    It runs on an odd number of threads, whose shares are uneven."""
+    It runs on an odd number of threads, whose shares are uneven.
+    """
     from sparsetensor.backends import cpu
     from sparsetensor.backends.cpu.floats import STORED_AS
     from tests.backends import test_kernels, test_products
@@ -45,14 +55,14 @@ def check_kernels():
     torch.set_num_threads(7)
     for dtype, numel in itertools.product((torch.bfloat16, torch.float32), (77, 300_001)):
         kept = torch.rand(numel) < 0.4
-        test_kernels.check_scatter_and_gather(cpu, kept, "bitmask", "cpu", dtype, 3, numel - 2, False)
+        test_kernels.check_scatter_and_gather(cpu, kept, "bitmask", "cpu", dtype, 3, numel - 2)
     for dtype, transposed in [(torch.bfloat16, False), (torch.float16, True), (torch.float32, False)]:
         for shape in [(5, 70), (700, 768)] if dtype in STORED_AS else []:
             matrix = test_products.random_matrix(*shape, 0.5, (dtype, dtype), 64)
-            test_products.check_few_tokens(matrix, transposed, 1)
+            test_products.check_few_tokens(matrix, transposed=transposed, tokens=1)
     matrix = test_products.random_matrix(300, 333, 0.2, (torch.bfloat16, torch.bfloat16), 37)
     for transposed in (False, True):
-        test_products.check_multiply(*matrix, transposed, 70, 1)
+        test_products.check_multiply(*matrix, transposed=transposed, batch=70)
 
 
 def neon_assembly():

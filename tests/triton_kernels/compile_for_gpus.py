@@ -7,6 +7,7 @@ import json
 import re
 import subprocess
 import tempfile
+from typing import NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -24,45 +25,69 @@ TARGETS = {
 }
 
 
+class Variant(NamedTuple):
+    """One specialisation of a kernel. Its arguments are int64, unless they are pointers or constants."""
+
+    name: str
+    kernel: triton.JITFunction
+    # The type of the elements that each pointer points to, by the pointer's name without `_ptr`.
+    pointers: dict[str, str]
+    constants: dict[str, int]
+    # The integers that a launch would know to be multiples of 16, as it does the pointers.
+    aligned: tuple[str, ...] = ()
+
+
+def _by_bitmask(names, *, dense, value, words, starts, background):
+    """Yield the scatter and the gather by a bitmask, under these two names."""
+    scatter_name, gather_name = names
+    mask, constants = (
+        {"bitmask": words, "block_starts": starts},
+        {"HAS_BACKGROUND": background, "BLOCK": BLOCK},
+    )
+    pointers = mask | {"values": value, "out": dense}
+    yield Variant(scatter_name, bitmask._scatter_kernel, pointers, constants, ("start", "length"))
+    yield Variant(
+        gather_name, bitmask._gather_kernel, mask | {"dense": dense, "out": value}, constants, ("length",)
+    )
+
+
 def _variants(value, index):
-    value, index = f"*{value}", f"*{index}"
-    scatter_types = [value, index, index, value, "i64", "i64", "i64", "i64"]
-    yield "scatter", scatter._scatter_kernel, scatter_types, [BLOCK, scatter.TILE], ["start", "length"]
-    yield "gather", gather._gather_kernel, [value, index, value, "i64"], [gather.TILE], []
-    for name, packing in (("pack", True), ("unpack", False)):
-        yield name, bucket._bucket_kernel, [value, value, "*i64"], [packing, CHUNK, BLOCK], []
+    pointers = {"values": value, "indices": index, "block_starts": index, "out": value}
+    constants = {"BLOCK": BLOCK, "TILE": scatter.TILE}
+    yield Variant("scatter", scatter._scatter_kernel, pointers, constants, ("start", "length"))
+    pointers = {"dense": value, "indices": index, "out": value}
+    yield Variant("gather", gather._gather_kernel, pointers, {"TILE": gather.TILE})
+    for name in ("pack", "unpack"):
+        pointers = {"bucket": value, "packed": value, "chunks": "i64"}
+        constants = {"PACK": name == "pack", "CHUNK": CHUNK, "BLOCK": BLOCK}
+        yield Variant(name, bucket._bucket_kernel, pointers, constants)
     # Under autocast, the dense side is bfloat16.
-    for dense in [value, "*bf16"] if value == "*fp32" else [value]:
-        types = [value, index, index, dense, "i64", "i64", "i64", "i64"]
-        yield "bitmask scatter", bitmask._scatter_kernel, types, [True, BLOCK], ["start", "length"]
-        types = [dense, index, index, value, "i64", "i64"]
-        yield "bitmask gather", bitmask._gather_kernel, types, [True, BLOCK], ["length"]
-    if index == "*i32" and value != "*bf16":
-        word = value.replace("fp", "i")
-        yield "mark", nonzeros._mark_kernel, [word, "*u8", "i64", "i64"], [BLOCK], ["length"]
-        yield "count", nonzeros._count_kernel, ["*u8", "*i64", "i64"], [BLOCK], []
-        types = [word, "*u8", "*i64", word, "i64", "i64"]
-        yield "compress", bitmask._gather_kernel, types, [False, BLOCK], ["length"]
-        yield "expand", bitmask._scatter_kernel, [*types, "i64", "i64"], [False, BLOCK], ["start", "length"]
-    if value != "*u8" and index == "*i32":
-        wide = value if value == "*fp64" else "*fp32"
-        yield (
-            "threshold_select",
-            threshold_select._select_kernel,
-            [value, *[wide] * 3, "*i64", "*i64", *["i64"] * 3],
-            [threshold_select.TILE],
-            [],
-        )
+    for dense in [value, "bf16"] if value == "fp32" else [value]:
+        names = "bitmask scatter", "bitmask gather"
+        yield from _by_bitmask(names, dense=dense, value=value, words=index, starts=index, background=True)
+    if index == "i32" and value != "bf16":
+        word, constants = value.replace("fp", "i"), {"BLOCK": BLOCK}
+        yield Variant("mark", nonzeros._mark_kernel, {"dense": word, "bitmask": "u8"}, constants, ("length",))
+        yield Variant("count", nonzeros._count_kernel, {"bitmask": "u8", "counts": "i64"}, constants)
+        names = "expand", "compress"
+        yield from _by_bitmask(names, dense=word, value=word, words="u8", starts="i64", background=False)
+    if value != "u8" and index == "i32":
+        pointers = dict.fromkeys(["residual", "factors", "values"], value if value == "fp64" else "fp32")
+        pointers |= {"gradient": value, "indices": "i64", "counts": "i64"}
+        constants = {"TILE": threshold_select.TILE}
+        yield Variant("threshold_select", threshold_select._select_kernel, pointers, constants)
 
 
-def _compile(kernel, types, constants, aligned, target):
-    """As a launch would: pointers, and the `aligned` integers, are known multiples of 16."""
-    names = kernel.arg_names
-    signature = dict(zip(names, [*types, *["constexpr"] * len(constants)], strict=True))
-    known = [i for i, name in enumerate(names) if signature[name].startswith("*") or name in aligned]
-    attributes = {(i,): [["tt.divisibility", 16]] for i in known}
-    source = ASTSource(kernel, signature, dict(zip(names[len(types) :], constants)), attributes)
-    return triton.compile(source, target=target).asm
+def _compile(variant, target):
+    """Compile the variant as a launch would, and return its code at each stage."""
+    names = variant.kernel.arg_names
+    pointers = {f"{name}_ptr": f"*{element}" for name, element in variant.pointers.items()}
+    signature = dict.fromkeys(names, "i64") | pointers | dict.fromkeys(variant.constants, "constexpr")
+    assert list(signature) == names
+    attributes = {(names.index(name),): [["tt.divisibility", 16]] for name in (*pointers, *variant.aligned)}
+    return triton.compile(
+        ASTSource(variant.kernel, signature, variant.constants, attributes), target=target
+    ).asm
 
 
 def _spilled_bytes(asm):
@@ -83,12 +108,12 @@ def report(target):
         *((value, "i32") for value in ("fp16", "bf16", "fp32", "fp64", "u8")),
         ("bf16", "i64"),
     ]:
-        for name, *variant in _variants(value, index):
-            asm = _compile(*variant, TARGETS[target])
+        for variant in _variants(value, index):
+            asm = _compile(variant, TARGETS[target])
             text = asm.get("ptx") or asm["amdgcn"]
             rows.append(
                 {
-                    "kernel": name,
+                    "kernel": variant.name,
                     "value": value,
                     "binary_bytes": len(asm.get("cubin") or asm["hsaco"]),
                     "wide_stores": bool(

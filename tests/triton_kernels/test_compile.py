@@ -1,3 +1,5 @@
+"""Every Triton kernel compiles to good code for NVIDIA and AMD GPUs, which need not be present."""
+
 import json
 
 import pytest

@@ -1,9 +1,13 @@
-"""Threaded Numba kernels, compiled on first use and cached on disk."""
+"""The "cpu" backend: threaded Numba kernels, compiled on first use and cached on disk.
+
+This module implements both `Backend` and `SparseProducts`, which `interface.py` documents. `launch.py`
+explains how a kernel is written and run.
+"""
 
 from .bucket import pack, unpack
 from .gather import gather
 from .nonzeros import compress, count, expand, mark
-from .products import multiply, ready_product, sparse_pays
+from .products import multiply, prepare_product, sparse_pays
 from .rows import look_up, sum_rows
 from .scatter import scatter
 from .threshold_select import threshold_select
@@ -20,7 +24,7 @@ __all__ = [
     "mark",
     "multiply",
     "pack",
-    "ready_product",
+    "prepare_product",
     "scatter",
     "sparse_pays",
     "sum_rows",

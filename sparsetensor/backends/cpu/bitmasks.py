@@ -4,8 +4,8 @@
 packed values as it has entries, so the caller leaves that much room.
 """
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -19,7 +19,6 @@ from .instructions import (
     INT16,
     INT32,
     INT64,
-    Builder,
     joined,
     lanes_of,
     load_as,
@@ -27,26 +26,37 @@ from .instructions import (
     store_at,
     table_row,
 )
+from .numba_types import (
+    Builder,
+    Context,
+    Intrinsic,
+    NumbaType,
+    Signature,
+    TypingContext,
+    Values,
+)
 from .vectors import PAIRS, VectorType, widen_pairs
 
 
 @intrinsic
-def count_bits(typing_context: Any, word: Any) -> Any:
-    return types.int64(types.int64), lambda context, builder, signature, args: builder.ctpop(args[0])
+def count_bits(typing_context: TypingContext, word: NumbaType) -> Intrinsic:
+    """Count the set bits of an int64."""
+    return types.int64(types.int64), lambda context, builder, _, args: builder.ctpop(*args)
 
 
 @intrinsic
-def word_at(typing_context: Any, bitmask: Any, position: Any) -> Any:
-    """The 64 bits from any position on, of a pointer to bytes. It reads 9 bytes."""
+def word_at(typing_context: TypingContext, bitmask: NumbaType, position: NumbaType) -> Intrinsic:
+    """Return the 64 bits of a bitmask from any position on. It reads 9 bytes."""
 
-    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
-        byte = builder.gep(args[0], [builder.lshr(args[1], INT64(3))])
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        bitmask_ptr, bit = args
+        byte = builder.gep(bitmask_ptr, [builder.lshr(bit, INT64(3))])
         low, high = (
             load_as(builder, INT64, byte),
             builder.zext(builder.load(builder.gep(byte, [INT64(8)])), INT64),
         )
         return instructions.call_intrinsic(
-            builder, "llvm.fshr.i64", INT64, high, low, builder.and_(args[1], INT64(7))
+            builder, "llvm.fshr.i64", INT64, high, low, builder.and_(bit, INT64(7))
         )
 
     return types.int64(bitmask, types.int64), generate
@@ -57,16 +67,18 @@ def _set_bits(marks: int) -> list[int]:
 
 
 def _sources_when_expanding(marks: int, entries: int) -> list[int | None]:
+    """List, for each entry, the packed value that it takes, or None if it is pruned."""
     kept = _set_bits(marks)
     return [kept.index(entry) if entry in kept else None for entry in range(entries)]
 
 
 def _sources_when_compressing(marks: int, entries: int) -> list[int | None]:
+    """List, for each packed value, the entry that it comes from, or None past the last."""
     return [*_set_bits(marks), *[None] * entries][:entries]
 
 
 class _Shuffle(NamedTuple):
-    """One register's shuffle by a table, which moves `entries` elements, each as `units` of its lanes."""
+    """A shuffle of one register by a table. It moves `entries` elements, each `units` lanes wide."""
 
     register: ir.VectorType
     entries: int
@@ -78,8 +90,10 @@ class _Shuffle(NamedTuple):
         units = itemsize * 8 // register.element.width
         return _Shuffle(register, min(8, register.count // units), units)
 
-    def picks(self, builder: Builder, marks: ir.Value, sources: Any) -> ir.Value:
-        """For each lane, the one that it comes from, or -1."""
+    def picks(
+        self, builder: Builder, marks: ir.Value, sources: Callable[[int, int], list[int | None]]
+    ) -> ir.Value:
+        """Look up, for each lane, the lane that it comes from, or -1 if it has none."""
         rows = [
             [
                 -1 if one is None else one * self.units + unit
@@ -99,29 +113,32 @@ class _Shuffle(NamedTuple):
     def steps(
         self, builder: Builder, values: ir.Value, marks: ir.Value
     ) -> Iterator[tuple[int, ir.Value, ir.Value]]:
-        """For each shuffle of eight entries: its first entry, its marks, and where its packed values lie."""
+        """Yield the shuffles that serve eight entries: each one's first entry, marks and packed values."""
         for first in range(0, 8, self.entries):
             own = builder.and_(builder.lshr(marks, INT64(first)), INT64(2**self.entries - 1))
             yield first, own, values
             values = builder.gep(values, [builder.ctpop(own)])
 
     def filled(self, builder: Builder, elements: ir.Value) -> ir.Value:
-        """Elements as the register's lanes. Bytes fill only half of it."""
+        """Reinterpret elements as the register's lanes. Bytes fill only half of it, and are repeated."""
         lanes = builder.bitcast(elements, ir.VectorType(self.register.element, self.entries * self.units))
         return joined(builder, [lanes] * (self.register.count // lanes.type.count))
 
     def elements(self, builder: Builder, register: ir.Value, element: ir.Type) -> ir.Value:
+        """Undo `filled`."""
         lanes = lanes_of(builder, register, 0, self.entries * self.units)
         return builder.bitcast(lanes, ir.VectorType(element, self.entries))
 
 
 def _flags(builder: Builder, marks: ir.Value, count: int) -> ir.Value:
+    """Turn the lowest `count` marks into a vector of one-bit flags."""
     return builder.bitcast(builder.trunc(marks, ir.IntType(count)), ir.VectorType(ir.IntType(1), count))
 
 
 def _expand_eight(
     builder: Builder, values: ir.Value, marks: ir.Value, others: ir.Value, width: int
 ) -> ir.Value:
+    """Emit `expand` for eight entries of `width` bits, without the instructions of AVX-512."""
     element = others.type.element
     if PATH is VectorPath.PORTABLE:
         integers = builder.bitcast(others, ir.VectorType(ir.IntType(width), 8))
@@ -145,8 +162,11 @@ def _expand_eight(
 
 
 @intrinsic
-def widest_of(typing_context: Any, values: Any) -> Any:
-    """Zeros of a pointer's type, as many as `expand` and `compress` take at once. They also take eight."""
+def widest_of(typing_context: TypingContext, values: NumbaType) -> Intrinsic:
+    """Return the widest vector, of zeros of a pointer's type, that `expand` and `compress` take.
+
+    They also take vectors of eight.
+    """
     width = values.dtype.bitwidth
     has_instruction = PATH is VectorPath.VBMI2 if width == 16 else HAS_AVX512 and width == 32
     result = VectorType(values.dtype, 512 // width if has_instruction else 8)
@@ -154,22 +174,27 @@ def widest_of(typing_context: Any, values: Any) -> Any:
 
 
 @intrinsic
-def marks_for(typing_context: Any, vector: Any, bitmask: Any, position: Any) -> Any:
-    """A mark for each of a vector's lanes, from a position that is a multiple of eight."""
+def marks_for(
+    typing_context: TypingContext, vector: NumbaType, bitmask: NumbaType, position: NumbaType
+) -> Intrinsic:
+    """Read a mark for each of a vector's lanes, from a position that is a multiple of eight."""
 
-    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
-        place = builder.gep(args[1], [builder.lshr(args[2], INT64(3))])
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        _, bitmask_ptr, bit = args
+        place = builder.gep(bitmask_ptr, [builder.lshr(bit, INT64(3))])
         return builder.zext(load_as(builder, ir.IntType(vector.width), place), INT64)
 
     return types.int64(vector, bitmask, types.int64), generate
 
 
 @intrinsic
-def expand(typing_context: Any, values: Any, marks: Any, others: Any) -> Any:
-    """The vector `others`, of the pointer's elements, with the next values in the marked lanes."""
+def expand(
+    typing_context: TypingContext, values: NumbaType, marks: NumbaType, others: NumbaType
+) -> Intrinsic:
+    """Return the vector `others` with the next packed values in its marked lanes. Both have one type."""
     width = values.dtype.bitwidth
 
-    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
         pointer, marks, background = args
         if others.width == 8:
             return _expand_eight(builder, pointer, marks, background, width)
@@ -181,18 +206,20 @@ def expand(typing_context: Any, values: Any, marks: Any, others: Any) -> Any:
 
 
 @intrinsic
-def compress(typing_context: Any, vector: Any, marks: Any, values: Any) -> Any:
-    """Write a vector's marked lanes, one after another. It has the pointer's type."""
+def compress(
+    typing_context: TypingContext, vector: NumbaType, marks: NumbaType, values: NumbaType
+) -> Intrinsic:
+    """Write a vector's marked lanes to `values`, one after another. Both have one type."""
     width = values.dtype.bitwidth
 
-    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> None:
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
         entries, marks, target = args
         integers = builder.bitcast(entries, ir.VectorType(ir.IntType(width), vector.width))
         flags = _flags(builder, marks, vector.width)
         if PATH is VectorPath.PORTABLE:
             instructions.compress_store(builder, integers, target, flags)
         elif vector.width > 8:  # In a register: Zen 4 is slow to compress into memory.
-            store_at(builder, instructions.move_lanes(builder, "compress", integers, flags), target)
+            store_at(builder, instructions.compress_lanes(builder, integers, flags), target)
         else:
             shuffle = _Shuffle.of(width // 8)
             for first, own_marks, own_values in shuffle.steps(builder, target, marks):
@@ -205,7 +232,7 @@ def compress(typing_context: Any, vector: Any, marks: Any, values: Any) -> Any:
 
 
 @intrinsic
-def list_bits(typing_context: Any, word: Any, first: Any, out: Any) -> Any:
+def list_bits(typing_context: TypingContext, word: NumbaType, first: NumbaType, out: NumbaType) -> Intrinsic:
     """Write `first` plus the number of each set bit, as 16-bit integers, and up to 32 stray ones."""
     count = 32 if PATH is VectorPath.VBMI2 else 8
     vector = ir.VectorType(INT16, count)
@@ -213,11 +240,11 @@ def list_bits(typing_context: Any, word: Any, first: Any, out: Any) -> Any:
     def set_bits(builder: Builder, marks: ir.Value) -> ir.Value:
         if PATH is VectorPath.VBMI2:
             numbers = vector(list(range(count)))
-            return instructions.move_lanes(builder, "compress", numbers, _flags(builder, marks, count))
+            return instructions.compress_lanes(builder, numbers, _flags(builder, marks, count))
         rows = [[*_set_bits(row), *[0] * 8][:8] for row in range(256)]
         return table_row(builder, "set_bits", rows, INT16, marks)
 
-    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> None:
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
         word, first, out = args
         base = splat(builder, vector, builder.trunc(first, INT16))
         for bit in range(0, 64, count):
@@ -229,54 +256,63 @@ def list_bits(typing_context: Any, word: Any, first: Any, out: Any) -> Any:
 
 
 def step_entries(itemsize: int) -> int:
-    """How many entries `expand_floats` gives at once."""
+    """Return how many entries `expand_floats` gives at once, for values of this size."""
     if PATH is VectorPath.VBMI2:
         return 64 // itemsize
     return 16 if HAS_AVX512 else 8
 
 
-def _lane_order(stored: Any, inputs: Any) -> list[int]:
-    """The entry of a step that each lane holds. With VBMI2, bfloat16 is widened most cheaply as the even
-    entries and then the odd ones."""
+def _lane_order(stored: NumbaType, inputs: NumbaType) -> list[int]:
+    """List the entry of a step that each lane holds.
+
+    With VBMI2, bfloat16 is widened most cheaply as the even entries and then the odd ones.
+    """
     entries = range(step_entries(stored.bitwidth // 8))
     is_split = PATH is VectorPath.VBMI2 and stored == BFLOAT16 and inputs != BFLOAT16
     return [*entries[::2], *entries[1::2]] if is_split else list(entries)
 
 
 @intrinsic
-def copy_step(typing_context: Any, values: Any, source: Any, target: Any) -> Any:
+def copy_step(
+    typing_context: TypingContext, values: NumbaType, source: NumbaType, target: NumbaType
+) -> Intrinsic:
     """Copy and convert a step's entries, into the order in which `expand_floats` gives their weights."""
     order = _lane_order(values.dtype, target.dtype)
 
-    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> None:
-        entries = load_as(builder, ir.VectorType(context.get_data_type(source.dtype), len(order)), args[1])
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
+        _, source_ptr, target_ptr = args
+        entries = load_as(builder, ir.VectorType(context.get_data_type(source.dtype), len(order)), source_ptr)
         entries = convert(builder, entries, source.dtype, target.dtype)
-        store_at(builder, instructions.shuffle(builder, entries, entries, order), args[2])
+        store_at(builder, instructions.shuffle(builder, entries, entries, order), target_ptr)
 
     return types.void(values, source, target), generate
 
 
 @intrinsic
-def lane_of(typing_context: Any, values: Any, entry: Any) -> Any:
-    """The lane in which `expand_floats` gives an entry of its step as float32."""
+def lane_of(typing_context: TypingContext, values: NumbaType, entry: NumbaType) -> Intrinsic:
+    """Return the lane in which `expand_floats` gives an entry of its step as float32."""
 
-    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        _, number = args
         if _lane_order(values.dtype, types.float32)[1] == 1:
-            return args[1]
+            return number
         return builder.or_(
-            builder.shl(builder.and_(args[1], INT64(1)), INT64(4)), builder.lshr(args[1], INT64(1))
+            builder.shl(builder.and_(number, INT64(1)), INT64(4)), builder.lshr(number, INT64(1))
         )
 
     return types.int64(values, types.int64), generate
 
 
 @intrinsic
-def step_marks(typing_context: Any, values: Any, bitmask: Any, step: Any) -> Any:
-    """The marks for a step of `expand_floats`, from a pointer to bytes."""
+def step_marks(
+    typing_context: TypingContext, values: NumbaType, bitmask: NumbaType, step: NumbaType
+) -> Intrinsic:
+    """Read the marks for one step of `expand_floats` from a bitmask."""
     kind = ir.IntType(step_entries(values.dtype.bitwidth // 8))
 
-    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
-        place = builder.gep(builder.bitcast(args[1], kind.as_pointer()), [args[2]])
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        _, bitmask_ptr, number = args
+        place = builder.gep(builder.bitcast(bitmask_ptr, kind.as_pointer()), [number])
         return builder.zext(builder.load(place, align=1), INT64)
 
     return types.int64(values, bitmask, types.int64), generate
@@ -297,14 +333,18 @@ def _expand_bfloat16_by_avx2(builder: Builder, values: ir.Value, marks: ir.Value
 
 
 @intrinsic
-def expand_floats(typing_context: Any, values: Any, marks: Any, inputs: Any) -> Any:
-    """A step's entries, with zeros where pruned, from packed values of 16 or 32 bits. They come as float32,
-    or as pairs if the inputs that they will meet are bfloat16."""
+def expand_floats(
+    typing_context: TypingContext, values: NumbaType, marks: NumbaType, inputs: NumbaType
+) -> Intrinsic:
+    """Return a step's entries, with zeros where pruned, from packed values of 16 or 32 bits.
+
+    They come as float32, or as pairs if the `inputs` that they will multiply are bfloat16.
+    """
     stored, width = values.dtype, values.dtype.bitwidth
     count = step_entries(width // 8)
     floats, words = ir.VectorType(ir.FloatType(), count), ir.VectorType(INT32, 16)
 
-    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
         pointer, marks, _ = args
         elements = ir.VectorType(context.get_data_type(stored), count)
         if PATH is VectorPath.AVX2 and stored == BFLOAT16:
@@ -318,7 +358,7 @@ def expand_floats(typing_context: Any, values: Any, marks: Any, inputs: Any) -> 
             wide = builder.bitcast(
                 convert(builder, load_as(builder, elements, pointer), stored, types.float32), words
             )
-            return builder.bitcast(instructions.move_lanes(builder, "expand", wide, flags), floats)
+            return builder.bitcast(instructions.expand_lanes(builder, wide, flags), floats)
         zeros = instructions.fresh_zeros(builder, ir.VectorType(ir.IntType(width), count))
         spread = instructions.expand_load(builder, pointer, flags, zeros)
         if stored != BFLOAT16:

@@ -19,8 +19,8 @@ from .tiles import tile_shape
 from .vendor import dense_dtype
 
 
-class _Rival(NamedTuple):
-    """The vendor's product in one dtype."""
+class _VendorCost(NamedTuple):
+    """What the vendor's dense product costs in one dtype."""
 
     # Its cost for each token.
     token: float
@@ -28,7 +28,7 @@ class _Rival(NamedTuple):
     break_even: float
 
 
-# A group of tokens by `few_tokens`.
+# The cost of one group of tokens in `few_tokens`.
 _GROUP = {
     VectorPath.VBMI2: 4.5,
     VectorPath.AVX512: 4.5,
@@ -36,47 +36,55 @@ _GROUP = {
     VectorPath.NEON: 10,
     VectorPath.PORTABLE: 50,
 }
-# The dense route's copy and the vendor's packing of it, for each of its bytes.
+# The cost of the dense route's copy and the vendor's packing of it, for each of its bytes.
 _COPY_ON_AMD, _COPY = 12, 18
-# The tiled product's lists: for each entry, and for each kept one.
+# The cost of the tiled product's lists: for each entry, and for each kept one.
 _LIST_ENTRY, _LIST_KEPT = 8, 60
-# The transposes of one input or output feature, in kept weights.
+# The cost of the transposes of one input or output feature, in kept weights.
 _EDGE_ON_AMD, _EDGE = 4, 6
-# oneDNN's convolutions are a faster rival than the GEMM is.
+# oneDNN's convolutions are harder to beat than its matrix products.
 _CONVOLUTION_BREAK_EVEN = 0.25
 
 
 @cache
-def _rival(dtype: torch.dtype) -> _Rival:
-    """For a dtype that the vendor multiplies as it is."""
+def _vendor_cost(dtype: torch.dtype) -> _VendorCost:
+    """Return the cost of the vendor's product, for a dtype that it multiplies without converting."""
     if features.HAS_AMX if dtype is torch.bfloat16 else dtype is torch.float16 and features.HAS_AMX_FLOAT16:
-        return _Rival(token=0.12, break_even=0.04)
+        return _VendorCost(token=0.12, break_even=0.04)
     if dtype.itemsize == 2:
         has_dot = features.HAS_BFLOAT16_DOT and dtype is torch.bfloat16
-        return _Rival(token=0.35, break_even=(0.42 if features.IS_AMD else 0.25) if has_dot else 0.15)
+        return _VendorCost(token=0.35, break_even=(0.42 if features.IS_AMD else 0.25) if has_dot else 0.15)
     width = dtype.itemsize / 4
     break_even = 0.52 if features.IS_AMD else 0.38 if features.HAS_AVX512 else 0.4
-    return _Rival(token=0.6 * width if features.HAS_AVX512 else width, break_even=break_even)
+    return _VendorCost(token=0.6 * width if features.HAS_AVX512 else width, break_even=break_even)
 
 
-def _load(matrix: Matrix) -> float:
+def _effective_density(matrix: Matrix) -> float:
+    """Return the share of kept entries, with the operands' transposes counted as more of them."""
     edge = _EDGE_ON_AMD if features.IS_AMD else _EDGE
     return matrix.positions.nnz / matrix.positions.numel + edge / matrix.rows + edge / matrix.columns
 
 
 def by_dense_copy(dtype: torch.dtype, tokens: int) -> float:
+    """Estimate the cost of the dense route: a scatter, and then the vendor's product."""
     dtype = dense_dtype(dtype)
-    return (_COPY_ON_AMD if features.IS_AMD else _COPY) * dtype.itemsize + tokens * _rival(dtype).token
+    return (_COPY_ON_AMD if features.IS_AMD else _COPY) * dtype.itemsize + tokens * _vendor_cost(dtype).token
 
 
 def by_tiles(matrix: Matrix, dtype: torch.dtype, tokens: int) -> float:
-    rival, tile, load = _rival(dense_dtype(dtype)), tile_shape(tokens, dtype).tokens, _load(matrix)
-    return _LIST_ENTRY + load * (
-        _LIST_KEPT + math.ceil(tokens / tile) * tile * rival.token / rival.break_even
+    """Estimate the cost of the kernels in `tiled_kernels.py`, which pad the tokens to whole tiles."""
+    vendor, tile, density = (
+        _vendor_cost(dense_dtype(dtype)),
+        tile_shape(tokens, dtype).tokens,
+        _effective_density(matrix),
+    )
+    return _LIST_ENTRY + density * (
+        _LIST_KEPT + math.ceil(tokens / tile) * tile * vendor.token / vendor.break_even
     )
 
 
 def by_few_tokens(matrix: Matrix, dtype: torch.dtype, tokens: int) -> float:
+    """Estimate the cost of the kernels in `few_token_kernels.py`. It is infinite where they cannot run."""
     if not matrix.positions.is_bitmask or dtype is torch.float64:
         return math.inf
     padding = math.ceil(matrix.columns / WORD) * WORD / matrix.columns
@@ -84,5 +92,8 @@ def by_few_tokens(matrix: Matrix, dtype: torch.dtype, tokens: int) -> float:
     return _GROUP[PATH] * math.ceil(tokens / group) * padding
 
 
-def convolution_pays(matrix: Matrix, dtype: torch.dtype) -> bool:
-    return _load(matrix) <= min(_CONVOLUTION_BREAK_EVEN, _rival(dense_dtype(dtype)).break_even)
+def tiles_beat_convolution(matrix: Matrix, dtype: torch.dtype) -> bool:
+    """Return whether a tiled product is faster than the vendor's convolution."""
+    return _effective_density(matrix) <= min(
+        _CONVOLUTION_BREAK_EVEN, _vendor_cost(dense_dtype(dtype)).break_even
+    )

@@ -7,7 +7,7 @@ Three rows go at once, from three parts of a thread's share: they reuse what is 
 three streams draw more from memory than one. Tokens go in groups of a constant size.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,23 +15,37 @@ import torch
 from .bitmasks import copy_step, count_bits, expand_floats, lane_of, step_entries, step_marks
 from .features import HAS_BFLOAT16_DOT, PATH, VectorPath
 from .floats import STORED_AS, converted
-from .launch import Part, helper, inlined_helper, kernel
-from .memory import Pointer, address_of, count_up, like_at, named, pointer, prefetch_once, scratch, shift
+from .launch import KernelBody, helper, inlined_helper, kernel
+from .memory import (
+    address_of,
+    atomic_increment,
+    pointer,
+    pointer_like,
+    prefetch_once,
+    read_fields,
+    scratch,
+    shift,
+)
+from .numba_types import Pointer, Vector
 from .spans import bits_in
-from .token_groups import add_repeated, add_repeated_at, splat_each, sum_each, zero_floats
-from .vectors import Vector, add, load, store, width
+from .token_groups import add_products, add_scaled_rows_at, splat_each, sum_each, zero_floats
+from .vectors import add, load, store, width
 
 # Rows are padded to a multiple of this many entries.
 WORD = 64
 # How far ahead values and marks are prefetched.
 _AHEAD_BYTES, _MARKS_AHEAD_BYTES = 2048, 512
 
-# A row's bitmask, and its next values.
-Row = tuple[Pointer, Pointer]
+
+class Row(NamedTuple):
+    """A place in a row of the matrix: the row's bitmask, and its next packed values."""
+
+    bitmask: Pointer
+    values: Pointer
 
 
 class Call(NamedTuple):
-    """What changes from call to call. `bias_at` may be 0."""
+    """The arguments that change from call to call. `bias_at` is 0 if there is no bias."""
 
     shape_at: int
     values_at: int
@@ -39,11 +53,20 @@ class Call(NamedTuple):
     bias_at: int
     out_at: int
     work_at: int
-    # Zero at first. Threads count themselves here as they finish.
+    # Zero at first. Threads count themselves here as they finish. It must be the last field.
     finished: int
 
 
+def call_fields(
+    *, shape_at: int, values_at: int, source_at: int, bias_at: int, out_at: int, work_at: int
+) -> tuple[int, ...]:
+    """Return the fields of a new `Call` as a plain tuple, which saves a microsecond of every product."""
+    return shape_at, values_at, source_at, bias_at, out_at, work_at, 0
+
+
 class Shape(NamedTuple):
+    """The arguments that are the same for every call with one matrix and number of tokens."""
+
     bitmask_at: int
     nnz: int
     start: int
@@ -60,16 +83,16 @@ class Shape(NamedTuple):
 
 
 def _steps_at_once(entries: int) -> int:
-    """The steps that share a prefetch. More than 32 entries at once make AVX2 spill registers."""
+    """Return how many steps share a prefetch. More than 32 entries at once make AVX2 spill registers."""
     return max(2, 32 // entries)
 
 
 @inlined_helper
 def _row(shape: Shape, values: Pointer, row: int, end: int, room_at: int) -> Row:
-    """A row's bitmask and values, where whole steps may read them. A row at or past `end` is empty.
+    """Return a row's bitmask and values, in memory where whole steps may read them.
 
-    That is where they lie, unless the row does not begin at a byte and end at a word, or its values are among
-    the last: then they are copied.
+    They are read in place, unless the row does not begin at a byte and end at a word, or its values are among
+    the last. Then they are copied to `room_at`. A row at or past `end` is empty.
     """
     low, starts = shape.start + row * shape.columns, pointer(shape.row_starts_at, np.int64)
     bitmask, copied = pointer(shape.bitmask_at, np.uint8), pointer(room_at, np.int64)
@@ -83,50 +106,57 @@ def _row(shape: Shape, values: Pointer, row: int, end: int, room_at: int) -> Row
             copied[word] = bits_in(bitmask, low + WORD * word, low + shape.columns) if row < end else 0
         bitmask = pointer(room_at, np.uint8)
     if row < end and starts[row + 1] + WORD <= shape.nnz:
-        return bitmask, shift(values, starts[row])
-    own = like_at(values, room_at + shape.padded_columns // 8)
+        return Row(bitmask, shift(values, starts[row]))
+    own = pointer_like(values, room_at + shape.padded_columns // 8)
     if row < end:
         for slot in range(starts[row + 1] - starts[row]):
             own[slot] = values[starts[row] + slot]
-    return bitmask, own
+    return Row(bitmask, own)
 
 
 @inlined_helper
 def _three_rows(
-    shape: Shape, values: Pointer, row: int, apart: int, end: int, room_at: int
-) -> tuple[Any, ...]:
+    shape: Shape, values: Pointer, row: int, stride: int, end: int, room_at: int
+) -> tuple[Row, Row, Row]:
+    """Return `_row` for three rows that lie `stride` rows apart."""
     return (
         _row(shape, values, row, end, room_at),
-        _row(shape, values, row + apart, end, room_at + shape.row_bytes),
-        _row(shape, values, row + 2 * apart, end, room_at + 2 * shape.row_bytes),
+        _row(shape, values, row + stride, end, room_at + shape.row_bytes),
+        _row(shape, values, row + 2 * stride, end, room_at + 2 * shape.row_bytes),
     )
 
 
 @helper
 def _step(row: Row, step: int, inputs: Pointer) -> tuple[Vector, Row]:
-    """The weights of a step, to go with such inputs, and the row with its values moved on past them."""
+    """Return a step's weights, in the form that suits `inputs`, and the row moved on past them."""
     bitmask, values = row
     marks = step_marks(values, bitmask, step)
-    return expand_floats(values, marks, inputs), (bitmask, shift(values, count_bits(marks)))
+    return expand_floats(values, marks, inputs), Row(bitmask, shift(values, count_bits(marks)))
 
 
 @helper
-def _three_steps(rows: tuple[Row, Row, Row], step: int, inputs: Pointer) -> tuple[Any, tuple[Row, Row, Row]]:
-    (weights_a, a), (weights_b, b) = _step(rows[0], step, inputs), _step(rows[1], step, inputs)
-    weights_c, c = _step(rows[2], step, inputs)
+def _three_steps(
+    rows: tuple[Row, Row, Row], step: int, inputs: Pointer
+) -> tuple[tuple[Vector, Vector, Vector], tuple[Row, Row, Row]]:
+    a, b, c = rows
+    weights_a, a = _step(a, step, inputs)
+    weights_b, b = _step(b, step, inputs)
+    weights_c, c = _step(c, step, inputs)
     return (weights_a, weights_b, weights_c), (a, b, c)
 
 
 @helper
-def _announce(rows: tuple[Row, Row, Row]) -> None:
-    prefetch_once(pointer(address_of(rows[0][1]), np.uint8), _AHEAD_BYTES)
-    prefetch_once(pointer(address_of(rows[1][1]), np.uint8), _AHEAD_BYTES)
-    prefetch_once(pointer(address_of(rows[2][1]), np.uint8), _AHEAD_BYTES)
+def _prefetch_ahead(rows: tuple[Row, Row, Row]) -> None:
+    """Prefetch the values that three rows will soon need."""
+    a, b, c = rows
+    prefetch_once(pointer(address_of(a.values), np.uint8), _AHEAD_BYTES)
+    prefetch_once(pointer(address_of(b.values), np.uint8), _AHEAD_BYTES)
+    prefetch_once(pointer(address_of(c.values), np.uint8), _AHEAD_BYTES)
 
 
 @helper
 def _place(entries: int, group: int, padded: int, token: int, column: int) -> int:
-    """Where a token's step from this column lies in the layout that steps read: by group, step and token."""
+    """Return where a token's step from this column lies in the layout of `_lay_out`."""
     return (token // group * padded + column) * group + token % group * entries
 
 
@@ -134,7 +164,10 @@ def _place(entries: int, group: int, padded: int, token: int, column: int) -> in
 def _lay_out(
     shape: Shape, values: Pointer, entries: int, group: int, source: Pointer, tokens: Pointer
 ) -> None:
-    """Copy the source into that layout, with zeros past its last token and column."""
+    """Copy the source into `tokens`, ordered by group, step and token, as the steps read it.
+
+    Past the last token and the last column it writes zeros.
+    """
     edge = scratch(source, WORD)
     for token in range((shape.tokens + group - 1) // group * group):
         present = shape.columns if token < shape.tokens else 0
@@ -150,13 +183,18 @@ def _lay_out(
 
 
 def multiplies_pairs(value: type, operand: type) -> bool:
-    """Whether `along_rows` leaves both sides in bfloat16, for the CPU's dot product."""
+    """Return whether `along_rows` leaves both sides in bfloat16, for the CPU's dot product."""
     return PATH is VectorPath.VBMI2 and HAS_BFLOAT16_DOT and value is operand is STORED_AS[torch.bfloat16]
 
 
 @kernel
-def along_rows(value: type, operand: type, group: int) -> Part:
-    """The product with the matrix itself: a dot product for each row and token."""
+def along_rows(value: type, operand: type, group: int) -> KernelBody:
+    """`out[t, r] = sum(W[r, c] * source[t, c] for c) + bias[r]`: a dot product for each row and token.
+
+    W has the shape (rows, columns), `source` (tokens, columns) and `out` (tokens, rows). `value` is the type
+    of W's values, `operand` that of the other tensors, and `group` the number of tokens that go at once. A
+    thread takes a range of rows.
+    """
     entries = step_entries(np.dtype(value).itemsize)
     element, token_lanes = (
         (operand, entries // 2) if multiplies_pairs(value, operand) else (np.float32, entries)
@@ -164,26 +202,27 @@ def along_rows(value: type, operand: type, group: int) -> Part:
     lanes, steps = group * token_lanes, _steps_at_once(entries)
 
     def run(arguments_at: int, part: int, parts: int) -> None:
-        call = named(arguments_at, Call)
-        shape, zero = named(call.shape_at, Shape), zero_floats(lanes)
+        call = read_fields(arguments_at, Call)
+        shape, zero = read_fields(call.shape_at, Shape), zero_floats(lanes)
         values, padded = pointer(call.values_at, value), shape.padded_columns
         bias, out = pointer(call.bias_at, operand), pointer(call.out_at, operand)
         room_at = call.work_at + part * shape.thread_bytes
         tokens, sums = pointer(room_at + 3 * shape.row_bytes, element), scratch(pointer(0, np.float32), group)
         _lay_out(shape, values, entries, group, pointer(call.source_at, operand), tokens)
         first, end = shape.rows * part // parts, shape.rows * (part + 1) // parts
-        apart = (end - first + 2) // 3
-        for row in range(first, first + apart):
-            beginnings = _three_rows(shape, values, row, apart, end, room_at)
+        stride = (end - first + 2) // 3
+        for row in range(first, first + stride):
+            beginnings = _three_rows(shape, values, row, stride, end, room_at)
             for token in range(0, shape.tokens, group):
-                rows, totals, these = beginnings, (zero, zero, zero), shift(tokens, token * padded)
+                rows, totals, inputs = beginnings, (zero, zero, zero), shift(tokens, token * padded)
                 for run_of_steps in range(padded // (steps * entries)):
-                    _announce(rows)
+                    _prefetch_ahead(rows)
                     for within in range(steps):
                         step = run_of_steps * steps + within
                         weights, rows = _three_steps(rows, step, tokens)
-                        totals = add_repeated(totals, weights, shift(these, step * group * entries))
-                for line, total in ((row, totals[0]), (row + apart, totals[1]), (row + 2 * apart, totals[2])):
+                        totals = add_products(totals, weights, shift(inputs, step * group * entries))
+                a, b, c = totals
+                for line, total in ((row, a), (row + stride, b), (row + 2 * stride, c)):
                     if line < end:
                         sum_each(total, token_lanes, sums)
                         added = converted(bias[line], sums) if call.bias_at else np.float32(0)
@@ -195,66 +234,63 @@ def along_rows(value: type, operand: type, group: int) -> Part:
 
 @helper
 def _scales(
-    zero: Vector,
-    entries: int,
-    source: Pointer,
-    tokens: tuple[int, int],
-    rows: tuple[int, int, int],
-    each: Pointer,
+    zero: Vector, entries: int, shape: Shape, source: Pointer, token: int, row: int, end: int, each: Pointer
 ) -> Vector:
-    """A group of tokens' entries for one row, each over a step's lanes. Zero past the last token or row."""
-    (token, count), (row, end, pitch) = tokens, rows
+    """Return `source[token + n, row]` over the lanes of a step, for each member n of a group of tokens.
+
+    It is zero past the last token, and from row `end` on. `each` is room for a float for each member.
+    """
     for member in range(width(zero) // entries):
-        present = token + member < count and row < end
-        each[member] = converted(source[(token + member) * pitch + row], each) if present else np.float32(0)
+        present = token + member < shape.tokens and row < end
+        place = (token + member) * shape.rows + row
+        each[member] = converted(source[place], each) if present else np.float32(0)
     return splat_each(zero, entries, each)
 
 
 @kernel
-def across_rows(value: type, operand: type, group: int) -> Part:
-    """The transposed product: each row, times a token's entry for it, is added to that token's totals.
+def across_rows(value: type, operand: type, group: int) -> KernelBody:
+    """`out[t, c] = sum(source[t, r] * W[r, c] for r) + bias[c]`: the product with the transpose.
 
-    Each panel of rows has totals of its own. The last thread to finish adds them up, always in one order.
+    W has the shape (rows, columns), `source` (tokens, rows) and `out` (tokens, columns). The constants are
+    those of `along_rows`. Each row, times a token's entry for it, is added to that token's totals. Each panel
+    of rows has totals of its own. The last thread to finish adds them up, always in one order.
     """
     entries = step_entries(np.dtype(value).itemsize)
     lanes, steps = group * entries, _steps_at_once(entries)
 
     def run(arguments_at: int, part: int, parts: int) -> None:
-        call = named(arguments_at, Call)
-        shape, zero = named(call.shape_at, Shape), zero_floats(lanes)
+        call = read_fields(arguments_at, Call)
+        shape, zero = read_fields(call.shape_at, Shape), zero_floats(lanes)
         values, padded = pointer(call.values_at, value), shape.padded_columns
         source, bias = pointer(call.source_at, operand), pointer(call.bias_at, operand)
-        room_at, size = (
-            call.work_at + part * shape.thread_bytes,
-            (shape.tokens + group - 1) // group * group * padded,
-        )
-        all_totals, out = (
-            pointer(call.work_at + parts * shape.thread_bytes, np.float32),
-            pointer(call.out_at, operand),
-        )
+        room_at = call.work_at + part * shape.thread_bytes
+        size = (shape.tokens + group - 1) // group * group * padded
+        all_totals = pointer(call.work_at + parts * shape.thread_bytes, np.float32)
+        out = pointer(call.out_at, operand)
         each = scratch(all_totals, group)
         for panel in range(shape.panels * part // parts, shape.panels * (part + 1) // parts):
             first, end = shape.rows * panel // shape.panels, shape.rows * (panel + 1) // shape.panels
-            apart = (end - first + 2) // 3
+            stride = (end - first + 2) // 3
             for place in range(0, size, lanes):
                 store(zero, all_totals, panel * size + place)
-            for row in range(first, first + apart):
-                beginnings = _three_rows(shape, values, row, apart, end, room_at)
+            for row in range(first, first + stride):
+                beginnings = _three_rows(shape, values, row, stride, end, room_at)
                 for token in range(0, shape.tokens, group):
-                    rows, these = beginnings, (token, shape.tokens)
+                    rows = beginnings
                     totals = shift(all_totals, panel * size + token * padded)
                     scales = (
-                        _scales(zero, entries, source, these, (row, end, shape.rows), each),
-                        _scales(zero, entries, source, these, (row + apart, end, shape.rows), each),
-                        _scales(zero, entries, source, these, (row + 2 * apart, end, shape.rows), each),
+                        _scales(zero, entries, shape, source, token, row, end, each),
+                        _scales(zero, entries, shape, source, token, row + stride, end, each),
+                        _scales(zero, entries, shape, source, token, row + 2 * stride, end, each),
                     )
                     for run_of_steps in range(padded // (steps * entries)):
-                        _announce(rows)
+                        _prefetch_ahead(rows)
                         for within in range(steps):
                             step = run_of_steps * steps + within
                             weights, rows = _three_steps(rows, step, totals)
-                            add_repeated_at(shift(totals, step * lanes), weights, scales)
-        if count_up(arguments_at + 8 * (len(call) - 1)) < parts:
+                            add_scaled_rows_at(shift(totals, step * lanes), weights, scales)
+        finished_at = arguments_at + 8 * (len(call) - 1)
+        if atomic_increment(finished_at) < parts:
             return
         for panel in range(1, shape.panels):
             for place in range(0, size, lanes):

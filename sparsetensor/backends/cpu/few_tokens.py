@@ -5,7 +5,7 @@ from array import array
 import torch
 
 from ..interface import Matrix
-from .few_token_kernels import WORD, Shape, across_rows, along_rows, multiplies_pairs
+from .few_token_kernels import WORD, Shape, across_rows, along_rows, call_fields, multiplies_pairs
 from .floats import STORED_AS
 from .launch import launch, thread_count
 from .line_starts import line_starts
@@ -16,7 +16,7 @@ _PANEL_ROWS, _MOST_PANELS = 256, 32
 
 
 def group_size(value: torch.dtype, operand: torch.dtype, tokens: int, *, transposed: bool) -> int:
-    """How many tokens go at once. Each has totals for three rows, which must all fit in registers."""
+    """Return how many tokens go at once. Each has totals for three rows, and all must fit in registers."""
     if tokens == 1:
         return 1
     return (
@@ -25,26 +25,23 @@ def group_size(value: torch.dtype, operand: torch.dtype, tokens: int, *, transpo
 
 
 def _panels(rows: int) -> int:
-    """A power of two, which the usual numbers of threads divide."""
+    """Return how many panels to cut the rows into: a power of two, which the usual thread counts divide."""
     return min(2 ** (max(rows // _PANEL_ROWS, 2).bit_length() - 1), _MOST_PANELS)
 
 
 class FewTokens:
-    """A `ReadyProduct`, for a matrix with a bitmask."""
+    """A `PreparedProduct` that runs `along_rows` or, if transposed, `across_rows`. It needs a bitmask."""
 
-    def __init__(self, matrix: Matrix, transposed: bool, dtype: torch.dtype, tokens: int) -> None:
+    def __init__(self, matrix: Matrix, dtype: torch.dtype, tokens: int, *, transposed: bool) -> None:
         positions, values, start, rows, columns = matrix
-        # What the kernel reads by address.
-        self._kept_alive = positions.code, line_starts(matrix, by_columns=False)
-        padded, group = (
-            -(-columns // WORD) * WORD,
-            group_size(values.dtype, dtype, tokens, transposed=transposed),
-        )
+        row_starts = line_starts(matrix, by_columns=False)
+        # The kernel reads these by address.
+        self._kept_alive = positions.code, row_starts
+        padded = -(-columns // WORD) * WORD
+        group = group_size(values.dtype, dtype, tokens, transposed=transposed)
         groups = -(-tokens // group)
-        row_bytes, floats_bytes = (
-            (padded // 8 + (padded + WORD) * values.itemsize + 63) & -64,
-            4 * groups * group * padded,
-        )
+        row_bytes = (padded // 8 + (padded + WORD) * values.itemsize + 63) & -64
+        floats_bytes = 4 * groups * group * padded
         shape = Shape(
             bitmask_at=positions.code.data_ptr(),
             nnz=positions.nnz,
@@ -53,12 +50,13 @@ class FewTokens:
             columns=columns,
             padded_columns=padded,
             tokens=tokens,
-            row_starts_at=self._kept_alive[1].data_ptr(),
+            row_starts_at=row_starts.data_ptr(),
             panels=_panels(rows) if transposed else 0,
             row_bytes=row_bytes,
             thread_bytes=3 * row_bytes + (0 if transposed else floats_bytes),
         )
         self._shape = array("q", shape)
+        self._shape_at, _ = self._shape.buffer_info()
         specialise = across_rows if transposed else along_rows
         self._kernel = specialise(STORED_AS[values.dtype], STORED_AS[dtype], group)
         self._work = rows * columns * groups // 2
@@ -69,17 +67,13 @@ class FewTokens:
     ) -> None:
         threads = thread_count(self._work)
         memory, work_at = workspace(self._shared_bytes + threads * self._thread_bytes)
-        shape_at, bias_at = self._shape.buffer_info()[0], 0 if bias is None else bias.data_ptr()
-        # The fields of a `Call`, which would take a microsecond to make.
-        launch(
-            self._kernel,
-            threads,
-            shape_at,
-            values.data_ptr(),
-            source.data_ptr(),
-            bias_at,
-            out.data_ptr(),
-            work_at,
-            0,
+        arguments = call_fields(
+            shape_at=self._shape_at,
+            values_at=values.data_ptr(),
+            source_at=source.data_ptr(),
+            bias_at=0 if bias is None else bias.data_ptr(),
+            out_at=out.data_ptr(),
+            work_at=work_at,
         )
+        launch(self._kernel, arguments, threads=threads)
         del memory

@@ -1,7 +1,5 @@
 """Reading and writing 16-bit floats as they are stored. Numba has none, so integer types stand for them."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from llvmlite import ir
@@ -9,7 +7,8 @@ from numba import types
 from numba.extending import intrinsic
 
 from .features import CONVERTS_FLOAT16
-from .instructions import INT16, INT32, Builder
+from .instructions import INT16, INT32
+from .numba_types import Builder, Context, Intrinsic, NumbaType, Signature, TypingContext, Values
 
 # How a kernel names each dtype that it can convert.
 STORED_AS: dict[torch.dtype, type] = {
@@ -22,14 +21,16 @@ BFLOAT16, FLOAT16 = types.uint16, types.int16
 
 
 def summed_as(stored: type) -> type:
+    """Return the type in which sums of a stored type are kept."""
     return np.float64 if stored is np.float64 else np.float32
 
 
 def _shaped(like: ir.Value, element: ir.Type) -> ir.Type:
+    """Return `element`, or a vector type of it if `like` is a vector."""
     return ir.VectorType(element, like.type.count) if isinstance(like.type, ir.VectorType) else element
 
 
-def _to_float32(builder: Builder, value: ir.Value, source: Any) -> ir.Value:
+def _to_float32(builder: Builder, value: ir.Value, source: NumbaType) -> ir.Value:
     floats, words = _shaped(value, ir.FloatType()), _shaped(value, INT32)
     if source == BFLOAT16:
         return builder.bitcast(builder.shl(builder.zext(value, words), words(16)), floats)
@@ -39,8 +40,8 @@ def _to_float32(builder: Builder, value: ir.Value, source: Any) -> ir.Value:
     return value
 
 
-def _from_float32(builder: Builder, value: ir.Value, target: Any) -> ir.Value:
-    """Rounds to the nearest, and ties to even, as torch does."""
+def _from_float32(builder: Builder, value: ir.Value, target: NumbaType) -> ir.Value:
+    """Emit a rounding to the nearest, with ties to even, as torch's is."""
     halves, words = _shaped(value, INT16), _shaped(value, INT32)
     if target == BFLOAT16:
         bits = builder.bitcast(value, words)
@@ -54,28 +55,36 @@ def _from_float32(builder: Builder, value: ir.Value, target: Any) -> ir.Value:
     return value
 
 
-def convert(builder: Builder, value: ir.Value, source: Any, target: Any) -> ir.Value:
-    """LLVM code for a scalar or a vector in another of Numba's types. In the same type, it keeps its bits."""
+def convert(builder: Builder, value: ir.Value, source: NumbaType, target: NumbaType) -> ir.Value:
+    """Emit the conversion of a scalar or a vector between two types. Within one type it keeps its bits."""
     return value if source == target else _from_float32(builder, _to_float32(builder, value, source), target)
 
 
 @intrinsic
-def converted(typing_context: Any, value: Any, like: Any) -> Any:
-    """A scalar in the type of a pointer's elements."""
-    return like.dtype(value, like), lambda context, builder, _, args: convert(
-        builder, args[0], value, like.dtype
-    )
+def converted(typing_context: TypingContext, value: NumbaType, like: NumbaType) -> Intrinsic:
+    """Convert a scalar to the type of the elements that `like` points to."""
+
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        number, _ = args
+        return convert(builder, number, value, like.dtype)
+
+    return like.dtype(value, like), generate
 
 
 @intrinsic
-def rounded(typing_context: Any, value: Any, stored: Any, operand: Any) -> Any:
-    """A scalar or a vector of sums' precision, rounded as autocast rounds between the elements of two
-    pointers: to the operand's type, if the stored type is another."""
+def rounded(
+    typing_context: TypingContext, value: NumbaType, stored: NumbaType, operand: NumbaType
+) -> Intrinsic:
+    """Round a scalar or a vector as autocast would, and keep it in the precision of sums.
+
+    `stored` and `operand` are pointers that give two types. If those differ, it rounds to the operand's.
+    """
     element = getattr(value, "element", value)
 
-    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        number, _, _ = args
         if stored.dtype == operand.dtype:
-            return args[0]
-        return convert(builder, convert(builder, args[0], element, operand.dtype), operand.dtype, element)
+            return number
+        return convert(builder, convert(builder, number, element, operand.dtype), operand.dtype, element)
 
     return value(value, stored, operand), generate

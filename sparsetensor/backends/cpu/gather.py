@@ -1,40 +1,61 @@
-"""A dense buffer to packed values."""
+"""Copying the kept entries of a dense buffer into packed values."""
+
+from typing import NamedTuple
 
 import torch
 
 from ..positions import BLOCK, Positions
-from .launch import Part, kernel, launch, thread_count
-from .memory import integers, named, pointer
+from .launch import KernelBody, kernel, launch, thread_count
+from .memory import pointer, read_fields
 from .scatter import element_types
 from .spans import Mask, gather_span, mask_of, slot_at
 
 
+class _Arguments(NamedTuple):
+    dense_at: int
+    values_at: int
+    numel: int
+    has_background: int
+
+
 @kernel
-def _gather(source: type, value: type) -> Part:
+def _gather(source: type, value: type) -> KernelBody:
+    """`values[n] = dense[position n]`, and `values[nnz] = 0` if there is a slot for the background.
+
+    `dense` has the shape (numel,) and the type `source`. `values` has the shape (nnz + 1,) or (nnz,), and the
+    type `value`. A thread takes a range of blocks.
+    """
+
     def run(arguments_at: int, part: int, parts: int) -> None:
-        mask = named(arguments_at, Mask)
-        dense_at, values_at, numel, has_background = integers(arguments_at + 8 * len(mask), 4)
-        values, blocks = pointer(values_at, value), (numel + BLOCK - 1) // BLOCK
+        mask = read_fields(arguments_at, Mask)
+        arguments = read_fields(arguments_at + 8 * len(mask), _Arguments)
+        dense, values = pointer(arguments.dense_at, source), pointer(arguments.values_at, value)
+        numel = arguments.numel
+        blocks = (numel + BLOCK - 1) // BLOCK
         low, high = blocks * part // parts * BLOCK, min(blocks * (part + 1) // parts * BLOCK, numel)
         if low < high:
             end = slot_at(mask, high) if high < numel else mask.nnz
-            gather_span(mask, low, high, slot_at(mask, low), end, pointer(dense_at, source), values)
-        if part == 0 and has_background:
+            gather_span(mask, low, high, slot_at(mask, low), end, dense, values)
+        if part == 0 and arguments.has_background:
             values[mask.nnz] = 0
 
     return run
 
 
 def gather_by(mask: Mask, dense: torch.Tensor, values: torch.Tensor) -> None:
-    """`values` need not have a slot for the background."""
-    types = element_types(dense, values)
+    """Gather by a `Mask`. `values` need not have a slot for the background."""
+    types = element_types(dense.dtype, values.dtype)
     if types is None:
         return gather_by(mask, dense.to(values.dtype), values)
     numel = dense.numel()
     threads = thread_count(numel // 2 if mask.is_bitmask else mask.nnz)
-    launch(
-        _gather(*types), threads, *mask, dense.data_ptr(), values.data_ptr(), numel, values.numel() > mask.nnz
+    arguments = _Arguments(
+        dense_at=dense.data_ptr(),
+        values_at=values.data_ptr(),
+        numel=numel,
+        has_background=values.numel() > mask.nnz,
     )
+    launch(_gather(*types), mask + arguments, threads=threads)
 
 
 def gather(dense: torch.Tensor, positions: Positions, values: torch.Tensor) -> None:

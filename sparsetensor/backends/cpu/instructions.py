@@ -1,33 +1,36 @@
 """LLVM code for single instructions: the few that only one kind of CPU has, and shorthands for others."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
 
 from llvmlite import binding, ir
 from numba.core import cgutils
 
 from .features import PATH, VectorPath
+from .numba_types import (
+    Builder,
+)
 
-# An `ir.IRBuilder`. llvmlite has no type annotations.
-Builder = Any
 INT8, INT16, INT32, INT64 = (ir.IntType(width) for width in (8, 16, 32, 64))
 
 
 def call_intrinsic(builder: Builder, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+    """Call the LLVM intrinsic of this name, whose result has the type `result`."""
     kind = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
 
 def shuffle(builder: Builder, first: ir.Value, second: ir.Value, picks: Sequence[int]) -> ir.Value:
+    """Return the picked lanes of two vectors. The lanes of `second` are numbered after those of `first`."""
     return builder.shuffle_vector(first, second, ir.VectorType(INT32, len(picks))(list(picks)))
 
 
 def lanes_of(builder: Builder, vector: ir.Value, first: int, count: int) -> ir.Value:
+    """Return `count` consecutive lanes of a vector."""
     return shuffle(builder, vector, vector, range(first, first + count))
 
 
 def joined(builder: Builder, vectors: Sequence[ir.Value]) -> ir.Value:
-    """One vector of all their lanes. They are equally wide, and a power of two in number."""
+    """Concatenate vectors. They are equally wide, and a power of two in number."""
     while len(vectors) > 1:
         lanes = range(2 * vectors[0].type.count)
         vectors = [shuffle(builder, low, high, lanes) for low, high in zip(vectors[::2], vectors[1::2])]
@@ -35,20 +38,23 @@ def joined(builder: Builder, vectors: Sequence[ir.Value]) -> ir.Value:
 
 
 def splat(builder: Builder, vector: ir.VectorType, scalar: ir.Value) -> ir.Value:
-    """A vector with `scalar` in every lane."""
+    """Return a vector with `scalar` in every lane."""
     first = builder.insert_element(vector(ir.Undefined), scalar, INT32(0))
     return shuffle(builder, first, first, [0] * vector.count)
 
 
 def load_as(builder: Builder, kind: ir.Type, pointer: ir.Value) -> ir.Value:
+    """Load a value of this type through any pointer, aligned or not."""
     return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=1)
 
 
 def store_at(builder: Builder, value: ir.Value, pointer: ir.Value) -> None:
+    """Store a value through any pointer, aligned or not."""
     builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
 
 
 def multiply_add(builder: Builder, left: ir.Value, right: ir.Value, total: ir.Value) -> ir.Value:
+    """Return `left * right + total`, fused where the CPU can."""
     name = f"llvm.fmuladd.v{total.type.count}f{32 if total.type.element == ir.FloatType() else 64}"
     return call_intrinsic(builder, name, total.type, left, right, total)
 
@@ -56,7 +62,7 @@ def multiply_add(builder: Builder, left: ir.Value, right: ir.Value, total: ir.Va
 def table_row(
     builder: Builder, name: str, rows: Sequence[Sequence[int]], element: ir.Type, number: ir.Value
 ) -> ir.Value:
-    """One row of a constant table, as a vector."""
+    """Load row `number` of a constant table as a vector. The table is emitted once for each `name`."""
     row = ir.VectorType(element, len(rows[0]))
     table = builder.module.globals.get(name)
     if table is None:
@@ -76,12 +82,12 @@ def pick_bytes(builder: Builder, source: ir.Value, picks: ir.Value) -> ir.Value:
 
 
 def pick_words(builder: Builder, source: ir.Value, picks: ir.Value) -> ir.Value:
-    """AVX2: of eight 32-bit lanes, lane i is lane `picks[i] % 8` of `source`."""
+    """Of eight 32-bit lanes, lane i is lane `picks[i] % 8` of `source`. It needs AVX2."""
     return call_intrinsic(builder, "llvm.x86.avx2.permd", source.type, source, picks)
 
 
 def expand_load(builder: Builder, pointer: ir.Value, flags: ir.Value, others: ir.Value) -> ir.Value:
-    """Consecutive integers from memory in the flagged lanes. Without AVX-512 it branches for each."""
+    """Load consecutive integers into the flagged lanes of `others`. Without AVX-512 it branches for each."""
     vector = others.type
     name = f"llvm.masked.expandload.v{vector.count}i{vector.element.width}"
     return call_intrinsic(
@@ -90,25 +96,32 @@ def expand_load(builder: Builder, pointer: ir.Value, flags: ir.Value, others: ir
 
 
 def compress_store(builder: Builder, vector: ir.Value, pointer: ir.Value, flags: ir.Value) -> None:
-    """The reverse of `expand_load`."""
+    """Store the flagged lanes as consecutive integers, which is the reverse of `expand_load`."""
     name = f"llvm.masked.compressstore.v{vector.type.count}i{vector.type.element.width}"
     target = builder.bitcast(pointer, vector.type.element.as_pointer())
     call_intrinsic(builder, name, ir.VoidType(), vector, target, flags)
 
 
 def fresh_zeros(builder: Builder, vector: ir.VectorType) -> ir.Value:
-    """AVX-512: zeros that LLVM cannot see through, to expand or compress into.
+    """Return zeros that LLVM cannot see through, for AVX-512 to expand or compress into.
 
     On AMD, the forms that clear the other lanes themselves wait for their register's old contents.
     """
     return builder.asm(ir.FunctionType(vector, [vector]), "", "=v,0", [vector(None)], side_effect=False)
 
 
-def move_lanes(
-    builder: Builder, way: Literal["expand", "compress"], source: ir.Value, flags: ir.Value
-) -> ir.Value:
-    """AVX-512: the first integer lanes moved to the flagged ones, or the reverse. The others are zero."""
-    name = f"llvm.x86.avx512.mask.{way}.v{source.type.count}i{source.type.element.width}"
+def expand_lanes(builder: Builder, source: ir.Value, flags: ir.Value) -> ir.Value:
+    """Move the first integer lanes to the flagged ones, and zero the others. It needs AVX-512."""
+    return _move_lanes(builder, "llvm.x86.avx512.mask.expand", source, flags)
+
+
+def compress_lanes(builder: Builder, source: ir.Value, flags: ir.Value) -> ir.Value:
+    """Move the flagged integer lanes to the first ones, and zero the others. It needs AVX-512."""
+    return _move_lanes(builder, "llvm.x86.avx512.mask.compress", source, flags)
+
+
+def _move_lanes(builder: Builder, instruction: str, source: ir.Value, flags: ir.Value) -> ir.Value:
+    name = f"{instruction}.v{source.type.count}i{source.type.element.width}"
     return call_intrinsic(builder, name, source.type, source, fresh_zeros(builder, source.type), flags)
 
 
@@ -126,7 +139,7 @@ class _BFloat(ir.Type):
 
 
 def dot_pairs(builder: Builder, left: ir.Value, right: ir.Value, total: ir.Value) -> ir.Value:
-    """AVX-512 BF16: to each of sixteen floats, add the dot product of that lane's two pairs of bfloat16."""
+    """Add to each of sixteen floats the dot product of that lane's two pairs. It needs AVX-512 BF16."""
     if binding.llvm_version_info[0] >= 16:  # Older releases take the pairs as integers.
         left, right = (builder.bitcast(pairs, ir.VectorType(_BFloat(), 32)) for pairs in (left, right))
     return call_intrinsic(builder, "llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, left, right)

@@ -1,7 +1,11 @@
 """Compiling a kernel, and running it on as many threads as torch uses.
 
-A kernel is a C function `(arguments_at, part, parts)` that does its share of the work. Its arguments are
-integers: sizes and addresses. So one threaded loop, compiled once, launches them all.
+A kernel is a C function `(arguments_at, part, parts)` that does share number `part` of the work. So one
+threaded loop, compiled once, launches them all.
+
+Its arguments are a named tuple of integers: sizes, flags, and addresses, whose names end in `_at`. `launch`
+writes them to memory as int64, and the kernel gets them back by `read_fields(arguments_at, TheTuple)`. A
+kernel that walks a mask takes a `Mask` first, with its own arguments right behind.
 """
 
 import hashlib
@@ -11,16 +15,26 @@ from array import array
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numba
 import torch
 from numba import prange
 
-from .memory import call
+from .memory import call_kernel
 
-Part = Callable[[int, int, int], None]
+# A kernel as it is written in Python: `run(arguments_at, part, parts)`.
+KernelBody = Callable[[int, int, int], None]
+
+
+class CompiledKernel(Protocol):
+    """The part of Numba's `CFunc` that a launch uses."""
+
+    address: int
+    ctypes: KernelBody
+
 
 # Below this many entries a thread, waking it costs more than it saves.
 GRAIN = 32768
@@ -39,6 +53,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def _cached(decorator: Callable[..., Any], function: Callable[..., Any]) -> Any:
+    """Apply one of Numba's decorators, with its disk cache if that can be written."""
     try:
         return decorator(cache=True)(function)
     except RuntimeError:  # No writable folder for the cache: compile once a process.
@@ -47,35 +62,38 @@ def _cached(decorator: Callable[..., Any], function: Callable[..., Any]) -> Any:
 
 @cache
 def _source_digest() -> str:
+    """Hash every file that can change a kernel's machine code."""
     folder = Path(__file__).parent
     sources = [*sorted(folder.glob("*.py")), folder.parent / "interface.py", folder.parent / "positions.py"]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:8]
 
 
-def helper(function: Callable[..., Any]) -> Any:
-    """A function that only kernels call. It must not allocate or raise."""
+def helper(function: Callable[..., object]) -> Callable[..., Any]:
+    """Compile a function that only kernels call. It must not allocate or raise."""
     return numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
-def inlined_helper(function: Callable[..., Any]) -> Any:
-    """A helper that is called so often, with so many arguments, that passing them would show."""
+def inlined_helper(function: Callable[..., object]) -> Callable[..., Any]:
+    """Compile a `helper` into its callers, where passing its many arguments would cost too much."""
     return numba.njit(
         function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True
     )
 
 
-def kernel(specialise: Callable[..., Part]) -> Callable[..., Any]:
-    """Decorates a function from NumPy scalar types and constants to a kernel. Each is compiled once."""
+def kernel(specialise: Callable[..., KernelBody]) -> Callable[..., CompiledKernel]:
+    """Decorate a function that takes NumPy scalar types and constants, and returns a kernel's body.
+
+    The decorated function returns that body compiled. Each set of constants is compiled once.
+    """
 
     @cache
-    def compiled(*constants: Any) -> Any:
-        part = specialise(*constants)
+    def compiled(*constants: type | int, **flags: bool) -> CompiledKernel:
+        body = specialise(*constants, **flags)
         # A cache file each, since ranks that compile at once could mix up the entries of a shared one. Numba
         # watches only the kernel's own source, so the name also stands for its helpers'.
-        part.__qualname__ = "_".join(
-            [specialise.__name__, _source_digest(), *(getattr(c, "__name__", str(c)) for c in constants)]
-        )
-        return _cached(partial(numba.cfunc, "void(int64, int64, int64)", error_model="numpy"), part)
+        names = [getattr(one, "__name__", str(one)) for one in (*constants, *chain(*flags.items()))]
+        body.__qualname__ = "_".join([specialise.__name__, _source_digest(), *names])
+        return _cached(partial(numba.cfunc, "void(int64, int64, int64)", error_model="numpy"), body)
 
     return compiled
 
@@ -83,35 +101,39 @@ def kernel(specialise: Callable[..., Part]) -> Callable[..., Any]:
 @partial(_cached, partial(numba.njit, parallel=True, nogil=True))
 def _all_parts(kernel_at: int, arguments_at: int, parts: int) -> None:
     for part in prange(parts):
-        call(kernel_at, arguments_at, part, parts)
+        call_kernel(kernel_at, arguments_at, part, parts)
 
 
 def thread_count(work: int) -> int:
-    """How many threads to give `work` entries. A forked child gets one: OpenMP does not survive a fork."""
+    """Return how many threads to give `work` entries.
+
+    A forked child gets one, because OpenMP does not survive a fork.
+    """
     if work < 2 * GRAIN or _forked:
         return 1
     return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS, work // GRAIN)
 
 
-def launch(compiled: Any, threads: int, *arguments: int) -> None:
-    """The caller keeps alive every tensor whose address it passes."""
+def launch(compiled: CompiledKernel, arguments: tuple[int, ...], *, threads: int) -> None:
+    """Run a kernel to its end. The caller keeps alive every tensor whose address is among the arguments."""
     memory = array("q", arguments)
+    arguments_at, _ = memory.buffer_info()
     if threads == 1:
-        compiled.ctypes(memory.buffer_info()[0], 0, 1)
+        compiled.ctypes(arguments_at, 0, 1)
         return
     with _thread_pool():
         users_count = numba.get_num_threads()
         if users_count != threads:
             numba.set_num_threads(threads)
         try:
-            _all_parts(compiled.address, memory.buffer_info()[0], threads)
+            _all_parts(compiled.address, arguments_at, threads)
         finally:
             if users_count != threads:
                 numba.set_num_threads(users_count)
 
 
 @cache
-def _thread_pool() -> AbstractContextManager[Any]:
+def _thread_pool() -> AbstractContextManager[object]:
     """Start Numba's threads, and return what a launch must hold."""
     torch_count = torch.get_num_threads()
     numba.get_num_threads()

@@ -1,23 +1,39 @@
-"""A pattern's small tables for each matrix in it: where its rows begin, and what its columns hold."""
+"""Counting the kept entries before each row, or each column, of a matrix. The pattern caches the counts."""
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from ..interface import Matrix
-from .launch import Part, kernel, launch
-from .memory import integers, named, pointer, scratch
+from .launch import KernelBody, kernel, launch
+from .memory import pointer, read_fields, scratch
 from .spans import LIST_SLACK, LONGEST_LIST, Mask, list_span, mask_of, slot_at
 
 _LIST_ROOM = LONGEST_LIST + LIST_SLACK
 
 
+class _Arguments(NamedTuple):
+    start: int
+    rows: int
+    columns: int
+    by_columns: int
+    out_at: int
+
+
 @kernel
-def _count() -> Part:
+def _count_lines() -> KernelBody:
+    """`out[r] = the first slot of row r` or, by columns, `out[c] = the kept entries left of column c`.
+
+    `out` is int64 zeros of the shape (rows + 1,) or (columns + 1,). It runs on one thread.
+    """
+
     def run(arguments_at: int, part: int, parts: int) -> None:
-        mask = named(arguments_at, Mask)
-        start, rows, columns, by_columns, out_at = integers(arguments_at + 8 * len(mask), 5)
-        out = pointer(out_at, np.int64)
-        if not by_columns:
+        mask = read_fields(arguments_at, Mask)
+        arguments = read_fields(arguments_at + 8 * len(mask), _Arguments)
+        start, rows, columns = arguments.start, arguments.rows, arguments.columns
+        out = pointer(arguments.out_at, np.int64)
+        if not arguments.by_columns:
             for row in range(rows + 1):
                 out[row] = slot_at(mask, start + row * columns)
             return
@@ -35,12 +51,19 @@ def _count() -> Part:
 
 
 def line_starts(matrix: Matrix, *, by_columns: bool) -> torch.Tensor:
-    """The first slot of each row, and the end. Or for each column, how many kept entries lie left of it."""
+    """Return the first slot of each row and then the end, as int64.
+
+    With `by_columns`, return how many kept entries lie left of each column, and then how many there are in
+    all.
+    """
     positions, _, start, rows, columns = matrix
 
     def build() -> torch.Tensor:
         out = torch.zeros((columns if by_columns else rows) + 1, dtype=torch.int64, device="cpu")
-        launch(_count(), 1, *mask_of(positions), start, rows, columns, by_columns, out.data_ptr())
+        arguments = _Arguments(
+            start=start, rows=rows, columns=columns, by_columns=by_columns, out_at=out.data_ptr()
+        )
+        launch(_count_lines(), mask_of(positions) + arguments, threads=1)
         return out
 
     return positions.table(("starts", start, rows, columns, by_columns), build)

@@ -2,21 +2,22 @@
 
 A line is one output feature: a row of the matrix, or a column of it for the transposed product. The source's
 features are cut into panels, and each line has a list for each panel: its kept weights there, each with the
-feature that it picks. Lists are padded with zero weights to a multiple of GROUP. They lie panel by panel, in
-the order in which a tile reads them.
+feature that it picks. Lists are padded with zero weights to a multiple of LIST_STEP. They lie panel by panel,
+in the order in which a tile reads them.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from .floats import converted, rounded
 from .launch import helper, inlined_helper
-from .memory import Pointer, pointer, prefetch, shift
+from .memory import pointer, prefetch, shift
+from .numba_types import Pointer, Scalar
 from .spans import Mask, list_span
 from .vectors import eight_of, load, store
 
-GROUP = 4
+LIST_STEP = 4
 NO_SLOT = -1
 
 
@@ -24,9 +25,9 @@ class Lists(NamedTuple):
     """List n has the entries from `bounds[n]` to `bounds[n + 1]` of the other four."""
 
     bounds: Pointer
-    # The source feature, counted from the panel's first.
+    # The source feature that the weight multiplies, counted from the panel's first.
     picks: Pointer
-    # In the precision of the sums, or in bfloat16 for the CPU's dot product.
+    # The weights are in the precision of the sums, or in bfloat16 for the CPU's dot product.
     weights: Pointer
     # For the gradient of the weights: its sums, and the slots that they belong in.
     sums: Pointer
@@ -34,7 +35,7 @@ class Lists(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """The matrix that is listed. `like_operands` points nowhere, and says what its values are rounded to."""
+    """The matrix that is listed. `like_operands` is a null pointer of the type to round its values to."""
 
     mask: Mask
     values: Pointer
@@ -54,19 +55,21 @@ class Sorting(NamedTuple):
 
 @helper
 def _pad(lists: Lists, end: int) -> int:
-    for entry in range(end, end + GROUP - 1):
+    """Pad the list that ends here with zero weights, and return its new end."""
+    for entry in range(end, end + LIST_STEP - 1):
         lists.picks[entry], lists.weights[entry], lists.slots[entry] = 0, 0, NO_SLOT
-    return (end + GROUP - 1) & -GROUP
+    return (end + LIST_STEP - 1) & -LIST_STEP
 
 
 @helper
-def _weight(matrix: Weights, slot: int, lists: Lists) -> Any:
+def _weight(matrix: Weights, slot: int, lists: Lists) -> Scalar:
+    """Return the value in a slot, rounded and converted as the lists hold it."""
     return rounded(converted(matrix.values[slot], lists.weights), matrix.values, matrix.like_operands)
 
 
 @inlined_helper
 def list_row(
-    matrix: Weights, low: int, high: int, slot: int, lists: Lists, begin: int, sampling: bool
+    matrix: Weights, low: int, high: int, slot: int, lists: Lists, begin: int, with_grad: bool
 ) -> tuple[int, int]:
     """List a span of a row from entry `begin` on. Returns its count of weights, and the padded list's end."""
     count, like = list_span(matrix.mask, low, high, slot, shift(lists.picks, begin)), eight_of(lists.weights)
@@ -77,7 +80,7 @@ def list_row(
     else:
         for entry in range(count):
             lists.weights[begin + entry] = _weight(matrix, slot + entry, lists)
-    if sampling:
+    if with_grad:
         for entry in range(0, count, 8):
             for lane in range(8):
                 lists.slots[begin + entry + lane] = slot + entry + lane
@@ -86,16 +89,16 @@ def list_row(
 
 @helper
 def list_rows(
-    matrix: Weights, first: int, count: int, panel: int, cursors: Pointer, lists: Lists, sampling: bool
+    matrix: Weights, first: int, count: int, panel: int, cursors: Pointer, lists: Lists, with_grad: bool
 ) -> int:
     """List `count` rows from the `first`. `cursors` has each one's first slot. Returns the lists' end."""
     lists.bounds[0] = end = number = 0
     for left in range(0, matrix.columns, panel):
         for line in range(count):
             low = matrix.start + (first + line) * matrix.columns + left
-            _announce(matrix, low + 8 * matrix.columns, cursors[min(line + 8, count - 1)])
+            _prefetch_ahead(matrix, low + 8 * matrix.columns, cursors[min(line + 8, count - 1)])
             kept, end = list_row(
-                matrix, low, low + min(panel, matrix.columns - left), cursors[line], lists, end, sampling
+                matrix, low, low + min(panel, matrix.columns - left), cursors[line], lists, end, with_grad
             )
             cursors[line] += kept
             number += 1
@@ -104,8 +107,8 @@ def list_rows(
 
 
 @helper
-def _announce(matrix: Weights, position: int, slot: int) -> None:
-    """Prefetch a piece of a later row, which is a jump away."""
+def _prefetch_ahead(matrix: Weights, position: int, slot: int) -> None:
+    """Prefetch a piece of a later row, which is too far away for the CPU's own prefetching."""
     mask = matrix.mask
     prefetch(pointer(mask.code_at, np.uint8), position >> 3 if mask.is_bitmask else slot * mask.index_bytes)
     prefetch(matrix.values, slot)
@@ -121,7 +124,7 @@ def list_columns(
     cursors: Pointer,
     lists: Lists,
     sorting: Sorting,
-    sampling: bool,
+    with_grad: bool,
 ) -> int:
     """List `count` columns from the `first`, by a counting sort of each panel of rows. `cursors` has each
     row's first slot in these columns, and moves on past them. Returns the last list's end."""
@@ -131,7 +134,7 @@ def list_columns(
         rows, seen = min(panel, matrix.rows - top), 0
         for row in range(rows):
             low = matrix.start + (top + row) * matrix.columns + first
-            _announce(matrix, low + 8 * matrix.columns, cursors[min(top + row + 8, matrix.rows - 1)])
+            _prefetch_ahead(matrix, low + 8 * matrix.columns, cursors[min(top + row + 8, matrix.rows - 1)])
             seen += list_span(matrix.mask, low, low + count, cursors[top + row], shift(columns, seen))
             row_ends[row] = seen
         for line in range(count):
@@ -149,7 +152,7 @@ def list_columns(
                 place = places[columns[entry]]
                 places[columns[entry]] = place + 1
                 lists.picks[place], lists.weights[place] = row, _weight(matrix, slot, lists)
-                if sampling:
+                if with_grad:
                     lists.slots[place] = slot
                 slot += 1
             cursors[top + row], seen = slot, row_ends[row]
@@ -157,10 +160,10 @@ def list_columns(
 
 
 @helper
-def write_sums(matrix: Weights, lists: Lists, end: int, sampled: Pointer) -> None:
+def write_sums(matrix: Weights, lists: Lists, end: int, values_grad: Pointer) -> None:
     """Move the lists' sums to their slots in the gradient, which has the type of the values."""
     for entry in range(end):
         if lists.slots[entry] != NO_SLOT:
-            sampled[lists.slots[entry]] = converted(
-                rounded(lists.sums[entry], sampled, matrix.like_operands), sampled
+            values_grad[lists.slots[entry]] = converted(
+                rounded(lists.sums[entry], values_grad, matrix.like_operands), values_grad
             )

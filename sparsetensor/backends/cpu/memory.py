@@ -4,7 +4,6 @@
 """
 
 import threading
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,9 +14,16 @@ from numba.extending import intrinsic
 
 from ..allocation import temporary
 from .features import IS_AMD
-
-# To Numba: a typed pointer, subscripted without any check.
-Pointer = Any
+from .numba_types import (
+    Builder,
+    Context,
+    Generate,
+    Intrinsic,
+    NumbaType,
+    Signature,
+    TypingContext,
+    Values,
+)
 
 # Each thread keeps work memory of this size, since allocating it takes as long as a small kernel does.
 _KEPT_BYTES = 2**18
@@ -27,13 +33,13 @@ _INT64 = ir.IntType(64)
 _BITS = {1: np.int8, 2: np.int16, 4: np.int32, 8: np.int64}
 
 
-def bits_type(tensor: torch.Tensor) -> type:
-    """The integer type as wide as the tensor's elements."""
-    return _BITS[tensor.element_size()]
+def bits_type(dtype: torch.dtype) -> type:
+    """Return the integer type that is as wide as a dtype."""
+    return _BITS[dtype.itemsize]
 
 
-def workspace(nbytes: int) -> tuple[Any, int]:
-    """Memory for a kernel to work in: its owner, to be held until the kernel ends, and its address.
+def workspace(nbytes: int) -> tuple[object, int]:
+    """Return memory for a kernel to work in: its owner, to be held until the kernel ends, and its address.
 
     The thread's next call may give the same memory.
     """
@@ -47,38 +53,49 @@ def workspace(nbytes: int) -> tuple[Any, int]:
 
 
 @intrinsic
-def pointer(typing_context: Any, address: Any, element: Any) -> Any:
-    """A pointer to elements of a NumPy scalar type."""
+def pointer(typing_context: TypingContext, address: NumbaType, element: NumbaType) -> Intrinsic:
+    """Turn an address into a pointer to elements of a NumPy scalar type."""
     result = types.CPointer(element.instance_type)
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], context.get_value_type(result))
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        integer, _ = args
+        return builder.inttoptr(integer, context.get_value_type(result))
 
     return result(types.int64, element), generate
 
 
 @intrinsic
-def like_at(typing_context: Any, like: Any, address: Any) -> Any:
-    """A pointer like this one, to another address."""
-    return like(like, types.int64), lambda context, builder, _, args: builder.inttoptr(args[1], args[0].type)
+def pointer_like(typing_context: TypingContext, like: NumbaType, address: NumbaType) -> Intrinsic:
+    """Turn an address into a pointer of the same type as `like`."""
+
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        other, integer = args
+        return builder.inttoptr(integer, other.type)
+
+    return like(like, types.int64), generate
 
 
 @intrinsic
-def shift(typing_context: Any, start: Any, offset: Any) -> Any:
-    """The pointer `offset` elements further on."""
-    return start(start, types.int64), lambda context, builder, signature, args: builder.gep(args[0], args[1:])
+def shift(typing_context: TypingContext, start: NumbaType, offset: NumbaType) -> Intrinsic:
+    """Return the pointer that lies `offset` elements further on."""
+
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        start_ptr, elements = args
+        return builder.gep(start_ptr, [elements])
+
+    return start(start, types.int64), generate
 
 
 @intrinsic
-def address_of(typing_context: Any, start: Any) -> Any:
-    return types.int64(start), lambda context, builder, signature, args: builder.ptrtoint(args[0], _INT64)
+def address_of(typing_context: TypingContext, start: NumbaType) -> Intrinsic:
+    return types.int64(start), lambda context, builder, _, args: builder.ptrtoint(*args, _INT64)
 
 
 @intrinsic(prefer_literal=True)
-def scratch(typing_context: Any, like: Any, count: Any) -> Any:
-    """A pointer like this one to a constant `count` of elements on the stack, until the function returns."""
+def scratch(typing_context: TypingContext, like: NumbaType, count: NumbaType) -> Intrinsic:
+    """Reserve a constant `count` of elements, of the type that `like` points to, on the caller's stack."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
         memory = cgutils.alloca_once(builder, context.get_data_type(like.dtype), count.literal_value)
         memory.align = 64
         return memory
@@ -86,44 +103,36 @@ def scratch(typing_context: Any, like: Any, count: Any) -> Any:
     return like(like, count), generate
 
 
-@intrinsic(prefer_literal=True)
-def integers(typing_context: Any, address: Any, count: Any) -> Any:
-    """The tuple of a constant `count` of int64 at this address: a kernel's arguments."""
-    result = types.UniTuple(types.int64, count.literal_value)
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(builder.inttoptr(args[0], context.get_value_type(result).as_pointer()))
-
-    return result(types.int64, count), generate
-
-
 @intrinsic
-def named(typing_context: Any, address: Any, fields: Any) -> Any:
-    """`integers`, as the fields of a NamedTuple class."""
+def read_fields(typing_context: TypingContext, address: NumbaType, fields: NumbaType) -> Intrinsic:
+    """Read consecutive int64 from an address, as an instance of the NamedTuple class `fields`."""
     result = types.NamedUniTuple(types.int64, len(fields.instance_class._fields), fields.instance_class)
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(builder.inttoptr(args[0], context.get_value_type(result).as_pointer()))
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        integer, _ = args
+        return builder.load(builder.inttoptr(integer, context.get_value_type(result).as_pointer()))
 
     return result(types.int64, fields), generate
 
 
 @intrinsic
-def count_up(typing_context: Any, address: Any) -> Any:
-    """Add one to an int64 that threads share, and return the sum. What those before wrote is then visible."""
+def atomic_increment(typing_context: TypingContext, address: NumbaType) -> Intrinsic:
+    """Add one to an int64 that threads share, and return the sum.
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        before = builder.atomic_rmw(
-            "add", builder.inttoptr(args[0], _INT64.as_pointer()), _INT64(1), "acq_rel"
-        )
+    Whatever other threads wrote before their own increments is then visible.
+    """
+
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        before = builder.atomic_rmw("add", builder.inttoptr(*args, _INT64.as_pointer()), _INT64(1), "acq_rel")
         return builder.add(before, _INT64(1))
 
     return types.int64(types.int64), generate
 
 
-def _prefetching(locality: int) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = builder.bitcast(builder.gep(args[0], args[1:]), cgutils.voidptr_t)
+def _prefetching(locality: int) -> Generate:
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
+        start_ptr, elements = args
+        address = builder.bitcast(builder.gep(start_ptr, [elements]), cgutils.voidptr_t)
         kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         builder.call(function, [address, *map(cgutils.int32_t, (0, locality, 1))])  # To read; data.
@@ -132,14 +141,14 @@ def _prefetching(locality: int) -> Any:
 
 
 @intrinsic
-def prefetch(typing_context: Any, start: Any, offset: Any) -> Any:
+def prefetch(typing_context: TypingContext, start: NumbaType, offset: NumbaType) -> Intrinsic:
     """Start bringing an element into the L2 cache. Harmless at any address."""
     return types.void(start, types.int64), _prefetching(locality=2)
 
 
 @intrinsic
-def prefetch_once(typing_context: Any, start: Any, offset: Any) -> Any:
-    """`prefetch`, for what is read once, and so should push nothing else out of the caches.
+def prefetch_once(typing_context: TypingContext, start: NumbaType, offset: NumbaType) -> Intrinsic:
+    """Prefetch an element that is read once, and so should push nothing else out of the caches.
 
     Intel's form of that hint bypasses the L2 cache, which a stream from memory needs.
     """
@@ -147,9 +156,18 @@ def prefetch_once(typing_context: Any, start: Any, offset: Any) -> Any:
 
 
 @intrinsic
-def call(typing_context: Any, kernel_at: Any, arguments_at: Any, part: Any, parts: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+def call_kernel(
+    typing_context: TypingContext,
+    kernel_at: NumbaType,
+    arguments_at: NumbaType,
+    part: NumbaType,
+    parts: NumbaType,
+) -> Intrinsic:
+    """Call the compiled kernel at an address."""
+
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
         kernel = ir.FunctionType(ir.VoidType(), [_INT64] * 3)
-        builder.call(builder.inttoptr(args[0], kernel.as_pointer()), args[1:])
+        address, *arguments = args
+        builder.call(builder.inttoptr(address, kernel.as_pointer()), arguments)
 
     return types.void(*[types.int64] * 4), generate

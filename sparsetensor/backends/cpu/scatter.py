@@ -1,13 +1,14 @@
-"""Packed values to a dense buffer, a block at a time so that the values land in the L1 cache."""
+"""Copying packed values into a dense buffer, a block at a time so that they land in the L1 cache."""
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
 
 from ..positions import BLOCK, Positions
 from .floats import STORED_AS
-from .launch import Part, kernel, launch, thread_count
-from .memory import bits_type, named, pointer, scratch, shift
+from .launch import KernelBody, kernel, launch, thread_count
+from .memory import bits_type, pointer, read_fields, scratch, shift
 from .spans import Mask, mask_of, scatter_span, slot_at
 from .streaming import LINE_BYTES, finish_streaming, line_length, stream_line
 
@@ -18,7 +19,7 @@ _STREAM_BYTES = 32 * 2**20
 class _Arguments(NamedTuple):
     values_at: int
     has_background: int
-    # Where position 0 would be.
+    # The address at which position 0 would lie.
     out_at: int
     start: int
     stop: int
@@ -26,52 +27,62 @@ class _Arguments(NamedTuple):
 
 
 @kernel
-def _scatter(value: type, target: type) -> Part:
+def _scatter(value: type, target: type) -> KernelBody:
+    """`out[p - start] = values[slot of p] if p is kept else background`, for p from `start` to `stop`.
+
+    `values` has the shape (nnz + 1,) or (nnz,), and the type `value`. `out` has the shape (stop - start,) and
+    the type `target`. A thread takes a range of blocks.
+    """
+
     def run(arguments_at: int, part: int, parts: int) -> None:
-        mask = named(arguments_at, Mask)
-        given = named(arguments_at + 8 * len(mask), _Arguments)
-        values, out = pointer(given.values_at, value), pointer(given.out_at, target)
-        background = values[mask.nnz] if given.has_background else value(0)
-        first_block = given.start // BLOCK
-        blocks, buffer = (given.stop + BLOCK - 1) // BLOCK - first_block, scratch(out, BLOCK)
+        mask = read_fields(arguments_at, Mask)
+        arguments = read_fields(arguments_at + 8 * len(mask), _Arguments)
+        values, out = pointer(arguments.values_at, value), pointer(arguments.out_at, target)
+        background = values[mask.nnz] if arguments.has_background else value(0)
+        first_block = arguments.start // BLOCK
+        blocks, buffer = (arguments.stop + BLOCK - 1) // BLOCK - first_block, scratch(out, BLOCK)
         first, last = first_block + blocks * part // parts, first_block + blocks * (part + 1) // parts
-        slot = slot_at(mask, max(first * BLOCK, given.start))
+        slot = slot_at(mask, max(first * BLOCK, arguments.start))
         for block in range(first, last):
-            low, high = max(block * BLOCK, given.start), min((block + 1) * BLOCK, given.stop)
-            streaming = given.streaming and high - low == BLOCK
+            low, high = max(block * BLOCK, arguments.start), min((block + 1) * BLOCK, arguments.stop)
+            streaming = arguments.streaming and high - low == BLOCK
             built = shift(buffer, -low) if streaming else out
-            slot = scatter_span(mask, low, high, slot, values, built, background, False)
+            slot = scatter_span(mask, low, high, slot, values, built, background, keep_pruned=False)
             if streaming:
                 for position in range(low, high, line_length(out)):
                     stream_line(out, built, position)
-        if given.streaming:
+        if arguments.streaming:
             finish_streaming()
 
     return run
 
 
-def element_types(source: torch.Tensor, target: torch.Tensor) -> tuple[type, type] | None:
-    """How a kernel that moves entries names the two sides. None if it cannot convert between them."""
-    if source.dtype is target.dtype:
+@cache
+def element_types(source: torch.dtype, target: torch.dtype) -> tuple[type, type] | None:
+    """Return the types for a kernel that moves entries between two dtypes, or None if it cannot convert."""
+    if source is target:
         return bits_type(source), bits_type(target)
-    if (
-        source.dtype in STORED_AS
-        and target.dtype in STORED_AS
-        and torch.float64 not in (source.dtype, target.dtype)
-    ):
-        return STORED_AS[source.dtype], STORED_AS[target.dtype]
+    if source in STORED_AS and target in STORED_AS and torch.float64 not in (source, target):
+        return STORED_AS[source], STORED_AS[target]
     return None
 
 
 def scatter_by(mask: Mask, values: torch.Tensor, out: torch.Tensor, start: int) -> None:
-    """If `values` has no background, the pruned entries are zero."""
-    types = element_types(values, out)
+    """Scatter by a `Mask`. If `values` has no slot for the background, the pruned entries are zero."""
+    types = element_types(values.dtype, out.dtype)
     if types is None:
         return scatter_by(mask, values.to(out.dtype), out, start)
     length, out_at = out.numel(), out.data_ptr() - start * out.itemsize
     streaming = out.nbytes >= _STREAM_BYTES and out_at % LINE_BYTES == 0
-    given = _Arguments(values.data_ptr(), values.numel() > mask.nnz, out_at, start, start + length, streaming)
-    launch(_scatter(*types), thread_count(length), *mask, *given)
+    arguments = _Arguments(
+        values_at=values.data_ptr(),
+        has_background=values.numel() > mask.nnz,
+        out_at=out_at,
+        start=start,
+        stop=start + length,
+        streaming=streaming,
+    )
+    launch(_scatter(*types), mask + arguments, threads=thread_count(length))
 
 
 def scatter(values: torch.Tensor, positions: Positions, out: torch.Tensor, start: int) -> None:

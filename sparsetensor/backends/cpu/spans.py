@@ -3,7 +3,7 @@
 `slot` is the first packed value of the span. Dense pointers are indexed by position in the buffer.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,15 +11,16 @@ from ..positions import BLOCK, Positions
 from .bitmasks import compress, count_bits, expand, list_bits, marks_for, widest_of, word_at
 from .floats import converted
 from .launch import helper, inlined_helper
-from .memory import Pointer, pointer, prefetch, shift
-from .vectors import Vector, eight_of, full, load, store, width
+from .memory import pointer, prefetch, shift
+from .numba_types import Pointer, Scalar, Vector
+from .vectors import eight_of, full, load, store, width
 
 # How many entries ahead the steps over a bitmask prefetch. The CPU's own prefetching stops at each page.
 _AHEAD = 1024
 
 
 class Mask(NamedTuple):
-    """`Positions`, as a kernel's arguments. Only a bitmask has block starts."""
+    """`Positions` in the form of a kernel's arguments. Only a bitmask has block starts."""
 
     is_bitmask: int
     code_at: int
@@ -31,11 +32,18 @@ class Mask(NamedTuple):
 def mask_of(positions: Positions) -> Mask:
     starts_at = positions.block_starts.data_ptr() if positions.is_bitmask else 0
     code = positions.code
-    return Mask(positions.is_bitmask, code.data_ptr(), starts_at, code.itemsize, positions.nnz)
+    return Mask(
+        is_bitmask=positions.is_bitmask,
+        code_at=code.data_ptr(),
+        block_starts_at=starts_at,
+        index_bytes=code.itemsize,
+        nnz=positions.nnz,
+    )
 
 
 @helper
-def _integer(address: int, width: int, number: int) -> Any:
+def _integer(address: int, width: int, number: int) -> Scalar:
+    """Read element `number` of an array of integers that are `width` bytes wide: 4 or 8."""
     if width == 4:
         return np.int64(pointer(address, np.int32)[number])
     return pointer(address, np.int64)[number]
@@ -43,12 +51,10 @@ def _integer(address: int, width: int, number: int) -> Any:
 
 @helper
 def slot_between(mask: Mask, position: int, first: int, last: int) -> int:
-    """How many kept entries lie below the position, which is known to be from `first` to `last`."""
+    """Return `slot_at`, where the answer is known to lie from `first` to `last`."""
     if mask.is_bitmask:
-        words, slot = (
-            pointer(mask.code_at, np.int64),
-            _integer(mask.block_starts_at, mask.index_bytes, position // BLOCK),
-        )
+        words = pointer(mask.code_at, np.int64)
+        slot = _integer(mask.block_starts_at, mask.index_bytes, position // BLOCK)
         for word in range(position // BLOCK * (BLOCK // 64), position >> 6):
             slot += count_bits(words[word])
         return slot + count_bits(words[position >> 6] << (64 - (position & 63))) if position & 63 else slot
@@ -63,6 +69,7 @@ def slot_between(mask: Mask, position: int, first: int, last: int) -> int:
 
 @helper
 def slot_at(mask: Mask, position: int) -> int:
+    """Return how many kept entries lie below a position."""
     return slot_between(mask, position, np.int64(0), mask.nnz)
 
 
@@ -75,12 +82,12 @@ def _scatter_steps(
     slot: int,
     values: Pointer,
     out: Pointer,
-    merging: bool,
+    keep_pruned: bool,
 ) -> tuple[int, int]:
-    """As many whole vectors as fit in `room` entries. Returns the next position and slot."""
+    """Scatter as many whole vectors as fit in `room` entries. Return the next position and slot."""
     end = first + (room & -width(others))
     for position in range(first, end, width(others)):
-        if merging:
+        if keep_pruned:
             others = load(others, out, position)
         marks = marks_for(others, bitmask, position)
         prefetch(values, slot + _AHEAD)
@@ -94,7 +101,7 @@ def _scatter_steps(
 def _gather_steps(
     like: Vector, bitmask: Pointer, first: int, room: int, slot: int, dense: Pointer, values: Pointer
 ) -> tuple[int, int]:
-    """The reverse."""
+    """Gather as many whole vectors as fit in `room` entries. Return the next position and slot."""
     end = first + (room & -width(like))
     for position in range(first, end, width(like)):
         marks = marks_for(like, bitmask, position)
@@ -107,12 +114,21 @@ def _gather_steps(
 
 @helper
 def scatter_span(
-    mask: Mask, low: int, high: int, slot: int, values: Pointer, out: Pointer, background: Any, merging: bool
+    mask: Mask,
+    low: int,
+    high: int,
+    slot: int,
+    values: Pointer,
+    out: Pointer,
+    background: Scalar,
+    keep_pruned: bool,
 ) -> int:
-    """Write the span into `out`, and return the next slot. Pruned entries become the background, which
-    has the values' type, or stay as they are if `merging`."""
+    """Write the span into `out`, and return the next slot.
+
+    Pruned entries become the background, which has the values' type, or stay as they are if `keep_pruned`.
+    """
     if not mask.is_bitmask:
-        if not merging:
+        if not keep_pruned:
             filler = converted(background, out)
             for position in range(low, high):
                 out[position] = filler
@@ -126,14 +142,16 @@ def scatter_span(
         room = min(high - position, mask.nnz - slot)  # A step may read a value for each of its entries.
         if position & 7 == 0 and room >= 8:
             if room >= width(wide):
-                position, slot = _scatter_steps(wide, bitmask, position, room, slot, values, out, merging)
+                position, slot = _scatter_steps(wide, bitmask, position, room, slot, values, out, keep_pruned)
             else:
-                position, slot = _scatter_steps(narrow, bitmask, position, room, slot, values, out, merging)
+                position, slot = _scatter_steps(
+                    narrow, bitmask, position, room, slot, values, out, keep_pruned
+                )
             continue
         if bitmask[position >> 3] >> (position & 7) & 1:
             out[position] = converted(values[slot], out)
             slot += 1
-        elif not merging:
+        elif not keep_pruned:
             out[position] = converted(background, out)
         position += 1
     return slot
@@ -169,7 +187,7 @@ LONGEST_LIST, LIST_SLACK = 4096, 32
 
 @helper
 def bits_in(bitmask: Pointer, low: int, high: int) -> int:
-    """The first 64 bits of a span that is not empty, with zeros past its end."""
+    """Return the first 64 bits of a span that is not empty, with zeros past its end."""
     word = word_at(bitmask, low)
     return word if high - low >= 64 else word & ((1 << (high - low)) - 1)
 
@@ -177,7 +195,7 @@ def bits_in(bitmask: Pointer, low: int, high: int) -> int:
 @inlined_helper
 def list_span(mask: Mask, low: int, high: int, slot: int, out: Pointer) -> int:
     """Write the kept positions, counted from `low`, as 16-bit integers. Returns how many there are."""
-    count: Any = np.int64(0)
+    count: Scalar = np.int64(0)
     if mask.is_bitmask:
         for first in range(low, high, 64):
             word = bits_in(pointer(mask.code_at, np.uint8), first, high)

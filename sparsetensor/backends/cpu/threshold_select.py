@@ -1,6 +1,6 @@
 """Error feedback and threshold selection in one pass. The earliest entries get the slots."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,25 +12,45 @@ from numba.extending import intrinsic
 
 from ..interface import Candidates
 from .instructions import splat
-from .launch import Part, kernel, launch, thread_count
-from .memory import integers, pointer, prefetch, shift
+from .launch import KernelBody, kernel, launch, thread_count
+from .memory import pointer, prefetch, read_fields, shift
+from .numba_types import (
+    Builder,
+    Context,
+    Intrinsic,
+    NumbaType,
+    Signature,
+    TypingContext,
+    Values,
+)
 
-# Entries a turn. Numba's own code for such a loop was scalar, and took twice as long as the memory does.
+# Entries that are updated at once.
+# Numba's own code for such a loop was scalar, and took twice as long as the memory does.
 _RUN = 32
 _AHEAD = 1024
 
 
 @intrinsic(prefer_literal=True)
 def _update(
-    typing_context: Any, count: Any, gradient: Any, residual: Any, keep: Any, gain: Any, bar: Any
-) -> Any:
-    """For a constant `count` of entries: a bit for each that reaches the bar, and how many are flawed."""
+    typing_context: TypingContext,
+    count: NumbaType,
+    gradient: NumbaType,
+    residual: NumbaType,
+    keep: NumbaType,
+    gain: NumbaType,
+    cutoff: NumbaType,
+) -> Intrinsic:
+    """Update a constant `count` of entries of the residual.
+
+    It returns a bit for each entry that reaches the cutoff, and the number of sums that were not finite.
+    """
     result, real = types.UniTuple(types.int64, 2), residual.dtype
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector, word = ir.VectorType(args[3].type, count.literal_value), ir.IntType(64)
-        source, target = (builder.bitcast(start, vector.as_pointer()) for start in args[1:3])
-        keep, gain, bar, infinity = (splat(builder, vector, x) for x in (*args[3:], vector.element(np.inf)))
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        _, gradient_ptr, residual_ptr, *factors = args
+        vector, word = ir.VectorType(context.get_value_type(real), count.literal_value), ir.IntType(64)
+        source, target = (builder.bitcast(one, vector.as_pointer()) for one in (gradient_ptr, residual_ptr))
+        keep, gain, cutoff, infinity = (splat(builder, vector, x) for x in (*factors, vector.element(np.inf)))
         name = f"llvm.fabs.v{vector.count}f{real.bitwidth}"
         size = cgutils.get_or_insert_function(builder.module, ir.FunctionType(vector, [vector]), name)
 
@@ -39,47 +59,66 @@ def _update(
 
         old = builder.fmul(builder.load(target, align=1), keep)
         total = builder.fadd(old, builder.fmul(builder.load(source, align=1), gain))
-        flawed = builder.fcmp_unordered(">=", builder.call(size, [total]), infinity)
-        total = builder.select(flawed, old, total)
+        nonfinite = builder.fcmp_unordered(">=", builder.call(size, [total]), infinity)
+        total = builder.select(nonfinite, old, total)
         builder.store(total, target, align=1)
-        hits = builder.fcmp_ordered(">=", builder.call(size, [total]), bar)
-        return context.make_tuple(builder, result, [as_bits(hits), builder.ctpop(as_bits(flawed))])
+        hits = builder.fcmp_ordered(">=", builder.call(size, [total]), cutoff)
+        return context.make_tuple(builder, result, [as_bits(hits), builder.ctpop(as_bits(nonfinite))])
 
     return result(count, gradient, residual, real, real, real), generate
 
 
+class _Arguments(NamedTuple):
+    gradient_at: int
+    residual_at: int
+    factors_at: int
+    values_at: int
+    indices_at: int
+    counts_at: int
+    length: int
+    # Of each thread's `slots`, those from `boundary` on are for entries equal to the threshold.
+    boundary: int
+    slots: int
+
+
 @kernel
-def _threshold_select(real: type) -> Part:
+def _threshold_select(real: type) -> KernelBody:
+    """`residual = residual * keep + gradient * gain`, and a copy of what reaches the threshold.
+
+    `gradient` and `residual` have the shape (length,) and the type `real`. A thread takes a range of entries,
+    and fills a row of its own in `values` and `indices`, of the shape (threads, slots), and in `counts`, of
+    the shape (threads, 3). `Candidates` says what those hold.
+    """
     largest, zero = np.finfo(real).max, real(0)
 
     def run(arguments_at: int, part: int, parts: int) -> None:
-        gradient_at, residual_at, factors_at, values_at, indices_at, counts_at, length, boundary, slots = (
-            integers(arguments_at, 9)
-        )
-        gradient, residual, factors = (
-            pointer(gradient_at, real),
-            pointer(residual_at, real),
-            pointer(factors_at, real),
-        )
-        values = shift(pointer(values_at, real), part * slots)
-        indices = shift(pointer(indices_at, np.int64), part * slots)
+        arguments = read_fields(arguments_at, _Arguments)
+        length, boundary, slots = arguments.length, arguments.boundary, arguments.slots
+        gradient, residual = pointer(arguments.gradient_at, real), pointer(arguments.residual_at, real)
+        factors = pointer(arguments.factors_at, real)
+        values = shift(pointer(arguments.values_at, real), part * slots)
+        indices = shift(pointer(arguments.indices_at, np.int64), part * slots)
         keep, gain, threshold = factors[0], factors[1], factors[2]
-        beyond = np.nextafter(threshold, largest)
-        bar = threshold if threshold > zero else beyond
-        above = tied = flawed = 0
+        just_above = np.nextafter(threshold, largest)
+        cutoff = threshold if threshold > zero else just_above
+        above = tied = nonfinite = 0
         runs = (length + _RUN - 1) // _RUN
         for first in range(runs * part // parts * _RUN, runs * (part + 1) // parts * _RUN, _RUN):
             for line in range(0, _RUN, 16):
                 prefetch(gradient, first + _AHEAD + line)
                 prefetch(residual, first + _AHEAD + line)
             if first + _RUN <= length:
-                hits, flaws = _update(_RUN, shift(gradient, first), shift(residual, first), keep, gain, bar)
+                hits, new_nonfinite = _update(
+                    _RUN, shift(gradient, first), shift(residual, first), keep, gain, cutoff
+                )
             else:
-                hits = flaws = 0
+                hits = new_nonfinite = 0
                 for last in range(first, length):
-                    hit, flaw = _update(1, shift(gradient, last), shift(residual, last), keep, gain, bar)
-                    hits, flaws = hits | hit << (last - first), flaws + flaw
-            flawed += flaws
+                    hit, one_nonfinite = _update(
+                        1, shift(gradient, last), shift(residual, last), keep, gain, cutoff
+                    )
+                    hits, new_nonfinite = hits | hit << (last - first), new_nonfinite + one_nonfinite
+            nonfinite += new_nonfinite
             while hits:
                 position = first + trailing_zeros(hits)
                 hits &= hits - 1
@@ -87,11 +126,11 @@ def _threshold_select(real: type) -> Part:
                     slot, end, above = above, boundary, above + 1
                 else:
                     slot, end, tied = boundary + tied, slots, tied + 1
-                    bar = bar if slot < end else beyond
+                    cutoff = cutoff if slot < end else just_above
                 if slot < end:
                     values[slot], indices[slot] = residual[position], position
-        counts = shift(pointer(counts_at, np.int64), 3 * part)
-        counts[0], counts[1], counts[2] = above, tied, flawed
+        counts = shift(pointer(arguments.counts_at, np.int64), 3 * part)
+        counts[0], counts[1], counts[2] = above, tied, nonfinite
 
     return run
 
@@ -103,9 +142,19 @@ def threshold_select(
     slots, boundary = len(found.values), len(found.values) - found.tie_slots
     values, indices = found.values.new_empty(threads, slots), found.indices.new_empty(threads, slots)
     counts = found.counts.new_empty(threads, 3)
-    addresses = (t.data_ptr() for t in (gradient, residual, factors, values, indices, counts))
+    arguments = _Arguments(
+        gradient_at=gradient.data_ptr(),
+        residual_at=residual.data_ptr(),
+        factors_at=factors.data_ptr(),
+        values_at=values.data_ptr(),
+        indices_at=indices.data_ptr(),
+        counts_at=counts.data_ptr(),
+        length=residual.numel(),
+        boundary=boundary,
+        slots=slots,
+    )
     compiled = _threshold_select(np.float64 if residual.dtype == torch.float64 else np.float32)
-    launch(compiled, threads, *addresses, len(residual), boundary, slots)
+    launch(compiled, arguments, threads=threads)
     found.counts.copy_(counts.sum(0))
     for kind, (first, end) in enumerate([(0, boundary), (boundary, slots)]):
         filled = first

@@ -3,19 +3,19 @@
 import math
 from array import array
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ..interface import Matrix
 from .features import REGISTER_BYTES
 from .floats import STORED_AS
-from .launch import launch, thread_count
+from .launch import CompiledKernel, launch, thread_count
 from .line_starts import line_starts
-from .lists import GROUP
+from .lists import LIST_STEP
 from .memory import workspace
 from .spans import LIST_SLACK, LONGEST_LIST, mask_of
-from .tiled_kernels import Call, Shape, Work, by_lists, by_spreading
+from .tiled_kernels import Call, Shape, Work, by_lists, by_row_updates
 from .tiles import NARROW, TileShape, tile_shape, write_tiles
 
 # A panel of source features is read again for every line. Best is one that stays in the L1 cache, but a list
@@ -30,9 +30,9 @@ _LINE_COST = 8
 
 
 class _Plan(NamedTuple):
-    """What is the same for every product of a kind with one matrix."""
+    """What is the same for every product with one matrix, pair of dtypes, tile width and thread count."""
 
-    kernel: Any
+    kernel: CompiledKernel
     # A `Mask`, a `Shape` and a `Work`, and the tables that they point to, kept alive.
     arguments: "array[int]"
     row_starts: torch.Tensor
@@ -45,13 +45,17 @@ class _Plan(NamedTuple):
 
 
 def _panel(features: int, density: float, vector_bytes: int) -> int:
-    """The size that cuts the features into equal panels."""
+    """Return a panel's number of features, such that the panels are about equal."""
     ideal = max(int(_LIST_WEIGHTS / density), _SMALL_PANEL_BYTES // vector_bytes)
     return -(-features // -(-features // min(ideal, _LARGE_PANEL_BYTES // vector_bytes, LONGEST_LIST)))
 
 
 def _edges(before: torch.Tensor, chunks: int, most_lines: int) -> torch.Tensor:
-    """Cut the lines, which have so many kept weights before them, into chunks that cost alike."""
+    """Cut the lines into chunks that cost alike, and return each chunk's first line and the end.
+
+    `before` has the number of kept weights before each line. The chunks are doubled in number until none has
+    more than `most_lines`.
+    """
     lines = len(before) - 1
     cost = before - before[0] + _LINE_COST * torch.arange(lines + 1, device="cpu")
     edges = torch.searchsorted(cost, cost[-1] * torch.arange(chunks + 1, device="cpu") // chunks)
@@ -60,7 +64,8 @@ def _edges(before: torch.Tensor, chunks: int, most_lines: int) -> torch.Tensor:
     return edges if int(edges.diff().max()) <= most_lines else _edges(before, 2 * chunks, most_lines)
 
 
-def _plan(matrix: Matrix, transposed: bool, dtype: torch.dtype, tile: TileShape, threads: int) -> _Plan:
+def _plan(matrix: Matrix, dtype: torch.dtype, tile: TileShape, threads: int, *, transposed: bool) -> _Plan:
+    """Choose the kernel, cut the matrix into chunks and panels, and lay out each thread's work memory."""
     positions, values, start, rows, columns = matrix
     lines, features = (columns, rows) if transposed else (rows, columns)
     row_starts, before = line_starts(matrix, by_columns=False), line_starts(matrix, by_columns=transposed)
@@ -68,7 +73,7 @@ def _plan(matrix: Matrix, transposed: bool, dtype: torch.dtype, tile: TileShape,
     density = kept / (rows * columns)
     panel = _panel(features, density, tile.vector_bytes)
     if transposed and tile.registers == NARROW:
-        kernel = by_spreading(STORED_AS[values.dtype], STORED_AS[dtype])
+        kernel = by_row_updates(STORED_AS[values.dtype], STORED_AS[dtype])
         edges = _edges(before, threads, lines)
         lists, entries = 0, LONGEST_LIST
     else:
@@ -76,7 +81,7 @@ def _plan(matrix: Matrix, transposed: bool, dtype: torch.dtype, tile: TileShape,
         chunks = max(lines / min(_USES / density, _MOST_LINES), kept / _MOST_WEIGHTS)
         edges = _edges(before, threads * math.ceil(chunks / threads), LONGEST_LIST)
         lists = int(edges.diff().max()) * -(-features // panel)
-        entries = int(before[edges].diff().max()) + (GROUP - 1) * lists
+        entries = int(before[edges].diff().max()) + (LIST_STEP - 1) * lists
     chunk, entries, summed = int(edges.diff().max()), entries + LIST_SLACK, max(4, dtype.itemsize)
     sizes = {
         "bounds": 8 * (lists + 1),
@@ -89,23 +94,22 @@ def _plan(matrix: Matrix, transposed: bool, dtype: torch.dtype, tile: TileShape,
         "places": 8 * chunk,
         "cursors": 8 * (rows if transposed else chunk),
         "totals": chunk * tile.registers * REGISTER_BYTES,
-        "partners": chunk * tile.registers * REGISTER_BYTES,
+        "other_vectors": chunk * tile.registers * REGISTER_BYTES,
     }
     offsets = accumulate(((size + 63) & -64 for size in sizes.values()), initial=0)
     work = Work(**dict(zip([*sizes, "end"], offsets)))
     shape = Shape(
-        start,
-        rows,
-        columns,
-        transposed,
-        row_starts.data_ptr(),
-        edges.data_ptr(),
-        (len(edges) - 1) // threads,
-        panel,
+        start=start,
+        rows=rows,
+        columns=columns,
+        transposed=transposed,
+        row_starts_at=row_starts.data_ptr(),
+        edges_at=edges.data_ptr(),
+        chunks=(len(edges) - 1) // threads,
+        panel=panel,
     )
-    return _Plan(
-        kernel, array("q", [*mask_of(positions), *shape, *work]), row_starts, edges, threads * work.end
-    )
+    arguments = array("q", [*mask_of(positions), *shape, *work])
+    return _Plan(kernel, arguments, row_starts, edges, work_bytes=threads * work.end)
 
 
 def _address(tensor: torch.Tensor | None) -> int:
@@ -114,18 +118,26 @@ def _address(tensor: torch.Tensor | None) -> int:
 
 def multiply(
     matrix: Matrix,
+    source: torch.Tensor,
+    *,
     transposed: bool,
     length: int,
-    source: torch.Tensor,
-    bias: torch.Tensor | None,
-    out: torch.Tensor | None,
-    partner: torch.Tensor | None,
-    sampled: torch.Tensor | None,
+    bias: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    other_operand: torch.Tensor | None = None,
+    values_grad: torch.Tensor | None = None,
 ) -> bool:
-    """As `SparseProducts.multiply`."""
-    if out is None and transposed:  # A sample is symmetric, and by rows it needs no sort.
-        assert partner is not None
-        return multiply(matrix, False, length, partner, None, None, source, sampled)
+    """Run `SparseProducts.multiply`: copy the source to tiles, and launch `by_lists` or `by_row_updates`."""
+    if out is None and transposed:  # An SDDMM is symmetric in its operands, and by rows it needs no sort.
+        assert other_operand is not None
+        return multiply(
+            matrix,
+            other_operand,
+            transposed=False,
+            length=length,
+            other_operand=source,
+            values_grad=values_grad,
+        )
     positions, values, start, rows, columns = matrix
     lines, features = (columns, rows) if transposed else (rows, columns)
     tokens, dtype = source.numel() // features, source.dtype
@@ -134,27 +146,30 @@ def multiply(
     kept = positions.nnz * rows * columns // positions.numel
     threads = thread_count((kept + _LINE_COST * lines) * (tiles * tile.registers + 1))
     key = "tiled", start, rows, columns, transposed, values.dtype, dtype, tile.registers, threads
-    plan = positions.table(key, lambda: _plan(matrix, transposed, dtype, tile, threads))
+    plan = positions.table(key, lambda: _plan(matrix, dtype, tile, threads, transposed=transposed))
 
     tile_bytes = (tiles * features * tile.vector_bytes + 63) & -64
     memory, tiles_at = workspace(tile_bytes + plan.work_bytes)
-    finite = write_tiles(source, (tokens, features, length), tile.registers, tiles_at)
+    finite = write_tiles(
+        source, tiles_at, tokens=tokens, features=features, length=length, registers=tile.registers
+    )
     if out is not None and not finite:
         return False
-    if sampled is not None and rows * columns < positions.numel:
-        sampled.zero_()
+    if values_grad is not None and rows * columns < positions.numel:
+        values_grad.zero_()
+    plan_at, _ = plan.arguments.buffer_info()
     call = Call(
-        plan_at=plan.arguments.buffer_info()[0],
+        plan_at=plan_at,
         values_at=values.data_ptr(),
         tiles_at=tiles_at,
         tokens=tokens,
         length=length,
         out_at=_address(out),
         bias_at=_address(bias),
-        partner_at=_address(partner),
-        sampled_at=_address(sampled),
+        other_operand_at=_address(other_operand),
+        values_grad_at=_address(values_grad),
         work_at=tiles_at + tile_bytes,
     )
-    launch(plan.kernel, threads, *call)
+    launch(plan.kernel, call, threads=threads)
     del memory
     return True

@@ -4,17 +4,21 @@ In that form a kept weight multiplies a whole vector, whatever the pattern aroun
 """
 
 from array import array
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from .features import REGISTER_BYTES
 from .floats import STORED_AS, converted, summed_as
-from .launch import Part, helper, kernel, launch, thread_count
-from .memory import Pointer, integers, pointer, scratch, shift
-from .vectors import (
+from .launch import KernelBody, helper, kernel, launch, thread_count
+from .memory import pointer, read_fields, scratch, shift
+from .numba_types import (
+    Pointer,
     Vector,
+)
+from .vectors import (
     add_scaled,
     add_sums,
     as_picked,
@@ -32,32 +36,43 @@ from .vectors import (
 # enough of AVX2's sixteen. One serves a few tokens.
 WIDE, NARROW = 4, 1
 
-# To Numba: (pointer, tokens, features, length) of a contiguous `(batch, features, length)` tensor.
-Operand = Any
+
+class Operand(NamedTuple):
+    """A contiguous `(batch, features, length)` tensor inside a kernel. It has `batch * length` tokens."""
+
+    data: Pointer
+    tokens: int
+    features: int
+    length: int
 
 
 class TileShape(NamedTuple):
+    """The size of a tile's vectors: in registers of sums, in tokens, and in bytes as they are stored."""
+
     registers: int
     tokens: int
     vector_bytes: int
 
 
 def tile_type(operand: type, registers: int) -> type:
-    """What a tile holds: pairs of bfloat16, or the type of the sums."""
+    """Return the type of a tile's elements: pairs of bfloat16, or the type of the sums."""
     return np.uint32 if operand is STORED_AS[torch.bfloat16] and registers == WIDE else summed_as(operand)
 
 
+@lru_cache(maxsize=1024)
 def tile_shape(tokens: int, dtype: torch.dtype) -> TileShape:
+    """Choose narrow tiles if one register holds all the tokens, and otherwise wide ones."""
     count = REGISTER_BYTES // max(4, dtype.itemsize)
     registers = NARROW if tokens <= count else WIDE
     halved = tile_type(STORED_AS[dtype], registers) is np.uint32
-    return TileShape(registers, registers * count, registers * REGISTER_BYTES >> halved)
+    return TileShape(registers, tokens=registers * count, vector_bytes=registers * REGISTER_BYTES >> halved)
 
 
 @helper
 def _transpose(
     like: Vector, source: Pointer, step: int, target: Pointer, target_step: int, rows: int, columns: int
 ) -> None:
+    """Copy a (rows, columns) block into its transpose. A step is the distance between two rows."""
     side = lanes(like)
     whole_rows, whole_columns = rows - rows % side, columns - columns % side
     for row in range(0, whole_rows, side):
@@ -71,6 +86,7 @@ def _transpose(
 
 @helper
 def _copy_run(like: Vector, source: Pointer, target: Pointer, count: int) -> None:
+    """Copy and convert `count` consecutive elements, which are at most one vector."""
     if count == width(like):
         store(load(like, source, 0), target, 0)
     else:
@@ -79,7 +95,7 @@ def _copy_run(like: Vector, source: Pointer, target: Pointer, count: int) -> Non
 
 
 @helper
-def exchange(
+def copy_tile(
     like: Vector, operand: Operand, tile: int, first: int, count: int, block: Pointer, reading: bool
 ) -> None:
     """Read `count` features of a tile, from the `first`, into a vector each in `block`, or write them back.
@@ -118,36 +134,59 @@ _STRIP = 64
 _STRIP_ROOM = _STRIP * WIDE * REGISTER_BYTES // 4
 
 
+class _Arguments(NamedTuple):
+    data_at: int
+    tokens: int
+    features: int
+    length: int
+    tiles_at: int
+    checks_at: int
+
+
 @kernel
-def _tile(stored: type, registers: int) -> Part:
+def _tile(stored: type, registers: int) -> KernelBody:
+    """`tiles[t, f, n] = operand[token t * width + n, feature f]`, with zeros past the last token.
+
+    `tiles` has the shape (ceil(tokens / width), features, width), where a vector holds `width` tokens.
+    `checks` has a zero for each thread, which becomes NaN if the thread meets an inf or NaN.
+    """
     total, element = summed_as(stored), tile_type(stored, registers)
 
     def run(arguments_at: int, part: int, parts: int) -> None:
-        data_at, tokens, features, length, tiles_at, flaw_at = integers(arguments_at, 6)
-        operand, zero = (pointer(data_at, stored), tokens, features, length), zeros(total, registers)
+        arguments, zero = read_fields(arguments_at, _Arguments), zeros(total, registers)
+        tokens, features = arguments.tokens, arguments.features
+        operand = Operand(pointer(arguments.data_at, stored), tokens, features, arguments.length)
         size, strips = width(zero), (features + _STRIP - 1) // _STRIP
-        work, flaws, tiles = (tokens + size - 1) // size * strips, zero, pointer(tiles_at, element)
+        work, checks = (tokens + size - 1) // size * strips, zero
+        tiles = pointer(arguments.tiles_at, element)
         block = scratch(pointer(0, total), _STRIP_ROOM)
         for item in range(work * part // parts, work * (part + 1) // parts):
             tile, first = item // strips, item % strips * _STRIP
             count = min(_STRIP, features - first)
-            exchange(zero, operand, tile, first, count, block, True)
+            copy_tile(zero, operand, tile, first, count, block, reading=True)
             for feature in range(count):
                 vector = load(zero, block, feature * size)
-                flaws = add_scaled(flaws, 0, vector)  # 0 * inf is NaN.
+                checks = add_scaled(checks, 0, vector)  # 0 * inf is NaN.
                 store(as_picked(vector, tiles), vector_in(zero, tiles, tile * features + first + feature), 0)
-        add_sums(pointer(flaw_at, total), part, (partial_dot(flaws, zero),))
+        add_sums(pointer(arguments.checks_at, total), part, (partial_dot(checks, zero),))
 
     return run
 
 
-def write_tiles(operand: torch.Tensor, shape: tuple[int, int, int], registers: int, tiles_at: int) -> bool:
-    """Write the operand's tiles, one after another, and say whether all its entries are finite.
-
-    `shape` is its tokens, features and length.
-    """
-    threads = thread_count(shape[0] * shape[1])
-    flaws = array("d" if operand.dtype is torch.float64 else "f", [0] * threads)
-    compiled = _tile(STORED_AS[operand.dtype], registers)
-    launch(compiled, threads, operand.data_ptr(), *shape, tiles_at, flaws.buffer_info()[0])
-    return not any(flaws)
+def write_tiles(
+    operand: torch.Tensor, tiles_at: int, *, tokens: int, features: int, length: int, registers: int
+) -> bool:
+    """Write the operand's tiles, one after another, and return whether all its entries are finite."""
+    threads = thread_count(tokens * features)
+    checks = array("d" if operand.dtype is torch.float64 else "f", [0] * threads)
+    checks_at, _ = checks.buffer_info()
+    arguments = _Arguments(
+        data_at=operand.data_ptr(),
+        tokens=tokens,
+        features=features,
+        length=length,
+        tiles_at=tiles_at,
+        checks_at=checks_at,
+    )
+    launch(_tile(STORED_AS[operand.dtype], registers), arguments, threads=threads)
+    return not any(checks)

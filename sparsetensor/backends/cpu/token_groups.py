@@ -3,8 +3,6 @@
 The code goes token by token, so that only one token's inputs are in registers at a time.
 """
 
-from typing import Any
-
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -13,7 +11,6 @@ from numba.extending import intrinsic
 from .instructions import (
     INT32,
     INT64,
-    Builder,
     dot_pairs,
     joined,
     lanes_of,
@@ -22,26 +19,35 @@ from .instructions import (
     splat,
     store_at,
 )
+from .numba_types import Builder, Context, Intrinsic, NumbaType, Signature, TypingContext, Values
 from .vectors import PAIRS, VectorType
 
 
 @intrinsic(prefer_literal=True)
-def zero_floats(typing_context: Any, lanes: Any) -> Any:
+def zero_floats(typing_context: TypingContext, lanes: NumbaType) -> Intrinsic:
+    """Return a vector of a constant number of float32 zeros."""
     result = VectorType(types.float32, lanes.literal_value)
     return result(lanes), lambda context, *_: context.get_value_type(result)(None)
 
 
 @intrinsic
-def add_repeated(typing_context: Any, totals: Any, weights: Any, inputs: Any) -> Any:
-    """For tuples with a member for each row: add its weights times each token's inputs to its totals."""
+def add_products(
+    typing_context: TypingContext, totals: NumbaType, weights: NumbaType, inputs: NumbaType
+) -> Intrinsic:
+    """Return `totals[r][t] + weights[r] * inputs[t]`, for each row r and token t.
+
+    `totals` and `weights` are tuples with a vector for each row. `inputs` points to a step of each token.
+    """
     lanes, in_pairs = weights.dtype.width, weights.dtype.element == PAIRS
     add_product = dot_pairs if in_pairs else multiply_add
 
-    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
-        rows = list(zip(*(cgutils.unpack_tuple(builder, arg) for arg in args[:2])))
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        all_totals, all_weights, inputs_ptr = args
+        rows = list(zip(*(cgutils.unpack_tuple(builder, one) for one in (all_totals, all_weights))))
+        step = context.get_value_type(weights.dtype)
         by_token = []
         for first in range(0, totals.dtype.width, lanes):
-            own = load_as(builder, rows[0][1].type, builder.gep(args[2], [INT64(first << in_pairs)]))
+            own = load_as(builder, step, builder.gep(inputs_ptr, [INT64(first << in_pairs)]))
             by_token.append(
                 [
                     add_product(builder, row, own, lanes_of(builder, total, first, lanes))
@@ -54,15 +60,21 @@ def add_repeated(typing_context: Any, totals: Any, weights: Any, inputs: Any) ->
 
 
 @intrinsic
-def add_repeated_at(typing_context: Any, totals: Any, weights: Any, scales: Any) -> Any:
-    """For tuples with a member for each row: add all rows' weights times their scales to totals in memory."""
+def add_scaled_rows_at(
+    typing_context: TypingContext, totals: NumbaType, weights: NumbaType, scales: NumbaType
+) -> Intrinsic:
+    """Do `totals[t] += sum(weights[r] * scales[r][t] for r)` in memory, for each token t.
+
+    `weights` and `scales` are tuples with a vector for each row r.
+    """
     entries = weights.dtype.width
 
-    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> None:
-        rows = list(zip(*(cgutils.unpack_tuple(builder, arg) for arg in args[1:])))
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
+        totals_ptr, all_weights, all_scales = args
+        rows = list(zip(*(cgutils.unpack_tuple(builder, one) for one in (all_weights, all_scales))))
         for first in range(0, scales.dtype.width, entries):
-            place = builder.gep(args[0], [INT64(first)])
-            total = load_as(builder, rows[0][0].type, place)
+            place = builder.gep(totals_ptr, [INT64(first)])
+            total = load_as(builder, context.get_value_type(weights.dtype), place)
             for row, scale in rows:
                 total = multiply_add(builder, row, lanes_of(builder, scale, first, entries), total)
             store_at(builder, total, place)
@@ -71,13 +83,16 @@ def add_repeated_at(typing_context: Any, totals: Any, weights: Any, scales: Any)
 
 
 @intrinsic(prefer_literal=True)
-def splat_each(typing_context: Any, like: Any, entries: Any, each: Any) -> Any:
-    """Each token's float from memory, over a constant number of lanes."""
+def splat_each(
+    typing_context: TypingContext, like: NumbaType, entries: NumbaType, each: NumbaType
+) -> Intrinsic:
+    """Load a float for each token, and repeat it over that token's lanes, of which it has `entries`."""
     step = ir.VectorType(ir.FloatType(), entries.literal_value)
 
-    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        _, _, each_ptr = args
         floats = (
-            builder.load(builder.gep(args[2], [INT64(token)])) for token in range(like.width // step.count)
+            builder.load(builder.gep(each_ptr, [INT64(token)])) for token in range(like.width // step.count)
         )
         return joined(builder, [splat(builder, step, one) for one in floats])
 
@@ -85,15 +100,18 @@ def splat_each(typing_context: Any, like: Any, entries: Any, each: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def sum_each(typing_context: Any, totals: Any, entries: Any, out: Any) -> Any:
+def sum_each(
+    typing_context: TypingContext, totals: NumbaType, entries: NumbaType, out: NumbaType
+) -> Intrinsic:
     """Write the sum of each token's lanes, of which it has a constant number."""
     count = entries.literal_value
 
-    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> None:
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
+        vector, _, out_ptr = args
         for token in range(totals.width // count):
-            sums = lanes_of(builder, args[0], token * count, count)
+            sums = lanes_of(builder, vector, token * count, count)
             while half := sums.type.count // 2:
                 sums = builder.fadd(lanes_of(builder, sums, 0, half), lanes_of(builder, sums, half, half))
-            builder.store(builder.extract_element(sums, INT32(0)), builder.gep(args[2], [INT64(token)]))
+            builder.store(builder.extract_element(sums, INT32(0)), builder.gep(out_ptr, [INT64(token)]))
 
     return types.void(totals, entries, out), generate

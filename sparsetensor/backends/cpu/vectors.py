@@ -4,11 +4,10 @@ Loads and stores convert between the vector's type and the pointer's. A wide til
 two tokens in each 32-bit lane, which halves what a weight must load.
 """
 
-from typing import Any
-
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.datamodel import DataModelManager
 from numba.extending import intrinsic, models, register_model
 
 from . import instructions
@@ -18,7 +17,6 @@ from .instructions import (
     INT16,
     INT32,
     INT64,
-    Builder,
     joined,
     lanes_of,
     load_as,
@@ -27,47 +25,49 @@ from .instructions import (
     splat,
     store_at,
 )
+from .numba_types import Builder, Context, Intrinsic, NumbaType, Signature, TypingContext, Values
 
-# To Numba: a `VectorType`.
-Vector = Any
-
+# The element type of a vector whose lanes each hold two bfloat16.
 PAIRS = types.uint32
 
 
 class VectorType(types.Type):
-    def __init__(self, element: Any, width: int) -> None:
+    """Numba's type for a vector of `width` elements, which is compiled to an LLVM vector."""
+
+    def __init__(self, element: NumbaType, width: int) -> None:
         self.element, self.width = element, width
         super().__init__(f"Vector({element}, {width})")
 
 
 @register_model(VectorType)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: VectorType) -> None:
+    def __init__(self, manager: DataModelManager, vector: VectorType) -> None:
         element = manager.lookup(vector.element).get_value_type()
         super().__init__(manager, vector, ir.VectorType(element, vector.width))
 
 
-def _lanes(element: Any) -> int:
+def _lanes(element: NumbaType) -> int:
     return REGISTER_BYTES * 8 // element.bitwidth
 
 
 def _registers(builder: Builder, vector: ir.Value, count: int) -> list[ir.Value]:
+    """Split a vector into parts of `count` lanes."""
     return [lanes_of(builder, vector, first, count) for first in range(0, vector.type.count, count)]
 
 
 def widen_pairs(builder: Builder, pairs: ir.Value) -> ir.Value:
-    """LLVM code for pairs of bfloat16 as float32: all the lower halves, and then all the upper."""
+    """Emit the widening of pairs of bfloat16 to float32: all the lower halves, and then all the upper."""
     halves = builder.shl(pairs, pairs.type(16)), builder.and_(pairs, pairs.type(-0x10000))
     return builder.bitcast(joined(builder, halves), ir.VectorType(ir.FloatType(), 2 * pairs.type.count))
 
 
 def _interleaved(first: int, second: int) -> list[int]:
-    """The picks that take turns between two runs of four, in each eight of a register's 32 halves."""
+    """List the picks that take turns between two runs of four, in each eight of a register's 32 halves."""
     return [start + run + half for run in range(0, 32, 8) for half in range(4) for start in (first, second)]
 
 
 def _make_pairs(builder: Builder, floats: ir.Value) -> ir.Value:
-    """Floats that were widened from bfloat16, in the order from which `add_two_scaled` gets them soonest."""
+    """Narrow floats that came from bfloat16 to pairs, in the order that `add_two_scaled` reads fastest."""
     half = floats.type.count // 2
     low, high = _registers(builder, builder.bitcast(floats, ir.VectorType(INT32, 2 * half)), half)
     if not HAS_BFLOAT16_DOT:
@@ -81,135 +81,161 @@ def _floats(builder: Builder, vector: ir.Value, kind: VectorType) -> ir.Value:
     return widen_pairs(builder, vector) if kind.element == PAIRS else vector
 
 
-def _read(context: Any, builder: Builder, pointer: ir.Value, source: Any, kind: VectorType) -> ir.Value:
+def _read(
+    context: Context, builder: Builder, pointer: ir.Value, source: NumbaType, kind: VectorType
+) -> ir.Value:
     stored = load_as(builder, ir.VectorType(context.get_data_type(source), kind.width), pointer)
     return convert(builder, stored, source, kind.element)
 
 
-def _in_tile(like: VectorType, tile: Any) -> VectorType:
-    """How a pointer's tile holds a vector like this one."""
+def _in_tile(like: VectorType, tile: NumbaType) -> VectorType:
+    """Return the type in which a tile stores a vector like this one."""
     return VectorType(PAIRS, like.width // 2) if tile.dtype == PAIRS else like
 
 
 @intrinsic(prefer_literal=True)
-def zeros(typing_context: Any, element: Any, registers: Any) -> Any:
-    """A vector of a NumPy float type, a constant number of registers wide."""
+def zeros(typing_context: TypingContext, element: NumbaType, registers: NumbaType) -> Intrinsic:
+    """Return zeros of a NumPy float type, a constant number of registers wide."""
     result = VectorType(element.instance_type, _lanes(element.instance_type) * registers.literal_value)
     return result(element, registers), lambda context, *_: context.get_value_type(result)(None)
 
 
 @intrinsic
-def eight_of(typing_context: Any, start: Any) -> Any:
-    """Eight zeros of a pointer's type."""
+def eight_of(typing_context: TypingContext, start: NumbaType) -> Intrinsic:
+    """Return eight zeros of a pointer's type."""
     result = VectorType(start.dtype, 8)
     return result(start), lambda context, *_: context.get_value_type(result)(None)
 
 
 @intrinsic
-def width(typing_context: Any, vector: Any) -> Any:
+def width(typing_context: TypingContext, vector: NumbaType) -> Intrinsic:
+    """Return how many lanes a vector has."""
     return types.int64(vector), lambda *_: INT64(vector.width)
 
 
 @intrinsic
-def lanes(typing_context: Any, vector: Any) -> Any:
-    """How many of a vector's lanes fill a register."""
+def lanes(typing_context: TypingContext, vector: NumbaType) -> Intrinsic:
+    """Return how many of a vector's lanes fill one register."""
     return types.int64(vector), lambda *_: INT64(_lanes(vector.element))
 
 
 @intrinsic
-def full(typing_context: Any, like: Any, value: Any) -> Any:
-    return like(like, like.element), lambda context, builder, _, args: splat(builder, args[0].type, args[1])
+def full(typing_context: TypingContext, like: NumbaType, value: NumbaType) -> Intrinsic:
+    """Return a vector like this one, with `value` in every lane."""
+
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        vector, scalar = args
+        return splat(builder, vector.type, scalar)
+
+    return like(like, like.element), generate
 
 
 @intrinsic
-def load(typing_context: Any, like: Any, start: Any, offset: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _read(context, builder, builder.gep(args[1], [args[2]]), start.dtype, like)
+def load(typing_context: TypingContext, like: NumbaType, start: NumbaType, offset: NumbaType) -> Intrinsic:
+    """Load a vector like this one from `start[offset]` on."""
+
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        _, start_ptr, first = args
+        return _read(context, builder, builder.gep(start_ptr, [first]), start.dtype, like)
 
     return like(like, start, types.int64), generate
 
 
 @intrinsic
-def store(typing_context: Any, vector: Any, start: Any, offset: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+def store(typing_context: TypingContext, vector: NumbaType, start: NumbaType, offset: NumbaType) -> Intrinsic:
+    """Store a vector from `start[offset]` on."""
+
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
+        contents, start_ptr, first = args
         store_at(
-            builder, convert(builder, args[0], vector.element, start.dtype), builder.gep(args[1], [args[2]])
+            builder, convert(builder, contents, vector.element, start.dtype), builder.gep(start_ptr, [first])
         )
 
     return types.void(vector, start, types.int64), generate
 
 
 @intrinsic
-def add(typing_context: Any, left: Any, right: Any) -> Any:
+def add(typing_context: TypingContext, left: NumbaType, right: NumbaType) -> Intrinsic:
     return left(left, left), lambda context, builder, _, args: builder.fadd(*args)
 
 
 @intrinsic
-def vector_in(typing_context: Any, like: Any, tile: Any, number: Any) -> Any:
-    """The pointer to a tile's vector of this number."""
+def vector_in(
+    typing_context: TypingContext, like: NumbaType, tile: NumbaType, number: NumbaType
+) -> Intrinsic:
+    """Return the pointer to a tile's vector of this number."""
 
-    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
-        return builder.gep(args[1], [builder.mul(args[2], INT64(_in_tile(like, tile).width))])
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        _, tile_ptr, index = args
+        return builder.gep(tile_ptr, [builder.mul(index, INT64(_in_tile(like, tile).width))])
 
     return tile(like, tile, types.int64), generate
 
 
 @intrinsic
-def pick(typing_context: Any, like: Any, tile: Any, number: Any) -> Any:
-    """A tile's vector of this number, as the tile holds it."""
+def pick(typing_context: TypingContext, like: NumbaType, tile: NumbaType, number: NumbaType) -> Intrinsic:
+    """Load a tile's vector of this number, in the form in which the tile stores it."""
     result = _in_tile(like, tile)
 
-    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
-        place = builder.gep(args[1], [builder.mul(args[2], INT64(result.width))])
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        _, tile_ptr, index = args
+        place = builder.gep(tile_ptr, [builder.mul(index, INT64(result.width))])
         return _read(context, builder, place, tile.dtype, result)
 
     return result(like, tile, types.int64), generate
 
 
 @intrinsic
-def as_picked(typing_context: Any, vector: Any, tile: Any) -> Any:
-    """The vector as a tile would hold it."""
+def as_picked(typing_context: TypingContext, vector: NumbaType, tile: NumbaType) -> Intrinsic:
+    """Convert a vector to the form in which a tile would store it."""
 
-    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
-        return _make_pairs(builder, args[0]) if tile.dtype == PAIRS else args[0]
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        floats, _ = args
+        return _make_pairs(builder, floats) if tile.dtype == PAIRS else floats
 
     return _in_tile(vector, tile)(vector, tile), generate
 
 
 @intrinsic
-def add_scaled(typing_context: Any, total: Any, scale: Any, vector: Any) -> Any:
-    """`total + scale * vector`."""
+def add_scaled(
+    typing_context: TypingContext, total: NumbaType, scale: NumbaType, vector: NumbaType
+) -> Intrinsic:
+    """Return `total + scale * vector`."""
 
-    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
-        return multiply_add(builder, splat(builder, args[0].type, args[1]), args[2], args[0])
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        sums, factor, terms = args
+        return multiply_add(builder, splat(builder, sums.type, factor), terms, sums)
 
     return total(total, total.element, total), generate
 
 
 @intrinsic
-def add_two_scaled(typing_context: Any, total: Any, scales: Any, first: Any, second: Any) -> Any:
-    """`total + scales[0] * first + scales[1] * second`, for two vectors that were picked from a tile.
+def add_two_scaled(
+    typing_context: TypingContext, total: NumbaType, scales: NumbaType, first: NumbaType, second: NumbaType
+) -> Intrinsic:
+    """Return `total + scales[0] * first + scales[1] * second`, for two vectors picked from a tile.
 
     Scales in bfloat16 go by the CPU's dot product, which takes each token's two entries side by side.
     """
 
-    def by_floats(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
-        result = args[0]
-        for number, vector in enumerate(args[2:]):
-            scale = splat(builder, result.type, builder.load(builder.gep(args[1], [INT64(number)])))
+    def by_floats(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        result, scales_ptr, *vectors = args
+        for number, vector in enumerate(vectors):
+            scale = splat(builder, result.type, builder.load(builder.gep(scales_ptr, [INT64(number)])))
             result = multiply_add(builder, scale, _floats(builder, vector, first), result)
         return result
 
-    def by_dot_products(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
-        both_scales = splat(builder, ir.VectorType(INT32, 16), load_as(builder, INT32, args[1]))
+    def by_dot_products(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
+        sums, scales_ptr, *vectors = args
+        both_scales = splat(builder, ir.VectorType(INT32, 16), load_as(builder, INT32, scales_ptr))
         halves = ir.VectorType(INT16, 2 * first.width)
-        registers = list(zip(*(_registers(builder, builder.bitcast(one, halves), 32) for one in args[2:])))
+        registers = list(zip(*(_registers(builder, builder.bitcast(one, halves), 32) for one in vectors)))
         entries = [
             builder.bitcast(shuffle(builder, a, b, _interleaved(side, 32 + side)), both_scales.type)
             for side in (0, 4)
             for a, b in registers
         ]
-        totals = _registers(builder, args[0], 16)
+        totals = _registers(builder, sums, 16)
         return joined(
             builder,
             [instructions.dot_pairs(builder, both_scales, two, one) for one, two in zip(totals, entries)],
@@ -219,12 +245,12 @@ def add_two_scaled(typing_context: Any, total: Any, scales: Any, first: Any, sec
 
 
 @intrinsic
-def partial_dot(typing_context: Any, left: Any, right: Any) -> Any:
-    """One register, whose lanes add up to the dot product."""
+def partial_dot(typing_context: TypingContext, left: NumbaType, right: NumbaType) -> Intrinsic:
+    """Return one register, whose lanes add up to the dot product of two vectors."""
     element = types.float32 if left.element == PAIRS else left.element
     result = VectorType(element, _lanes(element))
 
-    def generate(context: Any, builder: Builder, signature: Any, args: Any) -> ir.Value:
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
         if left.element == PAIRS and HAS_BFLOAT16_DOT:
             total = context.get_value_type(result)(None)
             for a, b in zip(*(_registers(builder, arg, 16) for arg in args)):
@@ -248,7 +274,7 @@ def _fold(builder: Builder, first: ir.Value, second: ir.Value, run: int) -> ir.V
     return builder.fadd(*(shuffle(builder, first, second, [pick + half for pick in low]) for half in (0, 2)))
 
 
-def _swap_runs(builder: Any, first: ir.Value, second: ir.Value, run: int) -> tuple[ir.Value, ir.Value]:
+def _swap_runs(builder: Builder, first: ir.Value, second: ir.Value, run: int) -> tuple[ir.Value, ir.Value]:
     """Exchange the odd runs of `first` with the even runs of `second`: one stage of a transpose."""
     count = first.type.count
     low = [lane + count - run if lane & run else lane for lane in range(count)]
@@ -256,16 +282,19 @@ def _swap_runs(builder: Any, first: ir.Value, second: ir.Value, run: int) -> tup
 
 
 @intrinsic
-def add_sums(typing_context: Any, start: Any, offset: Any, vectors: Any) -> Any:
-    """Add the sum of each of a tuple of one or four one-register vectors to consecutive elements."""
+def add_sums(
+    typing_context: TypingContext, start: NumbaType, offset: NumbaType, vectors: NumbaType
+) -> Intrinsic:
+    """Do `start[offset + n] += sum(vectors[n])`, for a tuple of one or four vectors of one register each."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        a, b, c, d = cgutils.unpack_tuple(builder, args[2]) * (4 // len(vectors))
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
+        start_ptr, first, terms = args
+        a, b, c, d = cgutils.unpack_tuple(builder, terms) * (4 // len(vectors))
         sums = _fold(builder, _fold(builder, a, b, 1), _fold(builder, c, d, 1), 2)
         while (half := sums.type.count // 2) >= 4:
             sums = builder.fadd(*(shuffle(builder, sums, sums, range(i, i + half)) for i in (0, half)))
         sums = shuffle(builder, sums, sums, range(len(vectors)))
-        target = builder.gep(args[0], [args[1]])
+        target = builder.gep(start_ptr, [first])
         store_at(builder, builder.fadd(load_as(builder, sums.type, target), sums), target)
 
     return types.void(start, types.int64, vectors), generate
@@ -273,18 +302,25 @@ def add_sums(typing_context: Any, start: Any, offset: Any, vectors: Any) -> Any:
 
 @intrinsic
 def transpose_square(
-    typing_context: Any, like: Any, source: Any, source_step: Any, target: Any, target_step: Any
-) -> Any:
+    typing_context: TypingContext,
+    like: NumbaType,
+    source: NumbaType,
+    source_step: NumbaType,
+    target: NumbaType,
+    target_step: NumbaType,
+) -> Intrinsic:
     """Transpose `lanes(like)` rows of as many elements. A step is the distance between two rows."""
     count = _lanes(like.element)
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
+        _, source_ptr, source_pitch, target_ptr, target_pitch = args
+
         def row(start: ir.Value, step: ir.Value, number: int) -> ir.Value:
             return builder.gep(start, [builder.mul(step, INT64(number))])
 
         register = VectorType(like.element, count)
         rows = [
-            _read(context, builder, row(args[1], args[2], number), source.dtype, register)
+            _read(context, builder, row(source_ptr, source_pitch, number), source.dtype, register)
             for number in range(count)
         ]
         for run in (2**stage for stage in range(count.bit_length() - 1)):
@@ -292,7 +328,9 @@ def transpose_square(
                 rows[number], rows[number + run] = _swap_runs(builder, rows[number], rows[number + run], run)
         for number, contents in enumerate(rows):
             store_at(
-                builder, convert(builder, contents, like.element, target.dtype), row(args[3], args[4], number)
+                builder,
+                convert(builder, contents, like.element, target.dtype),
+                row(target_ptr, target_pitch, number),
             )
 
     return types.void(like, source, types.int64, target, types.int64), generate

@@ -15,7 +15,10 @@ _LEAST_ONEDNN_WORK = 2**22
 
 
 def dense_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Without instructions for a 16-bit dtype, torch's products in it are 8 to 200 times slower."""
+    """Return float32 for a 16-bit dtype that the CPU has no instructions for, and otherwise the dtype.
+
+    Without them, torch's products in that dtype are 8 to 200 times slower.
+    """
     native = features.MULTIPLIES_BFLOAT16 if dtype is torch.bfloat16 else features.MULTIPLIES_FLOAT16
     return dtype if dtype.itemsize > 2 or (native and _HAS_ONEDNN) else torch.float32
 

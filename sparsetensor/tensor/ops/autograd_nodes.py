@@ -1,18 +1,30 @@
 """Products and lookups as single autograd nodes, whose backward gives the weight's gradient packed."""
 
-from typing import Any
+from typing import Protocol
 
 import torch
 
 from ...compat.torch_private import is_batched, is_view, never_compiled, no_torch_function
+from ..pattern import Pattern
 from ..storage import PackedStorage
 from ..subclass import SparseTensor, wrap_like, wrap_view
-from .lookups import lookup, lookup_backward
-from .products import Form, dense_product, is_ordinary, outer_sum, product, product_backward
+from .lookups import dense_lookup_backward, lookup, lookup_backward
+from .products import (
+    MatrixView,
+    ProductSpec,
+    dense_product,
+    is_ordinary,
+    outer_sum,
+    product,
+    product_backward,
+)
 
 
-def _gradient(weight: SparseTensor, values: torch.Tensor) -> SparseTensor:
-    """For a view of a parameter this is the same view of a whole gradient, which autograd then undoes."""
+def _packed_gradient(weight: SparseTensor, values: torch.Tensor) -> SparseTensor:
+    """Wrap a gradient's values as a tensor with the weight's pattern and geometry.
+
+    For a view of a parameter this is the same view of a whole gradient, which autograd then undoes.
+    """
     storage = PackedStorage(weight._packed.pattern, values, mask_locked=True)
     if weight._order is not None:
         return wrap_like(weight, storage)
@@ -20,78 +32,121 @@ def _gradient(weight: SparseTensor, values: torch.Tensor) -> SparseTensor:
 
 
 def _writable(output: torch.Tensor) -> torch.Tensor:
-    """Autograd forbids writing to a view that a Function returns."""
+    """Detach an output that is a view, because autograd forbids writing to a view that a Function returns."""
     return output.detach() if is_view(output) else output
 
 
+class _ProductContext(Protocol):
+    """What autograd's `ctx` carries from `Product.forward` to its backward."""
+
+    spec: ProductSpec
+    transposes_weight: bool
+    needs_input_grad: tuple[bool, ...]
+    # x is None unless the weight needs a gradient.
+    saved_tensors: tuple[torch.Tensor | None, SparseTensor]
+
+    def save_for_backward(self, *tensors: torch.Tensor | None) -> None: ...
+
+
 class Product(torch.autograd.Function):
-    """Computes in x's dtype. Under autocast the weight has another, and is converted as it is read."""
+    """The autograd node of `product`.
+
+    It computes in x's dtype. Under autocast the weight has another, and is converted as it is read.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, weight: SparseTensor, bias: Any, form: Form, as_is: bool
+        ctx: _ProductContext,
+        x: torch.Tensor,
+        weight: SparseTensor,
+        bias: torch.Tensor | None,
+        spec: ProductSpec,
+        transposes_weight: bool,
     ) -> torch.Tensor:
-        """`as_is`: the product's matrix is the weight as the caller sees it, not its transpose."""
-        ctx.form, ctx.as_is = form, as_is
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        """Compute the product. Its M is `weight.T` if `transposes_weight`, and `weight` if not.
+
+        That differs from `spec.transposed` where the weight is itself a transposed view of its buffer.
+        """
+        ctx.spec, ctx.transposes_weight = spec, transposes_weight
+        _, needs_weight_grad, _, _, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if needs_weight_grad else None, weight)
         storage = weight._packed
-        return _writable(product(storage.pattern, storage.values, x, bias, *form))
+        return _writable(product(storage.pattern, storage.values, x, bias, *spec))
 
     @staticmethod
     @never_compiled
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(ctx: _ProductContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
         x, weight = ctx.saved_tensors  # Outside the guard: a checkpoint recomputes here.
         with no_torch_function():
-            (for_x, for_weight, for_bias), form = ctx.needs_input_grad[:3], ctx.form
-            grad_x = grad_weight = grad_bias = None
-            if for_bias:
-                kept = grad.dim() - (1 if form.features_last else 2)
-                others = [dim for dim in range(grad.dim()) if dim != kept]
-                grad_bias = grad.sum(others) if others else grad
+            needs_x_grad, _, needs_bias_grad, _, _ = ctx.needs_input_grad
+            spec = ctx.spec
+            x_grad: torch.Tensor | None = None
+            weight_grad: torch.Tensor | None = None
+            bias_grad: torch.Tensor | None = None
+            if needs_bias_grad:
+                feature_dim = grad.dim() - (1 if spec.features_last else 2)
+                others = [dim for dim in range(grad.dim()) if dim != feature_dim]
+                bias_grad = grad.sum(others) if others else grad
             by_torch = _needs_torch_ops(grad, weight)
-            if for_weight and (by_torch or weight._packed.observer is not None):
-                left, right = (grad, x) if ctx.as_is else (x, grad)
-                grad_weight = outer_sum(left, right, form.features_last).reshape(weight.shape)
-                x, for_weight = None, False
-            if by_torch and for_x:
+            if x is not None and (by_torch or weight._packed.observer is not None):
+                # The weight's gradient is wanted dense. Without x, nothing below computes it again.
+                left, right = (x, grad) if ctx.transposes_weight else (grad, x)
+                weight_grad = outer_sum(left, right, features_last=spec.features_last).reshape(weight.shape)
+                x = None
+            if by_torch and needs_x_grad:
                 matrix = weight.to(grad.dtype).reshape(weight.shape[:2])
-                grad_x = dense_product(matrix.t() if ctx.as_is else matrix, grad, None, form.features_last)
-            elif for_x or for_weight:
+                matrix = matrix if ctx.transposes_weight else matrix.t()
+                x_grad = dense_product(matrix, grad, None, features_last=spec.features_last)
+            elif needs_x_grad or x is not None:
                 storage = weight._packed
-                grad_x, values = product_backward(storage.pattern, storage.values, grad, x, for_x, *form)
-                grad_weight = _gradient(weight, values) if for_weight else grad_weight
-            return grad_x if for_x else None, grad_weight, grad_bias, None, None
+                x_grad, values_grad = product_backward(
+                    storage.pattern, storage.values, grad, x, needs_x_grad, *spec
+                )
+                if x is not None:
+                    weight_grad = _packed_gradient(weight, values_grad)
+            return x_grad if needs_x_grad else None, weight_grad, bias_grad, None, None
+
+
+class _LookupContext(Protocol):
+    """What autograd's `ctx` carries from `Lookup.forward` to its backward."""
+
+    weight: SparseTensor
+    pattern: Pattern
+    view: MatrixView
+    padding_id: int
+    saved_tensors: tuple[torch.Tensor]
+
+    def save_for_backward(self, ids: torch.Tensor) -> None: ...
 
 
 class Lookup(torch.autograd.Function):
+    """The autograd node of `lookup`."""
+
     @staticmethod
     def forward(
-        ctx: Any, ids: torch.Tensor, weight: SparseTensor, skip: int, matrix: tuple[int, ...]
+        ctx: _LookupContext, ids: torch.Tensor, weight: SparseTensor, padding_id: int, view: MatrixView
     ) -> torch.Tensor:
         # Only the weight's layout is needed, so a later write to it must not count as a change.
-        ctx.skip, ctx.matrix, ctx.weight, ctx.pattern = skip, matrix, weight, weight._packed.pattern
+        ctx.padding_id, ctx.view, ctx.weight, ctx.pattern = padding_id, view, weight, weight._packed.pattern
         ctx.save_for_backward(ids)
-        return _writable(lookup(ctx.pattern, weight._packed.values, ids, *matrix))
+        return _writable(lookup(ctx.pattern, weight._packed.values, ids, view.start, view.rows, view.columns))
 
     @staticmethod
     @never_compiled
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:  # type: ignore[override]
-        (ids,), weight = ctx.saved_tensors, ctx.weight
+    def backward(ctx: _LookupContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+        (ids,), weight, view = ctx.saved_tensors, ctx.weight, ctx.view
         with no_torch_function():
             storage = weight._packed
             if _needs_torch_ops(grad, weight) or storage.pattern is not ctx.pattern or storage.observer:
-                dense = torch.ops.aten.embedding_dense_backward(grad, ids, ctx.matrix[1], ctx.skip, False)
-                return None, dense, None, None
-            return (
-                None,
-                _gradient(weight, lookup_backward(ctx.pattern, grad, ids, ctx.skip, *ctx.matrix)),
-                None,
-                None,
+                return None, dense_lookup_backward(grad, ids, view.rows, ctx.padding_id), None, None
+            values_grad = lookup_backward(
+                ctx.pattern, grad, ids, ctx.padding_id, view.start, view.rows, view.columns
             )
+            return None, _packed_gradient(weight, values_grad), None, None
 
 
 def _needs_torch_ops(grad: torch.Tensor, weight: torch.Tensor) -> bool:
-    """Whether this backward is itself being differentiated or batched, or has been handed something odd.
+    """Return whether this backward is itself being differentiated or batched, or has unusual tensors.
 
     A saved-tensor hook, such as `save_on_cpu`, may give the weight back as any equal tensor.
     """

@@ -9,10 +9,11 @@ from ...compat.torch_private import in_memory
 from ..pattern import Pattern, opaque
 from .products import gather_part
 
-_MATRIX = "SymInt start, SymInt rows, SymInt columns"
+_MATRIX_SCHEMA = "SymInt start, SymInt rows, SymInt columns"
 
 
-def _checked(ids: torch.Tensor, rows: int) -> torch.Tensor:
+def _checked_ids(ids: torch.Tensor, rows: int) -> torch.Tensor:
+    """Return the ids as contiguous int64. Kernels trust them, so it raises for one out of range."""
     ids = in_memory(ids.long())
     lowest, highest = map(int, torch.aminmax(ids)) if ids.numel() else (0, 0)
     if lowest < 0 or highest >= rows:
@@ -21,36 +22,48 @@ def _checked(ids: torch.Tensor, rows: int) -> torch.Tensor:
 
 
 @opaque(
-    f"(Tensor values, Tensor ids, {_MATRIX}) -> Tensor",
+    f"(Tensor values, Tensor ids, {_MATRIX_SCHEMA}) -> Tensor",
     lambda nnz, values, ids, start, rows, columns: values.new_empty((*ids.shape, columns)),
 )
 def lookup(
     pattern: Pattern, values: torch.Tensor, ids: torch.Tensor, start: int, rows: int, columns: int
 ) -> torch.Tensor:
+    """Return `W[ids]`, for the matrix W that lies in the packed buffer from entry `start` on."""
     kernels = sparse_kernels(pattern.device)
     if kernels is None:
         return F.embedding(ids, pattern.scatter(values, start, start + rows * columns).view(rows, columns))
     pattern.check(values, pattern.slots)
     out = values.new_empty((*ids.shape, columns))
-    kernels.look_up(Matrix(pattern, in_memory(values), start, rows, columns), _checked(ids, rows), out)
+    kernels.look_up(Matrix(pattern, in_memory(values), start, rows, columns), _checked_ids(ids, rows), out)
     return out
 
 
 @opaque(
-    f"(Tensor grad, Tensor ids, int skip, {_MATRIX}) -> Tensor",
+    f"(Tensor grad, Tensor ids, int padding_id, {_MATRIX_SCHEMA}) -> Tensor",
     lambda nnz, grad, *_: grad.new_empty(nnz + 1),
 )
 def lookup_backward(
-    pattern: Pattern, grad: torch.Tensor, ids: torch.Tensor, skip: int, start: int, rows: int, columns: int
+    pattern: Pattern,
+    grad: torch.Tensor,
+    ids: torch.Tensor,
+    padding_id: int,
+    start: int,
+    rows: int,
+    columns: int,
 ) -> torch.Tensor:
-    """The gradient for the values. Row `skip`, the padding, gets none."""
+    """Return the gradient of `lookup` for the values. Row `padding_id` gets none, and -1 names no row."""
     kernels = sparse_kernels(pattern.device)
     if kernels is None or grad.shape != (*ids.shape, columns):
-        return gather_part(
-            pattern, torch.ops.aten.embedding_dense_backward(grad, ids, rows, skip, False), start
-        )
+        return gather_part(pattern, dense_lookup_backward(grad, ids, rows, padding_id), start)
     values = grad.new_zeros(pattern.slots)
     kernels.sum_rows(
-        Matrix(pattern, values, start, rows, columns), _checked(ids, rows), in_memory(grad), skip
+        Matrix(pattern, values, start, rows, columns), _checked_ids(ids, rows), in_memory(grad), padding_id
     )
     return values
+
+
+def dense_lookup_backward(grad: torch.Tensor, ids: torch.Tensor, rows: int, padding_id: int) -> torch.Tensor:
+    """Return the gradient for the whole matrix, as a dense embedding computes it."""
+    return torch.ops.aten.embedding_dense_backward(
+        grad, ids, num_weights=rows, padding_idx=padding_id, scale_grad_by_freq=False
+    )

@@ -4,23 +4,31 @@ Each applies where the gradient would be masked anyway, and otherwise calls PyTo
 dispatch alone is complete and correct. Parameters are named as PyTorch names them, for keyword calls.
 """
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
 
 from ...compat import torch_private
-from ..subclass import DTYPES, SparseTensor
+from ..subclass import SparseTensor
 from ..tables import override, shortcut
 from .autograd_nodes import Lookup, Product
-from .cached_products import repeated_product
+from .cached_products import cached_product
 from .lookups import lookup
-from .products import form_of, is_ordinary, matrix_in, product
+from .products import is_ordinary, matrix_view, product, product_spec
 
+# Autocast leaves tensors of any other dtype as they are.
+_AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_ID_DTYPES = (torch.int64, torch.int32)
+# `Product.apply`, at less cost.
 _apply_product = torch_private.direct_apply(Product)
 
 
-def _applies(weight: Any) -> bool:
+def _shortcut_applies(weight: torch.Tensor) -> bool:
+    """Return whether the weight's gradient may be computed packed, and no mode needs PyTorch's own ops.
+
+    That holds for a parameter, a view of one, and a tensor that needs no gradient.
+    """
     if not isinstance(weight, SparseTensor) or torch_private.transforms_active() or torch.jit.is_tracing():
         return False
     values = weight._packed.values
@@ -32,90 +40,127 @@ def _applies(weight: Any) -> bool:
     return isinstance(base, SparseTensor) and base._is_param
 
 
-def weight_product(x: Any, weight: Any, bias: Any, as_is: bool, features_last: bool) -> torch.Tensor | None:
-    """The product with the weight, or its transpose, as `Form`'s M. None where no shortcut applies."""
-    form = form_of(weight, x, bias, not as_is, features_last) if _applies(weight) else None
-    if form is None:
+def weight_product(
+    x: torch.Tensor, weight: SparseTensor, bias: torch.Tensor | None, *, transposed: bool, features_last: bool
+) -> torch.Tensor | None:
+    """Compute `x @ M.T + bias` if `features_last`, and otherwise `M @ x + bias`, as autocast would.
+
+    M is `weight` or, if `transposed`, `weight.T`. It returns None where no shortcut applies.
+    """
+    if not _shortcut_applies(weight):
+        return None
+    spec = product_spec(weight, x, bias, transposed=transposed, features_last=features_last)
+    if spec is None:
         return None
     dtype, device = weight._packed.values.dtype, weight._packed.pattern.device_type
     if device != "meta" and torch.is_autocast_enabled(device) and dtype != torch.float64:
-        if any(t is not None and t.dtype not in DTYPES[1:] for t in (x, bias)):
+        if any(t is not None and t.dtype not in _AUTOCAST_DTYPES for t in (x, bias)):
             return None
         dtype = torch.get_autocast_dtype(device)
         x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
     elif x.dtype != dtype or (bias is not None and bias.dtype != dtype):
         return None
     if torch.is_grad_enabled():
-        return _apply_product(x, weight, bias, form, as_is)
-    return product(weight._packed.pattern, weight._packed.values, x, bias, *form)
+        return _apply_product(x, weight, bias, spec, transposed)
+    return product(weight._packed.pattern, weight._packed.values, x, bias, *spec)
 
 
-def _features_last(x: Any, weight: SparseTensor, bias: Any, *, as_is: bool) -> torch.Tensor | None:
-    out = repeated_product(x, weight, bias, transposed=not as_is)
-    return weight_product(x, weight, bias, as_is, True) if out is None else out
+def _times_weight(
+    x: torch.Tensor, weight: SparseTensor, bias: torch.Tensor | None, *, transposed: bool
+) -> torch.Tensor | None:
+    """Compute `x @ weight.T + bias` or, if `transposed`, `x @ weight + bias`. None if no shortcut applies."""
+    out = cached_product(x, weight, bias, transposed=transposed)
+    return weight_product(x, weight, bias, transposed=transposed, features_last=True) if out is None else out
 
 
-def _is_matrix(tensor: Any) -> bool:
+def _is_packed_matrix(tensor: object) -> TypeGuard[SparseTensor]:
     return isinstance(tensor, SparseTensor) and tensor.dim() == 2
 
 
 @shortcut(F.linear)
-def linear(input: Any, weight: Any, bias: Any = None, **options: Any) -> torch.Tensor:
-    out = _features_last(input, weight, bias, as_is=True) if _is_matrix(weight) and not options else None
+def linear(
+    input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, **options: Any
+) -> torch.Tensor:
+    out = None
+    if _is_packed_matrix(weight) and not options:
+        out = _times_weight(input, weight, bias, transposed=False)
     return F.linear(input, weight, bias, **options) if out is None else out
 
 
 @shortcut(torch.addmm, torch.Tensor.addmm)
-def addmm(input: Any, mat1: Any, mat2: Any, *rest: Any, **options: Any) -> torch.Tensor:
-    usable = _is_matrix(mat2) and isinstance(mat1, torch.Tensor) and mat1.dim() == 2 and not (rest or options)
-    out = _features_last(mat1, mat2, input, as_is=False) if usable else None
+def addmm(
+    input: torch.Tensor, mat1: torch.Tensor, mat2: torch.Tensor, *rest: Any, **options: Any
+) -> torch.Tensor:
+    out = None
+    if (
+        _is_packed_matrix(mat2)
+        and isinstance(mat1, torch.Tensor)
+        and mat1.dim() == 2
+        and not (rest or options)
+    ):
+        out = _times_weight(mat1, mat2, input, transposed=True)
     return torch.addmm(input, mat1, mat2, *rest, **options) if out is None else out
 
 
-def _matmul(left: Any, right: Any) -> torch.Tensor | None:
-    if _is_matrix(right):
-        return _features_last(left, right, None, as_is=False)
-    if _is_matrix(left) and isinstance(right, torch.Tensor):
-        return weight_product(right, left, None, True, right.dim() == 1)
+def _packed_matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor | None:
+    """Return `left @ right` if one of them is a packed matrix and a shortcut applies, and otherwise None."""
+    if _is_packed_matrix(right):
+        return _times_weight(left, right, None, transposed=True)
+    if _is_packed_matrix(left) and isinstance(right, torch.Tensor):
+        return weight_product(right, left, None, transposed=False, features_last=right.dim() == 1)
     return None
 
 
 @shortcut(torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
-def matmul(input: Any, other: Any, **options: Any) -> torch.Tensor:
-    out = None if options else _matmul(input, other)
+def matmul(input: torch.Tensor, other: torch.Tensor, **options: Any) -> torch.Tensor:
+    out = None if options else _packed_matmul(input, other)
     return torch.matmul(input, other, **options) if out is None else out
 
 
 @shortcut(torch.mm, torch.Tensor.mm)
-def mm(input: Any, mat2: Any, *rest: Any, **options: Any) -> torch.Tensor:
-    out = _matmul(input, mat2) if input.dim() == mat2.dim() == 2 and not (rest or options) else None
+def mm(input: torch.Tensor, mat2: torch.Tensor, *rest: Any, **options: Any) -> torch.Tensor:
+    out = _packed_matmul(input, mat2) if input.dim() == mat2.dim() == 2 and not (rest or options) else None
     return torch.mm(input, mat2, *rest, **options) if out is None else out
 
 
 @shortcut(F.embedding)
 def embedding(
-    input: Any,
-    weight: Any,
+    input: torch.Tensor,
+    weight: torch.Tensor,
     padding_idx: int | None = None,
     max_norm: float | None = None,
     norm_type: float = 2.0,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> torch.Tensor:
-    usable = _is_matrix(weight) and max_norm is None and not scale_grad_by_freq and _applies(weight)
-    usable = usable and is_ordinary(input, weight.device) and input.dtype in (torch.int64, torch.int32)
-    matrix = matrix_in(weight) if usable else None
-    if matrix is None or matrix[3] or not (padding_idx is None or -matrix[1] <= padding_idx < matrix[1]):
+    out = None
+    if _is_packed_matrix(weight) and max_norm is None and not scale_grad_by_freq:
+        out = _weight_lookup(input, weight, padding_idx)
+    if out is None:
         return F.embedding(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
+    return out
+
+
+def _weight_lookup(ids: torch.Tensor, weight: SparseTensor, padding_idx: int | None) -> torch.Tensor | None:
+    """Return `weight[ids]`, or None where no shortcut applies."""
+    if not (_shortcut_applies(weight) and is_ordinary(ids, weight.device) and ids.dtype in _ID_DTYPES):
+        return None
+    view = matrix_view(weight)
+    if view is None or view.transposed or not (padding_idx is None or -view.rows <= padding_idx < view.rows):
+        return None
     if not torch.is_grad_enabled():
-        return lookup(weight._packed.pattern, weight._packed.values, input, *matrix[:3])
-    return Lookup.apply(input, weight, -1 if padding_idx is None else padding_idx % matrix[1], matrix[:3])
+        return lookup(weight._packed.pattern, weight._packed.values, ids, view.start, view.rows, view.columns)
+    padding_id = -1 if padding_idx is None else padding_idx % view.rows
+    return Lookup.apply(ids, weight, padding_id, view)
 
 
 if hasattr(torch.overrides, "redispatch_function"):
 
     @override(F.multi_head_attention_forward)
     def _attention(*args: Any, **kwargs: Any) -> Any:
-        """It hands itself over whole, which would hide the `linear` calls inside it."""
+        """Run attention with `__torch_function__` on, so that its `linear` calls take their shortcut.
+
+        PyTorch passes the whole function to `__torch_function__`, which would run it with shortcuts off.
+        """
         with torch_private.with_torch_function():
             return torch.overrides.redispatch_function(F.multi_head_attention_forward, (), args, kwargs)

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from ...compat.torch_private import OpOverload, is_traced
-from ..ops.cached_products import repeated_product
-from ..ops.products import form_of, product
+from ..ops.cached_products import cached_product
+from ..ops.products import product, product_spec
 from ..packing import plain
 from ..pattern import Pattern, opaque
 from ..storage import PackedStorage
@@ -30,43 +30,53 @@ aten = torch.ops.aten
     aten.convolution_backward.default,
 )
 def on_dense_copies(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """Run the vendor's kernel on a short-lived dense copy of each packed argument."""
     return op(*map(plain, args), **kwargs)
 
 
 @rule(aten.mm.default, aten.addmm.default)
-def matrix_product(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    bias, (left, right) = args[0] if len(args) == 3 else None, args[-2:]
+def matrix_product(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
+    """Run `mm` or `addmm` by `product`, which chooses the route, if its operands allow that."""
+    *added, left, right = args
+    bias = added.pop() if added else None
     on_left = isinstance(left, SparseTensor)
     weight, x = (left, right) if on_left else (right, left)
     usable = not kwargs and x.dim() == 2 and x.dtype == weight.dtype and not (on_left and bias is not None)
     if usable and isinstance(weight, SparseTensor) and (bias is None or bias.dtype == x.dtype):
-        form = form_of(weight, x, bias, transposed=not on_left, features_last=not on_left)
-        if form is not None:
-            return product(weight._packed.pattern, weight._packed.values, x, bias, *form)
+        spec = product_spec(weight, x, bias, transposed=not on_left, features_last=not on_left)
+        if spec is not None:
+            return product(weight._packed.pattern, weight._packed.values, x, bias, *spec)
     return on_dense_copies(op, args, kwargs)
 
 
 @rule(aten._grouped_mm.default)
-def product_by_experts(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    """Tokens sorted by expert, times a stack of experts. Only those that got a token are read.
+def product_by_experts(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
+    """Multiply tokens that are sorted by expert with a stack of experts. Only those with a token are read.
 
     That needs each expert's range of tokens on the host, so a GPU takes a dense copy and does not wait.
     """
     ranges = None if kwargs else _token_ranges(*args)
     if ranges is None:
         return on_dense_copies(op, args, kwargs)
-    x, experts = args[:2]
+    x, experts, *_ = args
     out = x.new_zeros(len(x), experts.shape[2])
     for number, (first, end) in enumerate(ranges):
         if first < end:
             tokens, expert = x[first:end], aten.select.int(experts, 0, number)
-            own = repeated_product(tokens, expert, None, transposed=True)
-            out[first:end] = matrix_product(aten.mm.default, (tokens, expert), {}) if own is None else own
+            cached = cached_product(tokens, expert, None, transposed=True)
+            out[first:end] = (
+                matrix_product(aten.mm.default, (tokens, expert), {}) if cached is None else cached
+            )
     return out
 
 
-def _token_ranges(x: Any, experts: Any, ends: Any = None, *others: Any) -> list[tuple[int, int]] | None:
-    """None for the op's other forms, and for wrong arguments, which PyTorch's own kernel explains."""
+def _token_ranges(
+    x: torch.Tensor, experts: torch.Tensor, ends: torch.Tensor | None = None, *others: object
+) -> list[tuple[int, int]] | None:
+    """Return each expert's first token and the end of its tokens, from the arguments of `_grouped_mm`.
+
+    It returns None for the op's other forms, and for wrong arguments, which PyTorch's own kernel explains.
+    """
     if others or ends is None or not isinstance(experts, SparseTensor) or is_traced(experts._packed.values):
         return None
     if any(is_traced(one) or not one.is_cpu for one in (x, ends)) or not experts.is_cpu:
@@ -81,14 +91,18 @@ def _token_ranges(x: Any, experts: Any, ends: Any = None, *others: Any) -> list[
 
 
 @rule(aten.select_backward.default, aten.slice_backward.default)
-def slice_gradient(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    """A shortcut's gradient for one expert of a weight is that slice of a packed whole: keep it packed."""
-    grad, size = args[:2]
+def slice_gradient(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
+    """Keep the gradient of a weight packed when a shortcut gave that of a slice, such as one expert.
+
+    The shortcut's gradient is that slice of a packed whole, so this returns the whole, with zeros outside the
+    slice.
+    """
+    grad, size, *where = args
     storage = grad._packed
     if not storage.mask_locked or storage.pattern.full or math.prod(size) != storage.pattern.numel:
         return on_dense_copies(op, args, kwargs)
     whole = torch.empty(size, device="meta")
-    part = (aten.select.int if op is aten.select_backward.default else aten.slice.Tensor)(whole, *args[2:])
+    part = (aten.select.int if op is aten.select_backward.default else aten.slice.Tensor)(whole, *where)
     same_place = (part.shape, part.stride(), part.storage_offset()) == (
         grad.shape,
         grad.stride(),
@@ -104,7 +118,7 @@ def slice_gradient(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     "(Tensor values, SymInt start, SymInt stop) -> Tensor", lambda nnz, values, *_: torch.empty_like(values)
 )
 def _only_between(pattern: Pattern, values: torch.Tensor, start: int, stop: int) -> torch.Tensor:
-    """The values of entries `start` to `stop`, and zeros in the other slots."""
+    """Return a copy of the values with zeros in all slots but those of entries `start` to `stop`."""
     out = torch.zeros_like(values)
     if not values.is_meta:
         slots = slice(pattern.slot_at(start), pattern.slot_at(stop))

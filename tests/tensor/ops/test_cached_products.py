@@ -1,4 +1,4 @@
-"""The short way for repeated products remembers its choices, and nothing that could go stale."""
+"""The fast path for products without gradients caches its choices, and nothing that could go stale."""
 
 import pytest
 import torch
@@ -20,7 +20,9 @@ def no_gradients():
 @pytest.fixture
 def general_calls(monkeypatch):
     calls, general = [], shortcuts.weight_product
-    monkeypatch.setattr(shortcuts, "weight_product", lambda *args: calls.append(1) or general(*args))
+    monkeypatch.setattr(
+        shortcuts, "weight_product", lambda *args, **kwargs: calls.append(1) or general(*args, **kwargs)
+    )
     return calls
 
 

@@ -29,7 +29,7 @@ ROUTES = [("sparse", torch.device("cpu")), ("dense", DEVICE)]
 each_route = pytest.mark.parametrize(("route", "device"), ROUTES, ids=["sparse", "dense"])
 
 
-def last(x):
+def channels_last(x):
     return x.contiguous(memory_format=torch.channels_last)
 
 
@@ -60,7 +60,7 @@ CALLS = {
     ),
     "conv2d, channels last": (
         lambda n, i, o: ((o, i, 1, 1), (2, i, n, 3)),
-        lambda x, w, b: F.conv2d(last(x), w, b),
+        lambda x, w, b: F.conv2d(channels_last(x), w, b),
     ),
     "conv2d, few patches": (
         lambda n, i, o: ((o + 12, i, 3, 2), (2, i, 4, 3)),
@@ -185,15 +185,15 @@ def test_double_backward_and_batched_gradients(route, device, name):
     assert_same_gradients(ours, theirs, ulps=256)
 
 
-@pytest.mark.parametrize("flaw", [math.inf, math.nan])
+@pytest.mark.parametrize("nonfinite", [math.inf, math.nan])
 @pytest.mark.parametrize("tokens", [3, 70])
-def test_inf_and_nan_spread_as_in_a_dense_product(flaw, tokens):
+def test_inf_and_nan_spread_as_in_a_dense_product(nonfinite, tokens):
     call, ours, theirs = both("linear", (tokens, 7, 6), device="cpu")
     outputs, grad = [], torch.ones(tokens, 6, dtype=torch.float64)
-    grad[2, 1] = flaw
+    grad[2, 1] = nonfinite
     with st.route("sparse"):
         for arguments in (ours, theirs):
-            arguments[0].data[1, 2] = flaw
+            arguments[0].data[1, 2] = nonfinite
             outputs.append(call(*arguments))
             outputs[-1].backward(grad)
     assert outputs[1][1].isnan().any()
