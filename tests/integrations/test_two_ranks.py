@@ -44,7 +44,7 @@ def _equals_the_reference(rank, folder):
         assert assert_state_packed(train(model, folder)) == len(reference.masks)
         train(reference.model, folder)
         assert_trained_alike(model, reference, start, 1e-5)
-        assert state._has_stand_ins and 0 < state.bytes_sent < 0.5 * state.bytes_dense, train
+        assert state._buckets_are_packed and 0 < state.bytes_sent < 0.5 * state.bytes_dense, train
         flat = torch.cat([p.detach().flatten() for p in model.parameters()])
         weights = [torch.empty_like(flat) for _ in range(2)]
         dist.all_gather(weights, flat)
