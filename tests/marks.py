@@ -1,7 +1,7 @@
 """A pytest plugin that reads what each test calls, directly or through helpers, to keep the marks right.
 
-A test that starts a process or compiles gets the mark `slow`. One that trains the dense reference fails
-unless it has the mark `equivalence`, since `make untrained` would not check it.
+A test that starts a process or compiles gets the mark `slow`. One that trains the dense reference gets the
+mark `equivalence`, so that `make untrained` checks it even if its author forgot to say so.
 """
 
 import inspect
@@ -19,12 +19,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if is_slow(item.function):
             item.add_marker(pytest.mark.slow)
+        if trains_the_reference(item.function):
+            item.add_marker(pytest.mark.equivalence)
 
 
 @cache
 def is_slow(test):
     return any(
-        _names_in(function.__code__) & _SLOW_NAMES or "torch.compile(" in _source(function)
+        _names_in(function.__code__) & _SLOW_NAMES or ".compile(" in _source(function)
         for function in _functions_reached(test)
     )
 
