@@ -1,7 +1,7 @@
 """The tensor subclass. Importing the modules below fills its tables of rules and overrides."""
 
-from . import parameter, pickling, rules, tracing
-from .interop import addresses, backward, exporting, func_grad, resuming, stock_fsdp
+from . import func_grad, parameter, pickling, rules, tracing
+from .interop import addresses, backward, exporting, resuming, stock_fsdp
 from .ops import convolutions, shortcuts
 from .subclass import SparseTensor
 

@@ -8,10 +8,10 @@ from functools import partial
 
 import torch
 
-from ...compat import torch_private
-from ..packing import mask_of
-from ..subclass import SparseTensor
-from ..tables import override
+from ..compat import torch_private
+from .packing import mask_of
+from .subclass import SparseTensor
+from .tables import override
 
 
 @override(torch.func.grad)
