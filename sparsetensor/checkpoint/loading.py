@@ -25,8 +25,9 @@ from ..model.swapping import (
 )
 from ..tensor import SparseTensor
 from ..tensor.geometry import compact_strides
-from ..tensor.packing import pack, pattern_in
-from ..tensor.subclass import DTYPES
+from ..tensor.subclass import pack
+from ..tensor.packing import pattern_in
+from ..tensor.storage import DTYPES
 from .state import check_storable
 
 Model = TypeVar("Model", bound=nn.Module)

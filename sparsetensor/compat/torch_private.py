@@ -1,50 +1,58 @@
-"""Every private PyTorch name that the library uses, with its reason. A test fails if one moves."""
+"""Every private PyTorch name that the library uses, with its reason. None has a public twin.
 
-import inspect
-import sys
+`tests/compat/test_torch_private.py` fails if one moves. Those of DDP are in `ddp_private.py`.
+"""
+
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from enum import Enum
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import torch
 from torch import nn
 from torch._prims_common import suggest_memory_format
 from torch._subclasses import fake_tensor
-from torch.distributed.utils import _sync_module_states
 from torch.nn.utils.prune import BasePruningMethod
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
+from torch.utils import _pytree
 from torch.utils._foreach_utils import _foreach_supported_types as _clipping_foreach_types
-from torch.utils._pytree import tree_leaves
+from torch.utils.module_tracker import ModuleTracker
 
-from .callers import called_from, running
-
-OpOverload = torch._ops.OpOverload
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# A tensor with a size, strides and a device, but no memory.
+# The class of `torch.ops.aten.add.Tensor` and its like.
+OpOverload = torch._ops.OpOverload
+# The `ctx` of an autograd Function. It takes any attribute, so PyTorch gives it no type.
+AutogradContext: TypeAlias = Any
+
+
+# Making and unmaking a tensor subclass.
+
+# Makes a tensor that has a size, strides and a device, but no memory.
 make_wrapper = torch.Tensor._make_wrapper_subclass
+# Gives a plain tensor another class. `as_subclass` would make the result a view of it.
+make_subclass = torch.Tensor._make_subclass
 # Inside a handler, reading `t.shape` must not come back through `__torch_function__`.
 no_torch_function = torch._C.DisableTorchFunctionSubclass
-# For a call that must come back through it after all: a backward pass, or attention's inner products.
+# This is for a call that must come back through it after all: a backward pass, or attention's inner products.
 with_torch_function = torch._C._EnableTorchFunction
-# A view op on the bare wrapper computes the view's geometry, and touches no memory.
+# Under this, a view op on a wrapper computes the view's geometry and touches no memory.
 no_torch_dispatch = torch._C._DisableTorchDispatch
-# As `torch.autocast(enabled=False)` on every device, at a twentieth of its cost.
 without_autocast = torch._C._DisableAutocast
-# Gives such a view, which comes back plain, its class again.
-make_subclass = torch.Tensor._make_subclass
-# Cheaper than detaching every output in case it is one.
+# Asking is cheaper than detaching every output in case it is a view.
 is_view = torch.Tensor._is_view
+# `Module.to` asks this of a parameter and its converted copy, and `__torch_function__` hears the question.
+can_assign_data = torch._has_compatible_shallow_copy_type
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _library = torch.library.Library("aten", "IMPL")
 
 
 def forbid_raw_access(wrapper: torch.Tensor, message: str) -> None:
-    """C++ code that asks for the wrapper's memory gets this error. `torch.jit.save` would write zeros.
+    """Make C++ code that asks for the wrapper's memory raise. `torch.jit.save` would otherwise write zeros.
 
-    Not for gradients: `is_alias_of`, which DDP calls on them, raises it too.
+    Do not use it on a gradient: `is_alias_of`, which DDP calls on those, would raise too.
     """
     with_message = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)  # Only in CUDA builds.
     if with_message is not None:
@@ -54,7 +62,7 @@ def forbid_raw_access(wrapper: torch.Tensor, message: str) -> None:
 
 
 def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
-    """Call `check(target, source)` before `target.data = source`, if either is a wrapper subclass.
+    """Have `check(target, source)` called before `target.data = source`, if either is a wrapper subclass.
 
     With a plain target nothing else tells the subclass, and the target would be left without memory.
     """
@@ -68,19 +76,53 @@ def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) 
     _library.impl(op, kernel, "PythonTLSSnapshot")
 
 
+def enable_foreach(tensor_type: type[torch.Tensor]) -> None:
+    """Add the type to the lists of those for which optimizers and clipping choose their foreach form."""
+    for types in (_optimizer_foreach_types, _clipping_foreach_types):
+        if tensor_type not in types:
+            types.append(tensor_type)
+
+
+class hideable_static_method(Generic[_Function]):
+    """A static method that one instance can hide from one lookup.
+
+    PyTorch recognises torch.compile's protocol by `hasattr`, and `Module.to` must not find it.
+    """
+
+    _MARK = "_hides_static_method"
+
+    def __init__(self, function: _Function) -> None:
+        self._function = function
+
+    @classmethod
+    def hide_once(cls, instance: object) -> None:
+        vars(instance)[cls._MARK] = True
+
+    def __get__(self, instance: object, owner: type) -> _Function:
+        if instance is not None and vars(instance).pop(self._MARK, False):
+            raise AttributeError(self._function.__name__)
+        return self._function
+
+
+# Reading an op's schema.
+
+
 def op_name(op: OpOverload) -> str:
-    """For example "aten::add_", without the overload."""
+    """Return the op's name without its overload, such as "aten::add_"."""
     return op._schema.name
 
 
-def written_arguments(op: OpOverload) -> list[tuple[int, str]]:
-    """The position and name of each argument that the op declares it writes to."""
+def written_arguments(op: OpOverload) -> dict[int, str]:
+    """Return the name, by position, of each argument that the op declares it writes to."""
     arguments = enumerate(op._schema.arguments)
-    return [(i, arg.name) for i, arg in arguments if arg.alias_info is not None and arg.alias_info.is_write]
+    return {i: arg.name for i, arg in arguments if arg.alias_info is not None and arg.alias_info.is_write}
 
 
 def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
-    """The op in terms of others. Autograd applies this before dispatch, except under inference_mode."""
+    """Return the kernel that computes the op by calling other ops, if it has one.
+
+    Autograd applies such a kernel before dispatch, except under inference_mode.
+    """
     name = op.name()  # Not `op.has_kernel_for_dispatch_key`, which counts Python decompositions too.
     if not torch._C._dispatch_has_kernel(name) or not torch._C._dispatch_has_kernel_for_dispatch_key(
         name, _COMPOSITE
@@ -89,208 +131,173 @@ def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
     return lambda *args, **kwargs: op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
-def enable_foreach(tensor_type: type[torch.Tensor]) -> None:
-    """Optimizers and gradient clipping choose their foreach form only for the types in these lists."""
-    for types in (_optimizer_foreach_types, _clipping_foreach_types):
-        if tensor_type not in types:
-            types.append(tensor_type)
+# Asking what kind of tensor this is, and what else is running.
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    """Return whether the tensor is one of a tracer's, which have a shape and no values."""
+    return type(tensor) is not torch.Tensor and fake_tensor.is_fake(tensor)
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
-    """Whether the tensor is a stand-in, or a mode is watching: then no kernel may bypass the dispatcher."""
+    """Return whether no kernel may be handed this tensor directly: it is a subclass, or a mode is active."""
     return type(tensor) is not torch.Tensor or torch._C._len_torch_dispatch_stack() > 0
 
 
 def is_watched() -> bool:
-    """Whether a dispatch mode, a tracer, torch.func or forward-mode AD must see each op."""
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing() or transforms_active()
+    """Return whether a dispatch mode, torch.jit's tracer, torch.func or forward-mode AD must see each op."""
+    return torch._C._len_torch_dispatch_stack() > 0 or torch.jit.is_tracing() or transforms_active()
 
 
-def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """`F.linear` by oneDNN, as compiled code calls it. The public way copies both operands first."""
-    bias = None if bias is None else bias.contiguous()  # It would ignore the strides.
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+def transforms_active() -> bool:
+    """Return whether torch.func or forward-mode AD is at work. Neither supports a plain autograd Function."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
-def is_fake(tensor: torch.Tensor) -> bool:
-    """Whether the tensor is one of a tracer's, with no values."""
-    return type(tensor) is not torch.Tensor and fake_tensor.is_fake(tensor)
+# torch.func's reverse-mode transforms turn these hooks off. Below dispatch, nothing else shows that one runs.
+outside_func_grad = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
+
+
+def tensors_in_tree(tree: object) -> Iterator[torch.Tensor]:
+    """Yield the tensors in nested containers, which torch.func lets users register their own kinds of."""
+    return (leaf for leaf in _pytree.tree_iter(tree) if isinstance(leaf, torch.Tensor))
+
+
+def is_batched(grad: torch.Tensor) -> bool:
+    """Return whether this gradient stands for several, as in `autograd.grad(is_grads_batched=True)`."""
+    return transforms_active() or torch._C._functorch.is_legacy_batchedtensor(grad)
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:
-    """Whether its bytes do not say what it holds: autograd passes lazy zeros and lazy negations."""
+    """Return whether a flag changes what the tensor's bytes mean. Autograd passes such tensors."""
     return tensor._is_zerotensor() or tensor.is_neg() or tensor.is_conj()
 
 
 def in_memory(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor, contiguous and as its bytes say."""
+    """Return the tensor as a kernel can read it: contiguous, and with bytes that say what it holds."""
     if is_lazy(tensor):
         return tensor.clone(memory_format=torch.contiguous_format)
     return tensor.contiguous()
 
 
+def is_not_yet_read(tensor: torch.Tensor) -> bool:
+    """Return whether `torch.load` has still to fill the tensor. Its legacy format does so last."""
+    return hasattr(tensor.untyped_storage(), "_torch_load_uninitialized")
+
+
+def is_channels_last(tensor: torch.Tensor) -> bool:
+    """Return whether a convolution counts the tensor as channels-last in choosing its output's format."""
+    return suggest_memory_format(tensor) != torch.contiguous_format
+
+
+# Autograd.
+
+_tracker = ModuleTracker()  # It is never entered, so it installs no hook.
+
+
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    """Return whether this thread is running a backward pass."""
+    return _tracker.is_bw
 
 
-# Callers that have no hook to announce them, and are recognised on the stack.
-_OPTIMIZER_STEP = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
-_LOAD_STATE_DICT = nn.Module._load_from_state_dict.__code__
-_CAST_OPTIMIZER_STATE = torch.optim.Optimizer._process_value_according_to_param_policy.__code__
-_LOAD_OPTIMIZER = inspect.unwrap(torch.optim.Optimizer.load_state_dict).__code__
-_FSDP1_SETUP = "torch.distributed.fsdp._init_utils"
-_FSDP2_SETUP = "torch.distributed.fsdp._fully_shard._fsdp_init"
-_DISTRIBUTED_LOADER = "torch.distributed.checkpoint.state_dict_loader"
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Return `function.apply` without its Python half, which is slow and only serves torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def in_optimizer_step() -> bool:
-    return running(_OPTIMIZER_STEP) is not None
+def viewed_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return the tensor that this one is a view of, if only PyTorch's own view ops lie between them."""
+    node = tensor.grad_fn
+    while node is not None and node.next_functions:
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            return None
+        (node, _), *_ = node.next_functions
+    return None if node is None else tensor._base
 
 
-def in_load_state_dict() -> bool:
-    """Whether a module or `torch.distributed.checkpoint` is loading a checkpoint."""
-    return running(_LOAD_STATE_DICT) is not None or called_from(_DISTRIBUTED_LOADER)
+class HookKind(Enum):
+    """A tensor's two kinds of hook, each with the attribute that holds them."""
+
+    GRADIENT = "_backward_hooks"
+    AFTER_ACCUMULATION = "_post_accumulate_grad_hooks"
 
 
-def loading_optimizer() -> torch.optim.Optimizer | None:
-    """The optimizer whose `load_state_dict` is casting a piece of state, if that is the caller."""
-    frame = running(_CAST_OPTIMIZER_STATE, within=3) and running(_LOAD_OPTIMIZER)
-    return frame.f_locals["self"] if frame else None
+_OUR_HOOK = -1  # Users' hooks are numbered from 0.
 
 
-def after_loads(optimizer: torch.optim.Optimizer, hook: Callable[[torch.optim.Optimizer], None]) -> None:
-    """Register the hook ahead of the user's, unless it is there already."""
-    if hook not in optimizer._optimizer_load_state_dict_post_hooks.values():
-        optimizer.register_load_state_dict_post_hook(hook, prepend=True)
+def set_first_hook(tensor: torch.Tensor, kind: HookKind, hook: Callable[..., object] | None) -> None:
+    """Put our hook ahead of the user's, or remove it. `register_hook` appends, and refuses frozen tensors.
 
-
-def in_ddp_broadcast() -> bool:
-    """Whether DistributedDataParallel is copying rank 0's parameters to the other ranks."""
-    return running(_sync_module_states.__code__) is not None
-
-
-def in_checkpoint_staging() -> bool:
-    """Whether the caller is `async_save`'s. It knows a wrapper subclass by an address of 0, asks `new_empty`
-    for another on the CPU, and gives that one copies of the attributes."""
-    return called_from("torch.distributed.checkpoint._state_dict_stager", within=3)
-
-
-def in_legacy_load() -> bool:
-    """Whether `torch.load` is reading its old format, in which tensors are filled only after unpickling."""
-    return running(torch.serialization._legacy_load.__code__) is not None
-
-
-def in_fsdp_setup() -> bool:
-    return called_from(_FSDP2_SETUP, within=3) or called_from(_FSDP1_SETUP, within=3)
-
-
-class hidden_from_module_conversion:
-    """A static method that `Module.to` cannot see on an instance.
-
-    For a class with torch.compile's protocol it would use `swap_tensors`, which drops a parameter's hooks
-    and attributes and refuses one that DDP holds. Without it, it assigns `.data`, as for a dense parameter.
+    Assigning the dict also binds it to the tensor again, which `swap_tensors` leaves undone.
     """
+    hooks = getattr(tensor, kind.value)
+    hooks = OrderedDict() if hooks is None else hooks  # Edited in place: users' handles point to it.
+    users = [(key, value) for key, value in hooks.items() if key != _OUR_HOOK]
+    hooks.clear()
+    hooks.update(users if hook is None else [(_OUR_HOOK, hook), *users])
+    setattr(tensor, kind.value, hooks)
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
 
-    def __get__(self, instance: Any, owner: type) -> Callable[..., Any]:
-        if instance is not None and running(nn.Module._apply.__code__, within=4):
-            raise AttributeError(self._function.__name__)
-        return self._function
+def is_held(parameter: torch.Tensor) -> bool:
+    """Return whether a view, a graph or a wrapper holds the parameter, so `swap_tensors` would refuse."""
+    count_holders = parameter._use_count  # type: ignore[attr-defined]
+    if count_holders() == 2 and parameter.requires_grad:
+        # The one holder that it allows is the gradient accumulator, which an old loss keeps alive.
+        with torch.enable_grad():
+            accumulator = torch.autograd.graph.get_gradient_edge(parameter)
+        held = count_holders() > 2
+        del accumulator
+        return held
+    return count_holders() > 1
+
+
+# The compiler, and what it calls.
 
 
 def never_compiled(function: _Function) -> _Function:
-    """For what PyTorch calls back into. After a graph break Dynamo would compile it as a function of its
-    own, and reuse the result for other ops. It can still be inlined, and this does not load Dynamo."""
+    """Keep Dynamo from compiling a function that PyTorch calls back into as a frame of its own.
+
+    After a graph break it would do so, and reuse the result for other ops. Unlike `torch.compiler.disable`,
+    this lets the function be inlined, and does not load Dynamo.
+    """
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
 
 
-def transforms_active() -> bool:
-    """Whether torch.func or forward-mode AD is at work. Neither supports a plain autograd Function."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+def uncompiled(module: nn.Module) -> nn.Module:
+    """Return the module inside torch.compile's wrapper, whose own `forward` hides the signature."""
+    return getattr(module, "_orig_mod", module)
 
 
-# torch.func's reverse-mode transforms turn these hooks off. Below dispatch, nothing else shows that one runs.
-outside_func_grad = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
-_DIFFERENTIATED = {"grad_and_value_impl": "diff_args", "_vjp_with_argnums": "diff_primals"}
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """Compute `F.linear` by oneDNN, as compiled code does. The public way copies both operands first."""
+    bias = None if bias is None else bias.contiguous()  # It would ignore the strides.
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, attr="none", scalars=[], algorithm="")
 
 
-def newly_differentiated() -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Once for each running reverse-mode transform: the wrappers of its inputs, with the tensors inside."""
-    frame = sys._getframe(1).f_back
-    while frame is not None:
-        name = _DIFFERENTIATED.get(frame.f_code.co_name)
-        if name and frame.f_globals["__name__"] == "torch._functorch.eager_transforms":
-            variables = frame.f_locals
-            if name in variables and "seen by sparsetensor" not in variables:
-                variables["seen by sparsetensor"] = True
-                for wrapper in tree_leaves(variables[name]):
-                    yield wrapper, torch.func.debug_unwrap(wrapper)
-        frame = frame.f_back
+# Modules.
+
+# A module keeps each pre-hook for loading in one of these, so a pickled module names the class.
+WrappedHook = nn.modules.module._WrappedHook
 
 
-def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its Python half, which only serves torch.func and costs microseconds."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+def has_load_post_hook(module: nn.Module, hook: Callable[..., None]) -> bool:
+    """Return whether the hook is registered. A copied or unpickled module has its hooks, but no handles."""
+    return hook in module._load_state_dict_post_hooks.values()
 
 
-def is_batched(grad: torch.Tensor) -> bool:
-    """Whether this gradient stands for several, as in `autograd.grad(is_grads_batched=True)`."""
-    return transforms_active() or torch._C._functorch.is_legacy_batchedtensor(grad)
-
-
-def is_channels_last(tensor: torch.Tensor) -> bool:
-    """As a convolution judges it when it chooses its output's memory format."""
-    return suggest_memory_format(tensor) != torch.contiguous_format
-
-
-def viewed_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The tensor that this one is a view of, if only PyTorch's own view ops lie between them."""
-    node: Any = tensor.grad_fn
-    while node is not None and node.next_functions:
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
-            return None
-        node = node.next_functions[0][0]
-    return None if node is None else tensor._base
-
-
-GRADIENT_HOOKS = "_backward_hooks"
-ACCUMULATION_HOOKS = "_post_accumulate_grad_hooks"
-_OUR_HOOK = -1  # Users' hooks are numbered from 0.
-
-
-def set_first_hook(tensor: torch.Tensor, kind: str, hook: Callable[..., Any] | None) -> None:
-    """Put our hook ahead of the user's, or remove it. `register_hook` appends, and refuses frozen tensors.
-
-    Assigning the dict also binds it to the tensor again, which `swap_tensors` leaves undone.
-    """
-    hooks = getattr(tensor, kind)
-    hooks = OrderedDict() if hooks is None else hooks  # Edited in place: users' handles point to it.
-    users = [(key, value) for key, value in hooks.items() if key != _OUR_HOOK]
-    hooks.clear()
-    hooks.update(users if hook is None else [(_OUR_HOOK, hook), *users])
-    setattr(tensor, kind, hooks)
-
-
-def is_held(parameter: Any) -> bool:
-    """Whether a view, a graph or a wrapper holds the parameter, so that `swap_tensors` would refuse it."""
-    if parameter._use_count() == 2 and parameter.requires_grad:
-        # The one holder that it allows is the gradient accumulator, which an old loss keeps alive.
-        with torch.enable_grad():
-            accumulator = torch.autograd.graph.get_gradient_edge(parameter)
-        held = parameter._use_count() > 2
-        del accumulator
-        return held
-    return parameter._use_count() > 1
+def remove_load_hooks(module: nn.Module, *unwanted: Callable[..., None]) -> None:
+    """Remove these pre-hooks and post-hooks for loading, if the module has them."""
+    for hooks in (module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks):
+        for key in [key for key, hook in hooks.items() if getattr(hook, "hook", hook) in unwanted]:
+            del hooks[key]
 
 
 @contextmanager
 def rnn_references_dropped(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """RNNs keep weak references to their weights, which `swap_tensors` refuses."""
+    """For the block, drop RNNs' weak references to their weights, which `swap_tensors` refuses."""
     rnns = [module for module in modules if isinstance(module, nn.RNNBase)]
     for rnn in rnns:
         rnn._flat_weight_refs = []
@@ -301,26 +308,7 @@ def rnn_references_dropped(modules: Iterable[nn.Module]) -> Iterator[None]:
             rnn._init_flat_weights()
 
 
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """What the module has registered, whatever its attributes of those names give."""
-    return module._parameters
-
-
 def pruned_names(module: nn.Module) -> list[str]:
-    """The module's own parameters that `torch.nn.utils.prune` is masking, by their original names."""
+    """Return the original names of the module's own parameters that `torch.nn.utils.prune` is masking."""
     hooks = module._forward_pre_hooks.values()
     return [hook._tensor_name for hook in hooks if isinstance(hook, BasePruningMethod)]
-
-
-def keep_encoders_padded(modules: Iterable[nn.Module], is_packed: Callable[[torch.Tensor], bool]) -> None:
-    """A TransformerEncoder chooses nested tensors by its first layer alone, and a packed layer takes none."""
-    for module in modules:
-        if isinstance(module, nn.TransformerEncoder):
-            packed = [any(map(is_packed, layer.parameters())) for layer in module.layers]
-            if any(packed) and not packed[0]:
-                module.use_nested_tensor = False
-
-
-def uncompiled(module: nn.Module) -> nn.Module:
-    """The module inside torch.compile's wrapper, whose own forward takes any arguments."""
-    return getattr(module, "_orig_mod", module)

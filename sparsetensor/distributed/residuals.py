@@ -7,9 +7,8 @@ from typing import Any
 import torch
 
 from ..tensor import SparseTensor
-from ..tensor.packing import pack
 from ..tensor.storage import PackedStorage
-from ..tensor.subclass import wrap
+from ..tensor.subclass import pack, wrap
 from .hook_state import Piece
 
 

@@ -14,8 +14,8 @@ from ..tensor import SparseTensor
 from ..tensor.geometry import format_strides
 from ..tensor.packing import pattern_in
 from ..tensor.pattern import Pattern
-from ..tensor.storage import PackedStorage
-from ..tensor.subclass import DTYPES, wrap
+from ..tensor.storage import DTYPES, PackedStorage
+from ..tensor.subclass import wrap
 from . import container
 from .container import Container, Spec, raw_bytes, unreadable
 from .contents import Contents, Entry

@@ -10,7 +10,7 @@ import torch
 
 from ..errors import MaskError
 from ..tensor import SparseTensor
-from ..tensor.packing import as_mask
+from ..tensor.checks import as_mask
 from . import container, folders, packed, pickles
 from .container import unreadable
 from .contents import Contents, Entry, contents_of

@@ -11,8 +11,8 @@ from torch import nn
 from ..base.names import AmbiguousName, NameIndex
 from ..errors import MaskError
 from ..tensor import SparseTensor
+from ..tensor.checks import as_mask, check_mask_shape, check_packable
 from ..tensor.geometry import compact_strides, flatten_in
-from ..tensor.packing import as_mask, check_mask_shape, check_packable
 from ..tensor.pattern import Pattern
 from .forms import DeferredMask, Masks, keyed_masks
 from .live import LiveMask, live_masks

@@ -3,7 +3,7 @@
 import torch
 
 from ..tensor import SparseTensor
-from ..tensor.subclass import DTYPES
+from ..tensor.storage import DTYPES
 
 # Rounding to 16 bits leaves a trained matrix with a few exact zeros, far fewer than this.
 _MIN_ZERO_FRACTION = 0.001

@@ -5,32 +5,34 @@ either stay as they were. While it is whole, its module's attribute gives the Sp
 """
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from ..compat.torch_private import never_compiled, no_torch_function, own_parameters
+from ..compat.torch_private import AutogradContext, never_compiled, no_torch_function
 from ..errors import MaskError
 from ..tensor import SparseTensor
-from ..tensor.packing import is_packed_as, pack
+from ..tensor.packing import is_packed_as
 from ..tensor.parameter import gradient_layout
 from ..tensor.pattern import Pattern
 from ..tensor.storage import PackedStorage
-from ..tensor.subclass import wrap
+from ..tensor.subclass import pack, wrap
 from .swapping import make_plain
 
 _LAYOUTS, _LAYOUT, _DIGEST = "_packed_layouts", "_packed_layout", "_mask_digest"
 
 
 class Layout(NamedTuple):
+    """Holds all that a packed parameter is, apart from its values."""
+
     name: str | None
     pattern: Pattern
     shape: torch.Size
     stride: tuple[int, ...]
 
     def tensor(self, values: torch.Tensor) -> SparseTensor:
-        """Over the same memory, which FSDP frees after the forward pass and fills again for backward."""
+        """Wrap the values without a copy, since FSDP frees their memory and refills it for backward."""
         storage = PackedStorage(
             self.pattern.to(values.device), values.data.view(-1), mask_locked=True, name=self.name
         )
@@ -39,15 +41,17 @@ class Layout(NamedTuple):
 
 
 class _Rebuild(torch.autograd.Function):
+    """Wraps bare values as a SparseTensor, and turns its packed gradient back into a vector."""
+
     @staticmethod
-    def forward(ctx: Any, values: torch.Tensor, layout: Layout) -> SparseTensor:
+    def forward(ctx: AutogradContext, values: torch.Tensor, layout: Layout) -> SparseTensor:
         ctx.layout, ctx.shape = layout, values.shape
         return layout.tensor(values)
 
     @staticmethod
     @never_compiled
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
+    def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
         with no_torch_function():
             pattern, stride = ctx.layout.pattern.to(grad.device), ctx.layout.stride
             if not (is_packed_as(grad, pattern, stride) and grad._packed.mask_locked):
@@ -57,17 +61,18 @@ class _Rebuild(torch.autograd.Function):
 
 
 def layouts_of(module: nn.Module) -> dict[str, Layout]:
-    """Of the module's own parameters that are bare values."""
+    """Return the layout, by name, of each of the module's own parameters that is bare values."""
     return vars(module).get(_LAYOUTS, {})
 
 
 def is_digest(key: str) -> bool:
+    """Return whether a state dict's key names the checksum of a mask, not a tensor of the model."""
     return key.endswith(_DIGEST)
 
 
 def strip(module: nn.Module, name: str) -> None:
     """Make this parameter of the module bare values, if it is packed or is tied to one that was."""
-    parameter: Any = own_parameters(module)[name]
+    parameter = _registered(module, name)
     if isinstance(parameter, SparseTensor):
         pattern, stride = gradient_layout(parameter)
         layout = Layout(parameter._packed.name, pattern, parameter.shape, stride)
@@ -85,15 +90,22 @@ def strip(module: nn.Module, name: str) -> None:
     module.__class__ = _with_attribute(type(module), name)  # type: ignore[arg-type]
 
 
+def _registered(module: nn.Module, name: str) -> torch.Tensor:
+    """Return the parameter that the module has registered, whatever its attribute of that name gives."""
+    return dict(nn.Module.named_parameters(module, recurse=False, remove_duplicate=False))[name]
+
+
 @cache
 def _with_attribute(cls: type[nn.Module], name: str) -> type[nn.Module]:
+    """Return a subclass whose attribute of this name is a property that gives the SparseTensor."""
     # Dynamo cannot trace the making of a packed tensor over FSDP's buffer.
     read = torch.compiler.disable(lambda module: _read(module, name))
     return type(cls.__name__, (cls,), {name: property(read), "__module__": cls.__module__})
 
 
 def _read(module: nn.Module, name: str) -> torch.Tensor:
-    values: Any = own_parameters(module)[name]
+    """Return the SparseTensor while FSDP has the values gathered, and otherwise the shard."""
+    values = _registered(module, name)
     if type(values) not in (nn.Parameter, torch.Tensor):  # A shard, outside the forward pass.
         return values
     with no_torch_function():
@@ -106,8 +118,8 @@ def _digest(layout: Layout) -> torch.Tensor:
     return torch.tensor(list(layout.pattern.digest_of_indices()), dtype=torch.uint8, device="cpu")
 
 
-def _check_digests(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Bare values under another mask with the same count would load, and be nonsense."""
+def _check_digests(module: nn.Module, state: dict[str, torch.Tensor], prefix: str, *_: object) -> None:
+    """Refuse values that were saved under another mask. With an equal count they would load as nonsense."""
     for name, layout in layouts_of(module).items():
         stored = state.get(prefix + name + _DIGEST)
         if stored is not None and not torch.equal(stored.cpu(), _digest(layout)):

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -14,7 +14,7 @@ from ..errors import MaskError, SparsityWarning
 from ..masks.forms import Masks
 from ..tensor import SparseTensor
 from ..tensor.interop.resuming import convert_state
-from ..tensor.packing import pack
+from ..tensor.subclass import pack
 from . import sharded
 from .swapping import changes_in_place, check_swappable, converting, make_packed, make_plain
 
@@ -30,6 +30,7 @@ def sparsify(
     masks; parameters that `mask` does not name stay as they are.
 
     Args:
+        model: any module. Call this before wrapping it in DistributedDataParallel or torch.compile.
         mask: parameter or module name -> bool or 0/1 tensor or array of the parameter's shape, where True
             means keep; a state dict of `torch.nn.utils.prune`; or the path of a file with either. Without
             it, an already pruned model keeps its nonzeros, or the masks that PyTorch's pruning is applying.
@@ -37,6 +38,13 @@ def sparsify(
 
     Raises:
         MaskError: a name, shape or value in `mask` is wrong. Nothing has changed.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))
+        >>> model = st.sparsify(model, st.pruning.magnitude(model, 0.75, budget="uniform"))
+        >>> model(torch.randn(8, 64)).sum().backward()
+        >>> model[0].weight.nnz, model[0].weight.grad.nnz
+        (1024, 1024)
     """
     check_optimizer(optimizer)
     with converting(model):
@@ -44,20 +52,31 @@ def sparsify(
         check_swappable((t.name, t.parameter) for t in targets if not changes_in_place(t.parameter))
         # All are packed before the first is replaced, so that running out of memory changes nothing.
         packed = [_packed(target) for target in targets]
-        if problem := _pointless(model, targets):
+        if problem := _why_nothing_is_saved(model, targets):
             warnings.warn(problem, SparsityWarning, stacklevel=2)
-        for (name, parameter, pattern, stride, live_masks), contents in zip(targets, packed):
-            for live in live_masks:
+        for target, contents in zip(targets, packed):
+            for live in target.live:
                 live.remove()
-            make_packed(name, parameter, contents)
-            convert_state(optimizer, parameter, partial(pack, pattern=pattern, stride=stride))
+            make_packed(target.name, target.parameter, contents)
+            convert_state(
+                optimizer, target.parameter, partial(pack, pattern=target.pattern, stride=target.stride)
+            )
     return model
 
 
 def densify(model: Model, optimizer: torch.optim.Optimizer | None = None) -> Model:
     """Turn every packed parameter of `model` back into a plain one, in place, and return the model.
 
-    Pruned entries become ordinary zeros, free to train. Pass `optimizer` to unpack its state too.
+    Pruned entries become ordinary zeros, free to train.
+
+    Args:
+        model: a module with packed parameters. Delete any DistributedDataParallel wrapper first.
+        optimizer: one whose state is to be unpacked too.
+
+    Example:
+        >>> layer = st.sparsify(nn.Linear(8, 8), {"weight": torch.eye(8)})
+        >>> type(st.densify(layer).weight).__name__
+        'Parameter'
     """
     check_optimizer(optimizer)
     with converting(model):
@@ -70,12 +89,13 @@ def densify(model: Model, optimizer: torch.optim.Optimizer | None = None) -> Mod
     return model
 
 
-def check_optimizer(optimizer: Any) -> None:
+def check_optimizer(optimizer: object) -> None:
     if optimizer is not None and not isinstance(getattr(optimizer, "state", None), Mapping):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}")
 
 
 def _packed(target: masks.Target) -> SparseTensor:
+    """Return the target's weight packed under its pattern, unless the mask looks inverted."""
     weight = target.weight()
     packed = pack(weight, target.pattern, target.stride)
     if target.pattern.nnz and not packed._packed.values.any() and weight.any():
@@ -86,8 +106,8 @@ def _packed(target: masks.Target) -> SparseTensor:
     return packed
 
 
-def _pointless(model: nn.Module, targets: Sequence[masks.Target]) -> str | None:
-    """Why the call will not save what the user hopes for, if it will not."""
+def _why_nothing_is_saved(model: nn.Module, targets: Sequence[masks.Target]) -> str | None:
+    """Return why the call will not save the memory that the user hopes for, or None if it will."""
     if not targets and not any(isinstance(p, SparseTensor) for p in model.parameters()):
         return (
             "nothing was packed, since there is no mask for any parameter: pass one, such as "

@@ -3,37 +3,48 @@
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import nn
 
 from ..compat import torch_private
 from ..tensor import SparseTensor
+from ..tensor.checkpoint_loads import update_load_hooks
 from ..tensor.parameter import become_parameter, change_mask, remove_hooks, repack_gradient
 from ..tensor.pickling import users_attributes
 
 
-def check_model(model: Any) -> None:
+def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
 
 
 @contextmanager
 def converting(model: nn.Module) -> Iterator[None]:
-    """Check and change the model's parameters inside this."""
+    """Let the block check and change the model's parameters, and then bring its modules up to date."""
     check_model(model)
     with torch.inference_mode(False), torch.no_grad(), torch_private.rnn_references_dropped(model.modules()):
         yield
-        torch_private.keep_encoders_padded(model.modules(), lambda p: isinstance(p, SparseTensor))
+        for module in model.modules():
+            update_load_hooks(module)
+            if isinstance(module, nn.TransformerEncoder):
+                _keep_padded(module)
+
+
+def _keep_padded(encoder: nn.TransformerEncoder) -> None:
+    """An encoder chooses nested tensors by its first layer alone, and a packed layer takes none."""
+    packed = [any(isinstance(p, SparseTensor) for p in layer.parameters()) for layer in encoder.layers]
+    if any(packed) and not packed[0]:
+        encoder.use_nested_tensor = False
 
 
 def changes_in_place(parameter: torch.Tensor) -> bool:
-    """Whether it can take another mask without being swapped."""
+    """Return whether the parameter can take another mask without being swapped."""
     return isinstance(parameter, SparseTensor) and parameter._order is not None and not parameter.is_meta
 
 
 def check_swappable(parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
+    """Raise if any of these named parameters is held by something that keeps it from changing type."""
     for name, parameter in parameters:
         if weakref.getweakrefs(parameter) or torch_private.is_held(parameter):
             raise RuntimeError(
@@ -45,7 +56,7 @@ def check_swappable(parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
 
 
 def make_packed(name: str, parameter: torch.Tensor, contents: SparseTensor) -> None:
-    """`contents` has the parameter's compact strides, and the caller gives it up."""
+    """Make the parameter packed. `contents` has its compact strides, and the caller gives it up."""
     if changes_in_place(parameter):
         assert isinstance(parameter, SparseTensor)
         change_mask(parameter, contents._packed)
@@ -59,6 +70,7 @@ def make_packed(name: str, parameter: torch.Tensor, contents: SparseTensor) -> N
 
 
 def make_plain(parameter: torch.Tensor, contents: torch.Tensor) -> None:
+    """Make the parameter a plain one with these contents, and unpack its gradient."""
     _swap(parameter, contents)
     remove_hooks(parameter)
     if parameter.grad is not None:
@@ -66,7 +78,7 @@ def make_plain(parameter: torch.Tensor, contents: torch.Tensor) -> None:
 
 
 def _swap(parameter: torch.Tensor, contents: torch.Tensor) -> None:
-    """It keeps its gradient and the user's attributes."""
+    """Give the parameter the type and memory of `contents`. It keeps its gradient and attributes."""
     new = nn.Parameter(contents, parameter.requires_grad)
     vars(new).update(users_attributes(parameter))
     with torch_private.no_torch_function():

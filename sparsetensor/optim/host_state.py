@@ -4,10 +4,10 @@ import torch
 
 from ..tensor import SparseTensor
 from ..tensor.geometry import compact_strides, flatten_in
-from ..tensor.packing import is_packed_as, pack
+from ..tensor.packing import is_packed_as
 from ..tensor.parameter import gradient_layout
 from ..tensor.storage import PackedStorage
-from ..tensor.subclass import wrap
+from ..tensor.subclass import pack, wrap
 
 _HOST = torch.device("cpu")
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..base.arguments import check_choice
-from ..compat.callers import users_frame
+from ..compat.callers import users_line
 from ..errors import SparsityWarning
 from ..model.distributed_module import DistributedModule
 from .selection import drop_lowest, keep_highest

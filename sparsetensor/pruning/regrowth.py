@@ -7,8 +7,8 @@ import torch
 
 from ..tensor import SparseTensor
 from ..tensor.geometry import flatten_in
-from ..tensor.packing import pack
 from ..tensor.pattern import Pattern
+from ..tensor.subclass import pack
 from .selection import top_positions
 
 # State by which torch's optimizers divide a step, with the power of the gradient that it follows.

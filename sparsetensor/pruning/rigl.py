@@ -136,7 +136,7 @@ class RigL(Schedule):
             if count := self._replacement_count(steps + 1, weight):
                 gradient = TruncatedGradient(weight._packed.pattern, weight.stride(), candidates=2 * count)
                 self._gradients[name] = gradient
-                weight._packed.observer = gradient.add
+                weight._packed.gradient_observer = gradient.add
                 self._watching.callback(_stop_observing, weight)
         # Compiled code computes only the kept entries of a gradient.
         self._watching.enter_context(uncompiled_code())
@@ -200,4 +200,4 @@ def _merge_positions(
 
 def _stop_observing(weight: SparseTensor) -> None:
     if isinstance(weight, SparseTensor):  # `densify` may have made it plain meanwhile.
-        weight._packed.observer = None
+        weight._packed.gradient_observer = None

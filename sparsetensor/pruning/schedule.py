@@ -13,8 +13,8 @@ from ..model.convert import check_optimizer
 from ..model.swapping import make_packed
 from ..tensor import SparseTensor
 from ..tensor.interop.resuming import convert_state
-from ..tensor.packing import pack
 from ..tensor.pattern import Pattern
+from ..tensor.subclass import pack
 
 _FORMAT_VERSION = 1
 

@@ -11,7 +11,7 @@ from ..masks.live import live_masks
 from ..model import sharded
 from ..model.distributed_module import DistributedModule
 from ..model.swapping import check_model
-from ..tensor.packing import check_packable
+from ..tensor.checks import check_packable
 
 _Selector = str | type[nn.Module] | nn.Module
 Selectors = _Selector | Iterable[_Selector] | None

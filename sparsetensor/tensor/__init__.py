@@ -1,22 +1,25 @@
-"""The tensor subclass. Importing the modules below fills its tables of rules and overrides."""
+"""The tensor subclass, and what PyTorch's functions and ops do with it.
 
-from . import func_grad, parameter, pickling, rules, tracing
-from .interop import addresses, backward, exporting, resuming, stock_fsdp
+PyTorch hands every call on a SparseTensor to `__torch_function__` or `__torch_dispatch__`, and each of those
+looks the call up in a table. Importing the modules below fills the two tables.
+"""
+
+from . import pickling, rules
+from .interop import addresses, attributes, backward, exporting, module_conversion, resuming, stock_fsdp
 from .ops import convolutions, shortcuts
 from .subclass import SparseTensor
 
 __all__ = [
     "SparseTensor",
     "addresses",
+    "attributes",
     "backward",
     "convolutions",
     "exporting",
-    "func_grad",
-    "parameter",
+    "module_conversion",
     "pickling",
     "resuming",
     "rules",
     "shortcuts",
     "stock_fsdp",
-    "tracing",
 ]

@@ -4,71 +4,85 @@ import warnings
 from collections.abc import Iterable
 
 import torch
+import torch.distributed as dist
 
 from ..compat import torch_private
-from ..compat.callers import users_frame
+from ..compat.callers import users_line
 from ..errors import MaskError, SparsityWarning
+from .optimizer_steps import in_optimizer_update
 from .pattern import Pattern
-from .storage import PackedStorage
+from .storage import DenseLoad, PackedStorage
 
 # A line's warnings all name the same parameter, so that Python shows a loop over a whole model once.
-_first_at: dict[tuple[str, str, int], str] = {}
+_first_warned_of: dict[tuple[str, str, int], str] = {}
+
+_DROPPED = (
+    "a write had nonzeros at pruned positions, and they were dropped (on this line, first for {0}). "
+    "That is harmless when initialising or rewinding, but ruins an average (EMA) of a model whose "
+    "masks change. To keep them, first call sparsetensor.densify on the model that is written to"
+)
+_FROZEN = (
+    "this write puts nonzeros at pruned positions of {0}, which is frozen, so training would "
+    "never make up for losing them. Nothing was written. Call sparsetensor.densify(model) first, "
+    "or multiply the update by parameter.mask()"
+)
+# DDP's first broadcast reaches a parameter as an ordinary copy.
+_IF_FROM_DDP = (
+    ". If this line makes a DistributedDataParallel, then {0} has a different mask on this rank than on rank "
+    "0, so the ranks would train different models: compute the mask from identical weights, or broadcast it, "
+    "before sparsify"
+)
+
+
+class _FrozenWriteAmongRanks(MaskError, RuntimeError):
+    """A refused write that may come from masks that differ between ranks, or from anything else."""
 
 
 def are_expected() -> bool:
-    """Dropping what lands on pruned positions is the very job of a mask in a step and in backward."""
-    return torch_private.in_backward() or torch_private.in_optimizer_step()
+    """Return whether an optimizer's update or a backward pass is running. A mask is meant to drop there."""
+    return torch_private.in_backward() or in_optimizer_update()
 
 
 def would_discard(pattern: Pattern, buffer: torch.Tensor) -> bool:
-    """Whether a flat dense buffer has a nonzero at a pruned position. Waits for the device."""
+    """Return whether a flat dense buffer has a nonzero at a pruned position. This waits for the device."""
     if pattern.full or buffer.is_meta:
         return False
     return bool(buffer.count_nonzero() > pattern.gather(buffer).count_nonzero())
 
 
-def report(losers: Iterable[PackedStorage]) -> None:
-    """Call before one write, with the storages that would lose nonzeros: raises, or warns once."""
-    losers = list(losers)
-    if not losers:
+def report(storages_dropping_nonzeros: Iterable[PackedStorage], *, loads_checkpoint: bool = False) -> None:
+    """Warn once, before one write, that these storages will lose nonzeros.
+
+    Raises:
+        RuntimeError: one of them is frozen, and the write does not load a checkpoint.
+    """
+    storages = list(storages_dropping_nonzeros)
+    if not storages:
         return
-    frozen = [storage for storage in losers if storage.frozen and not torch_private.in_load_state_dict()]
-    which = (frozen or losers)[0].describe()
-    if torch_private.in_ddp_broadcast():
-        message = (
-            f"{which} has a different mask on this rank than on rank 0, so the ranks would train different "
-            "models: compute the mask from identical weights, or broadcast it, before sparsify"
-        )
-        if frozen:
-            raise MaskError(message)
-        warnings.warn(message, SparsityWarning, stacklevel=users_frame()[0])
-    elif frozen:
-        raise RuntimeError(
-            f"this write puts nonzeros at pruned positions of {which}, which is frozen, so training would "
-            "never make up for losing them. Nothing was written. Call sparsetensor.densify(model) first, "
-            "or multiply the update by parameter.mask()"
-        )
-    else:
-        warn(
-            "a write had nonzeros at pruned positions, and they were dropped (on this line, first for {}). "
-            "That is harmless when initialising or rewinding, but ruins an average (EMA) of a model whose "
-            "masks change. To keep them, first call sparsetensor.densify on the model that is written to",
-            which,
-        )
+    may_be_ddp = (
+        not loads_checkpoint and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    )
+    hint = _IF_FROM_DDP if may_be_ddp else ""
+    frozen = next((storage for storage in storages if storage.frozen), None)
+    if frozen is not None and not loads_checkpoint:
+        error = _FrozenWriteAmongRanks if may_be_ddp else RuntimeError
+        raise error((_FROZEN + hint).format(frozen.describe()))
+    warn(_DROPPED + hint, storages[0].describe())
 
 
 def report_regrowth(storage: PackedStorage) -> None:
-    """Call when training starts after a dense checkpoint was loaded."""
-    hollow, storage.dense_load = storage.dense_load == "hollow", None
-    if hollow:
+    """Warn, as training starts after a dense checkpoint was loaded, if that was sparser than the mask."""
+    dense_load, storage.dense_load = storage.dense_load, None
+    if dense_load is DenseLoad.WAS_SPARSER_THAN_THE_MASK:
         warn(
-            "a loaded checkpoint is sparser than the model's mask (first for {}), so training will regrow "
+            "a loaded checkpoint is sparser than the model's mask (first for {0}), so training will regrow "
             "weights that it had pruned. To keep its masks, call sparsetensor.sparsify(model) after loading",
             storage.describe(),
         )
 
 
-def warn(message: str, which: str) -> None:
-    """At the user's line. `{}` in the message stands for the first parameter that the line warned of."""
-    level, line = users_frame()
-    warnings.warn(message.format(_first_at.setdefault((message, *line), which)), SparsityWarning, level)
+def warn(message: str, subject: str) -> None:
+    """Warn at the user's line. `{0}` in the message stands for the first subject that the line warned of."""
+    where = users_line()
+    subject = _first_warned_of.setdefault((message, where.file, where.number), subject)
+    warnings.warn(message.format(subject), SparsityWarning, where.stack_level)

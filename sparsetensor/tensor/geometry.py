@@ -1,15 +1,43 @@
 """Arithmetic on sizes and strides."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
-# A size and its strides, with those of length-1 dimensions, which mean nothing, set to 0.
-Order = tuple[tuple[int, ...], tuple[int, ...]]
+
+class Order(NamedTuple):
+    """The order in which a tensor lays its entries out in a buffer. Equal orders lay them out alike.
+
+    The stride of a dimension of length 1 means nothing, so it is 0 here.
+    """
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+
+
+class Geometry(NamedTuple):
+    """Which entries of a buffer a tensor shows. A `dtype` other than the buffer's reinterprets its bits."""
+
+    size: Sequence[int]
+    stride: Sequence[int]
+    offset: int | torch.SymInt
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "Geometry":
+        return Geometry(tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
+
+    def view_of(self, buffer: torch.Tensor) -> torch.Tensor:
+        """Return the view of a flat buffer that has this geometry."""
+        if self.dtype != buffer.dtype:
+            whole_elements = buffer.nbytes // self.dtype.itemsize * self.dtype.itemsize
+            buffer = buffer[: whole_elements // buffer.element_size()].view(self.dtype)
+        return buffer.as_strided(self.size, self.stride, self.offset)
 
 
 def order_of(size: Sequence[int], stride: Sequence[int], numel: int) -> Order | None:
-    """The memory order of a tensor that visits each of a buffer's `numel` entries once, or else None."""
+    """Return the order of a tensor that shows each of a buffer's `numel` entries once, and otherwise None."""
     covered = 1
     for step, length in sorted((step, length) for length, step in zip(size, stride) if length != 1):
         if step != covered and numel != 0:
@@ -17,29 +45,33 @@ def order_of(size: Sequence[int], stride: Sequence[int], numel: int) -> Order | 
         covered *= length
     if covered != numel:
         return None
-    return tuple(size), tuple(0 if length == 1 else step for length, step in zip(size, stride))
+    return Order(tuple(size), tuple(0 if length == 1 else step for length, step in zip(size, stride)))
 
 
 def extent(size: Sequence[int], stride: Sequence[int]) -> int:
-    """How many buffer entries lie from a tensor's first to its last."""
+    """Return how many entries of its buffer lie from a tensor's first entry to its last."""
     if any(length == 0 for length in size):
         return 0
     return 1 + sum((length - 1) * step for length, step in zip(size, stride))
 
 
 def format_strides(size: Sequence[int], memory_format: torch.memory_format) -> tuple[int, ...]:
+    """Return the strides that a new tensor of this size and memory format would have."""
     return torch.empty(size, device="meta", memory_format=memory_format).stride()
 
 
 def compact_strides(tensor: torch.Tensor) -> tuple[int, ...]:
-    """The tensor's own strides if they leave no gap and no overlap, and otherwise row-major ones."""
+    """Return the tensor's own strides if they leave no gap and no overlap, and otherwise row-major ones."""
     if order_of(tensor.shape, tensor.stride(), tensor.numel()) is not None:
         return tensor.stride()
     return format_strides(tensor.shape, torch.contiguous_format)
 
 
 def flatten_in(tensor: torch.Tensor, stride: Sequence[int]) -> torch.Tensor:
-    """A plain tensor's entries in the memory order that these compact strides give. A view if possible."""
+    """Return a plain tensor's entries as a vector, in the order that these compact strides give.
+
+    The result is a view if the tensor already lies in that order.
+    """
     if any(length != 1 and has != wants for length, has, wants in zip(tensor.shape, tensor.stride(), stride)):
         tensor = tensor.new_empty_strided(tensor.shape, stride).copy_(tensor)
     return tensor.as_strided((tensor.numel(),), (1,))

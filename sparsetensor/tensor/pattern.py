@@ -1,35 +1,40 @@
 """Which entries of a flat buffer are kept, and moving values between its packed and dense forms."""
 
-import hashlib
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
 from weakref import WeakValueDictionary
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 
 from ..backends import Backend, Positions, backend_for, torch_backend
 from ..backends.allocation import allocate, temporary
-from ..backends.positions import PIECE, bitmask_is_smaller, index_dtype
+from ..backends.positions import bitmask_is_smaller, index_dtype
 from ..compat.torch_private import in_backward, in_memory, is_fake, is_traced
+from .encodings import bitmask_from_mask, checksum, indices_from_bitmask, join_pieces, mask_from_indices
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _by_content: "WeakValueDictionary[tuple[bytes, torch.device], Pattern]" = WeakValueDictionary()
-_by_address: "WeakValueDictionary[tuple[Any, ...], Pattern]" = WeakValueDictionary()
+_by_address: "WeakValueDictionary[Hashable, Pattern]" = WeakValueDictionary()
 _interning = threading.Lock()
 _library = torch.library.Library("sparsetensor", "DEF")
 
 
 class Pattern(Positions):
-    """Immutable, and interned: equal patterns on one device are one object, so `is` compares them.
+    """A mask over a flat buffer, which a weight shares with its gradient and its optimizer state.
 
-    It takes the smaller encoding, so equal masks have equal codes. Values that go with a pattern are its nnz
-    kept entries and then the background, the value of every pruned position. A full pattern has no pruned
-    position, so it stores no background and its code is empty.
+    Patterns are immutable and interned: equal ones on a device are one object, so `is` compares them.
+    Each takes the smaller encoding, so equal masks have equal codes. The values that go with a pattern are
+    its nnz kept entries and then the background, which is the value of every pruned position.
+
+    Attributes:
+        full: whether nothing is pruned. There is then no background, and the code is empty.
+        slots: how many values go with the pattern.
+        digest: a checksum of the mask, which is the same on every device.
+        rearranged: the same mask in other memory orders, so that a gradient finds it without a search.
     """
 
     def __init__(
@@ -40,21 +45,20 @@ class Pattern(Positions):
         self.slots = nnz if full else nnz + 1
         self.device, self.device_type = code.device, code.device.type
         self.digest = digest
-        # The same mask in other memory orders, so that a gradient or a moment finds it without a search.
-        self.rearranged: dict[Any, Pattern] = {}
+        self.rearranged: dict[Hashable, Pattern] = {}
 
     @staticmethod
     def from_mask(mask: torch.Tensor) -> "Pattern":
-        """From a flat bool tensor."""
-        return _from_bitmask(_packed_bits(mask), len(mask)).to(mask.device)
+        """Return the pattern of a flat bool tensor."""
+        return _from_bitmask(bitmask_from_mask(mask), len(mask)).to(mask.device)
 
     @staticmethod
     def from_indices(indices: torch.Tensor, numel: int) -> "Pattern":
-        """From strictly ascending indices below `numel`, which the caller has checked and gives up."""
+        """Return the pattern of strictly ascending indices, which the caller has checked and gives up."""
         if len(indices) == numel:
             return Pattern.all_kept(numel, indices.device)
         if bitmask_is_smaller(numel, len(indices)):
-            return Pattern.from_mask(_marked(indices, numel))
+            return Pattern.from_mask(mask_from_indices(indices, numel))
         with torch.inference_mode(False):  # Training may share a pattern that inference made.
             indices = indices.to(index_dtype(numel), copy=indices.is_inference()).contiguous()
         digest = checksum(numel, [indices])
@@ -62,7 +66,7 @@ class Pattern(Positions):
 
     @staticmethod
     def from_untrusted(indices: torch.Tensor, numel: int) -> "Pattern":
-        """From a copy of a vector of integers, which is checked first."""
+        """Return the pattern of a vector of indices, which is copied and then checked."""
         indices = indices.detach().clone()
         in_range = len(indices) == 0 or (int(indices[0]) >= 0 and int(indices[-1]) < numel)
         if not (in_range and (indices[1:] > indices[:-1]).all()):
@@ -71,7 +75,7 @@ class Pattern(Positions):
 
     @staticmethod
     def from_bitmask(bitmask: torch.Tensor, numel: int, nnz: int | None = None) -> "Pattern":
-        """From a copy of what `to_bitmask` gave, which is checked first."""
+        """Return the pattern of bytes such as `to_bitmask` gives, which are checked and copied."""
         fits = len(bitmask) == (numel + 7) // 8 and not (numel % 8 and int(bitmask[-1]) >> numel % 8)
         pattern = _from_bitmask(bitmask.cpu(), numel) if fits else None
         if pattern is None or nnz not in (None, pattern.nnz):
@@ -79,8 +83,8 @@ class Pattern(Positions):
         return pattern.to(bitmask.device)
 
     @staticmethod
-    def holding(code: torch.Tensor, numel: int, nnz: int) -> "Pattern":
-        """The pattern whose `code` this is. Compiled code passes only tensors and integers around."""
+    def from_code(code: torch.Tensor, numel: int, nnz: int) -> "Pattern":
+        """Return the pattern whose `code` this is. Compiled code passes only tensors and integers around."""
         known = _by_address.get(_address(code, numel))
         if known is not None:
             return known
@@ -90,26 +94,28 @@ class Pattern(Positions):
 
     @staticmethod
     def all_kept(numel: int, device: torch.device) -> "Pattern":
+        """Return the full pattern of this size."""
         nothing = torch.empty(0, dtype=index_dtype(numel), device=device)
         if is_fake(nothing):
-            return Pattern.fake(nothing, numel, numel, full=True)
+            return Pattern.without_positions(nothing, numel, numel, full=True)
         return _intern(
             Pattern(nothing, numel, numel, is_bitmask=False, full=True, digest=checksum(numel, [], b"all"))
         )
 
     @staticmethod
-    def fake(code: torch.Tensor, numel: int, nnz: int, *, full: bool = False) -> "Pattern":
-        """Over a code that has no values, so that no kernel reads it. Not interned, and equal to no other."""
+    def without_positions(code: torch.Tensor, numel: int, nnz: int, *, full: bool = False) -> "Pattern":
+        """Make a pattern over a fake, meta or empty code, which no kernel reads. It equals no other."""
         return Pattern(code, numel, nnz, is_bitmask=False, full=full, digest=id(code).to_bytes(8))
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Pattern":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Pattern":
         return self
 
     def to(self, device: torch.device) -> "Pattern":
+        """Return the same mask on another device."""
         if device == self.device:
             return self
         if is_fake(self.code):
-            return Pattern.fake(self.code.to(device), self.numel, self.nnz, full=self.full)
+            return Pattern.without_positions(self.code.to(device), self.numel, self.nnz, full=self.full)
         known = _by_content.get((self.digest, device))
         if known is not None:
             return known
@@ -124,11 +130,11 @@ class Pattern(Positions):
             return self._maker()(self.code.to(device))
 
     def recipe(self) -> Callable[[], "Pattern"]:
-        """Gives this pattern again, but does not keep it alive for those who hold a weak reference."""
+        """Return a function that gives this pattern again, but does not keep the object alive."""
         return partial(self._maker(), self.code)
 
     def _maker(self) -> Callable[[torch.Tensor], "Pattern"]:
-        """Makes this pattern from its code, on any device."""
+        """Return a function that makes this pattern from its code, on any device."""
         make = partial(
             Pattern,
             numel=self.numel,
@@ -140,7 +146,7 @@ class Pattern(Positions):
         return lambda code: _intern(make(code))
 
     def narrowed(self, keep: torch.Tensor) -> "Pattern":
-        """The pattern of those kept entries that a bool for each slot chooses."""
+        """Return the pattern of those kept entries for which `keep`, with a bool for each, is true."""
         if self.full:
             return Pattern.from_mask(keep)
         if self.is_bitmask:
@@ -148,25 +154,25 @@ class Pattern(Positions):
         return Pattern.from_indices(self.code[keep], self.numel)
 
     def kept_indices(self) -> torch.Tensor:
-        """The positions, as a new tensor."""
+        """Return the kept positions, ascending, as a new tensor."""
         if self.full:
             return torch.arange(self.numel, dtype=self.code.dtype, device=self.device)
         return _kept_indices(self, self.code)
 
     def index_pieces(self) -> Iterator[torch.Tensor]:
-        """The positions of a pattern that is not full, a piece at a time. Do not write to them."""
+        """Yield the positions of a pattern that is not full, a piece at a time. Do not write to them."""
         if self.is_bitmask:
-            return _index_pieces(self.bitmask, self.code.dtype)
+            return indices_from_bitmask(self.bitmask, self.code.dtype)
         return iter([self.code])
 
     def digest_of_indices(self) -> bytes:
-        """The checksum that stored formats hold: that of the positions as indices, under either encoding."""
+        """Return the checksum that stored formats hold: that of the indices, under either encoding."""
         if not self.is_bitmask or self.code.is_meta:
             return self.digest
         return self.table("digest of indices", lambda: checksum(self.numel, self.index_pieces()))
 
     def first_pruned(self) -> int:
-        """The lowest position that is not kept. Waits for the device."""
+        """Return the lowest position that is not kept. This waits for the device."""
         if not self.is_bitmask:  # Kept positions count up from 0 until then.
             return int((self.code == torch.arange(self.nnz, device=self.device)).sum())
         place = int((self.bitmask != 255).view(torch.uint8).argmax())
@@ -174,36 +180,37 @@ class Pattern(Positions):
         return 8 * place + (~marks & (marks + 1)).bit_length() - 1
 
     def mask(self, start: int = 0, stop: int | None = None) -> torch.Tensor:
+        """Return entries `start` to `stop` of the mask, as a new flat bool tensor."""
         kept = torch.ones(self.slots, dtype=torch.bool, device=self.device)
         kept[self.nnz :].zero_()
         return self.scatter(kept, start, stop)
 
     def to_bitmask(self) -> torch.Tensor:
-        """The mask as new bytes on the host, lowest bit first."""
+        """Return the mask as new bytes on the host, lowest bit first."""
         if self.is_bitmask:
             return self.bitmask[: (self.numel + 7) // 8].to("cpu", copy=True)
-        return _packed_bits(self.mask())
+        return bitmask_from_mask(self.mask())
 
     def scatter(
         self, values: torch.Tensor, start: int = 0, stop: int | None = None, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
-        """A new tensor with entries `start` to `stop` of the dense buffer, in this dtype or the values'."""
+        """Return entries `start` to `stop` of the dense buffer as a new tensor, converted to any `dtype`."""
         stop, dtype = self.numel if stop is None else stop, dtype or values.dtype
         if self.full:
             return values[start:stop].to(dtype, copy=True)
         return _scatter(self, values, start, stop, dtype, in_backward())
 
     def temporary_copy(self, values: torch.Tensor, start: int, stop: int, dtype: torch.dtype) -> torch.Tensor:
-        """`scatter` inside an `opaque` op, for a copy that the caller frees at once."""
-        return _scattered(self, values, start, stop, dtype, temporary)
+        """Do as `scatter` does, from inside an `opaque` op, for a copy that the caller frees at once."""
+        return _scatter_into_new(self, values, start, stop, dtype, temporary)
 
     def gather(self, dense: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """New values, with a zero background, from a flat dense buffer: in this dtype, or the buffer's."""
+        """Return new values, with a zero background, from a flat dense buffer, converted to any `dtype`."""
         dtype = dtype or dense.dtype
         return dense.to(dtype, copy=True) if self.full else _gather(self, dense, dtype)
 
     def check(self, tensor: torch.Tensor, length: int) -> None:
-        """Kernels check nothing, so this stands before each."""
+        """Raise unless the tensor is a vector of this length on this device. Kernels check nothing."""
         if tensor.shape != (length,) or tensor.device != self.device:
             raise RuntimeError(
                 f"expected {length} values on {self.device}, got {tuple(tensor.shape)} on {tensor.device}"
@@ -211,15 +218,18 @@ class Pattern(Positions):
 
 
 def opaque(signature: str, fake: Callable[..., Any]) -> Callable[[_Function], _Function]:
-    """Decorates a function of a pattern and plain tensors, which launches kernels.
+    """Make a function of a pattern and plain tensors, which launches kernels, one op for a tracer.
 
-    Called eagerly it runs as it is. A tracer sees one op, `sparsetensor::<name>(code, numel, nnz, ...)`, with
-    the rest of this signature. `fake(nnz, ...)` gives empty tensors like its results.
+    Called eagerly, it runs as it is. A tracer sees `sparsetensor::<name>(code, numel, nnz, ...)`.
+
+    Args:
+        signature: the op's schema, for the arguments after the pattern.
+        fake: takes nnz and those arguments, and returns empty tensors like the results.
     """
 
     def decorate(function: _Function) -> _Function:
         def real(code: torch.Tensor, numel: int, nnz: int, *args: Any) -> Any:
-            return function(Pattern.holding(code, numel, nnz), *args)
+            return function(Pattern.from_code(code, numel, nnz), *args)
 
         name = _library.define(
             f"{function.__name__.lstrip('_')}(Tensor code, SymInt numel, SymInt nnz, {signature[1:]}"
@@ -243,18 +253,18 @@ def _backend(tensor: torch.Tensor) -> Backend:
     return torch_backend if tensor.is_complex() else backend_for(tensor.device)
 
 
-# `again` keeps a compiler from merging backward's scatter with forward's, and so saving the dense weight.
+# `for_backward` keeps a compiler from merging backward's scatter with forward's and saving the dense weight.
 @opaque(
-    "(Tensor values, SymInt start, SymInt stop, ScalarType dtype, bool again) -> Tensor",
-    lambda nnz, values, start, stop, dtype, again: values.new_empty(stop - start, dtype=dtype),
+    "(Tensor values, SymInt start, SymInt stop, ScalarType dtype, bool for_backward) -> Tensor",
+    lambda nnz, values, start, stop, dtype, for_backward: values.new_empty(stop - start, dtype=dtype),
 )
 def _scatter(
-    pattern: Pattern, values: torch.Tensor, start: int, stop: int, dtype: torch.dtype, again: bool
+    pattern: Pattern, values: torch.Tensor, start: int, stop: int, dtype: torch.dtype, for_backward: bool
 ) -> torch.Tensor:
-    return _scattered(pattern, values, start, stop, dtype, allocate)
+    return _scatter_into_new(pattern, values, start, stop, dtype, allocate)
 
 
-def _scattered(
+def _scatter_into_new(
     pattern: Pattern,
     values: torch.Tensor,
     start: int,
@@ -287,66 +297,30 @@ def _gather(pattern: Pattern, dense: torch.Tensor, dtype: torch.dtype) -> torch.
 def _kept_indices(pattern: Pattern, like: torch.Tensor) -> torch.Tensor:
     if like.is_meta:
         return like.new_empty(pattern.nnz)
-    return _joined(pattern.index_pieces(), like.new_empty(pattern.nnz))
-
-
-def checksum(numel: int, pieces: Iterable[torch.Tensor], kind: bytes = b"") -> bytes:
-    """The SHA-256 of a buffer's size, a word for the kind of its mask, and that mask's bytes."""
-    digest = hashlib.sha256(numel.to_bytes(8, "little") + kind)
-    for piece in pieces:
-        digest.update(piece.cpu().numpy().data)
-    return digest.digest()
-
-
-def _marked(indices: torch.Tensor, numel: int) -> torch.Tensor:
-    mask = indices.new_zeros(numel, dtype=torch.bool)
-    for piece in indices.split(PIECE):  # Indexing widens them to int64.
-        mask[piece] = True
-    return mask
-
-
-def _packed_bits(mask: torch.Tensor) -> torch.Tensor:
-    pieces = (
-        np.packbits(piece.to("cpu", copy=True).numpy(), bitorder="little") for piece in mask.split(PIECE)
-    )
-    return _joined(
-        map(torch.from_numpy, pieces), mask.new_empty((len(mask) + 7) // 8, dtype=torch.uint8, device="cpu")
-    )
-
-
-def _index_pieces(bitmask: torch.Tensor, dtype: torch.dtype) -> Iterator[torch.Tensor]:
-    for number, piece in enumerate(bitmask.split(PIECE // 8)):
-        flags = np.unpackbits(piece.to("cpu", copy=True).numpy(), bitorder="little").view(bool)
-        yield torch.from_numpy(np.flatnonzero(flags)).to(dtype).add_(number * PIECE)
-
-
-def _joined(pieces: Iterable[torch.Tensor], out: torch.Tensor) -> torch.Tensor:
-    """Unlike `torch.cat`, this holds only one piece at a time."""
-    filled = 0
-    for piece in pieces:
-        out[filled : filled + len(piece)] = piece
-        filled += len(piece)
-    return out
+    return join_pieces(pattern.index_pieces(), like.new_empty(pattern.nnz))
 
 
 def _from_bitmask(bitmask: torch.Tensor, numel: int) -> Pattern:
-    """The pattern on the host, from bytes there that have no bit set past the end."""
+    """Return the pattern on the host, from bytes there that have no bit set past the end."""
     with torch.inference_mode(False):
         positions = Positions.of_bitmask(bitmask, numel)
     code, nnz = positions.code, positions.nnz
     if nnz == numel:
         return Pattern.all_kept(numel, code.device)
     if not bitmask_is_smaller(numel, nnz):
-        return Pattern.from_indices(_joined(_index_pieces(bitmask, code.dtype), code.new_empty(nnz)), numel)
+        return Pattern.from_indices(
+            join_pieces(indices_from_bitmask(bitmask, code.dtype), code.new_empty(nnz)), numel
+        )
     digest = checksum(numel, [positions.bitmask], b"bitmask")
     return _intern(Pattern(code, numel, nnz, is_bitmask=True, full=False, digest=digest))
 
 
-def _address(code: torch.Tensor, numel: int) -> tuple[Any, ...]:
+def _address(code: torch.Tensor, numel: int) -> Hashable:
     return code.data_ptr(), code.device, len(code), numel
 
 
 def _intern(new: Pattern) -> Pattern:
+    """Return the one object that stands for this mask on this device: `new`, if there is none yet."""
     with _interning:
         pattern = _by_content.setdefault((new.digest, new.device), new)
         if not pattern.full:

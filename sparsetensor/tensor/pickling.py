@@ -1,33 +1,43 @@
-"""`deepcopy`, pickle and `torch.save`, all packed.
+"""Keeping a tensor packed through `deepcopy`, pickle and `torch.save`.
 
 Stored files name the three `rebuild_*` functions by this module's path, so they must stay importable
 from here. `torch.load` may call them with anything, so they check all that a kernel will rely on.
+
+`torch.save`'s legacy format fills tensors only after unpickling, too late for those checks, so it is refused.
+A mask is copied before it is trusted, so nothing that is filled in later reaches a kernel as a position.
 """
 
 import copy
 import copyreg
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..backends.positions import index_dtype
 from ..base.formats import check_version
-from ..compat.torch_private import in_legacy_load, no_torch_function
-from .geometry import compact_strides, extent
+from ..compat.torch_private import is_not_yet_read, never_compiled, no_torch_function
+from .encodings import checksum
+from .geometry import Geometry, compact_strides, extent
 from .packing import rearrange
-from .pattern import Pattern, checksum
-from .storage import PackedStorage
-from .subclass import DTYPES, SparseTensor, wrap, wrap_view
+from .pattern import Pattern
+from .storage import DTYPES, PackedStorage
+from .subclass import SparseTensor, wrap
 from .tables import override
+from .view import wrap_like
 
 FORMAT_VERSION = 1
-# A pattern that is a bitmask. One of indices, or one that keeps everything, is stored in version 1.
+# A pattern that is a bitmask is stored in this version. Any other is stored in version 1.
 BITMASK_VERSION = 2
 
-_OWN_ATTRIBUTES = ("_packed", "_order", "_is_param")
+# What pickle is given for an object: a function that rebuilds it, and the arguments.
+_Reduced = tuple[Callable[..., Any], tuple[object, ...]]
+
+_OWN_ATTRIBUTES = ("_packed", "_order", "_is_param", "_receives_checkpoint")
 
 
-def users_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+def users_attributes(tensor: torch.Tensor) -> dict[str, object]:
+    """Return the attributes that the user, or another library, has set on the tensor."""
     return {key: value for key, value in vars(tensor).items() if key not in _OWN_ATTRIBUTES}
 
 
@@ -42,9 +52,7 @@ def _deepcopy(tensor: SparseTensor, memo: dict[int, Any]) -> torch.Tensor:
         return torch.nn.Parameter(copied, tensor.requires_grad)
     if id(storage) not in memo:  # Views of one storage stay so.
         memo[id(storage)] = _clone(storage)
-    copied = wrap_view(
-        memo[id(storage)], tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
-    )
+    copied = wrap_like(tensor, memo[id(storage)])
     copied.requires_grad_(tensor.requires_grad)
     copied.grad = copy.deepcopy(tensor.grad, memo)
     vars(copied).update(copy.deepcopy(users_attributes(tensor), memo))
@@ -55,18 +63,20 @@ def _clone(storage: PackedStorage) -> PackedStorage:
     return PackedStorage(storage.pattern, storage.values.clone(), name=storage.name)
 
 
-@override(SparseTensor.__reduce_ex__)
-def _reduce_tensor(tensor: SparseTensor) -> Any:
-    geometry = tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype
-    flags = tensor.requires_grad, tensor._is_param
+@override(torch.Tensor.__reduce_ex__)
+@never_compiled
+def _reduce_tensor(tensor: SparseTensor, protocol: int | None = None) -> _Reduced:
+    with no_torch_function():
+        geometry = tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype
+        flags = tensor.requires_grad, tensor._is_param
     return rebuild_tensor, (FORMAT_VERSION, tensor._packed, *geometry, *flags, users_attributes(tensor))
 
 
-def _reduce_storage(storage: PackedStorage) -> Any:
+def _reduce_storage(storage: PackedStorage) -> _Reduced:
     return rebuild_storage, (FORMAT_VERSION, storage.pattern, storage.values, storage.name)
 
 
-def _reduce_pattern(pattern: Pattern) -> Any:
+def _reduce_pattern(pattern: Pattern) -> _Reduced:
     # Copies, because multiprocessing moves the memory of what it pickles, and kernels hold the address.
     if pattern.is_bitmask and not pattern.code.is_meta:
         bitmask = pattern.bitmask[: (pattern.numel + 7) // 8].clone()
@@ -77,6 +87,7 @@ def _reduce_pattern(pattern: Pattern) -> Any:
 
 
 def rebuild_pattern(version: int, *fields: Any) -> Pattern:
+    """Check and rebuild a stored pattern. The fields are those of `_reduce_pattern`."""
     if version == BITMASK_VERSION:
         return _rebuild_from_bitmask(*fields)
     _check_version(version)
@@ -86,8 +97,8 @@ def rebuild_pattern(version: int, *fields: Any) -> Pattern:
         return Pattern.all_kept(numel, torch.device("cpu"))
     _require(_is_vector(indices, (torch.int32, torch.int64)), "its indices are not a vector of integers")
     if indices.is_meta:
-        return Pattern.fake(indices, numel, len(indices))
-    _require(not in_legacy_load(), "its indices cannot be checked")
+        return Pattern.without_positions(indices, numel, len(indices))
+    _require(not is_not_yet_read(indices), "its indices cannot be checked")
     try:
         pattern = Pattern.from_untrusted(indices, numel)
     except ValueError:
@@ -96,12 +107,12 @@ def rebuild_pattern(version: int, *fields: Any) -> Pattern:
     return pattern
 
 
-def _rebuild_from_bitmask(numel: Any, bitmask: Any, nnz: Any, digest: Any) -> Pattern:
+def _rebuild_from_bitmask(numel: int, bitmask: torch.Tensor, nnz: int, digest: str) -> Pattern:
     _require(_is_count(numel) and _is_count(nnz), "its size is not a count")
     _require(_is_vector(bitmask, (torch.uint8,)), "its bitmask is not a vector of bytes")
     if bitmask.is_meta:
-        return Pattern.fake(bitmask.new_empty(nnz, dtype=index_dtype(numel)), numel, nnz)
-    _require(not in_legacy_load(), "its bitmask cannot be checked")
+        return Pattern.without_positions(bitmask.new_empty(nnz, dtype=index_dtype(numel)), numel, nnz)
+    _require(not is_not_yet_read(bitmask), "its bitmask cannot be checked")
     _require(checksum(numel, [bitmask]).hex() == digest, "its bitmask does not match its checksum")
     try:
         return Pattern.from_bitmask(bitmask, numel, nnz)
@@ -110,6 +121,7 @@ def _rebuild_from_bitmask(numel: Any, bitmask: Any, nnz: Any, digest: Any) -> Pa
 
 
 def rebuild_storage(version: int, *fields: Any) -> PackedStorage:
+    """Check and rebuild a stored PackedStorage. The fields are those of `_reduce_storage`."""
     _check_version(version)
     pattern, values, name = fields
     _require(type(pattern) is Pattern and (name is None or type(name) is str), "its storage is malformed")
@@ -118,6 +130,7 @@ def rebuild_storage(version: int, *fields: Any) -> PackedStorage:
 
 
 def rebuild_tensor(version: int, *fields: Any) -> torch.Tensor:
+    """Check and rebuild a stored SparseTensor. The fields are those of `_reduce_tensor`."""
     _check_version(version)
     storage, size, stride, offset, dtype, requires_grad, is_parameter, attributes = fields
     _require(type(storage) is PackedStorage and isinstance(dtype, torch.dtype), "its storage is malformed")
@@ -130,23 +143,26 @@ def rebuild_tensor(version: int, *fields: Any) -> torch.Tensor:
     for key in attributes:
         _require(key not in _OWN_ATTRIBUTES and not hasattr(SparseTensor, key), f"it redefines {key!r}")
     with no_torch_function():
-        tensor: torch.Tensor = wrap_view(storage, size, stride, offset, dtype).requires_grad_(requires_grad)
+        tensor: torch.Tensor = SparseTensor._over_part(storage, Geometry(size, stride, offset, dtype))
+        tensor.requires_grad_(requires_grad)
         if is_parameter:
             tensor = torch.nn.Parameter(tensor, requires_grad)
+            storage.may_lack_load_hooks = True
     vars(tensor).update(attributes)
     return tensor
 
 
-def _is_count(value: Any) -> bool:
+def _is_count(value: object) -> bool:
     return type(value) is int and 0 <= value < 2**62
 
 
-def _is_vector(value: Any, dtypes: tuple[torch.dtype, ...]) -> bool:
-    plain = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_neg()
-    return plain and value.dim() == 1 and value.dtype in dtypes and value.is_contiguous()
+def _is_vector(value: object, dtypes: tuple[torch.dtype, ...]) -> bool:
+    if type(value) is not torch.Tensor or value.layout != torch.strided or value.is_neg():
+        return False
+    return value.dim() == 1 and value.dtype in dtypes and value.is_contiguous()
 
 
-def _check_version(version: Any) -> None:
+def _check_version(version: object) -> None:
     check_version({"version": version}, FORMAT_VERSION, "SparseTensor")
 
 
@@ -162,6 +178,7 @@ def _refusal(problem: str) -> ValueError:
     )
 
 
+copyreg.pickle(SparseTensor, _reduce_tensor)
 copyreg.pickle(Pattern, _reduce_pattern)
 copyreg.pickle(PackedStorage, _reduce_storage)
 torch.serialization.add_safe_globals([rebuild_pattern, rebuild_storage, rebuild_tensor])

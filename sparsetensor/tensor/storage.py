@@ -1,7 +1,7 @@
-"""What a SparseTensor and all its views share."""
+"""The packed storage that a SparseTensor and all its views share."""
 
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Callable, Mapping
+from enum import Enum, auto
 
 import torch
 
@@ -9,25 +9,50 @@ from ..backends.interface import bits
 from ..compat.torch_private import is_fake
 from .pattern import Pattern
 
+# The dtypes that packed values can have.
+DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+
+class DenseLoad(Enum):
+    """What happened when a dense checkpoint was loaded into a packed parameter."""
+
+    MATCHED_THE_MASK = auto()
+    # Many kept positions received zeros, which training would regrow.
+    WAS_SPARSER_THAN_THE_MASK = auto()
+    # The checkpoint had nonzeros at pruned positions.
+    LOST_NONZEROS = auto()
+
 
 class PackedStorage:
-    """A dense buffer that is never stored: a pattern, its kept values, and the background.
+    """Stands for a flat dense buffer that is never stored.
 
-    `mask_locked` storage belongs to a parameter or its gradient: its background is zero and a write
-    never changes its pattern. `frozen` and `name` describe the parameter, which its aliases cannot reach.
-    `dense_load` says how a dense checkpoint fitted the mask, until training starts: see `resuming`.
-    An `observer` is shown each gradient dense, before it is masked.
-    A `traced_input` must keep its values tensor, since the compiler would not notice another in its place.
+    A view of a parameter cannot reach the parameter, so what it must know of it is kept here.
+
+    Attributes:
+        pattern: which positions of the buffer are kept.
+        values: the kept values and then the background, which is the value of every pruned position.
+        mask_locked: whether this belongs to a parameter or its gradient. The background is then always zero,
+            and a write never changes the pattern.
+        frozen: whether this belongs to a parameter that needs no gradient.
+        name: the parameter's name, for messages.
+        dense_load: how a dense checkpoint fitted the mask, from its loading until training starts.
+        awaited_loads: the state dicts that a running `load_state_dict` is about to copy from.
+        may_lack_load_hooks: whether the parameter was unpickled and its module's hooks have not been seen.
+        gradient_observer: a function that is shown each gradient dense, before it is masked.
+        is_compiler_input: whether torch.compile is tracing with this as an input. It must then keep its
+            values tensor, since the compiler would not notice another in its place.
     """
 
     __slots__ = (
+        "awaited_loads",
         "dense_load",
         "frozen",
+        "gradient_observer",
+        "is_compiler_input",
         "mask_locked",
+        "may_lack_load_hooks",
         "name",
-        "observer",
         "pattern",
-        "traced_input",
         "values",
     )
 
@@ -37,43 +62,46 @@ class PackedStorage:
         self.pattern = pattern
         self.values = values
         self.mask_locked = mask_locked
-        self.frozen = self.traced_input = False
         self.name = name
-        self.dense_load: Literal["fitted", "hollow", "cut"] | None = None
-        self.observer: Callable[[torch.Tensor], None] | None = None
+        self.frozen = self.is_compiler_input = self.may_lack_load_hooks = False
+        self.dense_load: DenseLoad | None = None
+        self.awaited_loads: tuple[Mapping[str, object], ...] = ()
+        self.gradient_observer: Callable[[torch.Tensor], None] | None = None
 
     @property
     def kept(self) -> torch.Tensor:
+        """A view of the values without the background."""
         return self.values[: self.pattern.nnz]
 
     @property
     def background(self) -> torch.Tensor:
-        """One element, or none if nothing is pruned."""
+        """A view of the background. It has one element, or none if nothing is pruned."""
         return self.values[self.pattern.nnz :]
 
     def has_zero_background(self) -> bool:
-        """Waits for the device, unless the storage is mask_locked."""
+        """Return whether pruned positions read as zero. Unless mask-locked, it waits for the device."""
         return self.mask_locked or self.values.is_meta or not self.background.any()
 
     def describe(self) -> str:
+        """Return what to call this storage in a message."""
         return "a packed parameter or gradient" if self.name is None else f"parameter {self.name!r}"
 
     def write(self, buffer: torch.Tensor) -> None:
         """Take new contents from a flat dense buffer that the caller gives up.
 
-        Pinned storage takes the kept entries. Any other takes everything: packed if all pruned positions
-        hold the same bits, and fully stored if not.
+        Mask-locked storage takes only the kept entries. Any other takes everything: it stays packed if all
+        pruned positions hold the same bits, and stores every entry if they do not.
         """
         pattern = self.pattern
         values = pattern.gather(buffer)
-        if self.mask_locked or pattern.full or buffer.is_meta or self._fits(buffer, values):
+        if self.mask_locked or pattern.full or buffer.is_meta or self._find_background(buffer, values):
             self.values.copy_(values)
         else:
             self.pattern, self.values = Pattern.all_kept(pattern.numel, pattern.device), buffer
 
-    def _fits(self, buffer: torch.Tensor, values: torch.Tensor) -> bool:
-        """Sets the background of `values`, and says whether they now stand for the buffer."""
-        if is_fake(buffer) and not self.traced_input:  # For an input, the test below breaks the graph.
+    def _find_background(self, buffer: torch.Tensor, values: torch.Tensor) -> bool:
+        """Set the background of `values` from the buffer, and return whether they now stand for all of it."""
+        if is_fake(buffer) and not self.is_compiler_input:  # For an input, the test below breaks the graph.
             return False
         pattern = self.pattern
         values[-1].copy_(buffer[0 if is_fake(buffer) else pattern.first_pruned()])

@@ -1,4 +1,4 @@
-"""SparseTensor: a strided view of packed storage."""
+"""SparseTensor: its methods, and the two doors through which PyTorch hands it every call."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,73 +7,114 @@ import torch
 
 from ..compat import torch_private
 from ..compat.torch_private import OpOverload, never_compiled, no_torch_function
-from .geometry import Order, extent, order_of
+from . import tracing
+from .checks import as_mask, check_packable
+from .func_grad import mask_func_gradients
+from .geometry import compact_strides, flatten_in
+from .packing import Pack, Unpack, indices_of, mask_of, packed_storage, values_of
+from .parameter import become_parameter
+from .pattern import Pattern
 from .storage import PackedStorage
 from .tables import OVERRIDES, RULES, SHORTCUTS, Args, Kwargs
+from .view import PackedView
 
-DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
-
-class SparseTensor(torch.Tensor):
+class SparseTensor(PackedView):
     """A tensor that stores only the entries that a mask keeps, and otherwise acts as the dense one.
 
     As a parameter or a parameter's gradient it keeps its mask under every write. Any other SparseTensor
     is exact under writes too: its pruned positions share one value, `background()`, and it stores every
-    entry once they differ.
+    entry once they differ. `sparsify` and `from_dense` make one.
+
+    Example:
+        >>> t = st.SparseTensor.from_dense(torch.tensor([[1.0, 2.0], [3.0, 4.0]]), [[1, 0], [0, 1]])
+        >>> t.values().tolist(), t.indices().tolist()
+        ([1.0, 4.0], [0, 3])
+        >>> (t + 1).tolist(), (t + 1).nnz
+        ([[2.0, 1.0], [1.0, 5.0]], 2)
     """
 
-    _packed: PackedStorage
-    # Set if this tensor shows each entry of its storage exactly once. Two tensors with the same order and
-    # pattern have their values in step.
-    _order: Order | None
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> "SparseTensor":
+    def __new__(cls, *args: object, **kwargs: object) -> "SparseTensor":
         raise TypeError("make a SparseTensor with SparseTensor.from_dense(dense, mask), or with sparsify")
 
     @staticmethod
+    @never_compiled
     def from_dense(dense: torch.Tensor, mask: torch.Tensor) -> "SparseTensor":
-        """Pack the entries of `dense` where `mask` is true; the others read as zero. Differentiable."""
-        return _call(SparseTensor.from_dense, dense, mask)
+        """Pack the entries that a mask keeps. The others read as zero. The result is differentiable.
 
+        Args:
+            dense: a float64, float32, float16 or bfloat16 tensor.
+            mask: a tensor, array or nested list of the same shape, with True or 1 where an entry is kept,
+                and False or 0 elsewhere.
+
+        Raises:
+            MaskError: the mask does not fit, or the tensor cannot be packed.
+        """
+        if not isinstance(dense, torch.Tensor):
+            raise TypeError(f"from_dense takes a tensor, not a {type(dense).__name__}")
+        with no_torch_function():
+            check_packable(dense, "the tensor")
+            stride = compact_strides(dense)
+            mask = as_mask(mask, dense.shape, "the tensor").to(dense.device)
+            return Pack.apply(dense, Pattern.from_mask(flatten_in(mask, stride)), stride, SparseTensor)
+
+    @never_compiled
     def to_dense(self, dtype: torch.dtype | None = None, *, masked_grad: bool | None = None) -> torch.Tensor:
-        """A plain tensor with the same contents. A differentiable copy."""
-        dense = _call(SparseTensor.to_dense, self)
+        """Return a plain tensor with the same contents. It is a differentiable copy.
+
+        Args:
+            dtype: the result's dtype. By default it is this tensor's.
+            masked_grad: has no effect. It is here because `torch.Tensor.to_dense` takes it.
+        """
+        with no_torch_function():
+            dense = Unpack.apply(self)
         return dense if dtype is None else dense.to(dtype)
 
+    @never_compiled
     def values(self) -> torch.Tensor:
-        """The stored entries, in the order of `indices()`. A differentiable copy."""
-        return _call(SparseTensor.values, self)
+        """Return the stored entries, in the order of `indices()`. The result is a differentiable copy."""
+        with no_torch_function():
+            return values_of(self)
 
+    @never_compiled
     def indices(self) -> torch.Tensor:
-        """The stored entries' positions in the flattened tensor, ascending. A copy."""
-        return _call(SparseTensor.indices, self)
+        """Return the stored entries' positions in the flattened tensor, ascending, as a new tensor."""
+        with no_torch_function():
+            return indices_of(self)
 
+    @never_compiled
     def mask(self) -> torch.Tensor:
-        """A bool tensor of this shape, true at the stored entries."""
-        return _call(SparseTensor.mask, self)
+        """Return a new bool tensor of this shape that is true at the stored entries."""
+        with no_torch_function():
+            return mask_of(self)
 
     def background(self) -> torch.Tensor:
-        """The value of every entry that is not stored. Zero for a parameter or a gradient."""
+        """Return the value of every entry that is not stored. It is zero for a parameter or a gradient."""
         return self._packed.background.sum()
 
     @property
     def nnz(self) -> int:
-        """How many entries are stored. A stored entry may hold zero."""
+        """The number of stored entries. A stored entry may hold zero."""
         return self._packed.pattern.nnz if self._order is not None else int(self.mask().sum())
 
-    # nn.Parameter(x) marks a tensor subclass by setting this attribute.
     @property
     def _is_param(self) -> bool:
         return self.__dict__.get("_is_param", False)
 
     @_is_param.setter
+    @never_compiled
     def _is_param(self, value: bool) -> None:
+        """`nn.Parameter(t)` sets this attribute, so every way of becoming a parameter passes here."""
         if value:
-            _call(torch.nn.Parameter, self)
+            with no_torch_function():
+                become_parameter(self)
         self.__dict__["_is_param"] = value
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return _call(SparseTensor.__reduce_ex__, self)
+    def __get_tensor_shard__(self, index: object) -> torch.Tensor:
+        """Return the tensor that `torch.distributed.checkpoint` saves or loads into: all of this one."""
+        alias = self.detach()
+        alias._receives_checkpoint = True  # type: ignore[attr-defined]
+        return alias
 
     # torch.compile's protocol. It reads the two inner tensors by these names.
     @property
@@ -84,22 +125,34 @@ class SparseTensor(torch.Tensor):
     def _packed_code(self) -> torch.Tensor:
         return self._packed.pattern.code
 
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return _call(SparseTensor.__tensor_flatten__, self)
+    @never_compiled
+    def __tensor_flatten__(self) -> tuple[list[str], tracing.Description]:
+        with no_torch_function():
+            return tracing.flatten(self)
 
-    @torch_private.hidden_from_module_conversion
-    def __tensor_unflatten__(*description: Any) -> "SparseTensor":
-        return _call(SparseTensor.__tensor_unflatten__, *description)
+    @torch_private.hideable_static_method
+    @never_compiled
+    def __tensor_unflatten__(  # type: ignore[misc]
+        inner: dict[str, torch.Tensor],
+        description: tracing.Description,
+        size: Sequence[int],
+        stride: Sequence[int],
+    ) -> "SparseTensor":
+        with no_torch_function():
+            return tracing.unflatten(SparseTensor, inner, description, size, stride)
 
+    @never_compiled
     def _stable_hash_for_caching(self) -> str:
-        return _call(SparseTensor._stable_hash_for_caching, self)
+        with no_torch_function():
+            return tracing.cache_key(self)
 
     @classmethod
     @never_compiled
     def __torch_function__(
         cls, func: Callable[..., Any], types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # It reads this method, and should see little of it.
+        """Run a torch function, method or attribute access: by its override if it has one, or as it is."""
+        if torch.compiler.is_dynamo_compiling():  # Dynamo reads this method, and should see little of it.
             with no_torch_function():
                 return SHORTCUTS.get(func, func)(*args, **(kwargs or {}))
         for other in types:
@@ -113,90 +166,24 @@ class SparseTensor(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: OpOverload, types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
+        """Run an ATen op, below autograd, by its rule in `rules/`."""
         with no_torch_function():
             if not torch_private.outside_func_grad():
-                OVERRIDES[torch.func.grad]()
+                mask_func_gradients()
             return RULES[op](op, args, kwargs or {})
 
 
-@never_compiled
-def _call(name: Callable[..., Any], *args: Any) -> Any:
-    """Methods are written in the modules that own their job, which register them under the method."""
-    with no_torch_function():
-        return OVERRIDES[name](*args)
-
-
 def wrap(storage: PackedStorage, size: Sequence[int], stride: Sequence[int]) -> SparseTensor:
-    """A new tensor over the whole of `storage`, in the memory order that these compact strides give."""
-    return _make(storage, size, stride, order_of(size, stride, storage.pattern.numel))
+    """Make a tensor over the whole of `storage`, in the memory order that these compact strides give."""
+    return SparseTensor._over(storage, size, stride)
 
 
-def wrap_like(like: SparseTensor, storage: PackedStorage) -> SparseTensor:
-    """`wrap`, in the order in which `like` shows the whole of its own storage."""
-    return _make(storage, like.shape, like.stride(), like._order)
+def pack(tensor: torch.Tensor, pattern: Pattern, stride: Sequence[int]) -> SparseTensor:
+    """Make a tensor with `tensor`'s entries where the pattern keeps them, and zeros elsewhere.
 
-
-def _make(
-    storage: PackedStorage, size: Sequence[int], stride: Sequence[int], order: Order | None
-) -> SparseTensor:
-    dtype, device = storage.values.dtype, storage.pattern.device
-    tensor = torch_private.make_wrapper(SparseTensor, size, stride, dtype=dtype, device=device)
-    tensor._packed, tensor._order = storage, order
-    return tensor
-
-
-def wrap_view(
-    storage: PackedStorage, size: Sequence[int], stride: Sequence[int], offset: Any, dtype: torch.dtype
-) -> SparseTensor:
-    """A new tensor over any part of `storage`. A `dtype` other than the values' reinterprets their bits."""
-    flat = wrap(storage, (storage.pattern.numel,), (1,))
-    with no_torch_function(), torch_private.no_torch_dispatch():
-        return adopt(_strided(flat, size, stride, offset, dtype), storage)
-
-
-def adopt(geometry: torch.Tensor, storage: PackedStorage) -> SparseTensor:
-    """The SparseTensor for a view taken of a bare wrapper. Call it with dispatch off."""
-    tensor = torch_private.make_subclass(SparseTensor, geometry)
-    tensor._packed = storage
-    update_order(tensor)
-    return tensor
-
-
-def update_order(tensor: SparseTensor) -> None:
-    storage = tensor._packed
-    whole = tensor.dtype == storage.values.dtype and tensor.storage_offset() == 0
-    tensor._order = order_of(tensor.shape, tensor.stride(), storage.pattern.numel) if whole else None
-
-
-def view_in(buffer: torch.Tensor, tensor: SparseTensor) -> torch.Tensor:
-    """The plain tensor that `tensor` stands for, as a view of its storage's dense buffer."""
-    return _strided(buffer, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
-
-
-def _strided(
-    flat: torch.Tensor, size: Sequence[int], stride: Sequence[int], offset: Any, dtype: torch.dtype
-) -> torch.Tensor:
-    if dtype != flat.dtype:
-        whole_elements = flat.nbytes // dtype.itemsize * dtype.itemsize
-        flat = flat[: whole_elements // flat.element_size()].view(dtype)
-    return flat.as_strided(size, stride, offset)
-
-
-def span(tensor: SparseTensor) -> tuple[Any, Any]:
-    """The part of the dense buffer that the tensor can see."""
-    length = extent(tensor.shape, tensor.stride())
-    start = tensor.storage_offset() if length else 0
-    return start, start + length
-
-
-def dense_copy(tensor: SparseTensor) -> torch.Tensor:
-    """A plain tensor with the same contents and strides, outside autograd. A slice scatters only itself."""
-    pattern, values = tensor._packed.pattern, tensor._packed.values
-    if tensor._order is not None:
-        return pattern.scatter(values).as_strided(tensor.shape, tensor.stride())
-    if tensor.dtype != values.dtype:
-        return view_in(pattern.scatter(values), tensor)
-    return pattern.scatter(values, *span(tensor)).as_strided(tensor.shape, tensor.stride())
+    The pattern is one for the memory order that these compact strides give. Autograd does not see this.
+    """
+    return wrap(packed_storage(tensor, pattern, stride), tensor.shape, stride)
 
 
 torch_private.enable_foreach(SparseTensor)

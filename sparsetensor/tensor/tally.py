@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..compat.torch_private import OpOverload
-from .subclass import SparseTensor
+from .view import PackedView
 
 
 class Fallback(NamedTuple):
-    """One op: its calls, the bytes of all their dense copies, and the first parameter that it was seen on."""
+    """Holds an op's calls, the bytes of all their dense copies, and the first parameter it was seen on."""
 
     op: str
     calls: int
@@ -21,8 +21,8 @@ _seen: dict[OpOverload, Fallback] = {}
 _counting = threading.Lock()
 
 
-def count(op: OpOverload, tensors: Iterable[SparseTensor]) -> None:
-    """One call, which makes dense copies of these."""
+def count(op: OpOverload, tensors: Iterable[PackedView]) -> None:
+    """Count one call of the op, which has made dense copies of these tensors."""
     tensors = list(tensors)
     if not tensors:
         return
@@ -33,7 +33,8 @@ def count(op: OpOverload, tensors: Iterable[SparseTensor]) -> None:
         _seen[op] = Fallback(old.op, old.calls + 1, old.dense_bytes + nbytes, old.parameter or name)
 
 
-def read(reset: bool) -> list[Fallback]:
+def read(*, reset: bool) -> list[Fallback]:
+    """Return the count of each op so far. With `reset`, counting then starts again."""
     with _counting:
         rows = list(_seen.values())
         if reset:

@@ -1,83 +1,107 @@
 """What torch.compile needs: a SparseTensor as two plain tensors and a description, and back."""
 
 import hashlib
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ..compat.torch_private import is_fake
+from .geometry import Geometry
 from .parameter import become_parameter
 from .pattern import Pattern
 from .storage import PackedStorage
-from .subclass import SparseTensor, wrap, wrap_view
-from .tables import SHORTCUTS, override
+from .tables import SHORTCUTS
+from .view import PackedView, View
 
-_INNER = ["_packed_values", "_packed_code"]
+# The attributes under which a SparseTensor shows its values and its pattern's code.
+_INNER_NAMES = ("_packed_values", "_packed_code")
 
 
-class _Description(NamedTuple):
+class Description(NamedTuple):
     """Compiled code is reused for equal descriptions, so this says nothing of which entries are kept."""
 
     numel: int
     full: bool
     mask_locked: bool
     is_parameter: bool
-    # For a tensor that is not the whole of its storage: its offset and dtype.
-    view: tuple[Any, torch.dtype] | None
+    # This is None for a tensor that shows the whole of its storage.
+    offset_and_dtype: tuple[int | torch.SymInt, torch.dtype] | None
 
 
-@override(SparseTensor.__tensor_flatten__)
-def _flatten(tensor: SparseTensor) -> tuple[list[str], _Description]:
-    _prepare_compiler()
+def _describe(tensor: PackedView) -> Description:
     storage = tensor._packed
-    view = None if tensor._order is not None else (tensor.storage_offset(), tensor.dtype)
-    return list(_INNER), _Description(
-        storage.pattern.numel, storage.pattern.full, storage.mask_locked, tensor._is_param, view
+    return Description(
+        numel=storage.pattern.numel,
+        full=storage.pattern.full,
+        mask_locked=storage.mask_locked,
+        is_parameter=tensor._is_param,
+        offset_and_dtype=None if tensor._order is not None else (tensor.storage_offset(), tensor.dtype),
     )
 
 
-@override(SparseTensor.__tensor_unflatten__)
-def _unflatten(
-    inner: dict[str, torch.Tensor], description: _Description, size: Any, stride: Any
-) -> SparseTensor:
-    values, code = (inner[name] for name in _INNER)
-    numel, full, mask_locked, is_parameter, view = description
+def flatten(tensor: PackedView) -> tuple[list[str], Description]:
+    """Return the names of the tensor's two inner tensors, and all else that is needed to rebuild it."""
+    _prepare_compiler()
+    return list(_INNER_NAMES), _describe(tensor)
+
+
+def unflatten(
+    kind: type[View],
+    inner: dict[str, torch.Tensor],
+    description: Description,
+    size: Sequence[int],
+    stride: Sequence[int],
+) -> View:
+    """Rebuild a tensor of the class `kind` from its inner tensors, which may be fake."""
+    values, code = (inner[name] for name in _INNER_NAMES)
+    numel, full = description.numel, description.full
     nnz = numel if full else values.shape[0] - 1
     if is_fake(code) or code.is_meta:
-        pattern = Pattern.fake(code, numel, nnz, full=full)
+        pattern = Pattern.without_positions(code, numel, nnz, full=full)
     else:
-        pattern = Pattern.all_kept(numel, code.device) if full else Pattern.holding(code, numel, nnz)
-    storage = PackedStorage(pattern, values, mask_locked=mask_locked)
-    storage.traced_input = is_fake(values)
-    tensor = wrap(storage, size, stride) if view is None else wrap_view(storage, size, stride, *view)
-    if is_parameter:  # With its hooks, so that the traced backward packs each gradient as it appears.
+        pattern = Pattern.all_kept(numel, code.device) if full else Pattern.from_code(code, numel, nnz)
+    storage = PackedStorage(pattern, values, mask_locked=description.mask_locked)
+    storage.is_compiler_input = is_fake(values)
+    if description.offset_and_dtype is None:
+        tensor = kind._over(storage, size, stride)
+    else:
+        tensor = kind._over_part(storage, Geometry(size, stride, *description.offset_and_dtype))
+    if description.is_parameter:  # It needs its hooks, so that the traced backward packs each gradient.
         vars(tensor)["_is_param"] = True
         become_parameter(tensor)
     return tensor
 
 
-@override(SparseTensor._stable_hash_for_caching)
-def _cache_key(tensor: SparseTensor) -> str:
-    inner = [(t.shape, t.dtype, t.device) for t in (tensor._packed_values, tensor._packed_code)]
-    key = _source_digest(), _flatten(tensor)[1], tensor.shape, tensor.stride(), tensor.requires_grad, inner
+def cache_key(tensor: PackedView) -> str:
+    """Return what stands for this tensor in the key of the compiler's disk cache."""
+    inner = [(t.shape, t.dtype, t.device) for t in (tensor._packed.values, tensor._packed.pattern.code)]
+    key = _source_digest(), _describe(tensor), tensor.shape, tensor.stride(), tensor.requires_grad, inner
     return hashlib.sha256(repr(key).encode()).hexdigest()
+
+
+def sources_that_shape_a_trace() -> list[Path]:
+    """Return the package's files. Listing all of them is simpler than knowing which a trace runs through."""
+    return sorted(Path(__file__).parent.parent.rglob("*.py"))
 
 
 @cache
 def _source_digest() -> str:
     """The compiler's disk cache holds what our rules traced to, so it must not outlive a change to them."""
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources_that_shape_a_trace())).hexdigest()
 
 
 @cache
 def _prepare_compiler() -> None:
-    """Not at import, since it loads the compiler. It flattens a tensor before it traces any use of it."""
+    """Tell the compiler of our shortcuts, and that the number of kept entries varies.
+
+    Doing so loads the compiler, so it waits for the first `flatten`, which comes before any use is traced.
+    """
     torch.compiler.allow_in_graph(list(set(SHORTCUTS.values())))
     # A parameter's sizes are otherwise constants, and each layer's count of kept entries would recompile.
     config = torch.compiler.config
-    # Only a module's parameters: Dynamo fails on an optimizer's tensors if their sizes are symbols.
-    ours = [rf".*_parameters\[.*\.{name}" for name in _INNER]
+    # Only a module's parameters are named: Dynamo fails on an optimizer's tensors if their sizes are symbols.
+    ours = [rf".*_parameters\[.*\.{name}" for name in _INNER_NAMES]
     config.dynamic_sources = ",".join(filter(None, [config.dynamic_sources, *ours]))

@@ -1,45 +1,103 @@
 """Each private PyTorch name still does what the library needs of it."""
 
+import re
 import sys
 
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.nn.utils import prune
 from torch.optim.optimizer import _default_to_fused_or_foreach
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 import sparsetensor as st
 from sparsetensor.compat import torch_private
+from tests.processes import ROOT
 from tests.reference import pair
 
 aten = torch.ops.aten
 
 
-def test_steps_loads_and_backward_are_recognised_only_while_they_run():
-    seen = []
+def test_backward_is_recognised_only_while_it_runs():
+    weight, seen = torch.ones(1, requires_grad=True), []
+    weight.register_hook(lambda grad: seen.append(torch_private.in_backward()))
+    weight.sum().backward()
+    assert seen == [True] and not torch_private.in_backward()
 
-    def look(*_):
-        seen.append(
-            (
-                torch_private.in_optimizer_step(),
-                torch_private.in_load_state_dict(),
-                torch_private.in_backward(),
-            )
-        )
 
-    layer = nn.Linear(2, 2)
-    layer.register_load_state_dict_pre_hook(look)
-    layer.weight.register_hook(look)
-    with pytest.raises(ZeroDivisionError):
-        torch.optim.SGD(layer.parameters()).step(lambda: look() or 1 / 0)
+def test_a_wrapper_has_a_geometry_and_no_memory():
+    tensor = pair((4, 6))[0]
+    with torch_private.no_torch_function(), torch_private.no_torch_dispatch():
+        view = tensor[1:].t()
+    assert type(view) is torch.Tensor and (view.stride(), view.storage_offset()) == ((1, 6), 6)
+    assert not torch_private.is_view(torch_private.make_subclass(st.SparseTensor, view))
+
+
+def test_module_conversion_asks_before_it_looks_for_the_compilers_protocol():
+    layer = st.sparsify(nn.Linear(4, 4), {"weight": torch.eye(4)})
+    holder = layer.weight.t()  # With this alive, `swap_tensors` would raise.
+    layer.weight.grad = torch.zeros_like(layer.weight)
+    layer.double().cpu()
+    assert (layer.weight.dtype, holder.dtype) == (torch.float64, torch.float32)
+    assert is_traceable_wrapper_subclass(layer.weight) and is_traceable_wrapper_subclass(layer.weight.grad)
+
+
+def test_our_hook_runs_first_and_can_be_removed():
+    for kind, register in zip(
+        torch_private.HookKind, ("register_hook", "register_post_accumulate_grad_hook")
+    ):
+        weight, seen = torch.ones(1, requires_grad=True), []
+        getattr(weight, register)(lambda _, seen=seen: seen.append("theirs"))
+        for hook in (lambda _, seen=seen: seen.append("ours"), None):
+            torch_private.set_first_hook(weight, kind, hook)
+            weight.sum().backward()
+        assert seen == ["ours", "theirs", "theirs"]
+
+
+def test_holders_and_views_are_found():
+    weight = torch.ones(2, 2, requires_grad=True)
+    assert not torch_private.is_held(weight)
+    view = weight.t()[0]
+    assert torch_private.is_held(weight) and torch_private.viewed_tensor(view) is weight
+
+
+def test_special_tensors_are_told_apart():
+    plain, seen = torch.ones(2, 3, 4, 5, requires_grad=True), []
+    with FakeTensorMode():
+        assert torch_private.is_fake(torch.ones(1)) and not torch_private.is_fake(plain)
+    assert torch_private.is_channels_last(plain.to(memory_format=torch.channels_last))
+    assert not torch_private.is_channels_last(plain)
+    doubled = plain * 2
+    doubled.register_hook(lambda grad: seen.append(torch_private.is_batched(grad)))
+    torch.autograd.grad(doubled, plain, torch.ones(2, *plain.shape), is_grads_batched=True)
+    torch.func.grad(lambda x: seen.append(torch_private.outside_func_grad()) or x)(torch.ones(()))
+    assert seen == [True, False] and torch_private.outside_func_grad()
+
+
+def test_what_a_module_keeps_privately():
+    layer = prune.identity(nn.Linear(2, 2), "weight")
+    assert torch_private.pruned_names(layer) == ["weight"]
+    assert torch_private.uncompiled(torch.compile(layer)) is layer
+    layer.register_load_state_dict_pre_hook(pytest.fail)
+    layer.register_load_state_dict_post_hook(pytest.fail)
+    assert torch_private.has_load_post_hook(layer, pytest.fail)
+    torch_private.remove_load_hooks(layer, pytest.fail)
     layer.load_state_dict(layer.state_dict())
-    layer.weight.sum().backward()
-    look()
-    assert seen == [(True, False, False), (False, True, False), (False, False, True), (False, False, False)]
+
+
+def test_private_names_are_used_only_in_compat():
+    # torch documents its foreach functions in spite of their underscore, and ATen ops are named as they are.
+    private = re.compile(
+        r"\btorch(\.\w+)*(?<!\.aten)\._(?!_|foreach_)\w+|^from torch\S* import .*\b_\w+", re.M
+    )
+    outside = [path for path in ROOT.glob("sparsetensor/**/*.py") if "compat" not in path.parts]
+    assert outside and not [(p.name, m[0]) for p in outside for m in private.finditer(p.read_text())]
 
 
 def test_schemas():
     assert torch_private.op_name(aten.add_.Tensor) == "aten::add_"
-    assert torch_private.written_arguments(aten.add.out) == [(3, "out")]
+    assert torch_private.written_arguments(aten.add.out) == {3: "out"}
     assert torch_private.composite_kernel(aten.mm.default) is None
     assert torch_private.composite_kernel(aten.flatten.using_ints)(torch.ones(2, 2)).shape == (4,)
 
@@ -69,8 +127,6 @@ def test_autocast_can_be_switched_off():
 
 
 def test_other_subclasses_can_still_assign_data():
-    from torch._subclasses import FakeTensorMode
-
     with FakeTensorMode():
         tensor = torch.ones(2)
         tensor.data = torch.ones(3)

@@ -7,7 +7,7 @@ import torch
 
 import sparsetensor as st
 from sparsetensor.tensor import pickling
-from sparsetensor.tensor.pattern import checksum
+from sparsetensor.tensor.encodings import checksum
 from tests.reference import assert_equal, pair
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"

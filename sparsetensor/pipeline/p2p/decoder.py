@@ -10,8 +10,8 @@ from ...backends.positions import bitmask_bytes, index_dtype
 from ...base import staging
 from ...tensor.geometry import order_of
 from ...tensor.pattern import Pattern
-from ...tensor.storage import PackedStorage
-from ...tensor.subclass import DTYPES, wrap
+from ...tensor.storage import DTYPES, PackedStorage
+from ...tensor.subclass import wrap
 from . import nonzeros, trees
 from .encoder import as_words
 from .envelopes import require

@@ -10,25 +10,26 @@ from typing import Any
 
 import torch
 
-from ...compat import torch_private
-from ...compat.callers import called_from
+from ...compat import callers, torch_private
+from ..geometry import Geometry
 from ..pattern import Pattern
 from ..storage import PackedStorage
-from ..subclass import SparseTensor, dense_copy, wrap_view
+from ..subclass import SparseTensor
 from ..tables import override
+from ..view import dense_copy
 
 
 @total_ordering
 class Address(ctypes.py_object):
-    """Compares, hashes and adds like an address, but is no integer, so that no kernel can be given it.
+    """An object that compares, hashes and adds like an address. It is no integer, so no kernel can take it.
 
     It is a ctypes object because the pointer that `ctypes.cast` makes of one keeps its contents alive:
-    here a list, which receives the dense image.
+    here a list, which receives the dense copy.
     """
 
     def __init__(self, storage: PackedStorage, offset: int, tensor: SparseTensor | None = None) -> None:
-        self._image: list[torch.Tensor] = []
-        super().__init__(ctypes.py_object(self._image))
+        self._dense_copy: list[torch.Tensor] = []
+        super().__init__(ctypes.py_object(self._dense_copy))
         self._storage, self._offset, self._tensor = storage, offset, tensor
 
     def _key(self) -> tuple[int, int]:
@@ -51,18 +52,21 @@ class Address(ctypes.py_object):
 
     @property
     def _as_parameter_(self) -> ctypes.c_void_p:
-        # Others might write to the image, or keep only its address.
-        allowed = called_from("safetensors.torch", within=2) and _casts_keep_contents()
+        # Others might write to the copy, or keep only its address.
+        allowed = callers.is_safetensors_writer() and _casts_keep_contents()
         if self._tensor is None or not allowed:
             raise TypeError("a SparseTensor has no dense memory to point to: use tensor.to_dense()")
         with torch_private.no_torch_function():
-            self._image[:] = [dense_copy(self._tensor)]
-        return ctypes.c_void_p(self._image[0].data_ptr())
+            self._dense_copy[:] = [dense_copy(self._tensor)]
+        return ctypes.c_void_p(self._dense_copy[0].data_ptr())
 
 
 @cache
 def _casts_keep_contents() -> bool:
-    """It is not documented, and without it a file would be written from freed memory."""
+    """Check that a cast keeps its source's contents alive, which ctypes does not document.
+
+    Without that, a file would be written from freed memory.
+    """
 
     class Probe(ctypes.py_object):
         _as_parameter_ = ctypes.c_void_p(1)
@@ -73,14 +77,14 @@ def _casts_keep_contents() -> bool:
 
 @override(torch.Tensor.data_ptr)
 def _data_ptr(tensor: SparseTensor) -> Address | int:
-    if torch_private.in_checkpoint_staging():
+    if callers.is_async_save():
         return 0
     return Address(tensor._packed, int(tensor.storage_offset()) * tensor.element_size(), tensor)
 
 
 @override(torch.Tensor.untyped_storage)
 def _untyped_storage(tensor: SparseTensor) -> torch.UntypedStorage:
-    """The wrapper's own storage, which has the dense size and no memory."""
+    """Return the wrapper's own storage, which has the dense size and no memory."""
     storage: Any = tensor.untyped_storage()
     storage.data_ptr = partial(Address, tensor._packed, 0)
     return storage
@@ -94,8 +98,9 @@ def _typed_storage(tensor: SparseTensor) -> torch.TypedStorage:
 
 @override(torch.Tensor.new_empty)
 def _new_empty(tensor: SparseTensor, *args: Any, **options: Any) -> torch.Tensor:
-    if not torch_private.in_checkpoint_staging():
+    """Give `async_save` the empty SparseTensor that it fills with copies of the attributes."""
+    if not callers.is_async_save():
         return tensor.new_empty(*args, **options)
-    pattern = Pattern.fake(torch.empty(0, device="cpu"), tensor._packed.pattern.numel, 0)
+    pattern = Pattern.without_positions(torch.empty(0, device="cpu"), tensor._packed.pattern.numel, 0)
     shell = PackedStorage(pattern, torch.empty(0, dtype=tensor._packed.values.dtype, device="cpu"))
-    return wrap_view(shell, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
+    return SparseTensor._over_part(shell, Geometry.of(tensor))

@@ -1,34 +1,50 @@
 """Backward calls that name a SparseTensor, as in `torch.autograd.grad(loss, model.parameters())`.
 
 They reach `__torch_function__`, inside which it is off. Users' hooks need it on, and so does an activation
-checkpoint, which must take the same shortcuts when it recomputes. So each is called again with stand-ins.
+checkpoint, which must take the same shortcuts when it recomputes. So each is called again with it on, and
+with arguments that do not lead back here: a dense copy for an output, and a gradient edge for an input.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from ...compat.torch_private import with_torch_function
 from ..subclass import SparseTensor
 from ..tables import override
 
+_Tensors = Iterable[torch.Tensor]
 
-def _plain(outputs: Any) -> tuple[Any, ...]:
+
+def _as_tuple(tensors: torch.Tensor | _Tensors) -> tuple[torch.Tensor, ...]:
+    return (tensors,) if isinstance(tensors, torch.Tensor) else tuple(tensors)
+
+
+def _dense_outputs(outputs: _Tensors) -> tuple[torch.Tensor, ...]:
     return tuple(output.to_dense() if isinstance(output, SparseTensor) else output for output in outputs)
 
 
-def _edges(inputs: Any) -> tuple[Any, ...]:
-    edge = torch.autograd.graph.get_gradient_edge
-    return tuple(edge(tensor) if isinstance(tensor, SparseTensor) else tensor for tensor in inputs)
+def _edges(inputs: _Tensors) -> tuple[torch.Tensor | GradientEdge, ...]:
+    return tuple(
+        get_gradient_edge(tensor) if isinstance(tensor, SparseTensor) else tensor for tensor in inputs
+    )
 
 
 @override(torch.autograd.grad)
-def _grad(outputs: Any, inputs: Any, *args: Any, materialize_grads: bool = False, **options: Any) -> Any:
-    inputs = (inputs,) if isinstance(inputs, torch.Tensor) else tuple(inputs)
+def _grad(
+    outputs: _Tensors,
+    inputs: torch.Tensor | _Tensors,
+    *args: Any,
+    materialize_grads: bool = False,
+    **options: Any,
+) -> tuple[torch.Tensor, ...]:
+    inputs = _as_tuple(inputs)
     with torch.enable_grad():
-        stand_ins = _plain(outputs), _edges(inputs)
+        outputs, edges = _dense_outputs(outputs), _edges(inputs)
     with with_torch_function():
-        grads = torch.autograd.grad(*stand_ins, *args, **options)
+        grads = torch.autograd.grad(outputs, edges, *args, **options)  # type: ignore[arg-type]
     if not materialize_grads:
         return grads
     return tuple(
@@ -38,20 +54,19 @@ def _grad(outputs: Any, inputs: Any, *args: Any, materialize_grads: bool = False
 
 
 @override(torch.autograd.backward)
-def _backward(tensors: Any, *, inputs: Any = None, **options: Any) -> None:
+def _backward(tensors: _Tensors, *, inputs: torch.Tensor | _Tensors | None = None, **options: Any) -> None:
+    inputs = () if inputs is None else _as_tuple(inputs)
     with torch.enable_grad():
-        tensors = _plain(tensors)
-        if inputs:
-            inputs = (inputs,) if isinstance(inputs, torch.Tensor) else tuple(inputs)
-            for tensor in inputs:
-                if isinstance(tensor, SparseTensor):
-                    tensor.retain_grad()
+        tensors = _dense_outputs(tensors)
+        for tensor in inputs:
+            if isinstance(tensor, SparseTensor):
+                tensor.retain_grad()
     with with_torch_function():
-        torch.autograd.backward(tensors, inputs=_edges(inputs) if inputs else None, **options)
+        torch.autograd.backward(tensors, inputs=_edges(inputs) or None, **options)  # type: ignore[arg-type]
 
 
 @override(torch.Tensor.backward)
-def _tensor_backward(tensor: torch.Tensor, gradient: Any = None, **options: Any) -> None:
+def _tensor_backward(tensor: torch.Tensor, gradient: torch.Tensor | None = None, **options: Any) -> None:
     with torch.enable_grad():
         dense = tensor.to_dense()
     with with_torch_function():

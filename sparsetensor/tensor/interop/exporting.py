@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..subclass import SparseTensor, dense_copy
+from ..subclass import SparseTensor
 from ..tables import override
+from ..view import dense_copy
 
 
 @override(torch.Tensor.__repr__)
@@ -27,26 +28,31 @@ def _format(tensor: SparseTensor, spec: str) -> str:
     return format(tensor.item(), spec) if tensor.dim() == 0 else object.__format__(tensor, spec)
 
 
+@override(torch.Tensor.to_dense)
+def _to_dense(tensor: SparseTensor, *args: Any, **options: Any) -> torch.Tensor:
+    return tensor.to_dense(*args, **options)
+
+
 @override(torch.Tensor.tolist)
-def _tolist(tensor: SparseTensor) -> Any:
+def _tolist(tensor: SparseTensor) -> object:
     return dense_copy(tensor).tolist()
 
 
 @override(torch.Tensor.numpy)
 def _numpy(tensor: SparseTensor, *, force: bool = False) -> np.ndarray:
-    """A read-only copy, so that a write meant for the tensor fails and is not lost."""
+    """Return a read-only copy, so that a write meant for the tensor fails and is not lost."""
     array = tensor.to_dense().numpy(force=force)
     array.flags.writeable = False
     return array
 
 
 @override(torch.Tensor.__array__)
-def _array(tensor: SparseTensor, dtype: Any = None) -> np.ndarray:
+def _array(tensor: SparseTensor, dtype: np.dtype | None = None) -> np.ndarray:
     return _numpy(tensor) if dtype is None else _numpy(tensor).astype(dtype, copy=False)
 
 
 @override(torch.Tensor.__dlpack__)
-def _dlpack(tensor: SparseTensor, **options: Any) -> Any:
+def _dlpack(tensor: SparseTensor, **options: Any) -> object:
     if not options.get("copy"):
         raise BufferError(
             "a SparseTensor has no dense memory to share through DLPack: pass tensor.to_dense()"
@@ -55,7 +61,7 @@ def _dlpack(tensor: SparseTensor, **options: Any) -> Any:
 
 
 @override(torch.Tensor.apply_, torch.Tensor.map_, torch.Tensor.map2_)
-def _refuse_python_loops(*args: Any) -> None:
+def _refuse_python_loops(*args: object) -> None:
     raise RuntimeError("apply_ and map_ need dense memory: call them on tensor.to_dense(), and copy_ it back")
 
 

@@ -1,8 +1,7 @@
 """Keeping an optimizer's state packed like its parameters, and getting a resumed run its own masks.
 
 Trainer and accelerate store weights dense, so only the optimizer's file, which is packed, knows the masks.
-A parameter therefore remembers how a dense checkpoint fitted it, until the optimizer's state arrives:
-"fitted"; "hollow", with many zeros at kept positions; or "cut", with nonzeros dropped.
+A parameter therefore remembers how a dense checkpoint fitted it (`DenseLoad`) until that state arrives.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,19 +12,21 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.optim import Optimizer
 
-from ...compat import torch_private
+from ...compat import callers
 from ...errors import MaskError
 from .. import discards
-from ..packing import pack, pattern_in
+from ..packing import pattern_in
 from ..parameter import change_mask, gradient_layout
-from ..subclass import SparseTensor
+from ..storage import DenseLoad
+from ..subclass import SparseTensor, pack
 from ..tables import override
 
-_before_load: "WeakKeyDictionary[Optimizer, dict[str, Any]]" = WeakKeyDictionary()
+# The optimizers that have our hook. While one is loading, its entry holds the attributes that it had before.
+_state_before_load: "WeakKeyDictionary[Optimizer, dict[str, object]]" = WeakKeyDictionary()
 
 
 def convert_state(
-    optimizer: Optimizer | None, parameter: torch.Tensor, convert: Callable[[Any], torch.Tensor]
+    optimizer: Optimizer | None, parameter: torch.Tensor, convert: Callable[[torch.Tensor], torch.Tensor]
 ) -> None:
     """Convert the optimizer's tensors that have one entry for each of the parameter's."""
     if optimizer is not None:
@@ -33,40 +34,41 @@ def convert_state(
             optimizer.state[parameter][key] = convert(value)
 
 
-def _per_entry_state(optimizer: Optimizer, parameter: torch.Tensor) -> Iterator[tuple[Any, torch.Tensor]]:
+def _per_entry_state(optimizer: Optimizer, parameter: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
     for key, value in optimizer.state.get(parameter, {}).items():
         per_entry = isinstance(value, torch.Tensor) and value.shape == parameter.shape and value.dim() > 0
         if per_entry and value.is_floating_point() and value.device == parameter.device:
             yield key, value
 
 
-def note_dense_load(parameter: SparseTensor, lost: bool) -> None:
-    storage = parameter._packed
-    if storage.values.is_meta:
+@override(torch.Tensor.is_floating_point)
+def _is_floating_point(tensor: torch.Tensor) -> bool:
+    """`Optimizer.load_state_dict` asks this of each parameter."""
+    _prepare_for_load(callers.optimizer_that_loads())
+    return tensor.is_floating_point()
+
+
+@override(torch.Tensor.to)
+def _to(tensor: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
+    """`Optimizer.load_state_dict` casts each piece of state with this."""
+    _prepare_for_load(callers.optimizer_that_loads())
+    return tensor.to(*args, **options)
+
+
+def _prepare_for_load(optimizer: Optimizer | None) -> None:
+    """Note what to put back if the load is refused, and have `_after_load` run ahead of the user's hooks."""
+    if optimizer is None:
         return
-    nonzeros = int(storage.values.count_nonzero())
-    # An embedding's padding row is zero without being pruned, and so is a matrix that starts at zero.
-    allowed = max(storage.pattern.nnz // 100, parameter.shape[-1] if parameter.dim() else 1)
-    hollow = nonzeros > 0 and storage.pattern.nnz - nonzeros > allowed
-    storage.dense_load = "cut" if lost else "hollow" if hollow else "fitted"
-
-
-def _noticing_loads(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """`Optimizer.load_state_dict` calls these on each parameter and its state. It has no global hook."""
-    if (optimizer := torch_private.loading_optimizer()) is not None:
-        _before_load[optimizer] = {"state": optimizer.state, "param_groups": optimizer.param_groups}
-        torch_private.after_loads(optimizer, _settle)
-    return method(*args, **kwargs)
-
-
-for _method in (torch.Tensor.is_floating_point, torch.Tensor.to):
-    override(_method)(partial(_noticing_loads, _method))
+    if optimizer not in _state_before_load:
+        optimizer.register_load_state_dict_post_hook(_after_load, prepend=True)
+    _state_before_load[optimizer] = {"state": optimizer.state, "param_groups": optimizer.param_groups}
 
 
 @torch.no_grad()
-def _settle(optimizer: Optimizer) -> None:
-    before = _before_load.pop(optimizer, None)
-    if before is None:
+def _after_load(optimizer: Optimizer) -> None:
+    """Give parameters the masks of their loaded state, and make that state packed or dense as they are."""
+    before, _state_before_load[optimizer] = _state_before_load[optimizer], {}
+    if not before:
         return
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     try:
@@ -85,7 +87,7 @@ def _settle(optimizer: Optimizer) -> None:
             unpacked = True
     if unpacked:
         discards.warn(
-            "this optimizer state comes from a run with packed weights, but {} is dense, so training will "
+            "this optimizer state comes from a run with packed weights, but {0} is dense, so training will "
             "regrow the pruned weights. To resume that run, call sparsetensor.sparsify before loading",
             "the model",
         )
@@ -97,7 +99,7 @@ def _masked_state(optimizer: Optimizer, parameter: torch.Tensor) -> SparseTensor
 
 
 def _under_runs_mask(optimizer: Optimizer, parameter: torch.Tensor) -> SparseTensor | None:
-    """A parameter that has just loaded dense values, packed with the mask of its optimizer state."""
+    """If the parameter has just loaded dense values, return them packed with its optimizer state's mask."""
     if not isinstance(parameter, SparseTensor) or parameter._order is None:
         return None
     storage, state = parameter._packed, _masked_state(optimizer, parameter)
@@ -106,7 +108,8 @@ def _under_runs_mask(optimizer: Optimizer, parameter: torch.Tensor) -> SparseTen
     pattern = pattern_in(state, parameter.stride())
     weight = pack(parameter, pattern, parameter.stride())
     lost = (
-        storage.dense_load == "cut" or weight._packed.values.count_nonzero() < storage.values.count_nonzero()
+        storage.dense_load is DenseLoad.LOST_NONZEROS
+        or weight._packed.values.count_nonzero() < storage.values.count_nonzero()
     )
     if lost and pattern is not storage.pattern:
         raise MaskError(
@@ -118,7 +121,7 @@ def _under_runs_mask(optimizer: Optimizer, parameter: torch.Tensor) -> SparseTen
 
 
 def _packed_like(parameter: SparseTensor, state: torch.Tensor) -> torch.Tensor:
-    """State with a mask of its own keeps it: the weights that go with it may be loaded next."""
+    """Pack dense state. State that has a mask keeps it, since its weights may be loaded next."""
     if isinstance(state, SparseTensor) and not state._packed.pattern.full:
         return state
     return pack(state, *gradient_layout(parameter))

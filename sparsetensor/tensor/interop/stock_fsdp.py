@@ -1,20 +1,16 @@
-"""Stock FSDP copies a parameter into plain shards, and would train it on without its mask."""
-
-from typing import Any
+"""Stopping stock FSDP, which would copy a parameter into plain shards and train it on without its mask."""
 
 import torch
 
-from ...compat import torch_private
+from ...compat import callers
 from ..subclass import SparseTensor
-from ..tables import override
-
-_DEVICE: Any = torch.Tensor.device
+from ..tables import getter, override
 
 
-@override(_DEVICE.__get__)
+@override(getter("device"))
 def _device(tensor: SparseTensor) -> torch.device:
     """Both versions of FSDP read every parameter's device before they change any."""
-    if torch_private.in_fsdp_setup() and tensor._is_param:
+    if tensor._is_param and callers.is_fsdp_setup():
         raise RuntimeError(
             f"PyTorch's FSDP would train {tensor._packed.describe()} without its mask. Use "
             "sparsetensor.distributed.fully_shard, which takes the same arguments"

@@ -7,7 +7,9 @@ import torch
 from ...compat.torch_private import is_batched, is_view, never_compiled, no_torch_function
 from ..pattern import Pattern
 from ..storage import PackedStorage
-from ..subclass import SparseTensor, wrap_like, wrap_view
+from ..subclass import SparseTensor
+from ..view import wrap_like
+from ..subclass import wrap_view
 from .lookups import dense_lookup_backward, lookup, lookup_backward
 from .products import (
     MatrixView,
@@ -88,7 +90,7 @@ class Product(torch.autograd.Function):
                 others = [dim for dim in range(grad.dim()) if dim != feature_dim]
                 bias_grad = grad.sum(others) if others else grad
             by_torch = _needs_torch_ops(grad, weight)
-            if x is not None and (by_torch or weight._packed.observer is not None):
+            if x is not None and (by_torch or weight._packed.gradient_observer is not None):
                 # The weight's gradient is wanted dense. Without x, nothing below computes it again.
                 left, right = (x, grad) if ctx.transposes_weight else (grad, x)
                 weight_grad = outer_sum(left, right, features_last=spec.features_last).reshape(weight.shape)
@@ -137,7 +139,7 @@ class Lookup(torch.autograd.Function):
         (ids,), weight, view = ctx.saved_tensors, ctx.weight, ctx.view
         with no_torch_function():
             storage = weight._packed
-            if _needs_torch_ops(grad, weight) or storage.pattern is not ctx.pattern or storage.observer:
+            if _needs_torch_ops(grad, weight) or storage.pattern is not ctx.pattern or storage.gradient_observer:
                 return None, dense_lookup_backward(grad, ids, view.rows, ctx.padding_id), None, None
             values_grad = lookup_backward(
                 ctx.pattern, grad, ids, ctx.padding_id, view.start, view.rows, view.columns

@@ -1,6 +1,7 @@
 """What each ATen op does with a SparseTensor, one family a file.
 
-An op with a rule of its own is registered by `@rule`. Every other op gets its family's.
+A rule is a function `(op, args, kwargs)`. `@rule` gives an op one of its own, and every other op gets its
+family's from `_family_rule`. A new file must be imported here.
 """
 
 from typing import Any

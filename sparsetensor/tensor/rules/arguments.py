@@ -1,4 +1,4 @@
-"""Walking an op's arguments."""
+"""Finding the tensors among an op's arguments."""
 
 from collections.abc import Callable
 from functools import cache
@@ -14,13 +14,13 @@ _BATCH_NORMS = {"aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miop
 
 
 @cache
-def _written_arguments(op: OpOverload) -> list[tuple[int, str]]:
-    undeclared = [(3, "running_mean"), (4, "running_var")] if op_name(op) in _BATCH_NORMS else []
-    return written_arguments(op) + undeclared
+def _written_arguments(op: OpOverload) -> dict[int, str]:
+    undeclared = {3: "running_mean", 4: "running_var"} if op_name(op) in _BATCH_NORMS else {}
+    return written_arguments(op) | undeclared
 
 
-def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
-    """`value` with the function applied to each tensor in it, at any depth of lists, tuples and dicts."""
+def map_tensors(function: Callable[[torch.Tensor], object], value: Any) -> Any:
+    """Return `value` with the function applied to each tensor in it, inside any lists, tuples and dicts."""
     if isinstance(value, torch.Tensor):
         return function(value)
     if type(value) in (list, tuple):
@@ -30,16 +30,17 @@ def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
     return value
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
+def tensors_in(value: object) -> list[torch.Tensor]:
+    """Return the tensors in `value`, inside any lists, tuples and dicts."""
     found: list[torch.Tensor] = []
     map_tensors(found.append, value)
     return found
 
 
-def written(op: OpOverload, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
-    """The tensors that this call writes to."""
+def written_tensors(op: OpOverload, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
+    """Return the tensors that this call writes to."""
     found: list[torch.Tensor] = []
-    for position, name in _written_arguments(op):
+    for position, name in _written_arguments(op).items():
         value = args[position] if position < len(args) else kwargs.get(name)
         if isinstance(value, torch.Tensor):
             found.append(value)

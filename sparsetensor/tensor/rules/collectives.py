@@ -16,19 +16,21 @@ from .fallback import DenseCopies
 
 
 def collective(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """Run a collective on dense copies. One that writes is waited for, and then written back."""
     name = op_name(op)
+    filled, *_ = args
     # The schemas do not say so, but an op named like an in-place one fills its first argument.
-    targets = [t for t in tensors_in(args[0]) if isinstance(t, SparseTensor)] if name.endswith("_") else []
+    targets = [t for t in tensors_in(filled) if isinstance(t, SparseTensor)] if name.endswith("_") else []
     if targets and name.startswith("c10d::recv"):
         # Waiting for it here would deadlock two ranks that each post a receive and then send.
         raise RuntimeError("cannot receive into a SparseTensor: receive into a dense one, then copy_ it")
     copies = DenseCopies(op, targets)
-    result = copies.call(map_tensors(copies.stand_in, args), map_tensors(copies.stand_in, kwargs))
+    result = copies.call(map_tensors(copies.dense_for, args), map_tensors(copies.dense_for, kwargs))
     if targets:
         boxed = result[-1] if isinstance(result, tuple) else result
         if (work := torch.distributed.Work.unbox(boxed)) is not None:
             work.wait()
         if not discards.are_expected():
-            discards.report(copies.losers())
+            discards.report(copies.storages_dropping_nonzeros())
         copies.write_back()
     return map_tensors(copies.original, result)

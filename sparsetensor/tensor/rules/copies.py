@@ -1,19 +1,17 @@
 """Clones, casts, device moves and `copy_`."""
 
-from typing import Any
-
 import torch
 
-from ...compat import torch_private
 from ...compat.torch_private import OpOverload
 from .. import discards
+from ..checkpoint_loads import claim_load, note_dense_load
 from ..geometry import flatten_in
-from ..interop.resuming import note_dense_load
-from ..packing import plain, rearrange
+from ..packing import rearrange
 from ..parameter import change_mask
 from ..storage import PackedStorage
-from ..subclass import SparseTensor, wrap, wrap_view
+from ..subclass import SparseTensor, wrap
 from ..tables import Args, Kwargs, rule
+from ..view import plain, wrap_like
 from .creation import packed_strides, without_format
 from .fallback import fallback
 
@@ -22,7 +20,8 @@ aten = torch.ops.aten
 
 @rule(aten.clone.default, aten._to_copy.default)
 def convert(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
-    tensor = args[0]
+    """Clone, cast or move the values, under the same mask."""
+    (tensor,) = args
     stride = packed_strides(tensor, kwargs)
     if stride is None:
         return fallback(op, args, kwargs)
@@ -34,62 +33,89 @@ def convert(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
 
 @rule(aten.copy_.default)
 def copy_(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
+    """Copy to or from a packed tensor. A parameter keeps its mask, unless it loads a packed checkpoint."""
     target, source, *options = args
-    if not isinstance(target, SparseTensor) or target._order is None or source.shape != target.shape:
+    if not isinstance(target, SparseTensor):
         return fallback(op, args, kwargs)
-    storage = target._packed
-    if isinstance(source, SparseTensor) and source._order is not None:
-        packed = rearrange(source, target.stride())
-        if packed.pattern.digest == storage.pattern.digest:
-            _copy_values(storage, packed, options)
-            if (
-                storage.dense_load is not None
-                and packed is not storage
-                and torch_private.in_load_state_dict()
-            ):
-                storage.dense_load = None
+    loads_checkpoint = claim_load(target, source)
+    if target._order is not None and source.shape == target.shape:
+        is_packed = isinstance(source, SparseTensor) and source._order is not None
+        if is_packed and _copy_packed(target, source, options, loads_checkpoint=loads_checkpoint):
             return target
-        # A parameter takes the mask of a checkpoint, and any other tensor that of what it is given.
-        adopts = not storage.mask_locked or (
-            torch_private.in_load_state_dict() and packed.has_zero_background()
+        if target._packed.mask_locked and source.layout == torch.strided:
+            _copy_kept_entries(target, source, options, loads_checkpoint=loads_checkpoint)
+            return target
+    return fallback(op, args, kwargs, loads_checkpoint=loads_checkpoint)
+
+
+def _copy_packed(
+    target: SparseTensor, source: SparseTensor, options: list[bool], *, loads_checkpoint: bool
+) -> bool:
+    """Copy only packed values, if the target has the source's mask or may take it. Return whether it did."""
+    storage, packed = target._packed, rearrange(source, target.stride())
+    if packed.pattern.digest == storage.pattern.digest:
+        _copy_values(storage, packed, options, loads_checkpoint=loads_checkpoint)
+        if loads_checkpoint and packed is not storage:
+            storage.dense_load = None
+        return True
+    # A parameter takes the mask of a checkpoint, and any other tensor that of what it is given.
+    takes_mask = not storage.mask_locked or (loads_checkpoint and packed.has_zero_background())
+    if takes_mask and not storage.is_compiler_input:
+        values = packed.values.to(storage.values, copy=True)
+        change_mask(target, PackedStorage(packed.pattern.to(values.device), values))
+        return True
+    if storage.may_lack_load_hooks and target._is_param and not discards.are_expected():
+        discards.warn(
+            "a packed tensor with another mask was copied into {0}, which kept its own. If this line is "
+            "load_state_dict on a model that an earlier release pickled, call sparsetensor.sparsify(model) "
+            "before it, and the model will take the checkpoint's masks",
+            storage.describe(),
         )
-        if adopts and not storage.traced_input:
-            values = packed.values.to(storage.values, copy=True)
-            change_mask(target, PackedStorage(packed.pattern.to(values.device), values))
-            return target
-    if not storage.mask_locked or source.layout != torch.strided:
-        return fallback(op, args, kwargs)
-    buffer = flatten_in(plain(source).to(target.device, target.dtype, *options), target.stride())
-    lost = not discards.are_expected() and discards.would_discard(storage.pattern, buffer)
-    if lost:
-        discards.report([storage])
-    storage.write(buffer)
-    if torch_private.in_load_state_dict():
-        note_dense_load(target, lost)
-    return target
+    return False
 
 
-def _copy_values(target: PackedStorage, source: PackedStorage, options: list[Any]) -> None:
+def _copy_values(
+    target: PackedStorage, source: PackedStorage, options: list[bool], *, loads_checkpoint: bool
+) -> None:
     if not target.mask_locked or source.mask_locked:
         target.values.copy_(source.values, *options)
         return
     if not discards.are_expected() and not source.has_zero_background():
-        discards.report([target])
+        discards.report([target], loads_checkpoint=loads_checkpoint)
     target.kept.copy_(source.kept, *options)
+
+
+def _copy_kept_entries(
+    target: SparseTensor, source: torch.Tensor, options: list[bool], *, loads_checkpoint: bool
+) -> None:
+    """Copy the source's entries at the positions that a mask-locked target keeps."""
+    storage = target._packed
+    buffer = flatten_in(plain(source).to(target.device, target.dtype, *options), target.stride())
+    lost_nonzeros = not discards.are_expected() and discards.would_discard(storage.pattern, buffer)
+    if lost_nonzeros:
+        discards.report([storage], loads_checkpoint=loads_checkpoint)
+    storage.write(buffer)
+    if loads_checkpoint:
+        note_dense_load(target, lost_nonzeros=lost_nonzeros)
 
 
 @rule(aten._pin_memory.default)
 def pin_memory(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
-    tensor, storage = args[0], args[0]._packed
-    page_locked = PackedStorage(storage.pattern, op(storage.values, *args[1:], **kwargs), name=storage.name)
-    return wrap_view(page_locked, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
+    """Copy the values into page-locked memory."""
+    tensor, *options = args
+    storage = tensor._packed
+    values = op(storage.values, *options, **kwargs)
+    return wrap_like(tensor, PackedStorage(storage.pattern, values, name=storage.name))
 
 
 @rule(aten.is_pinned.default, aten.record_stream.default)
-def about_memory(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    return op(args[0]._packed.values, *args[1:], **kwargs)
+def on_values_memory(op: OpOverload, args: Args, kwargs: Kwargs) -> bool | None:
+    """These concern a tensor's memory, and the values are all the memory that it has."""
+    tensor, *options = args
+    return op(tensor._packed.values, *options, **kwargs)
 
 
 @rule(aten.is_same_size.default)
 def is_same_size(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
-    return args[0].shape == args[1].shape
+    one, other = args
+    return one.shape == other.shape

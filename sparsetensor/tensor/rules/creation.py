@@ -1,22 +1,21 @@
 """New tensors shaped like a SparseTensor. Optimizer state starts here, so it starts packed."""
 
-from typing import Any
-
 import torch
 
 from ...compat.torch_private import OpOverload, is_fake
 from ..geometry import format_strides
-from ..packing import is_packed_as, pattern_in, plain
-from ..storage import PackedStorage
-from ..subclass import DTYPES, SparseTensor, wrap
+from ..packing import is_packed_as, pattern_in
+from ..storage import DTYPES, PackedStorage
+from ..subclass import SparseTensor, wrap
 from ..tables import Args, Kwargs, rule
+from ..view import plain
 from .arguments import map_tensors
 
 aten = torch.ops.aten
 
 
 def packed_strides(tensor: SparseTensor, options: Kwargs) -> tuple[int, ...] | None:
-    """The strides of a tensor like this one made with these options, or None if it must be dense."""
+    """Return the strides of a tensor like this one made with these options, or None if it must be dense."""
     if (
         tensor._order is None
         or (options.get("dtype") or tensor.dtype) not in DTYPES
@@ -33,42 +32,45 @@ def packed_strides(tensor: SparseTensor, options: Kwargs) -> tuple[int, ...] | N
 
 
 def without_format(options: Kwargs) -> Kwargs:
+    """Return the options for the flat values, which have no memory format."""
     return {key: value for key, value in options.items() if key != "memory_format"}
 
 
 @rule(aten.zeros_like.default, aten.ones_like.default, aten.full_like.default, aten.empty_like.default)
 def constant_like(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
-    tensor = args[0]
+    """Make a tensor under the same mask whose values and background all hold the constant."""
+    tensor, *rest = args
     stride = packed_strides(tensor, kwargs)
     if stride is None:
         return dense_like(op, args, kwargs)
     if op is aten.empty_like.default:  # Zeros cost little here, and can become a parameter.
         op = aten.zeros_like.default
-    values = op(tensor._packed.values, *args[1:], **without_format(kwargs))
+    values = op(tensor._packed.values, *rest, **without_format(kwargs))
     storage = PackedStorage(pattern_in(tensor, stride).to(values.device), values, name=tensor._packed.name)
     return wrap(storage, tensor.shape, stride)
 
 
 @rule(aten.rand_like.default, aten.randn_like.default, aten.randint_like.default)
 def dense_like(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
-    """These read no value, so nothing is scattered."""
-    tensor = args[0]
+    """Make a plain tensor of the same shape. No value is read, so nothing is scattered."""
+    tensor, *rest = args
     return op(
         tensor._packed.values.new_empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype),
-        *args[1:],
+        *rest,
         **kwargs,
     )
 
 
 @rule(aten.new_empty.default, aten.new_zeros.default, aten.new_ones.default, aten.new_full.default)
-def new(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    tensor = args[0]
-    return op(tensor._packed.values.new_empty(0, dtype=tensor.dtype), *map_tensors(plain, args[1:]), **kwargs)
+def new(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
+    """Make a plain tensor that takes only its dtype and device from the packed one."""
+    tensor, *rest = args
+    return op(tensor._packed.values.new_empty(0, dtype=tensor.dtype), *map_tensors(plain, rest), **kwargs)
 
 
 @rule(aten.new_empty_strided.default)
-def new_empty_strided(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    """Autograd copies a gradient that it may not keep into one of these."""
+def new_empty_strided(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
+    """Keep the mask for the same shape and strides. Autograd copies a gradient that it may not keep there."""
     tensor, size, stride = args
     if tensor.shape == tuple(size) and tensor.stride() == tuple(stride) and tensor._order is not None:
         return constant_like(aten.zeros_like.default, (tensor,), kwargs)

@@ -8,13 +8,14 @@ import torch
 from ...compat.torch_private import OpOverload, op_name
 from .. import discards, tally
 from ..storage import PackedStorage
-from ..subclass import SparseTensor, dense_copy, view_in
+from ..subclass import SparseTensor
 from ..tables import Args, Kwargs
-from .arguments import map_tensors, tensors_in, written
+from ..view import dense_copy, view_in
+from .arguments import map_tensors, tensors_in, written_tensors
 
 
 class DenseCopies:
-    """Plain stand-ins for the sparse arguments of one op.
+    """Holds plain copies of one op's packed arguments, and writes back those of its `targets`.
 
     Views of a storage that will be written share one buffer, so they overlap as dense tensors would.
     """
@@ -32,7 +33,8 @@ class DenseCopies:
         self._copies = {id(target): copy for target, copy in self._targets}
         self._copied = [target for target, _ in self._targets]
 
-    def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
+    def dense_for(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the one dense copy of a packed argument, and any other tensor as it is."""
         if not isinstance(tensor, SparseTensor):
             return tensor
         if id(tensor) not in self._copies:
@@ -46,20 +48,21 @@ class DenseCopies:
         return self._copies[id(tensor)]
 
     def call(self, args: Iterable[Any], kwargs: Kwargs) -> Any:
-        """Run the op on arguments that `stand_in` has been through."""
+        """Run the op on arguments that `dense_for` has been through."""
         tally.count(self._op, self._copied)
         return self._op(*args, **kwargs)
 
     def original(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The argument that a returned tensor stands in for, if any."""
+        """Return the target that a returned tensor is the copy of, or else the tensor."""
         return next((target for target, copy in self._targets if copy is tensor), tensor)
 
-    def losers(self) -> list[PackedStorage]:
-        """The mask_locked storages that `write_back` would drop nonzeros from."""
-        mask_locked = (item for item in self._buffers.items() if item[0].mask_locked)
+    def storages_dropping_nonzeros(self) -> list[PackedStorage]:
+        """Return the mask-locked storages that `write_back` would drop nonzeros from."""
+        mask_locked = ((storage, buffer) for storage, buffer in self._buffers.items() if storage.mask_locked)
         return [storage for storage, buffer in mask_locked if discards.would_discard(storage.pattern, buffer)]
 
     def write_back(self) -> None:
+        """Store what the op has written to the copies in the packed targets."""
         for target, copy in self._targets:
             if copy.shape != target.shape:
                 raise RuntimeError(
@@ -70,14 +73,15 @@ class DenseCopies:
             storage.write(buffer)
 
 
-def fallback(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    targets = written(op, args, kwargs)
+def fallback(op: OpOverload, args: Args, kwargs: Kwargs, *, loads_checkpoint: bool = False) -> Any:
+    """Run the op on dense copies, which `sparsetensor.fallbacks` counts, and write back its targets."""
+    targets = written_tensors(op, args, kwargs)
     copies = DenseCopies(op, targets)
-    result = copies.call(map_tensors(copies.stand_in, args), map_tensors(copies.stand_in, kwargs))
+    result = copies.call(map_tensors(copies.dense_for, args), map_tensors(copies.dense_for, kwargs))
     if not targets:
         return result
     if not discards.are_expected():
-        discards.report(copies.losers())
+        discards.report(copies.storages_dropping_nonzeros(), loads_checkpoint=loads_checkpoint)
     copies.write_back()
     if not tensors_in(result):  # Autograd counts a write only for ops that return what they wrote.
         torch.autograd.graph.increment_version(targets)

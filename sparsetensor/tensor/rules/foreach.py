@@ -1,6 +1,6 @@
 """Foreach ops, fused optimizers and gradient unscaling: the pointwise rule, at each index of the lists."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -9,14 +9,22 @@ from ...compat.torch_private import OpOverload, op_name
 from .. import discards
 from ..subclass import SparseTensor
 from ..tables import Args, Kwargs, rule
-from .arguments import map_tensors, written
+from .arguments import map_tensors, written_tensors
 from .fallback import DenseCopies, fallback
-from .pointwise import from_values, is_pointwise, leader, locked_storages, losers, packed_values
+from .pointwise import (
+    Substitute,
+    from_values,
+    is_pointwise,
+    locked_storages,
+    packed_values,
+    shared_layout_of,
+    storages_dropping_nonzeros,
+)
 
 aten = torch.ops.aten
 
-# These are part of an optimizer step wherever they are called from.
-_STEPS = {
+# These are part of an optimizer's update wherever they are called from.
+_UPDATES = {
     "aten::_fused_adam_",
     "aten::_fused_adamw_",
     "aten::_fused_sgd_",
@@ -24,68 +32,76 @@ _STEPS = {
     "aten::_amp_foreach_non_finite_check_and_unscale_",
 }
 
-StandIn = Callable[[torch.Tensor], torch.Tensor]
-
 
 def is_foreach(op: OpOverload) -> bool:
+    """Return whether the op is pointwise over lists of tensors."""
     name = op_name(op)
     if not name.startswith("aten::_foreach_"):
-        return name in _STEPS
+        return name in _UPDATES
     single = getattr(aten, name.removeprefix("aten::_foreach_").removesuffix("_"), None)
     if single is None or name == "aten::_foreach_max":  # Only `max` of two tensors is pointwise.
         return False
     return any(is_pointwise(getattr(single, overload)) for overload in single.overloads())
 
 
-def _is_tensor_list(value: Any) -> bool:
+def _is_tensor_list(value: object) -> bool:
     return isinstance(value, list) and len(value) > 0 and isinstance(value[0], torch.Tensor)
 
 
-def _substitute(args: Args, packed: Collection[int], inside: StandIn, outside: StandIn) -> list[Any]:
-    """The arguments, with `inside` applied at the packed indices of each list and `outside` at the rest."""
+def _substitute(
+    args: Args, packed: Collection[int], at_packed: Substitute, at_others: Substitute
+) -> list[Any]:
+    """Apply `at_packed` to the tensors at the packed indices of each list, and `at_others` to the rest."""
     return [
-        [inside(tensor) if index in packed else outside(tensor) for index, tensor in enumerate(arg)]
+        [at_packed(tensor) if index in packed else at_others(tensor) for index, tensor in enumerate(arg)]
         if _is_tensor_list(arg)
-        else map_tensors(inside, arg)
+        else map_tensors(at_packed, arg)
         for arg in args
     ]
 
 
 def foreach(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """Make one call, with packed values where the lists share a layout, and dense copies elsewhere."""
     lists = [arg for arg in args if _is_tensor_list(arg)]
-    loose = (*args, *kwargs.values())
+    all_arguments = (*args, *kwargs.values())
     if (
         len({len(tensors) for tensors in lists}) != 1
         or "out" in kwargs
-        or any(isinstance(arg, SparseTensor) for arg in loose)
+        or any(isinstance(arg, SparseTensor) for arg in all_arguments)
     ):
         return fallback(op, args, kwargs)
-    leaders = {
-        index: first for index, group in enumerate(zip(*lists)) if (first := leader(group)) is not None
+    layouts = {
+        index: first
+        for index, group in enumerate(zip(*lists))
+        if (first := shared_layout_of(group)) is not None
     }
-    in_step = {id(tensors[index]) for tensors in lists for index in leaders}
-    targets = written(op, args, kwargs)
-    if any(id(t) in in_step for ts in lists for i, t in enumerate(ts) if i not in leaders and t.dim() > 0):
+    stay_packed = {id(tensors[index]) for tensors in lists for index in layouts}
+    targets = written_tensors(op, args, kwargs)
+    if any(
+        id(t) in stay_packed for ts in lists for i, t in enumerate(ts) if i not in layouts and t.dim() > 0
+    ):
         return fallback(op, args, kwargs)  # One tensor cannot be both packed and dense in one call.
-    copies = DenseCopies(op, [target for target in targets if id(target) not in in_step])
-    mask_locked = locked_storages(target for target in targets if id(target) in in_step)
-    checked = bool(targets) and op_name(op) not in _STEPS and not discards.are_expected()
+    copies = DenseCopies(op, [target for target in targets if id(target) not in stay_packed])
+    mask_locked = locked_storages(target for target in targets if id(target) in stay_packed)
+    must_report = bool(targets) and op_name(op) not in _UPDATES and not discards.are_expected()
 
-    def trial(stand_in: StandIn) -> None:
+    def trial(substitute: Substitute) -> None:
         op(
-            *_substitute(args, leaders, stand_in, lambda t: torch.ones(1, dtype=t.dtype, device="cpu")),
+            *_substitute(args, layouts, substitute, lambda t: torch.ones(1, dtype=t.dtype, device="cpu")),
             **kwargs,
         )
 
-    lost = losers(mask_locked, trial) if checked and mask_locked else []
+    lost = storages_dropping_nonzeros(mask_locked, trial) if must_report and mask_locked else []
     discards.report(lost)
-    results = copies.call(_substitute(args, leaders, packed_values, copies.stand_in), kwargs)
+    results = copies.call(_substitute(args, layouts, packed_values, copies.dense_for), kwargs)
     if not targets:
-        return [from_values(leaders[i], out) if i in leaders else out for i, out in enumerate(results)]
+        return [from_values(layouts[i], out) if i in layouts else out for i, out in enumerate(results)]
     if mask_locked:
         torch._foreach_zero_([storage.background for storage in mask_locked])
-    if checked:
-        discards.report(storage for storage in copies.losers() if storage.frozen or not lost)
+    if must_report:
+        discards.report(
+            storage for storage in copies.storages_dropping_nonzeros() if storage.frozen or not lost
+        )
     copies.write_back()
     torch.autograd.graph.increment_version([t for t in targets if isinstance(t, SparseTensor)])
     return None
@@ -93,11 +109,11 @@ def foreach(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 @rule(aten._foreach_copy_.default)
 def foreach_copy(op: OpOverload, args: Args, kwargs: Kwargs) -> None:
-    targets, sources = args[:2]
+    targets, sources, *options = args
     if len(targets) != len(sources):
         raise RuntimeError(f"Tensor lists must have the same length, got {len(targets)} and {len(sources)}")
     for target, source in zip(targets, sources):
-        target.copy_(source, *args[2:], **kwargs)
+        target.copy_(source, *options, **kwargs)
     torch.autograd.graph.increment_version(targets)
 
 
@@ -105,4 +121,5 @@ if hasattr(aten, "_foreach_clone"):
 
     @rule(aten._foreach_clone.default)
     def foreach_clone(op: OpOverload, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
-        return [aten.clone(tensor, **kwargs) for tensor in args[0]]
+        (tensors,) = args
+        return [aten.clone(tensor, **kwargs) for tensor in tensors]

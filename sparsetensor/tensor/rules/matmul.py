@@ -12,10 +12,12 @@ import torch
 from ...compat.torch_private import OpOverload, is_traced
 from ..ops.cached_products import cached_product
 from ..ops.products import product, product_spec
-from ..packing import plain
+from ..view import plain
 from ..pattern import Pattern, opaque
 from ..storage import PackedStorage
-from ..subclass import SparseTensor, span, wrap
+from ..subclass import SparseTensor
+from ..view import span
+from ..subclass import wrap
 from ..tables import Args, Kwargs, rule
 
 aten = torch.ops.aten

@@ -7,16 +7,20 @@ import torch
 
 from ...compat.torch_private import OpOverload, op_name
 from .. import discards
-from ..storage import PackedStorage
-from ..subclass import DTYPES, SparseTensor, wrap_like
+from ..storage import DTYPES, PackedStorage
+from ..subclass import SparseTensor
 from ..tables import Args, Kwargs
-from .arguments import map_tensors, tensors_in, written
+from ..view import wrap_like
+from .arguments import map_tensors, tensors_in, written_tensors
 from .fallback import fallback
 
 aten = torch.ops.aten
 
-# Tagged pointwise, but random or not returning a tensor.
-_IMPOSTORS = {"aten::equal", "aten::rrelu", "aten::rrelu_with_noise", "aten::rrelu_with_noise_"}
+# Gives the tensor that an op is run on in place of each of its arguments.
+Substitute = Callable[[torch.Tensor], torch.Tensor]
+
+# These are tagged pointwise, but are random or return no tensor.
+_WRONGLY_TAGGED = {"aten::equal", "aten::rrelu", "aten::rrelu_with_noise", "aten::rrelu_with_noise_"}
 _UNTAGGED = {
     "aten::zero_",
     "aten::zero",
@@ -30,13 +34,13 @@ _UNTAGGED = {
 
 
 def is_pointwise(op: OpOverload) -> bool:
-    if op_name(op) in _IMPOSTORS or torch.Tag.nondeterministic_seeded in op.tags:
+    if op_name(op) in _WRONGLY_TAGGED or torch.Tag.nondeterministic_seeded in op.tags:
         return False
     return torch.Tag.pointwise in op.tags or op_name(op) in _UNTAGGED
 
 
-def leader(operands: Iterable[torch.Tensor]) -> SparseTensor | None:
-    """The first sparse operand, if all the others have their values in step with it or are scalars."""
+def shared_layout_of(operands: Iterable[torch.Tensor]) -> SparseTensor | None:
+    """Return the first packed operand if all the others have its pattern and order, or are plain scalars."""
     first = None
     for operand in operands:
         if not isinstance(operand, SparseTensor):
@@ -44,7 +48,7 @@ def leader(operands: Iterable[torch.Tensor]) -> SparseTensor | None:
                 return None
         elif first is None:
             # A 0-dim tensor promotes types unlike the 1-D values that would stand for it.
-            if operand._order is None or not operand._order[0]:
+            if operand._order is None or not operand._order.size:
                 return None
             first = operand
         elif operand._packed.pattern is not first._packed.pattern or operand._order != first._order:
@@ -57,7 +61,7 @@ def packed_values(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def from_values(like: SparseTensor, values: torch.Tensor) -> torch.Tensor:
-    """The tensor that these values stand for. Dense unless it is a float: `w != 0` is an ordinary mask."""
+    """Return the tensor that these values stand for. Only floats stay packed: `w != 0` is a plain mask."""
     pattern = like._packed.pattern
     if values.dtype in DTYPES:
         return wrap_like(like, PackedStorage(pattern, values))
@@ -65,25 +69,25 @@ def from_values(like: SparseTensor, values: torch.Tensor) -> torch.Tensor:
 
 
 def locked_storages(targets: Iterable[torch.Tensor]) -> list[PackedStorage]:
-    """Those whose background a write would have to leave at zero."""
+    """Return the targets' storages whose background a write has to leave at zero."""
     storages = (target._packed for target in targets if isinstance(target, SparseTensor))
     return [storage for storage in storages if storage.mask_locked and not storage.pattern.full]
 
 
-def losers(
-    mask_locked: Sequence[PackedStorage], run: Callable[[Callable[[torch.Tensor], torch.Tensor]], Any]
+def storages_dropping_nonzeros(
+    mask_locked: Sequence[PackedStorage], run: Callable[[Substitute], object]
 ) -> list[PackedStorage]:
-    """The storages that a write would leave with a nonzero background, found before it is made.
+    """Return the storages that a write would leave with a nonzero background, without making the write.
 
-    `run(stand_in)` makes the write on `stand_in(tensor)` in place of each tensor: here, one element on the
-    host. The first trial guesses 1 for a scalar on another device, so that clipping or scaling gradients
-    waits for nothing. It guesses 1 for inf and NaN too, since 0 * inf is not a value that anyone loses.
+    `run(substitute)` makes the write on `substitute(tensor)` in place of each tensor, which here is one
+    element on the host. The first trial guesses 1 for a scalar on another device, so that clipping or scaling
+    gradients waits for nothing. It guesses 1 for inf and NaN too, since nobody loses a value in 0 * inf.
     """
 
-    def trial(guess: bool) -> list[PackedStorage]:
+    def trial(*, guess: bool) -> list[PackedStorage]:
         backgrounds: dict[PackedStorage, torch.Tensor] = {}
 
-        def stand_in(tensor: torch.Tensor) -> torch.Tensor:
+        def substitute(tensor: torch.Tensor) -> torch.Tensor:
             if not isinstance(tensor, SparseTensor):
                 if (guess and not tensor.is_cpu) or tensor.is_meta:
                     return torch.ones(tensor.shape, dtype=tensor.dtype, device="cpu")
@@ -96,20 +100,21 @@ def losers(
                     backgrounds[storage] = storage.background.to("cpu", copy=True)
             return backgrounds[storage]
 
-        run(stand_in)
+        run(substitute)
         return [storage for storage in mask_locked if backgrounds[storage].item() != 0]
 
     return trial(guess=True) and trial(guess=False)
 
 
 def pointwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    first = leader(tensors_in((args, kwargs)))
-    targets = written(op, args, kwargs)
+    """Run the op once on the packed values, or fall back if its operands do not share a layout."""
+    first = shared_layout_of(tensors_in((args, kwargs)))
+    targets = written_tensors(op, args, kwargs)
     if first is None or not all(isinstance(target, SparseTensor) for target in targets):
         return fallback(op, args, kwargs)
 
-    def run(stand_in: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-        return op(*map_tensors(stand_in, args), **map_tensors(stand_in, kwargs))
+    def run(substitute: Substitute) -> Any:
+        return op(*map_tensors(substitute, args), **map_tensors(substitute, kwargs))
 
     if not targets:
         return map_tensors(lambda values: from_values(first, values), run(packed_values))
@@ -117,7 +122,7 @@ def pointwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         return fallback(op, args, kwargs)
     mask_locked = locked_storages(targets)
     if mask_locked and not discards.are_expected():
-        discards.report(losers(mask_locked, run))
+        discards.report(storages_dropping_nonzeros(mask_locked, run))
     run(packed_values)
     for storage in mask_locked:
         storage.background.zero_()

@@ -1,7 +1,6 @@
 """Norms, sums and extremes over a whole tensor, from its packed values. The results are plain."""
 
 import math
-from typing import Any
 
 import torch
 
@@ -13,8 +12,8 @@ from .fallback import fallback
 aten = torch.ops.aten
 
 
-def _same_norm(tensor: torch.Tensor, order: float) -> torch.Tensor:
-    """A tensor with the same norm: plain if one entry can stand for all the pruned ones, and else itself."""
+def _with_same_norm(tensor: torch.Tensor, order: float) -> torch.Tensor:
+    """Return a short plain tensor with the same norm, if one entry can stand for all the pruned ones."""
     if not isinstance(tensor, SparseTensor) or tensor._order is None:
         return tensor
     storage = tensor._packed
@@ -29,31 +28,34 @@ def _same_norm(tensor: torch.Tensor, order: float) -> torch.Tensor:
 
 
 @rule(aten.linalg_vector_norm.default)
-def vector_norm(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+def vector_norm(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
     tensor, order, dims, keepdim = args + (2, None, False)[len(args) - 1 :]
     rank = tensor.dim()
     if dims and sorted(dim + rank if dim < 0 else dim for dim in dims) != list(range(rank)):
         return fallback(op, args, kwargs)
-    norm = fallback(op, (_same_norm(tensor, order), order), kwargs)
+    norm = fallback(op, (_with_same_norm(tensor, order), order), kwargs)
     return norm.view([1] * rank) if keepdim else norm
 
 
 @rule(aten._foreach_norm.Scalar)
-def foreach_norm(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    order = args[1] if len(args) > 1 else 2
-    return fallback(op, ([_same_norm(tensor, order) for tensor in args[0]], *args[1:]), kwargs)
+def foreach_norm(op: OpOverload, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
+    tensors, *options = args
+    order = next(iter(options), 2)
+    return fallback(op, ([_with_same_norm(tensor, order) for tensor in tensors], *options), kwargs)
 
 
 @rule(aten.max.default, aten.min.default, aten.any.default, aten.all.default)
-def extreme(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    """How often a value occurs does not matter to these."""
-    tensor = args[0]
+def extreme(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
+    """Reduce the packed values alone, since it does not matter to these how often the background occurs."""
+    (tensor,) = args
     return fallback(op, args, kwargs) if tensor._order is None else op(tensor._packed.values)
 
 
 @rule(aten.sum.default)
-def total(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    tensor, storage = args[0], args[0]._packed
+def total(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
+    """Add the kept values, and the background once for each pruned entry."""
+    (tensor,) = args
+    storage = tensor._packed
     dtype = kwargs.get("dtype") or tensor.dtype
     if tensor._order is None or dtype != tensor.dtype:
         return fallback(op, args, kwargs)

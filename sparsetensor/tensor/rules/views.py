@@ -7,10 +7,10 @@ import torch
 from ...compat import torch_private
 from ...compat.torch_private import OpOverload, op_name
 from ..geometry import format_strides
-from ..packing import plain
 from ..parameter import become_parameter
-from ..subclass import SparseTensor, adopt, update_order, view_in
+from ..subclass import SparseTensor
 from ..tables import Args, Kwargs, rule
+from ..view import plain, update_order, view_in
 from .arguments import map_tensors
 from .fallback import fallback
 
@@ -21,29 +21,33 @@ _alias = aten.alias.default
 # These return views without saying so in their schemas.
 @rule(aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 def view(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    base = args[0]
+    """Run the op on the bare wrapper, which gives the view's geometry, and share the storage."""
+    base, *_ = args
     if not isinstance(base, SparseTensor):
         return op(*map_tensors(plain, args), **kwargs)
     with torch_private.no_torch_dispatch():
-        return map_tensors(lambda geometry: adopt(geometry, base._packed), op(*args, **kwargs))
+        return map_tensors(base._adopt, op(*args, **kwargs))
 
 
 @rule(aten.detach.default, aten.lift_fresh.default)
 def detach(op: OpOverload, args: Args, kwargs: Kwargs) -> SparseTensor:
     """Autograd detaches every gradient that it stores, so this skips working out the order again."""
-    tensor = args[0]
+    (tensor,) = args
     with torch_private.no_torch_dispatch():
         alias = torch_private.make_subclass(SparseTensor, _alias(tensor))
     alias._packed, alias._order = tensor._packed, tensor._order
+    if tensor._receives_checkpoint:
+        alias._receives_checkpoint = True
     return alias
 
 
 @rule(aten.as_strided_copy.default, aten.as_strided_scatter.default)
 def reads_whole_storage(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
-    base = args[0]
+    """These may read outside the tensor's own entries, so they get its whole dense buffer."""
+    base, *rest = args
     if isinstance(base, SparseTensor):
         base = view_in(base._packed.pattern.scatter(base._packed.values), base)
-    return op(base, *map_tensors(plain, args[1:]), **kwargs)
+    return op(base, *map_tensors(plain, rest), **kwargs)
 
 
 # Lazy conjugation and negation are flags that only a plain tensor can carry.
@@ -51,7 +55,8 @@ rule(aten._conj.default, aten._neg_view.default)(fallback)
 
 
 def in_place_view(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
-    tensor = args[0]
+    """Change the tensor's own geometry. It can neither grow nor take other memory."""
+    tensor, *rest = args
     name = op_name(op)
     if name == "aten::set_":
         raise RuntimeError(
@@ -62,7 +67,8 @@ def in_place_view(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
         return op(*map_tensors(plain, args), **kwargs)
     with torch_private.no_torch_dispatch():
         if name in ("aten::resize_", "aten::resize_as_"):
-            size = args[1].shape if name == "aten::resize_as_" else torch.Size(args[1])
+            (wanted,) = rest
+            size = wanted.shape if name == "aten::resize_as_" else torch.Size(wanted)
             if size.numel() > tensor.numel():
                 raise RuntimeError(f"{name} cannot grow a SparseTensor: use tensor.to_dense()")
             if size != tensor.shape or kwargs.get("memory_format") is not None:

@@ -46,13 +46,13 @@ def test_a_slice_is_written_as_itself():
 
 
 def test_the_dense_images_go_when_the_writer_returns(monkeypatch):
-    images, dense_copy = [], st.tensor.addresses.dense_copy
+    images, dense_copy = [], st.tensor.interop.addresses.dense_copy
 
     def watched(tensor):
         images.append(weakref.ref(image := dense_copy(tensor)))
         return image
 
-    monkeypatch.setattr(st.tensor.addresses, "dense_copy", watched)
+    monkeypatch.setattr(st.tensor.interop.addresses, "dense_copy", watched)
     tensor = pair((4, 5), device="cpu")[0]
     gc.disable()
     try:

@@ -1,0 +1,50 @@
+"""Converting a mask between bools, indices and a bitmask. Working in pieces keeps temporaries small."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+
+from ..backends.positions import PIECE
+
+
+def checksum(numel: int, pieces: Iterable[torch.Tensor], kind: bytes = b"") -> bytes:
+    """Return the SHA-256 of a buffer's size, a word for the kind of its mask, and that mask's bytes."""
+    digest = hashlib.sha256(numel.to_bytes(8, "little") + kind)
+    for piece in pieces:
+        digest.update(piece.cpu().numpy().data)
+    return digest.digest()
+
+
+def mask_from_indices(indices: torch.Tensor, numel: int) -> torch.Tensor:
+    """Return a flat bool tensor that is true at these indices."""
+    mask = indices.new_zeros(numel, dtype=torch.bool)
+    for piece in indices.split(PIECE):  # Indexing widens them to int64.
+        mask[piece] = True
+    return mask
+
+
+def bitmask_from_mask(mask: torch.Tensor) -> torch.Tensor:
+    """Return a flat bool tensor as bytes on the host, lowest bit first."""
+    pieces = (
+        np.packbits(piece.to("cpu", copy=True).numpy(), bitorder="little") for piece in mask.split(PIECE)
+    )
+    bitmask = mask.new_empty((len(mask) + 7) // 8, dtype=torch.uint8, device="cpu")
+    return join_pieces(map(torch.from_numpy, pieces), bitmask)
+
+
+def indices_from_bitmask(bitmask: torch.Tensor, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+    """Yield the positions of the set bits, ascending, a piece at a time and on the host."""
+    for number, piece in enumerate(bitmask.split(PIECE // 8)):
+        flags = np.unpackbits(piece.to("cpu", copy=True).numpy(), bitorder="little").view(bool)
+        yield torch.from_numpy(np.flatnonzero(flags)).to(dtype).add_(number * PIECE)
+
+
+def join_pieces(pieces: Iterable[torch.Tensor], out: torch.Tensor) -> torch.Tensor:
+    """Concatenate the pieces into `out` and return it. Unlike `torch.cat`, this holds one piece at a time."""
+    filled = 0
+    for piece in pieces:
+        out[filled : filled + len(piece)] = piece
+        filled += len(piece)
+    return out

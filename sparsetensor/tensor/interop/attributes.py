@@ -1,0 +1,167 @@
+"""Using `.grad`, `.data` and `.requires_grad`, and registering hooks, without losing a mask."""
+
+from collections.abc import Callable
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from ...compat import torch_private
+from .. import discards
+from ..checks import check_packable
+from ..geometry import compact_strides, flatten_in
+from ..packing import is_packed_as, pattern_in
+from ..parameter import as_gradient, become_parameter, repack_gradient
+from ..pattern import Pattern
+from ..storage import PackedStorage
+from ..subclass import SparseTensor, pack, wrap
+from ..tables import getter, override, setter
+from ..view import PackedView, plain
+
+
+@override(getter("grad"))
+def _get_grad(tensor: SparseTensor) -> torch.Tensor | None:
+    grad = tensor.grad
+    # DDP stores plain gradients from C++ (bucket views, or for a parameter that this rank did not use),
+    # and relies on finding them there until backward ends.
+    misfit = type(grad) is torch.Tensor or (isinstance(grad, SparseTensor) and _has_old_mask(tensor, grad))
+    if misfit and tensor._is_param and not torch_private.in_backward():
+        repack_gradient(tensor)
+        return tensor.grad
+    return grad
+
+
+def _has_old_mask(parameter: SparseTensor, grad: SparseTensor) -> bool:
+    """Return whether only the masks differ, as after a checkpoint has changed one through an alias.
+
+    Halfway through `Module.to` the order, dtype or device differs too, and the gradient must be left alone.
+    """
+    return grad._packed.pattern is not parameter._packed.pattern and (
+        (grad._order, grad.dtype, grad.device) == (parameter._order, parameter.dtype, parameter.device)
+    )
+
+
+@override(setter("grad"))
+def _set_grad(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
+    is_parameter = (
+        isinstance(tensor, SparseTensor) and tensor._is_param and not tensor._packed.is_compiler_input
+    )
+    # For anything that does not fit, PyTorch raises below.
+    if (
+        is_parameter
+        and isinstance(grad, torch.Tensor)
+        and (grad.shape, grad.device) == (tensor.shape, tensor.device)
+    ):
+        assert isinstance(tensor, SparseTensor)
+        packed = as_gradient(tensor, grad)
+        _report_discards(grad, packed, packed._packed)
+        grad = packed
+    tensor.grad = grad
+
+
+def _report_discards(source: torch.Tensor, packed: PackedView, target: PackedStorage) -> None:
+    """Warn or raise if `source` lost nonzeros when it became `packed`, which is meant for `target`."""
+    if packed is source or source.is_meta or discards.are_expected():
+        return
+    pattern, stride = packed._packed.pattern, packed.stride()
+    if is_packed_as(source, pattern, stride):
+        lost = not source._packed.has_zero_background()
+    else:
+        lost = discards.would_discard(pattern, flatten_in(plain(source).detach().to_dense(), stride))
+    if lost:
+        discards.report([target])
+
+
+@override(setter("data"))
+def _set_data(tensor: SparseTensor, source: torch.Tensor) -> None:
+    """Give the tensor new storage, as `Module.to` does. As usual, earlier aliases keep the old."""
+    if not isinstance(source, torch.Tensor):
+        raise TypeError(f"Variable data has to be a tensor, but got {type(source).__name__}")
+    old = tensor._packed
+    new = _under_the_mask_of(tensor, source) if old.mask_locked else _as_sparse(source)
+    tensor.data = new
+    tensor._packed, tensor._order = new._packed, new._order
+    if old.mask_locked:
+        storage = new._packed
+        storage.mask_locked, storage.name, storage.dense_load = True, old.name, old.dense_load
+        storage.gradient_observer, storage.may_lack_load_hooks = (
+            old.gradient_observer,
+            old.may_lack_load_hooks,
+        )
+    if tensor._is_param:
+        become_parameter(tensor)
+
+
+def _under_the_mask_of(tensor: SparseTensor, source: torch.Tensor) -> PackedView:
+    if source.shape != tensor.shape:
+        if isinstance(source, SparseTensor) and source._packed.has_zero_background():
+            return source  # It brings its own mask.
+        raise RuntimeError(
+            f"cannot give {tensor._packed.describe()}, of shape {tuple(tensor.shape)}, data of shape "
+            f"{tuple(source.shape)}: its mask would not fit. Call sparsetensor.densify(model) first"
+        )
+    check_packable(source, f"the new data for {tensor._packed.describe()}")
+    stride = compact_strides(source)
+    pattern = pattern_in(tensor, stride).to(source.device)
+    if is_packed_as(source, pattern, stride) and source._packed.has_zero_background():
+        return source
+    packed = pack(source, pattern, stride)
+    _report_discards(source, packed, tensor._packed)
+    return packed
+
+
+def _as_sparse(source: torch.Tensor) -> SparseTensor:
+    if isinstance(source, SparseTensor):
+        return source
+    check_packable(source, "the new data")
+    stride = compact_strides(source)
+    pattern = Pattern.all_kept(source.numel(), source.device)
+    return wrap(PackedStorage(pattern, flatten_in(source.detach(), stride)), source.shape, stride)
+
+
+def _refuse_plain_target(target: torch.Tensor, source: torch.Tensor) -> None:
+    if isinstance(source, SparseTensor) and not isinstance(target, SparseTensor):
+        raise RuntimeError(
+            "a plain tensor cannot take a SparseTensor as its .data: assign source.to_dense(), or use "
+            "target.copy_(source)"
+        )
+
+
+torch_private.check_data_assignments(_refuse_plain_target)
+
+
+@override(torch.Tensor.requires_grad_)
+def _requires_grad_(tensor: SparseTensor, requires_grad: bool = True) -> SparseTensor:
+    tensor.requires_grad_(requires_grad)
+    _note_whether_frozen(tensor)
+    return tensor
+
+
+@override(setter("requires_grad"))
+def _set_requires_grad(tensor: SparseTensor, requires_grad: bool) -> None:
+    tensor.requires_grad = requires_grad
+    _note_whether_frozen(tensor)
+
+
+def _note_whether_frozen(tensor: SparseTensor) -> None:
+    if tensor._is_param:
+        tensor._packed.frozen = not tensor.requires_grad
+
+
+@override(torch.Tensor.register_hook)
+def _register_hook(tensor: SparseTensor, hook: Callable[[torch.Tensor], object]) -> RemovableHandle:
+    _bind_hooks_again(tensor)
+    return tensor.register_hook(hook)
+
+
+@override(torch.Tensor.register_post_accumulate_grad_hook)
+def _register_accumulation_hook(
+    tensor: SparseTensor, hook: Callable[[torch.Tensor], None]
+) -> RemovableHandle:
+    _bind_hooks_again(tensor)
+    return tensor.register_post_accumulate_grad_hook(hook)
+
+
+def _bind_hooks_again(tensor: SparseTensor) -> None:
+    """After `swap_tensors`, the dict that would take the user's hook is not the one that autograd reads."""
+    if tensor._is_param:
+        become_parameter(tensor)

@@ -1,0 +1,110 @@
+"""Knowing whether this thread is inside an optimizer's update, from PyTorch's global step hooks.
+
+The update is all of `step` but its closure, which is the user's own code.
+
+No hook runs when a step raises. So the record of a step travels in the step's arguments, and is only weakly
+held here: it goes when the step's frame does.
+"""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import TypeVar
+
+import torch
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from ..compat.torch_private import never_compiled
+from .tables import Args, Kwargs
+from .view import PackedView
+
+_Result = TypeVar("_Result")
+
+
+class _Step:
+    """The record of one call of `step`."""
+
+    def __init__(self) -> None:
+        self._failures_before = _failures()
+
+    def is_running(self) -> bool:
+        """A traceback keeps a failed step's frame alive, so a new exception counts as the step's end too."""
+        return _failures() == self._failures_before
+
+
+def _failures() -> tuple[int, int]:
+    """Identify the exception that is being handled, and the last that an interactive session has shown."""
+    return id(sys.exception()), id(sys.__dict__.get("last_traceback"))
+
+
+# A later hook may replace the positional arguments or the keywords, so both carry the record.
+class _StepArgs(tuple[object, ...]):
+    step: _Step
+
+
+class _StepKwargs(dict[str, object]):
+    step: _Step
+
+
+class _Steps(threading.local):
+    """Holds the steps that this thread has begun, outermost first. One optimizer may step another."""
+
+    begun: tuple["weakref.ref[_Step]", ...] = ()
+
+
+_steps = _Steps()
+
+
+def in_optimizer_update() -> bool:
+    """Return whether an optimizer is updating its parameters on this thread."""
+    return any((step := reference()) is not None and step.is_running() for reference in _steps.begun)
+
+
+@cache
+def watch_optimizer_steps() -> None:
+    """Register the hooks. This waits for the first packed parameter, so that the import has no effect."""
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+@never_compiled
+def _before_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+    if torch.compiler.is_dynamo_compiling():
+        return None
+    if callable(kwargs.get("closure")) and _has_packed_parameters(optimizer):
+        kwargs = {**kwargs, "closure": _outside_the_update(kwargs["closure"])}
+    elif len(args) == 2 and callable(args[1]) and _has_packed_parameters(optimizer):
+        args = optimizer, _outside_the_update(args[1])
+    new_args, new_kwargs = _StepArgs(args), _StepKwargs(kwargs)
+    new_args.step = new_kwargs.step = step = _Step()
+    _steps.begun = (*(reference for reference in _steps.begun if reference() is not None), weakref.ref(step))
+    return new_args, new_kwargs
+
+
+@never_compiled
+def _after_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
+    """End the step at once, since something may keep its frame alive."""
+    if not torch.compiler.is_dynamo_compiling():
+        step = getattr(args, "step", None) or getattr(kwargs, "step", None)
+        _steps.begun = tuple(reference for reference in _steps.begun if reference() is not step)
+
+
+def _has_packed_parameters(optimizer: Optimizer) -> bool:
+    return any(isinstance(p, PackedView) for group in optimizer.param_groups for p in group["params"])
+
+
+def _outside_the_update(closure: Callable[..., _Result]) -> Callable[..., _Result]:
+    @wraps(closure)
+    def call(*args: object, **kwargs: object) -> _Result:
+        begun, _steps.begun = _steps.begun, ()
+        result = closure(*args, **kwargs)
+        _steps.begun = begun  # After an exception the steps are over, so this needs no `finally`.
+        return result
+
+    return call
