@@ -180,11 +180,6 @@ def in_memory(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.contiguous()
 
 
-def is_not_yet_read(tensor: torch.Tensor) -> bool:
-    """Return whether `torch.load` has still to fill the tensor. Its legacy format does so last."""
-    return hasattr(tensor.untyped_storage(), "_torch_load_uninitialized")
-
-
 def is_channels_last(tensor: torch.Tensor) -> bool:
     """Return whether a convolution counts the tensor as channels-last in choosing its output's format."""
     return suggest_memory_format(tensor) != torch.contiguous_format

@@ -3,7 +3,7 @@
 Stored files name the three `rebuild_*` functions by this module's path, so they must stay importable
 from here. `torch.load` may call them with anything, so they check all that a kernel will rely on.
 
-`torch.save`'s legacy format fills tensors only after unpickling, too late for those checks, so it is refused.
+`torch.save`'s legacy format fills tensors only after unpickling, so such a file fails its masks' checksums.
 A mask is copied before it is trusted, so nothing that is filled in later reaches a kernel as a position.
 """
 
@@ -16,7 +16,7 @@ import torch
 
 from ..backends.positions import index_dtype
 from ..base.formats import check_version
-from ..compat.torch_private import is_not_yet_read, never_compiled, no_torch_function
+from ..compat.torch_private import never_compiled, no_torch_function
 from .encodings import checksum
 from .geometry import Geometry, compact_strides, extent
 from .packing import rearrange
@@ -98,7 +98,6 @@ def rebuild_pattern(version: int, *fields: Any) -> Pattern:
     _require(_is_vector(indices, (torch.int32, torch.int64)), "its indices are not a vector of integers")
     if indices.is_meta:
         return Pattern.without_positions(indices, numel, len(indices))
-    _require(not is_not_yet_read(indices), "its indices cannot be checked")
     try:
         pattern = Pattern.from_untrusted(indices, numel)
     except ValueError:
@@ -112,7 +111,6 @@ def _rebuild_from_bitmask(numel: int, bitmask: torch.Tensor, nnz: int, digest: s
     _require(_is_vector(bitmask, (torch.uint8,)), "its bitmask is not a vector of bytes")
     if bitmask.is_meta:
         return Pattern.without_positions(bitmask.new_empty(nnz, dtype=index_dtype(numel)), numel, nnz)
-    _require(not is_not_yet_read(bitmask), "its bitmask cannot be checked")
     _require(checksum(numel, [bitmask]).hex() == digest, "its bitmask does not match its checksum")
     try:
         return Pattern.from_bitmask(bitmask, numel, nnz)

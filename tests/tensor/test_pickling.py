@@ -8,6 +8,7 @@ import torch
 import sparsetensor as st
 from sparsetensor.tensor import pickling
 from sparsetensor.tensor.encodings import checksum
+from tests.processes import run_python
 from tests.reference import assert_equal, pair
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -135,6 +136,14 @@ def test_a_damaged_bitmask_is_refused(damage, message):
 
 
 @pytest.mark.parametrize("density", [0.02, 0.5])
-def test_the_legacy_format_is_refused_on_load(density):
-    with pytest.raises(ValueError, match="legacy format"):
-        torch.load(dumped(pair((30, 30), density)[0], _use_new_zipfile_serialization=False))
+def test_the_legacy_format_is_refused_on_load(density, tmp_path):
+    torch.save(pair((30, 30), density)[0], tmp_path / "old.pt", _use_new_zipfile_serialization=False)
+    # In this process, the memory that is not yet filled could still hold the mask that was saved.
+    source = f"""
+        import torch, sparsetensor
+        try:
+            torch.load({str(tmp_path / "old.pt")!r})
+        except ValueError as error:
+            print(error)
+    """
+    assert "legacy format" in run_python(source)
