@@ -86,8 +86,8 @@ FAULTS = [
     ("tensor/rules/views.py", "    update_order(tensor)\n", "", CHAINS),
     (
         "tensor/rules/copies.py",
-        "packed = rearrange(source, target.stride())",
-        "packed = source._packed",
+        "rearrange(source, target.stride())",
+        "source._packed",
         CHAINS,
     ),
     ("tensor/storage.py", "return torch.equal(", "return True or torch.equal(", CHAINS),

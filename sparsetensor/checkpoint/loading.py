@@ -25,9 +25,9 @@ from ..model.swapping import (
 )
 from ..tensor import SparseTensor
 from ..tensor.geometry import compact_strides
-from ..tensor.subclass import pack
 from ..tensor.packing import pattern_in
 from ..tensor.storage import DTYPES
+from ..tensor.subclass import pack
 from .state import check_storable
 
 Model = TypeVar("Model", bound=nn.Module)

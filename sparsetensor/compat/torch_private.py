@@ -3,6 +3,7 @@
 `tests/compat/test_torch_private.py` fails if one moves. Those of DDP are in `ddp_private.py`.
 """
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -39,7 +40,6 @@ no_torch_function = torch._C.DisableTorchFunctionSubclass
 with_torch_function = torch._C._EnableTorchFunction
 # Under this, a view op on a wrapper computes the view's geometry and touches no memory.
 no_torch_dispatch = torch._C._DisableTorchDispatch
-without_autocast = torch._C._DisableAutocast
 # Asking is cheaper than detaching every output in case it is a view.
 is_view = torch.Tensor._is_view
 # `Module.to` asks this of a parameter and its converted copy, and `__torch_function__` hears the question.
@@ -259,6 +259,11 @@ def never_compiled(function: _Function) -> _Function:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def is_compiler_loaded() -> bool:
+    """Return whether anything can have been compiled. Asking torch.compiler would load the compiler."""
+    return "torch._dynamo" in sys.modules
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

@@ -117,7 +117,7 @@ def _keep_best_across_layers(ranking: Ranking, sparsity: float) -> Iterator[tupl
             break
         spared.update({name: math.ceil(shapes[name].numel() * (1 - sparsity) / 10) for name in emptied})
     if spared:
-        stacklevel, _ = users_frame()
+        stacklevel = users_line().stack_level
         warnings.warn(
             f"budget='global' would leave no weight of {', '.join(map(repr, spared))}, so each keeps "
             "a tenth of its share. The layers' scales differ: budget='uniform' or 'erk' is likely to train "

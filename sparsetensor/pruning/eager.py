@@ -1,10 +1,11 @@
 """Running compiled code uncompiled, for as long as anyone needs it."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
+
+from ..compat.torch_private import is_compiler_loaded
 
 _stance = ExitStack()
 _open_blocks = 0
@@ -18,7 +19,7 @@ def uncompiled_code() -> Iterator[None]:
     blocks are counted, and only the first and the last change it.
     """
     global _open_blocks
-    if _open_blocks == 0 and "torch._dynamo" in sys.modules:
+    if _open_blocks == 0 and is_compiler_loaded():
         _stance.enter_context(torch.compiler.set_stance("force_eager"))
     _open_blocks += 1
     try:

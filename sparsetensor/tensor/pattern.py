@@ -201,7 +201,7 @@ class Pattern(Positions):
         return _scatter(self, values, start, stop, dtype, in_backward())
 
     def temporary_copy(self, values: torch.Tensor, start: int, stop: int, dtype: torch.dtype) -> torch.Tensor:
-        """Do as `scatter` does, from inside an `opaque` op, for a copy that the caller frees at once."""
+        """Do as `scatter` does, from inside a `custom_op`, for a copy that the caller frees at once."""
         return _scatter_into_new(self, values, start, stop, dtype, temporary)
 
     def gather(self, dense: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -217,7 +217,7 @@ class Pattern(Positions):
             )
 
 
-def opaque(signature: str, fake: Callable[..., Any]) -> Callable[[_Function], _Function]:
+def custom_op(signature: str, fake: Callable[..., Any]) -> Callable[[_Function], _Function]:
     """Make a function of a pattern and plain tensors, which launches kernels, one op for a tracer.
 
     Called eagerly, it runs as it is. A tracer sees `sparsetensor::<name>(code, numel, nnz, ...)`.
@@ -254,7 +254,7 @@ def _backend(tensor: torch.Tensor) -> Backend:
 
 
 # `for_backward` keeps a compiler from merging backward's scatter with forward's and saving the dense weight.
-@opaque(
+@custom_op(
     "(Tensor values, SymInt start, SymInt stop, ScalarType dtype, bool for_backward) -> Tensor",
     lambda nnz, values, start, stop, dtype, for_backward: values.new_empty(stop - start, dtype=dtype),
 )
@@ -281,7 +281,7 @@ def _scatter_into_new(
     return out
 
 
-@opaque(
+@custom_op(
     "(Tensor dense, ScalarType dtype) -> Tensor",
     lambda nnz, dense, dtype: dense.new_empty(nnz + 1, dtype=dtype),
 )
@@ -293,7 +293,7 @@ def _gather(pattern: Pattern, dense: torch.Tensor, dtype: torch.dtype) -> torch.
     return values
 
 
-@opaque("(Tensor like) -> Tensor", lambda nnz, like: like.new_empty(nnz))
+@custom_op("(Tensor like) -> Tensor", lambda nnz, like: like.new_empty(nnz))
 def _kept_indices(pattern: Pattern, like: torch.Tensor) -> torch.Tensor:
     if like.is_meta:
         return like.new_empty(pattern.nnz)

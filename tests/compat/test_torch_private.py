@@ -78,7 +78,7 @@ def test_special_tensors_are_told_apart():
 def test_what_a_module_keeps_privately():
     layer = prune.identity(nn.Linear(2, 2), "weight")
     assert torch_private.pruned_names(layer) == ["weight"]
-    assert torch_private.uncompiled(torch.compile(layer)) is layer
+    assert torch_private.uncompiled(torch.compile(layer)) is layer and torch_private.is_compiler_loaded()
     layer.register_load_state_dict_pre_hook(pytest.fail)
     layer.register_load_state_dict_post_hook(pytest.fail)
     assert torch_private.has_load_post_hook(layer, pytest.fail)
@@ -116,14 +116,6 @@ def test_a_mode_is_noticed():
     with FlopCounterMode(display=False):
         assert torch_private.is_traced(torch.ones(1)) and torch_private.is_watched()
     assert torch.vmap(lambda x: x * torch_private.is_watched())(torch.ones(1)).item() == 1
-
-
-def test_autocast_can_be_switched_off():
-    x = torch.ones(2, 2)
-    with torch.autocast("cpu"):
-        with torch_private.without_autocast():
-            assert (x @ x).dtype == torch.float32
-        assert (x @ x).dtype == torch.bfloat16
 
 
 def test_other_subclasses_can_still_assign_data():

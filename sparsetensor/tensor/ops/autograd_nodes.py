@@ -9,7 +9,6 @@ from ..pattern import Pattern
 from ..storage import PackedStorage
 from ..subclass import SparseTensor
 from ..view import wrap_like
-from ..subclass import wrap_view
 from .lookups import dense_lookup_backward, lookup, lookup_backward
 from .products import (
     MatrixView,
@@ -28,9 +27,7 @@ def _packed_gradient(weight: SparseTensor, values: torch.Tensor) -> SparseTensor
     For a view of a parameter this is the same view of a whole gradient, which autograd then undoes.
     """
     storage = PackedStorage(weight._packed.pattern, values, mask_locked=True)
-    if weight._order is not None:
-        return wrap_like(weight, storage)
-    return wrap_view(storage, weight.shape, weight.stride(), weight.storage_offset(), weight.dtype)
+    return wrap_like(weight, storage)
 
 
 def _writable(output: torch.Tensor) -> torch.Tensor:
@@ -139,7 +136,11 @@ class Lookup(torch.autograd.Function):
         (ids,), weight, view = ctx.saved_tensors, ctx.weight, ctx.view
         with no_torch_function():
             storage = weight._packed
-            if _needs_torch_ops(grad, weight) or storage.pattern is not ctx.pattern or storage.gradient_observer:
+            if (
+                _needs_torch_ops(grad, weight)
+                or storage.pattern is not ctx.pattern
+                or storage.gradient_observer
+            ):
                 return None, dense_lookup_backward(grad, ids, view.rows, ctx.padding_id), None, None
             values_grad = lookup_backward(
                 ctx.pattern, grad, ids, ctx.padding_id, view.start, view.rows, view.columns

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from ...backends import Matrix
 from ...backends.routes import sparse_kernels
 from ...compat.torch_private import in_memory
-from ..pattern import Pattern, opaque
+from ..pattern import Pattern, custom_op
 from .products import gather_part
 
 _MATRIX_SCHEMA = "SymInt start, SymInt rows, SymInt columns"
@@ -21,7 +21,7 @@ def _checked_ids(ids: torch.Tensor, rows: int) -> torch.Tensor:
     return ids
 
 
-@opaque(
+@custom_op(
     f"(Tensor values, Tensor ids, {_MATRIX_SCHEMA}) -> Tensor",
     lambda nnz, values, ids, start, rows, columns: values.new_empty((*ids.shape, columns)),
 )
@@ -38,7 +38,7 @@ def lookup(
     return out
 
 
-@opaque(
+@custom_op(
     f"(Tensor grad, Tensor ids, int padding_id, {_MATRIX_SCHEMA}) -> Tensor",
     lambda nnz, grad, *_: grad.new_empty(nnz + 1),
 )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, TypeGuard
 
@@ -11,8 +12,8 @@ import torch.nn.functional as F
 from ...backends import Matrix
 from ...backends.interface import ProductKind, SparseProducts
 from ...backends.routes import product_kernels, takes_sparse_route
-from ...compat.torch_private import in_memory, is_fake, without_autocast
-from ..pattern import Pattern, opaque
+from ...compat.torch_private import in_memory, is_fake
+from ..pattern import Pattern, custom_op
 from ..subclass import SparseTensor
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -44,7 +45,7 @@ class ProductSpec(NamedTuple):
     features_last: bool
 
 
-# An op's schema has no named tuples, so a `ProductSpec` enters an opaque op as its fields.
+# An op's schema has no named tuples, so a `ProductSpec` enters a custom op as its fields.
 _SPEC_SCHEMA = "SymInt start, SymInt rows, SymInt columns, bool transposed, bool features_last"
 
 
@@ -111,7 +112,7 @@ def output_shape(x: torch.Tensor, spec: ProductSpec) -> tuple[int, ...]:
     return (*x.shape[:-1], outputs) if spec.features_last else (*x.shape[:-2], outputs, x.shape[-1])
 
 
-@opaque(
+@custom_op(
     f"(Tensor values, Tensor x, Tensor? bias, {_SPEC_SCHEMA}) -> Tensor",
     lambda nnz, values, x, bias, *spec: x.new_empty(output_shape(x, ProductSpec(*spec))),
 )
@@ -155,7 +156,7 @@ def _fake_backward(
     return grad.new_empty(shape if needs_x_grad else 0), values.new_empty(0 if x is None else nnz + 1)
 
 
-@opaque(
+@custom_op(
     f"(Tensor values, Tensor grad, Tensor? x, bool needs_x_grad, {_SPEC_SCHEMA}) -> (Tensor, Tensor)",
     _fake_backward,
 )
@@ -189,7 +190,7 @@ def product_backward(
         if x is not None:
             wide_x = _in_dtype(x, dtype)
             left, right = (wide_x, wide_grad) if transposed else (wide_grad, wide_x)
-            with without_autocast():
+            with _without_autocast(pattern.device_type):
                 dense = outer_sum(left, right, features_last=features_last, linear=linear)
             values_grad = gather_part(pattern, dense, start, values.dtype)
     if x_grad is None:
@@ -261,7 +262,7 @@ def _by_dense_copy(
     matrix = pattern.temporary_copy(values, start, start + rows * columns, dtype).view(rows, columns)
     if transposed:
         matrix = matrix.t()
-    with without_autocast():
+    with _without_autocast(pattern.device_type):
         bias = None if bias is None else _in_dtype(bias, dtype)
         out = dense_product(matrix, _in_dtype(x, dtype), bias, features_last=features_last, linear=linear)
     return _in_dtype(out, x.dtype)
@@ -274,6 +275,13 @@ def _vendor_linear(
     if kernels is None:
         return dtype, F.linear
     return kernels.dense_dtype(dtype), partial(kernels.dense_linear, short_lived=short_lived)
+
+
+def _without_autocast(device_type: str) -> AbstractContextManager[object]:
+    """Switch autocast off for a block, since the dtypes are settled. Where it is off, that costs nothing."""
+    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+        return torch.autocast(device_type, enabled=False)
+    return nullcontext()
 
 
 def _in_dtype(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

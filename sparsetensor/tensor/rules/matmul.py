@@ -12,13 +12,11 @@ import torch
 from ...compat.torch_private import OpOverload, is_traced
 from ..ops.cached_products import cached_product
 from ..ops.products import product, product_spec
-from ..view import plain
-from ..pattern import Pattern, opaque
+from ..pattern import Pattern, custom_op
 from ..storage import PackedStorage
-from ..subclass import SparseTensor
-from ..view import span
-from ..subclass import wrap
+from ..subclass import SparseTensor, wrap
 from ..tables import Args, Kwargs, rule
+from ..view import plain, span
 
 aten = torch.ops.aten
 
@@ -116,7 +114,7 @@ def slice_gradient(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
     return wrap(PackedStorage(storage.pattern, values), size, whole.stride())
 
 
-@opaque(
+@custom_op(
     "(Tensor values, SymInt start, SymInt stop) -> Tensor", lambda nnz, values, *_: torch.empty_like(values)
 )
 def _only_between(pattern: Pattern, values: torch.Tensor, start: int, stop: int) -> torch.Tensor:
