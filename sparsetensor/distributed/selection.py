@@ -61,9 +61,8 @@ def by_threshold(gradient: torch.Tensor, feedback: Feedback, k: int, generator: 
     largest = magnitudes.topk(min(len(magnitudes), round(samples_above * _MOST_CORRECTION))).values
     if len(largest) == len(magnitudes):  # At a high density, entries below every sample may be wanted.
         largest = torch.cat([largest, largest.new_zeros(1)])
-    threshold = largest.index_select(
-        0, (correction * samples_above).long().clamp_(1, len(largest)).view(1) - 1
-    )[0]
+    place = (correction * samples_above).long().clamp_(1, len(largest)).view(1) - 1
+    threshold = largest.index_select(0, place)[0]
 
     room = min(len(residual), _ROOM * k)
     indices = sample.new_zeros(room + k)

@@ -1,9 +1,10 @@
-"""From the user's layers to this rank's stage."""
+"""Assembling this rank's stage from the user's layers."""
 
+import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -11,16 +12,20 @@ from torch import nn
 from ..base.arguments import check_count
 from . import partition, ties
 from .grid import Grid
-from .layers import Layer, attach, build, check_real
+from .layers import Layer, attach, build, check_materialised
+from .options import PipelineOptions
 
 
 class Assembly(NamedTuple):
+    """This rank's layers, the first layer of each later stage, and the whole model's ties."""
+
     layers: list[nn.Module]
     split: list[int]
     ties: list[ties.Tie]
 
 
 def check_grid(stages: int, ranks: int, layers: int) -> None:
+    """Raise ValueError unless this many ranks and layers can form this many stages."""
     check_count(stages, "stages")
     if ranks % stages:
         raise ValueError(
@@ -31,7 +36,8 @@ def check_grid(stages: int, ranks: int, layers: int) -> None:
         raise ValueError(f"{stages} stages need a layer each, but there are {layers}")
 
 
-def check_loss(loss_fn: Any) -> None:
+def check_loss(loss_fn: object) -> None:
+    """Raise unless `loss_fn` can be called and has nothing to train."""
     if not callable(loss_fn):
         raise TypeError(
             f"loss_fn must be a function of the output and the targets, not a {type(loss_fn).__name__}"
@@ -40,16 +46,8 @@ def check_loss(loss_fn: Any) -> None:
         raise ValueError("loss_fn has parameters, which no stage would train: move them into a last layer")
 
 
-def assemble(
-    grid: Grid,
-    root: nn.Module,
-    layers: Mapping[str, Layer],
-    split: Sequence[int | str] | None,
-    costs: Sequence[float] | None,
-    declared_ties: Iterable[Sequence[str]],
-    device: torch.device | None,
-) -> Assembly:
-    """A collective. Builds this rank's layers, and attaches them to `root`."""
+def assemble(grid: Grid, root: nn.Module, layers: Mapping[str, Layer], options: PipelineOptions) -> Assembly:
+    """Choose the stages, build this rank's layers and attach them to `root`. This is a collective."""
     names = list(layers)
     # Only factories draw from the generator. Every rank draws, so that theirs stay in step.
     factories = not all(isinstance(layer, nn.Module) for layer in layers.values())
@@ -58,41 +56,41 @@ def assemble(
     def built(index: int) -> nn.Module:
         return build(names[index], layers[names[index]], seed + index)
 
-    if split is None and costs is None and grid.stages > 1:
+    if options.split is None and options.costs is None and grid.stages > 1:
+        on_cpu = grid.channel.device.type == "cpu"
         with grid.agreement() as measured:  # Each rank builds a few, one at a time.
             for index in range(grid.rank, len(names), grid.channel.size):
-                measured[names[index]] = partition.cost_of(built(index), grid.channel.device.type == "cpu")
-        costs = [measured[name] for name in names]
+                measured[names[index]] = partition.cost_of(built(index), on_cpu=on_cpu)
+        options = dataclasses.replace(options, costs=[measured[name] for name in names])
     with grid.agreement() as facts:
-        starts = [0, *_starts(names, grid.stages, split, costs), len(names)]
+        starts = [0, *_stage_starts(names, options), len(names)]
         stage_of = {
             name: stage for stage in range(grid.stages) for name in names[starts[stage] : starts[stage + 1]]
         }
-        tied = ties.find(layers, declared_ties, stage_of)
+        tied = ties.find(layers, options.ties, stage_of)
         facts.update({"split": starts[1:-1], "ties": [tie.names for tie in tied]})
         own = {names[index]: built(index) for index in range(starts[grid.stage], starts[grid.stage + 1])}
         for name, layer in own.items():
-            check_real(name, layer)
+            check_materialised(name, layer)
             if hasattr(root, part := name.partition(".")[0]) and part not in dict(root.named_children()):
                 raise ValueError(f"a layer cannot be called {name!r}, since a Pipeline has that attribute")
-            attach(root, name, layer if device is None else layer.to(device))
+            attach(root, name, layer if options.device is None else layer.to(options.device))
     ties.synchronise(grid, root, tied)
     return Assembly(list(own.values()), starts[1:-1], tied)
 
 
-def _starts(
-    names: list[str], stages: int, split: Sequence[int | str] | None, costs: Sequence[float] | None
-) -> list[int]:
-    if split is not None and costs is not None:
-        raise ValueError("pass split or costs, not both")
+def _stage_starts(names: list[str], options: PipelineOptions) -> list[int]:
+    """Return the index of the first layer of each stage after the first, from the split or the costs."""
+    stages, split = options.stages, options.split
     if split is None:
-        costs = [1] * len(names) if costs is None else list(costs)
+        costs = [1] * len(names) if options.costs is None else list(options.costs)
         if len(costs) != len(names) or not all(0 <= cost < math.inf for cost in costs):
             raise ValueError(f"costs must be {len(names)} numbers, one for each layer, and none negative")
         return partition.balance(costs, stages)
-    starts: list[Any] = [names.index(start) if start in names else start for start in split]  # type: ignore[arg-type]
-    edges = [0, *starts, len(names)]
-    if len(starts) != stages - 1 or not all(type(b) is int and a < b for a, b in pairwise(edges)):
+    given = [names.index(start) if isinstance(start, str) and start in names else start for start in split]
+    starts = [start for start in given if type(start) is int]
+    in_order = all(a < b for a, b in pairwise([0, *starts, len(names)]))
+    if not (len(starts) == len(given) == stages - 1 and in_order):
         raise ValueError(
             f"split must give the first layer of each of the {stages - 1} stages after the first, in order, "
             f"by name or by an index from 1 to {len(names) - 1}, not {split!r}"

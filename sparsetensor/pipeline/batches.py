@@ -3,24 +3,31 @@
 import zlib
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ..files.container import raw_bytes
 from .p2p import trees
+from .p2p.trees import Message
 
-LossWeight = Callable[[Any], float | torch.Tensor]
+# From the last layer's output and the targets to their loss.
+LossFunction = Callable[[Message, Message], torch.Tensor]
+# From a microbatch's targets to the number that its mean loss was divided by.
+LossWeight = Callable[[Message], float | torch.Tensor]
 
 
 class Microbatch(NamedTuple):
-    inputs: Any
-    targets: Any
-    weight: float
+    """Some samples of a batch. `loss_weight` is how much their mean loss counts in the batch's."""
+
+    inputs: Message
+    targets: Message
+    loss_weight: float
 
 
-def _samples(batch: Any) -> int:
-    lengths = {len(tensor) for tensor in trees.flatten(batch)[1] if tensor.dim()}
+def _sample_count(batch: Message) -> int:
+    """Return the length of the first dimension, which all of the batch's tensors must share."""
+    lengths = {len(tensor) for tensor in trees.tensors_in(batch) if tensor.dim()}
     if len(lengths) != 1:
         raise ValueError(
             "the tensors of a batch must have one first dimension, its samples, but "
@@ -29,59 +36,71 @@ def _samples(batch: Any) -> int:
     return lengths.pop()
 
 
-def cut(
-    inputs: Any, targets: Any, replicas: int, count: int, weigh: LossWeight | None
+def split(
+    inputs: Message, targets: Message, replicas: int, count: int, loss_weight: LossWeight | None
 ) -> list[list[Microbatch]]:
-    """Each replica's microbatches: `count`, or fewer for few samples. Without `weigh`, each weighs 1."""
+    """Split a batch into `count` microbatches for each replica, or fewer if there are too few samples.
+
+    Without `loss_weight`, each counts as 1. One that counts as 0 is left out.
+    """
     tree, tensors = trees.flatten((inputs, targets))
     shares: list[list[Microbatch]] = [[] for _ in range(replicas)]
-    for share, whole in zip(shares, _runs(0, _samples((inputs, targets)), replicas)):
-        for run in _runs(whole.start, whole.stop - whole.start, count):
-            part = trees.unflatten(tree, [tensor[run] if tensor.dim() else tensor for tensor in tensors])
-            weight = 1.0 if weigh is None else float(weigh(part if part[1] is None else part[1]))
+    for share, whole in zip(shares, _even_slices(0, _sample_count((inputs, targets)), replicas)):
+        for samples in _even_slices(whole.start, whole.stop - whole.start, count):
+            part = trees.unflatten(tree, [tensor[samples] if tensor.dim() else tensor for tensor in tensors])
+            own_inputs, own_targets = part
+            weighed = part if own_targets is None else own_targets
+            weight = 1.0 if loss_weight is None else float(loss_weight(weighed))
             if not 0 <= weight < float("inf"):
                 raise ValueError(f"loss_weight gave {weight}, but it must be finite and not negative")
             if weight > 0:  # The mean over no targets is NaN.
-                share.append(Microbatch(part[0], part[1], weight))
+                share.append(Microbatch(own_inputs, own_targets, weight))
     return shares
 
 
-def _runs(start: int, length: int, count: int) -> list[slice]:
+def _even_slices(start: int, length: int, count: int) -> list[slice]:
+    """Cut a range into `count` near-equal slices, and leave out the empty ones."""
     edges = [start + -(-length * part // count) for part in range(count + 1)]
     return [slice(*pair) for pair in pairwise(edges) if pair[0] < pair[1]]
 
 
-def usual_weight(loss_fn: Any) -> LossWeight:
-    """What PyTorch's losses divide by: the class targets that are not ignored, or else the samples."""
+def default_loss_weight(loss_fn: LossFunction) -> LossWeight:
+    """Return a function that finds what PyTorch's losses divide by.
+
+    That is the number of class targets that are not ignored, by their class weights, or else of samples.
+    """
     ignored = getattr(loss_fn, "ignore_index", -100)
-    of_class = getattr(loss_fn, "weight", None) if hasattr(loss_fn, "ignore_index") else None
+    class_weights = getattr(loss_fn, "weight", None) if hasattr(loss_fn, "ignore_index") else None
 
-    def weigh(targets: Any) -> float | torch.Tensor:
+    def loss_weight(targets: Message) -> float | torch.Tensor:
         if not (isinstance(targets, torch.Tensor) and targets.dtype == torch.int64 and targets.dim()):
-            return _samples(targets)
-        if of_class is None:
+            return _sample_count(targets)
+        if class_weights is None:
             return (targets != ignored).sum()
-        return of_class.to(targets.device)[targets[targets != ignored]].sum(dtype=torch.float64)
+        return class_weights.to(targets.device)[targets[targets != ignored]].sum(dtype=torch.float64)
 
-    return weigh
+    return loss_weight
 
 
-def fingerprint(inputs: Any, targets: Any) -> str:
-    """Ranks that drew different batches would pair one's inputs with another's targets."""
+def fingerprint(inputs: Message, targets: Message) -> str:
+    """Describe a batch by its size and a checksum of some of its targets, for the ranks to compare.
+
+    Ranks that drew different batches would pair the inputs of one with the targets of another.
+    """
     checksum = 0
-    for tensor in trees.flatten(targets)[1]:
+    for tensor in trees.tensors_in(targets):
         flat = tensor.detach().to_dense().reshape(-1)
         checksum = zlib.crc32(raw_bytes(flat[:: len(flat) // 1024 + 1]), checksum)
-    return f"{_samples((inputs, targets))} samples with target checksum {checksum:08x}"
+    return f"{_sample_count((inputs, targets))} samples with target checksum {checksum:08x}"
 
 
-def moved(batch: Any, device: torch.device) -> Any:
+def to_device(batch: Message, device: torch.device) -> Message:
     tree, tensors = trees.flatten(batch)
     return trees.unflatten(tree, [t.to(device, non_blocking=device.type == "cuda") for t in tensors])
 
 
-def joined(outputs: Sequence[Any]) -> Any:
-    """Microbatches' outputs as one batch's."""
-    flat = [trees.flatten(output) for output in outputs]
-    columns = zip(*(tensors for _, tensors in flat))
-    return trees.unflatten(flat[0][0], [torch.cat(c) if c[0].dim() else torch.stack(c) for c in columns])
+def concatenate(outputs: Sequence[Message]) -> Message:
+    """Join the microbatches' outputs into the batch's. Tensors without a dimension are stacked."""
+    output_trees, tensor_lists = zip(*map(trees.flatten, outputs))
+    joined = [torch.cat(parts) if parts[0].dim() else torch.stack(parts) for parts in zip(*tensor_lists)]
+    return trees.unflatten(output_trees[0], joined)

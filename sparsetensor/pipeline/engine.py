@@ -1,30 +1,49 @@
-"""`Pipeline`: a model's layers spread over ranks, trained as one."""
+"""`Pipeline`, which spreads a model's layers over ranks and trains them as one."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NoReturn
+from enum import Enum
+from typing import NoReturn
 
 import torch
 from torch import nn
 
-from ..base.arguments import check_count
 from ..model.distributed_module import DistributedModule
 from . import batches, checkpoints, gradients, norms
 from .assembly import assemble, check_grid, check_loss
-from .batches import LossWeight, Microbatch
+from .batches import LossFunction, LossWeight, Microbatch
 from .grid import Grid, disagreement
 from .layers import Layers, by_name
+from .options import PipelineOptions
 from .p2p import Channel
-from .run import run
+from .p2p.transport import TransportChoice
+from .p2p.trees import Message
+from .run import LastBackward, run_batch
 from .schedule import default_in_flight
 from .stage import Stage
-from .ties import difference
+from .ties import layout_mismatch
 from .timeline import Timeline
 
 
+class _Call(Enum):
+    """A method that all ranks must call together. The value is its name in the error if they do not."""
+
+    STEP = "step"
+    SCALED_STEP = "step with a scaler"
+    EVALUATE = "evaluate"
+    PREDICT = "predict"
+    SAVE = "save"
+    LOAD = "load"
+    SAVE_OPTIMIZER = "save_optimizer"
+    LOAD_OPTIMIZER = "load_optimizer"
+
+
+_TRAINING_CALLS = (_Call.STEP, _Call.SCALED_STEP)
+
+
 class _ParametersDiffer(Exception):
-    pass
+    """The ranks' digests of their parameters differ. A second exchange then finds the parameter."""
 
 
 class Pipeline(DistributedModule):
@@ -33,9 +52,9 @@ class Pipeline(DistributedModule):
     Args:
         layers: modules, or functions that make one, in a list, a dict by name or an `nn.Sequential`. Each
             takes the output of the one before. A tuple or dict is spread over several arguments.
-        loss_fn: from the last layer's output and the targets to their mean loss.
+        loss_fn: takes the last layer's output and the targets, and returns their mean loss.
         stages: how many ranks share one copy of the model. By default all. Further ranks form replicas.
-        microbatches: the pieces of each replica's part of a batch. By default four for each stage.
+        microbatches: into how many each replica's part of a batch is cut. By default four for each stage.
         transport: "mpi", "torch", or an mpi4py communicator. By default, the launcher's own.
         split: the first layer of each later stage, by name or index. By default, costs are balanced.
         costs: each layer's cost. By default, the number of its weights.
@@ -44,23 +63,37 @@ class Pipeline(DistributedModule):
         in_flight: the most microbatches between their forward and backward pass. By default `stages + 2`.
         checkpoint: whether to recompute each layer's activations in backward.
         per_replica: whether each replica is given its own batch, and not all of them the global one.
-        loss_weight: from a microbatch's targets to what `loss_fn` divides by. By default the int64 targets
-            that are not ignored, or else the samples.
-        timeout, pack_zeros, cuda_aware: as for `Channel`.
+        loss_weight: takes a microbatch's targets, and returns what `loss_fn` divides by. By default that is
+            the number of int64 targets that are not ignored, or else of samples.
+        timeout: the seconds that a wait for another rank may take.
+        pack_zeros: whether to look for zeros in dense activations, and leave them out of messages.
+        cuda_aware: whether MPI can be given CUDA memory. Otherwise it goes through pinned host memory.
 
     Attributes:
         rank, stage, stages, replica, replicas: this rank's place in the grid.
         split: the index of the first layer of each later stage.
+
+    Raises:
+        ValueError: on every rank, if the ranks differ in their layers or options.
+        MaskError: on every rank, if copies of a parameter have different masks.
+
+    Example:
+        >>> layers = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2))
+        >>> pipe = st.pipeline.Pipeline(st.sparsify(layers, {"0.weight": torch.eye(8)}), nn.MSELoss())
+        >>> optimizer = torch.optim.AdamW(pipe.parameters())
+        >>> loss = pipe.step(torch.randn(16, 8), torch.randn(16, 2))
+        >>> optimizer.step()
+        >>> pipe.close()
     """
 
     def __init__(
         self,
         layers: Layers,
-        loss_fn: Callable[[Any, Any], torch.Tensor],
+        loss_fn: LossFunction,
         *,
         stages: int | None = None,
         microbatches: int | None = None,
-        transport: Any = None,
+        transport: TransportChoice = None,
         split: Sequence[int | str] | None = None,
         costs: Sequence[float] | None = None,
         ties: Iterable[Sequence[str]] = (),
@@ -78,112 +111,171 @@ class Pipeline(DistributedModule):
             transport, device=device, timeout=timeout, pack_zeros=pack_zeros, cuda_aware=cuda_aware
         )
         try:
-            with Grid(channel, 1).agreement() as facts:
+            with Grid(channel, stages=1).agreement() as facts:
                 named, stages = by_name(layers), channel.size if stages is None else stages
                 check_grid(stages, channel.size, len(named))
                 check_loss(loss_fn)
-                self._microbatches = 4 * stages if microbatches is None else microbatches
-                self._in_flight = default_in_flight(stages) if in_flight is None else in_flight
-                check_count(self._microbatches, "microbatches")
-                check_count(self._in_flight, "in_flight")
-                facts.update(layers=list(named), stages=stages, microbatches=self._microbatches)
-                facts.update(in_flight=self._in_flight, per_replica=bool(per_replica))
-            self._grid = grid = Grid(channel, stages)
+                self._options = options = PipelineOptions(
+                    stages=stages,
+                    microbatches=4 * stages if microbatches is None else microbatches,
+                    in_flight=default_in_flight(stages) if in_flight is None else in_flight,
+                    split=split,
+                    costs=costs,
+                    ties=ties,
+                    device=None if device is None else channel.device,
+                    checkpoint=bool(checkpoint),
+                    per_replica=bool(per_replica),
+                    loss_weight=loss_weight or batches.default_loss_weight(loss_fn),
+                )
+                facts.update(layers=list(named), **options.shared_facts())
+            self._grid = grid = Grid(channel, options.stages)
             self.rank, self.stage, self.stages = grid.rank, grid.stage, grid.stages
             self.replica, self.replicas = grid.replica, grid.replicas
-            self.split: list[int] = []  # Set now, so that no layer takes the name.
-            target = None if device is None else channel.device
-            own, self.split, self._ties = assemble(grid, self, named, split, costs, ties, target)
-            self._device = target or next((p.device for p in self.parameters()), torch.device("cpu"))
-            on_cpu = grid.fold(self._device.type == "cpu", min)
-            self._copies = gradients.Copies(
-                grid, self, self._ties, self._device if on_cpu else channel.device
+            self.split: list[int] = []  # It is set now, so that no layer takes the name.
+            own_layers, self.split, self._ties = assemble(grid, self, named, options)
+            self._device = options.device or next((p.device for p in self.parameters()), torch.device("cpu"))
+            all_on_cpu = grid.reduce(self._device.type == "cpu", min)
+            self._copies = gradients.ParameterCopies(
+                grid, self, self._ties, self._device if all_on_cpu else channel.device
             )
         except BaseException as error:
             channel._close(error)
             raise
-        self._stage, self._per_replica = Stage(own, checkpoint), per_replica
-        self._loss_fn = lambda output, targets: loss_fn(output, targets)  # A module is not to be a layer.
+        self._stage = Stage(own_layers, options)
+        # The lambda keeps a loss that is a module from being registered as one of the layers.
+        self._loss_fn = lambda output, targets: loss_fn(output, targets)
         self._loss_is_sum = getattr(loss_fn, "reduction", None) == "sum"
-        self._weigh = loss_weight or batches.usual_weight(loss_fn)
         self._timeline: Timeline | None = None
 
     @property
     def bytes_sent(self) -> int:
-        """What this rank has sent point to point, such as activations and their gradients."""
+        """The bytes that this rank has sent point to point, such as activations and their gradients."""
         return self._grid.channel.bytes_sent
 
     @property
     def bytes_reduced(self) -> int:
-        """What this rank has handed to all-reduces."""
+        """The bytes that this rank has handed to all-reduces."""
         return self._copies.bytes_reduced
 
     def step(
-        self, inputs: Any, targets: Any, *, scaler: "torch.amp.GradScaler | None" = None
+        self, inputs: Message, targets: Message, *, scaler: "torch.amp.GradScaler | None" = None
     ) -> torch.Tensor:
-        """Forward and backward. Returns the batch's mean loss, and adds its gradient to each `.grad`.
+        """Run a batch forward and backward, and add the gradient of its loss to each parameter's `.grad`.
 
-        With a `scaler` the gradients are scaled, and an overflow on any rank makes every rank's step skip.
+        Args:
+            inputs: what the first layer takes: a tensor, or tensors in tuples, lists and dicts, with the
+                samples along the first dimension. Every rank passes the same batch, unless `per_replica` is
+                set.
+            targets: what `loss_fn` takes beside the output, in the same form.
+            scaler: a GradScaler. The gradients are then scaled, and an overflow on any rank makes every
+                rank's optimizer skip its step.
+
+        Returns:
+            The batch's mean loss, on every rank.
+
+        Raises:
+            ValueError: on every rank, before any work, if the ranks differ in their call or their batch.
+            MaskError: on every rank, before any work, if copies of a parameter have different masks.
+            ConnectionError: if another rank has failed or exited.
+            TimeoutError: if another rank has stalled.
         """
         grid, scaled = self._grid, scaler is not None and scaler.is_enabled()
-        microbatches, total = self._begin("step with a scaler" if scaled else "step", inputs, targets)
-        with grid.fatal(), torch.enable_grad():
+        microbatches, total_weight = self._agree_on_batch(
+            _Call.SCALED_STEP if scaled else _Call.STEP, inputs, targets
+        )
+        with grid.closing_on_error(), torch.enable_grad():
             one = torch.ones((), device=self._device)
             scale = one if scaler is None else scaler.scale(one)
-            reduction = gradients.Sum(self._copies)
-            with reduction.apart():
-                losses = self._losses(microbatches, total, scale, reduction.overlapping)
+            reduction = gradients.GradientReduction(self._copies)
+            with reduction.without_accumulated():
+                losses = self._losses(microbatches, total_weight, scale, reduction.overlapping)
                 with self._span("all-reduce and loss"):
                     reduction.start_rest()
-                    loss = self._add_up(losses)
+                    loss = self._total_loss(losses)
                     reduction.finish()
             if scaled:
                 norms.agree_on_overflow(grid, list(self.parameters()))
         return loss
 
     @torch.no_grad()
-    def evaluate(self, inputs: Any, targets: Any) -> torch.Tensor:
-        """The batch's mean loss, without gradients. Call `eval()` first, as for any module."""
-        microbatches, total = self._begin("evaluate", inputs, targets)
-        with self._grid.fatal():
-            return self._add_up(self._losses(microbatches, total, None, nullcontext))
+    def evaluate(self, inputs: Message, targets: Message) -> torch.Tensor:
+        """Return the batch's mean loss, without gradients. Call `eval()` first, as for any module.
+
+        Args:
+            inputs: what the first layer takes, as for `step`.
+            targets: what `loss_fn` takes beside the output, as for `step`.
+        """
+        microbatches, total_weight = self._agree_on_batch(_Call.EVALUATE, inputs, targets)
+        with self._grid.closing_on_error():
+            return self._total_loss(
+                self._losses(microbatches, total_weight, scale=None, last_backward=nullcontext)
+            )
 
     @torch.no_grad()
-    def predict(self, inputs: Any) -> Any:
-        """The last layer's outputs for the batch, on the CPU, without gradients."""
-        grid, outputs = self._grid, []
-        microbatches, _ = self._begin("predict", inputs, None)
+    def predict(self, inputs: Message) -> Message:
+        """Return the last layer's outputs for the batch, on every rank, on the CPU and without gradients.
 
-        def keep(output: Any, microbatch: Microbatch) -> tuple[None, None]:
-            outputs.append(batches.moved(output, torch.device("cpu")))
+        Args:
+            inputs: what the first layer takes, as for `step`.
+        """
+        grid, outputs = self._grid, []
+        microbatches, _ = self._agree_on_batch(_Call.PREDICT, inputs, targets=None)
+
+        def keep(output: Message, microbatch: Microbatch) -> tuple[None, None]:
+            outputs.append(batches.to_device(output, torch.device("cpu")))
             return None, None
 
-        with grid.fatal():
+        with grid.closing_on_error():
             self._run(microbatches, keep, nullcontext)
-            ranks = grid.ranks(range(grid.stages), [grid.replica]) if self._per_replica else None
-            outputs = grid.fold(outputs, list.__add__, ranks)
-        return batches.joined(outputs) if outputs else None
+            ranks = grid.ranks(range(grid.stages), [grid.replica]) if self._options.per_replica else None
+            outputs = grid.reduce(outputs, list.__add__, ranks)
+        return batches.concatenate(outputs) if outputs else None
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
-        """`torch.nn.utils.clip_grad_norm_` over the whole model. Returns the norm before clipping."""
-        with self._grid.fatal():
+        """Clip the whole model's gradient, as `torch.nn.utils.clip_grad_norm_` does in one process.
+
+        Args:
+            max_norm: the largest norm that the gradient may keep.
+            norm_type: the order of the norm, which may be `torch.inf`.
+
+        Returns:
+            The norm before clipping.
+        """
+        with self._grid.closing_on_error():
             norm = norms.total_norm(self._copies, self, float(norm_type))
         nn.utils.clip_grads_with_norm_(list(self.parameters()), max_norm, norm)
         return norm
 
     def save_optimizer(self, optimizer: torch.optim.Optimizer, path: str | os.PathLike[str]) -> None:
-        """Write all stages' optimizer state to one packed file. `sparsetensor.save` writes the weights."""
-        self._announce("save_optimizer")
+        """Write all stages' optimizer state to one packed file. `sparsetensor.save` writes the weights.
+
+        Args:
+            optimizer: this rank's optimizer, made from `pipe.parameters()`.
+            path: the file, which rank 0 writes.
+        """
+        self._check_same_call(_Call.SAVE_OPTIMIZER)
         checkpoints.save_optimizer(self._grid, self, self._ties, optimizer, path)
 
     def load_optimizer(self, optimizer: torch.optim.Optimizer, path: str | os.PathLike[str]) -> None:
-        """Read this stage's part of such a file, from any grid. Load the weights first."""
-        self._announce("load_optimizer")
+        """Read this stage's part of a file that `save_optimizer` wrote on any grid. Load the weights first.
+
+        Args:
+            optimizer: this rank's optimizer, of the class that was saved.
+            path: the file, which every rank must be able to read.
+
+        Raises:
+            ValueError: if the file does not fit. Then every rank raises, and no optimizer has changed.
+        """
+        self._check_same_call(_Call.LOAD_OPTIMIZER)
         checkpoints.load_optimizer(self._grid, self, self._ties, optimizer, path)
 
     @contextmanager
     def timeline(self, path: str | os.PathLike[str]) -> Iterator[None]:
-        """Record every rank's passes in the block. At its end, rank 0 writes a trace for Perfetto."""
+        """Record every rank's passes during a `with` block.
+
+        Args:
+            path: the file to which rank 0 writes a trace for Perfetto, at the end of the block.
+        """
         self._timeline = timeline = Timeline(self._device)
         try:
             yield
@@ -195,7 +287,8 @@ class Pipeline(DistributedModule):
         """Free the connections and their threads. It happens by itself when the process exits."""
         self._grid.channel.close()
 
-    def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def forward(self, *args: object, **kwargs: object) -> NoReturn:
+        """Raise TypeError, since one stage alone computes nothing. Use `step`, `evaluate` or `predict`."""
         raise TypeError("a Pipeline is not called: use step(inputs, targets), evaluate or predict")
 
     def __getstate__(self) -> NoReturn:
@@ -204,67 +297,86 @@ class Pipeline(DistributedModule):
         )
 
     def _on_any_rank(self, true_here: bool) -> bool:
-        return self._grid.fold(true_here, max)
+        return self._grid.reduce(true_here, max)
 
-    def _announce(self, call: str) -> None:
-        with self._grid.agreement(_explained) as facts:
-            facts["the call"] = call
+    def _check_same_call(self, call: _Call) -> None:
+        """Raise on every rank unless all are in the same method."""
+        with self._grid.agreement(_explain_difference) as facts:
+            facts["the call"] = call.value
 
     def _save(self, path: str | os.PathLike[str]) -> None:
-        self._announce("save")
+        self._check_same_call(_Call.SAVE)
         checkpoints.save_weights(self._grid, self, self._ties, path)
 
     def _load(self, path: str | os.PathLike[str], strict: bool) -> None:
-        self._announce("load")
-        checkpoints.load_weights(self._grid, self, self._ties, path, strict)
+        self._check_same_call(_Call.LOAD)
+        checkpoints.load_weights(self._grid, self, self._ties, path, strict=strict)
 
     def _span(self, name: str, microbatch: int | None = None) -> AbstractContextManager[None]:
+        """Return a context that records its block on the timeline, if one is being recorded."""
         return nullcontext() if self._timeline is None else self._timeline.span(name, microbatch)
 
-    def _begin(self, call: str, inputs: Any, targets: Any) -> tuple[list[Microbatch], float]:
-        """This replica's microbatches, and the weight of all replicas'. First the ranks compare notes."""
-        grid, own = self._grid, self._per_replica
-        batch = f"the batch of replica {grid.replica}" if own else "the batch"
+    def _agree_on_batch(
+        self, call: _Call, inputs: Message, targets: Message
+    ) -> tuple[list[Microbatch], float]:
+        """Check that the ranks agree on the call, the batch and the masks, and split the batch.
+
+        Returns this replica's microbatches, and the total loss weight of all replicas' microbatches.
+        """
+        grid, options = self._grid, self._options
+        replicas = 1 if options.per_replica else grid.replicas
+        batch = f"the batch of replica {grid.replica}" if options.per_replica else "the batch"
         try:
-            with grid.agreement(_explained) as facts:
-                weigh = None if call == "predict" else self._weigh
-                shares = batches.cut(inputs, targets, 1 if own else grid.replicas, self._microbatches, weigh)
-                facts.update({"the call": call, batch: batches.fingerprint(inputs, targets)})
-                facts[f"the weights of {batch}"] = [sum(m.weight for m in share) for share in shares]
-                facts.update(self._copies.digests() if call.startswith("step") else {})
+            with grid.agreement(_explain_difference) as facts:
+                loss_weight = None if call is _Call.PREDICT else options.loss_weight
+                shares = batches.split(inputs, targets, replicas, options.microbatches, loss_weight)
+                facts.update({"the call": call.value, batch: batches.fingerprint(inputs, targets)})
+                facts[f"the weights of {batch}"] = [sum(m.loss_weight for m in share) for share in shares]
+                facts.update(self._copies.layout_digests() if call in _TRAINING_CALLS else {})
         except _ParametersDiffer as differing:
-            with grid.agreement(difference) as facts:
-                facts.update(self._copies.signatures())
+            with grid.agreement(layout_mismatch) as facts:
+                facts.update(self._copies.layouts())
             raise ValueError(f"the ranks differ in {differing}") from None
-        total = sum(sum(facts[key]) for key in sorted(facts) if key.startswith("the weights"))
-        if total == 0:
+        total_weight = sum(sum(facts[key]) for key in sorted(facts) if key.startswith("the weights"))
+        if total_weight == 0:
             raise ValueError("the batch has no sample, or no target that counts")
-        return shares[0 if own else grid.replica], total
+        return shares[0 if options.per_replica else grid.replica], total_weight
 
     def _run(
         self,
         microbatches: list[Microbatch],
-        finish: Callable[[Any, Microbatch], Any],
-        last_backward: Callable[[], AbstractContextManager[Any]],
+        finish: Callable[[Message, Microbatch], Message],
+        last_backward: LastBackward,
     ) -> None:
-        def forward(x: Any, microbatch: Microbatch) -> Any:
-            output = self._stage(batches.moved(microbatch.inputs, self._device) if self._grid.first else x)
-            return finish(output, microbatch) if self._grid.last else output
+        """Run the microbatches through this stage.
 
-        run(self._grid, microbatches, self._in_flight, forward, self._span, last_backward)
+        On the last stage, `finish` turns each output into the tensor to differentiate and that tensor's
+        gradient.
+        """
+
+        def forward(x: Message, microbatch: Microbatch) -> Message:
+            output = self._stage(
+                batches.to_device(microbatch.inputs, self._device) if self._grid.is_first else x
+            )
+            return finish(output, microbatch) if self._grid.is_last else output
+
+        run_batch(self._grid, microbatches, self._options, forward, self._span, last_backward)
 
     def _losses(
         self,
         microbatches: list[Microbatch],
-        total: float,
+        total_weight: float,
         scale: torch.Tensor | None,
-        last_backward: Callable[[], AbstractContextManager[Any]],
+        last_backward: LastBackward,
     ) -> list[torch.Tensor]:
-        """On the last stage, each microbatch's share of the loss."""
+        """Run the microbatches, and on the last stage return each one's share of the batch's loss.
+
+        Backward starts from the gradient `scale`, which is None in evaluation.
+        """
         losses = []
 
-        def finish(output: Any, microbatch: Microbatch) -> tuple[torch.Tensor, torch.Tensor | None]:
-            loss = self._loss_fn(output, batches.moved(microbatch.targets, self._device))
+        def finish(output: Message, microbatch: Microbatch) -> tuple[torch.Tensor, torch.Tensor | None]:
+            loss = self._loss_fn(output, batches.to_device(microbatch.targets, self._device))
             if not (isinstance(loss, torch.Tensor) and loss.numel() == 1):
                 found = (
                     f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
@@ -273,19 +385,27 @@ class Pipeline(DistributedModule):
             if scale is not None and not loss.requires_grad:
                 raise RuntimeError("the loss depends on no parameter that requires a gradient")
             share = loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32))
-            share = share if self._loss_is_sum else share * (microbatch.weight / total)
+            share = share if self._loss_is_sum else share * (microbatch.loss_weight / total_weight)
             losses.append(share.detach())
             return share, scale
 
         self._run(microbatches, finish, last_backward)
         return losses
 
-    def _add_up(self, losses: list[torch.Tensor]) -> torch.Tensor:
+    def _total_loss(self, losses: list[torch.Tensor]) -> torch.Tensor:
+        """Return the sum of all ranks' shares of the loss, on every rank."""
         own = [torch.stack(losses).sum().cpu()] if losses else []
-        return self._grid.fold(own, lambda ours, theirs: [sum(ours + theirs)] if ours or theirs else [])[0]
+        (loss,) = self._grid.reduce(own, _add_optional)
+        return loss
 
 
-def _explained(key: str, one: Any, other: Any) -> Exception:
+def _add_optional(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Add two sums, each in a list that is empty if its ranks have no loss."""
+    return [ours[0] + theirs[0]] if ours and theirs else ours or theirs
+
+
+def _explain_difference(key: str, one: object, other: object) -> Exception:
+    """Return the error for a fact on which two ranks differ, with advice where there is any."""
     if key.startswith("the parameters"):
         return _ParametersDiffer(key)
     advice = ". Make each call on every rank" if key == "the call" else ""

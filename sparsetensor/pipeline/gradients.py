@@ -4,7 +4,7 @@ import hashlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -13,34 +13,38 @@ from ..tensor import SparseTensor
 from ..tensor.geometry import compact_strides, flatten_in
 from ..tensor.parameter import as_gradient, gradient_layout, gradient_over
 from .grid import Grid
-from .ties import Tie, signature
+from .p2p.transport import AllReduce
+from .ties import Tie, describe_layout
 
 # A stage's gradients go in about this many buckets, so that most have left when backward ends.
 BUCKETS = 8
 _FEWEST_BYTES, _MOST_BYTES = 2**18, 25 * 2**20
 
 
-def _length(parameter: torch.Tensor) -> int:
+def _gradient_length(parameter: torch.Tensor) -> int:
+    """Return how many values the parameter's gradient stores."""
     return gradient_layout(parameter)[0].slots if isinstance(parameter, SparseTensor) else parameter.numel()
 
 
-def _values(parameter: torch.Tensor) -> torch.Tensor:
+def _flat_gradient(parameter: torch.Tensor) -> torch.Tensor:
+    """Return the stored values of the parameter's gradient, or zeros if it has none."""
     if parameter.grad is None:
-        return torch.zeros(_length(parameter), dtype=parameter.dtype, device=parameter.device)
+        return torch.zeros(_gradient_length(parameter), dtype=parameter.dtype, device=parameter.device)
     if isinstance(parameter, SparseTensor):
         return as_gradient(parameter, parameter.grad)._packed.values
     return flatten_in(parameter.grad.to_dense(), compact_strides(parameter))
 
 
-def _gradient(parameter: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+def _unflatten_gradient(parameter: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Return the parameter's gradient that has these stored values."""
     if isinstance(parameter, SparseTensor):
         return gradient_over(parameter, values)
     return values.as_strided(parameter.shape, compact_strides(parameter)).detach()
 
 
 def _buckets(parameters: Sequence[nn.Parameter]) -> list[list[nn.Parameter]]:
-    """The last layers' first, as backward finishes them."""
-    total = sum(_length(parameter) * parameter.itemsize for parameter in parameters)
+    """Group the parameters into buckets of one dtype and device, from the last layer back as in backward."""
+    total = sum(_gradient_length(parameter) * parameter.itemsize for parameter in parameters)
     cap = min(max(total // BUCKETS, _FEWEST_BYTES), _MOST_BYTES)
     buckets: list[list[nn.Parameter]] = []
     room = 0
@@ -49,31 +53,37 @@ def _buckets(parameters: Sequence[nn.Parameter]) -> list[list[nn.Parameter]]:
             buckets.append([])
             room = cap
         buckets[-1].append(parameter)
-        room -= _length(parameter) * parameter.itemsize
+        room -= _gradient_length(parameter) * parameter.itemsize
     return buckets
 
 
-class Copies:
-    """Which ranks hold which of this stage's parameters."""
+class ParameterCopies:
+    """Knows which other ranks hold copies of this stage's parameters. Making it is a collective.
+
+    Attributes:
+        all_reduces: an all-reduce for each set of stages that shares a parameter with this rank.
+        bytes_reduced: all that this rank has handed to those all-reduces.
+    """
 
     def __init__(self, grid: Grid, stage: nn.Module, ties: Sequence[Tie], device: torch.device) -> None:
-        """A collective."""
         self.grid, self._stage, self._ties, self.bytes_reduced = grid, stage, ties, 0
         self._tied = {name: tuple(sorted(tie.stages)) for tie in ties for name in tie.names}
         transport = grid.channel._transport
-        # By the stages that hold a parameter. All ranks start their sums in this order.
-        self.groups: dict[tuple[int, ...], Any] = {}
-        if grid.replicas > 1:
-            self.groups[grid.stage,] = transport.split([grid.ranks([s]) for s in range(grid.stages)], device)
+        # The key is the stages that hold a parameter. All ranks start their all-reduces in this order.
+        self.all_reduces: dict[tuple[int, ...], AllReduce] = {}
+        replicas = [grid.ranks([stage]) for stage in range(grid.stages)]
+        if grid.replicas > 1 and (all_reduce := transport.new_all_reduce(replicas, device)) is not None:
+            self.all_reduces[grid.stage,] = all_reduce
         for stages in sorted({stages for stages in self._tied.values() if len(stages) > 1}):
-            if (group := transport.split([sorted(grid.ranks(stages))], device)) is not None:
-                self.groups[stages] = group
+            if (all_reduce := transport.new_all_reduce([sorted(grid.ranks(stages))], device)) is not None:
+                self.all_reduces[stages] = all_reduce
 
     def holders(self, name: str) -> tuple[int, ...]:
+        """Return the stages that hold the parameter of this name, in ascending order."""
         return self._tied.get(name, (self.grid.stage,))
 
-    def shared(self, stages: tuple[int, ...]) -> dict[str, nn.Parameter]:
-        """The parameters that just these stages hold, under the same names and in the same order on each."""
+    def held_by(self, stages: tuple[int, ...]) -> dict[str, nn.Parameter]:
+        """Return the parameters that just these stages hold, with the same names and order on each."""
         if len(stages) == 1:
             return {name: p for name, p in self._stage.named_parameters() if self.holders(name) == stages}
         own = dict(self._stage.named_parameters(remove_duplicate=False))
@@ -83,36 +93,61 @@ class Copies:
             if self.holders(tie.names[0]) == stages
         }
 
-    def signatures(self) -> dict[str, str]:
-        return {repr(name): signature(p) for stages in self.groups for name, p in self.shared(stages).items()}
+    def layouts(self) -> dict[str, str]:
+        """Describe each parameter that has copies, by name, for the ranks to compare."""
+        return {
+            repr(name): describe_layout(p)
+            for stages in self.all_reduces
+            for name, p in self.held_by(stages).items()
+        }
 
-    def digests(self) -> dict[str, str]:
-        """`signatures`, short enough to compare at every step."""
+    def layout_digests(self) -> dict[str, str]:
+        """Return digests of `layouts`, which are short enough to compare at every step."""
         return {
             f"the parameters of stages {stages}": hashlib.sha256(
-                "".join(map(signature, self.shared(stages).values())).encode()
+                "".join(map(describe_layout, self.held_by(stages).values())).encode()
             ).hexdigest()[:8]
-            for stages in self.groups
+            for stages in self.all_reduces
         }
 
 
-class Sum:
-    """One step's all-reduces. A bucket ends with a flag for each parameter: whether it had a gradient."""
+class _Bucket(NamedTuple):
+    """Parameters that the same stages hold, whose gradients are summed in one all-reduce."""
 
-    def __init__(self, copies: Copies) -> None:
+    stages: tuple[int, ...]
+    parameters: list[nn.Parameter]
+
+
+class _StartedBucket(NamedTuple):
+    """An all-reduce under way. After `wait`, `vector` holds the summed gradients and then the flags."""
+
+    parameters: list[nn.Parameter]
+    had_gradient: list[bool]
+    vector: torch.Tensor
+    wait: Callable[[], object]
+
+
+class GradientReduction:
+    """One step's all-reduces.
+
+    A bucket's vector ends with a flag for each parameter, whose sum tells whether any copy had a gradient.
+    """
+
+    def __init__(self, copies: ParameterCopies) -> None:
         self._copies = copies
         self._waiting = deque(
-            (stages, bucket)
-            for stages in copies.groups
-            for bucket in _buckets([p for p in copies.shared(stages).values() if p.requires_grad])
+            _Bucket(stages, bucket)
+            for stages in copies.all_reduces
+            for bucket in _buckets([p for p in copies.held_by(stages).values() if p.requires_grad])
         )
-        self._started: deque[tuple[list[nn.Parameter], list[bool], torch.Tensor, Callable[[], object]]] = (
-            deque()
-        )
+        self._started: deque[_StartedBucket] = deque()
 
     @contextmanager
-    def apart(self) -> Iterator[None]:
-        """What earlier steps have accumulated is a sum already, so it is set aside and added afterwards."""
+    def without_accumulated(self) -> Iterator[None]:
+        """Take the existing gradients away for the block, and add the new ones to them afterwards.
+
+        What earlier steps have accumulated is a sum over the ranks already, and must not be summed again.
+        """
         earlier = [(p, p.grad) for _, bucket in self._waiting for p in bucket if p.grad is not None]
         for parameter, _ in earlier:
             parameter.grad = None
@@ -126,7 +161,7 @@ class Sum:
 
     @contextmanager
     def overlapping(self) -> Iterator[None]:
-        """Around the last backward pass: buckets start, in order, as their gradients become final."""
+        """Run the last backward pass in this block. Buckets start, in order, as their gradients are final."""
         final: set[int] = set()
         own = (self._copies.grid.stage,)
 
@@ -139,8 +174,8 @@ class Sum:
             final.add(id(parameter))
             while (
                 self._waiting
-                and self._waiting[0][0] == own
-                and final.issuperset(map(id, self._waiting[0][1]))
+                and self._waiting[0].stages == own
+                and final.issuperset(map(id, self._waiting[0].parameters))
             ):
                 self._start_next()
 
@@ -150,28 +185,33 @@ class Sum:
             yield
 
     def start_rest(self) -> None:
+        """Start the all-reduces that the last backward pass has not started, such as those of ties."""
         while self._waiting:
             self._start_next()
 
     @torch.no_grad()
     def _start_next(self) -> None:
+        """Move the next bucket's gradients into one vector, with its flags, and start its all-reduce."""
         stages, bucket = self._waiting.popleft()
-        transport, had = self._copies.grid.channel._transport, [p.grad is not None for p in bucket]
-        parts = list(map(_values, bucket))
+        transport, had_gradient = self._copies.grid.channel._transport, [p.grad is not None for p in bucket]
+        parts = list(map(_flat_gradient, bucket))
         flags = parts[0].new_ones(len(bucket))
-        for index in (index for index, one in enumerate(had) if not one):
+        for index in (index for index, had in enumerate(had_gradient) if not had):
             flags[index : index + 1].zero_()
-        vector = torch.cat([*parts, flags]).to(transport.summed_as(flags.dtype))
+        vector = torch.cat([*parts, flags]).to(transport.reduction_dtype(flags.dtype))
         for parameter in bucket:
             parameter.grad = None
         self._copies.bytes_reduced += vector.nbytes
-        self._started.append((bucket, had, vector, transport.add_up(self._copies.groups[stages], vector)))
+        wait = self._copies.all_reduces[stages](vector)
+        self._started.append(_StartedBucket(bucket, had_gradient, vector, wait))
 
     def finish(self) -> None:
+        """Wait for all the all-reduces, and make their sums the parameters' gradients."""
         while self._started:
-            bucket, had, vector, wait = self._started.popleft()
+            bucket, had_gradient, vector, wait = self._started.popleft()
             wait()
-            *parts, flags = vector.split([*map(_length, bucket), len(bucket)])
-            for parameter, part, used in zip(bucket, parts, had if all(had) else flags.tolist()):
+            *parts, flags = vector.split([*map(_gradient_length, bucket), len(bucket)])
+            used_anywhere = had_gradient if all(had_gradient) else flags.tolist()
+            for parameter, part, used in zip(bucket, parts, used_anywhere):
                 if used:
-                    parameter.grad = _gradient(parameter, part.to(parameter.dtype, copy=True))
+                    parameter.grad = _unflatten_gradient(parameter, part.to(parameter.dtype, copy=True))

@@ -1,98 +1,121 @@
-"""Ranks as a grid of stages and replicas, and the small exchanges that keep them in step.
+"""The ranks as a grid of stages and replicas, and the small exchanges that keep them in step.
 
-These use the channel and not a collective, so that a rank that stalls is named and one that fails is heard.
+The exchanges are messages on the channel, and not the transport's collectives, so that a rank that stalls is
+named and one that fails is heard. Every rank that takes part in one must call it.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from .p2p import Channel
-from .p2p.channel import describe
+from .p2p.channel import describe_error
+from .p2p.trees import Message
 
 _Value = TypeVar("_Value")
+# What the ranks compare, each under the name that an error would give it.
+Facts = dict[str, Message]
+# What ranks tell each other in an agreement: their facts, the first failure, and the first fact on which two
+# of them differ, as its key and both values. It travels as a message, so it is a plain tuple.
+_Report = tuple[Facts, str | None, tuple[str, object, object] | None]
 
 
 class Grid:
-    """Neighbouring stages have neighbouring ranks, which a launcher puts on one machine."""
+    """This rank's place among the stages and replicas.
+
+    Neighbouring stages have neighbouring ranks, which a launcher puts on one machine.
+    """
 
     def __init__(self, channel: Channel, stages: int) -> None:
         self.channel, self.rank = channel, channel.rank
         self.stages, self.replicas = stages, channel.size // stages
         self.replica, self.stage = divmod(channel.rank, stages)
-        self.first, self.last = self.stage == 0, self.stage == stages - 1
+        self.is_first, self.is_last = self.stage == 0, self.stage == stages - 1
 
     def ranks(self, stages: Iterable[int], replicas: Iterable[int] | None = None) -> list[int]:
+        """Return the ranks that hold these stages in these replicas, by default in all of them."""
         replicas = list(range(self.replicas) if replicas is None else replicas)
         return [replica * self.stages + stage for stage in stages for replica in replicas]
 
     @contextmanager
-    def fatal(self) -> Iterator[None]:
-        """After an error in here the ranks are out of step, so the channel closes and says why."""
+    def closing_on_error(self) -> Iterator[None]:
+        """Run a block after whose failure the ranks would be out of step.
+
+        An error in it closes the channel, which tells the other ranks why.
+        """
         try:
             yield
         except BaseException as error:
             self.channel._close(error)
             raise
 
-    def fold(
-        self, value: _Value, combine: Callable[[Any, Any], Any], ranks: Sequence[int] | None = None
+    def reduce(
+        self, value: _Value, combine: Callable[[_Value, _Value], _Value], ranks: Sequence[int] | None = None
     ) -> _Value:
-        """The ranks' values, combined in their order along a binomial tree. All get the same bits."""
+        """Combine the values of `ranks`, by default of all, and return the result on each of them.
+
+        They are combined in the ranks' order along a binomial tree, and all get the same bits.
+        """
         ranks = range(self.channel.size) if ranks is None else ranks
         place, step, children = ranks.index(self.rank), 1, []
-        with self.fatal():
+        with self.closing_on_error():
             while step < len(ranks) and not place & step:
                 if place + step < len(ranks):
                     children.append(ranks[place + step])
                     value = combine(value, self.channel.receive(children[-1]).wait())
                 step *= 2
             if place:
-                self.channel._send(value, ranks[place - step], remember=False)
+                self.channel._send(value, ranks[place - step], cache_masks=False)
                 value = self.channel.receive(ranks[place - step]).wait()
-            for request in [self.channel._send(value, child, remember=False) for child in children[::-1]]:
+            for request in [self.channel._send(value, child, cache_masks=False) for child in children[::-1]]:
                 request.wait()
         return value
 
-    def gather(self, value: _Value) -> list[_Value]:
-        """Every rank's, on every rank."""
-        return self.fold([value], list.__add__)
+    def all_gather(self, value: _Value) -> list[_Value]:
+        """Return every rank's value, in the order of the ranks."""
+        return self.reduce([value], list.__add__)
 
-    def broadcast(self, value: _Value, ranks: Sequence[int] | None = None) -> _Value:
-        """The first rank's."""
+    def broadcast(self, value: Message, ranks: Sequence[int] | None = None) -> Message:
+        """Return the value of the first of `ranks`, by default of rank 0, on each of them."""
         source = 0 if ranks is None else ranks[0]
-        return self.fold(value if self.rank == source else None, lambda first, _: first, ranks)  # type: ignore[return-value]
+        return self.reduce(value if self.rank == source else None, lambda first, _: first, ranks)
 
     @contextmanager
-    def agreement(
-        self, differ: Callable[[str, Any, Any], Exception] | None = None
-    ) -> Iterator[dict[str, Any]]:
-        """If the block raises on any rank, all raise, and stay in step.
+    def agreement(self, explain: Callable[[str, object, object], Exception] | None = None) -> Iterator[Facts]:
+        """Run a block on every rank, such that if it raises on any, all raise and stay in step.
 
-        The block may put facts in the dict, which then gains the other ranks'. If two give one key different
-        values, all raise what `differ` makes of the key and the values.
+        The block may put facts into the dict that it is given, which then gains the other ranks' facts. If
+        two ranks give one key different values, all raise the error that `explain` makes of the key and the
+        values.
         """
-        facts: dict[str, Any] = {}
+        facts: Facts = {}
         error = None
         try:
             yield facts
         except Exception as caught:
             error = caught
-        failure = None if error is None else f"rank {self.rank} failed: {describe(error)}"
-        everyones, failure, conflict = self.fold((facts if error is None else {}, failure, None), _merge)
+        failure = None if error is None else f"rank {self.rank} failed: {describe_error(error)}"
+        report: _Report = (facts if error is None else {}, failure, None)
+        all_facts, failure, conflict = self.reduce(report, _merge_reports)
         if failure is not None:
             raise error or RuntimeError(failure)
         if conflict is not None:
-            raise (differ or disagreement)(*conflict)
-        facts.update(everyones)
+            raise (explain or disagreement)(*conflict)
+        facts.update(all_facts)
 
 
-def _merge(ours: Any, theirs: Any) -> Any:
+def _merge_reports(ours: _Report, theirs: _Report) -> _Report:
+    """Join two ranks' facts, and keep the first failure and the first conflict."""
+    (our_facts, our_failure, our_conflict), (their_facts, their_failure, their_conflict) = ours, theirs
     conflicts = (
-        (key, ours[0][key], value) for key, value in theirs[0].items() if ours[0].get(key, value) != value
+        (key, our_facts[key], value)
+        for key, value in their_facts.items()
+        if our_facts.get(key, value) != value
     )
-    return theirs[0] | ours[0], ours[1] or theirs[1], ours[2] or theirs[2] or next(conflicts, None)
+    conflict = our_conflict or their_conflict or next(conflicts, None)
+    return their_facts | our_facts, our_failure or their_failure, conflict
 
 
-def disagreement(key: str, one: Any, other: Any, advice: str = "") -> Exception:
+def disagreement(key: str, one: object, other: object, advice: str = "") -> Exception:
+    """Return the error for a fact on which two ranks differ."""
     return ValueError(f"the ranks differ in {key}: {one} on one, and {other} on another{advice}")

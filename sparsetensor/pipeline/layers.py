@@ -1,16 +1,17 @@
-"""The user's layers and factories, as they are given: their names, and building one."""
+"""The layers as the user gives them, which are modules or factories: naming, building and attaching them."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import torch
 from torch import nn
 
+# A module, or a factory: a function without arguments that makes one.
 Layer = nn.Module | Callable[[], nn.Module]
 Layers = Iterable[Layer] | Mapping[str, Layer]
 
 
-def by_name(layers: Any) -> dict[str, Layer]:
+def by_name(layers: Layers | nn.Module) -> dict[str, Layer]:
+    """Check the layers, and return them in order by name. Those of a list are named by their index."""
     if isinstance(layers, nn.Module):
         if (
             not isinstance(layers, nn.ModuleList | nn.ModuleDict)
@@ -39,7 +40,10 @@ def by_name(layers: Any) -> dict[str, Layer]:
 
 
 def build(name: str, layer: Layer, seed: int) -> nn.Module:
-    """A factory runs under a seed of its own, so that it gives the same layer on any rank and grid."""
+    """Return the layer as a module.
+
+    A factory runs under a seed of its own, so that it gives the same layer on any rank and grid.
+    """
     if not isinstance(layer, nn.Module):
         devices = [torch.cuda.current_device()] if torch.cuda.is_available() else []
         with torch.random.fork_rng(devices):
@@ -59,7 +63,8 @@ def build(name: str, layer: Layer, seed: int) -> nn.Module:
     return layer
 
 
-def check_real(name: str, layer: nn.Module) -> None:
+def check_materialised(name: str, layer: nn.Module) -> None:
+    """Raise ValueError if the layer has a lazy tensor, or one on the meta device."""
     for key, tensor in (*layer.named_parameters(name), *layer.named_buffers(name)):
         if nn.parameter.is_lazy(tensor):
             raise ValueError(f"{key!r} is lazy and has no shape yet: give its layer a size")
@@ -68,7 +73,7 @@ def check_real(name: str, layer: nn.Module) -> None:
 
 
 def attach(root: nn.Module, name: str, layer: nn.Module) -> None:
-    """Under its whole name, so that a stage's state dict is a part of the model's."""
+    """Add the layer to `root` under its dotted name, so that a stage's state dict is part of the model's."""
     *path, leaf = name.split(".")
     for part in path:
         if part not in dict(root.named_children()):

@@ -8,8 +8,8 @@ from torch import nn
 from ..tensor import SparseTensor
 
 
-def cost_of(layer: nn.Module, on_cpu: bool) -> int:
-    """The weights that an input passes through. Only the CPU skips the pruned ones."""
+def cost_of(layer: nn.Module, *, on_cpu: bool) -> int:
+    """Count the weights that an input passes through in the layer. Only the CPU skips the pruned ones."""
     total = 0
     for module in layer.modules():
         for weight in module.parameters(recurse=False):
@@ -21,13 +21,13 @@ def cost_of(layer: nn.Module, on_cpu: bool) -> int:
 
 
 def balance(costs: Sequence[float], stages: int) -> list[int]:
-    """The first layer of each stage after the first.
+    """Return the index of the first layer of each stage after the first.
 
-    The costliest stage is as cheap as it can be, and then the others are as even as they can be. A layer
-    that costs nothing stays with the one before it, so that a ReLU's zeros are what travels.
+    The costliest stage is as cheap as it can be, and then the others are as even as they can be. A layer that
+    costs nothing stays with the one before it, so that a ReLU's zeros are what travels.
     """
     ends = np.concatenate([[0.0], np.cumsum(np.asarray(costs, float))])
-    # From the layer of the row up to, but without, that of the column.
+    # spans[i, j] is the cost of a stage with the layers from i up to, but without, j.
     spans = np.where(np.tri(len(ends), dtype=bool), np.inf, ends[None, :] - ends[:, None])
     worst = spans[0]
     for _ in range(stages - 1):

@@ -1,69 +1,85 @@
-"""One batch through a stage: the schedule's passes, with their messages."""
+"""Running one batch through this rank's stage: the schedule's passes, with their messages."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 from .batches import Microbatch
 from .grid import Grid
+from .options import PipelineOptions
 from .p2p import Request
+from .p2p.trees import Message
 from .schedule import Pass, Progress
-from .stage import Flight
+from .stage import Gradients, MicrobatchGraph
 
-Span = Callable[[str, int | None], AbstractContextManager[Any]]
+# Records a block on the timeline, under a name and the number of its microbatch.
+Span = Callable[[str, int | None], AbstractContextManager[None]]
+# Returns the context in which a batch's last backward pass runs.
+LastBackward = Callable[[], AbstractContextManager[None]]
 
 
-def run(
+def run_batch(
     grid: Grid,
     microbatches: Sequence[Microbatch],
-    in_flight: int,
-    forward: Callable[[Any, Microbatch], Any],
+    options: PipelineOptions,
+    forward: Callable[[Message, Microbatch], Message],
     span: Span,
-    last_backward: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    last_backward: LastBackward,
 ) -> None:
-    """`forward` takes the received input, or None on the first stage. On the last, it gives the tensor to
-    differentiate, and that tensor's gradient. Without gradients the backward messages are empty, and only
-    bound what is in flight."""
+    """Run each microbatch's forward and backward pass, in the order in which their inputs arrive.
+
+    Without gradients the backward messages are empty, and only bound what is in flight.
+
+    Args:
+        grid: this rank's place, and its channel.
+        microbatches: this replica's part of the batch.
+        options: gives the most microbatches in flight.
+        forward: takes the received input, which is None on the first stage, and the microbatch. It returns
+            the output, or on the last stage the tensor to differentiate and that tensor's gradient.
+        span: records each pass.
+        last_backward: surrounds the last backward pass.
+    """
     channel, count = grid.channel, len(microbatches)
     sources = {
-        Pass.FORWARD: None if grid.first else grid.rank - 1,
-        Pass.BACKWARD: None if grid.last else grid.rank + 1,
+        Pass.FORWARD: None if grid.is_first else grid.rank - 1,
+        Pass.BACKWARD: None if grid.is_last else grid.rank + 1,
     }
     posted = {
         kind: deque(channel.receive(peer) for _ in range(count))
         for kind, peer in sources.items()
         if peer is not None
     }
-    flights: deque[tuple[Flight, Any]] = deque()
+    graphs: deque[tuple[MicrobatchGraph, Gradients]] = deque()
     sends: deque[Request] = deque()
 
     def next_arrival(kinds: list[Pass]) -> Pass:
+        """Return the kind of pass whose input arrives first, and wait for it if there is a choice."""
         if len(kinds) == 1:
             return kinds[0]
         heads = [posted[kind][0] for kind in kinds]
         return kinds[heads.index(channel.wait_any(heads))]
 
-    progress = Progress(count, in_flight, is_first=grid.first, is_last=grid.last)
+    progress = Progress(count, options.in_flight, is_first=grid.is_first, is_last=grid.is_last)
     while choices := progress.choices():
         kind = next_arrival(choices)
         number = progress.take(kind)
-        message: Any = posted[kind].popleft().wait() if kind in posted else None
+        message: Message = posted[kind].popleft().wait() if kind in posted else None
         with span(kind.value, number):
             if kind is Pass.FORWARD:
-                flight, seed = Flight(), None
-                output = forward(None if grid.first else flight.enter(message), microbatches[number])
-                if grid.last:
-                    output, seed = output
-                message = flight.leave(output)
-                flights.append((flight, [seed] * len(message[1])))
-                if not grid.last:
+                graph, loss_grad = MicrobatchGraph(), None
+                output = forward(None if grid.is_first else graph.enter(message), microbatches[number])
+                if grid.is_last:
+                    output, loss_grad = output
+                message = graph.leave(output)
+                _, needing_grad = message
+                graphs.append((graph, [loss_grad] * len(needing_grad)))
+                if not grid.is_last:
                     sends.append(channel.send(message, grid.rank + 1))
             else:
-                flight, seeds = flights.popleft()
+                graph, loss_grads = graphs.popleft()
                 with last_backward() if number == count - 1 else nullcontext():
-                    message = flight.backward(seeds if grid.last else message)
-                if not grid.first:
+                    message = graph.backward(loss_grads if grid.is_last else message)
+                if not grid.is_first:
                     sends.append(channel.send(message, grid.rank - 1))
         while sends and sends[0].done():
             sends.popleft().wait()

@@ -1,35 +1,59 @@
-"""One microbatch through one rank's layers, forward and backward, from messages to messages."""
+"""Running one microbatch through one rank's layers, forward and backward, from messages to messages."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Protocol
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ..compat.torch_private import uncompiled
+from .options import PipelineOptions
 from .p2p import trees
+from .p2p.trees import Message, Tree
+
+# What a stage sends forward: its output, and the places among its tensors of those that need a gradient.
+Activations = tuple[Message, list[int]]
+# What it gets back: a gradient for each of those, or None where the loss does not depend on it.
+Gradients = list[torch.Tensor | None]
 
 
-class _Entry(torch.autograd.Function):
-    """Starts a graph at received tensors. As leaves, they could not be changed in place by a first ReLU."""
+class _Context(Protocol):
+    """The part of autograd's context that `_StartGraph` uses."""
+
+    grads: Gradients
+
+    def set_materialize_grads(self, value: bool) -> None: ...
+
+
+class _StartGraph(torch.autograd.Function):
+    """Starts a graph at received tensors, and in backward stores their gradients in the list `grads`.
+
+    As leaves they could not be changed in place by a first ReLU. `anchor` is an empty tensor that requires a
+    gradient, and is there only so that autograd records the node.
+    """
 
     @staticmethod
-    def forward(ctx: Any, anchor: torch.Tensor, tensors: list[torch.Tensor], grads: list[Any]) -> Any:
-        ctx.set_materialize_grads(False)
+    def forward(
+        ctx: _Context, anchor: torch.Tensor, tensors: list[torch.Tensor], grads: Gradients
+    ) -> tuple[torch.Tensor, ...]:
+        ctx.set_materialize_grads(value=False)
         ctx.grads = grads
         return tuple(tensors)
 
     @staticmethod
-    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[None, None, None]:
+    def backward(ctx: _Context, *grads: torch.Tensor | None) -> tuple[None, None, None]:
         ctx.grads[:] = grads
         return None, None, None
 
 
-def _caller(layer: nn.Module) -> Callable[[Any], Any]:
-    """A tuple or a dict is spread over the arguments of a forward that takes several."""
+def _call_of(layer: nn.Module) -> Callable[[Message], Message]:
+    """Return a function that runs the layer on the output of the one before.
+
+    A tuple or a dict is spread over the arguments of a `forward` that takes several.
+    """
     try:
         arguments = list(inspect.signature(uncompiled(layer).forward).parameters.values())
     except ValueError:
@@ -43,69 +67,75 @@ def _caller(layer: nn.Module) -> Callable[[Any], Any]:
 
 
 class Stage:
-    def __init__(self, layers: Sequence[nn.Module], recompute: bool) -> None:
-        self._calls = [_caller(layer) for layer in layers]
-        # A layer that overwrites its input cannot be run on it again.
-        self._recomputed = [recompute and not getattr(layer, "inplace", False) for layer in layers]
+    """Calls this rank's layers in order, each under an activation checkpoint if the options ask for that."""
 
-    def __call__(self, x: Any) -> Any:
+    def __init__(self, layers: Sequence[nn.Module], options: PipelineOptions) -> None:
+        self._calls = [_call_of(layer) for layer in layers]
+        # A layer that overwrites its input cannot be run on it again.
+        self._recomputed = [options.checkpoint and not getattr(layer, "inplace", False) for layer in layers]
+
+    def __call__(self, x: Message) -> Message:
         for call, recomputed in zip(self._calls, self._recomputed):
             if recomputed and torch.is_grad_enabled():
-                tree, tensors = trees.flatten(x) if _is_plain(x) else (None, [])
-                run = partial(_from_tensors, call, tree) if tensors else partial(call, x)
+                tree, tensors = trees.flatten(x) if _survives_flattening(x) else (None, [])
+                run = partial(_call_with_tensors, call, tree) if tensors else partial(call, x)
                 x = checkpoint(run, *tensors, use_reentrant=False)
             else:
                 x = call(x)
         return x
 
 
-def _is_plain(x: Any) -> bool:
-    """Whether it is rebuilt as it was. A checkpoint finds the device, and its generator, by its tensors."""
+def _survives_flattening(x: Message) -> bool:
+    """Return whether `trees` would rebuild `x` with the same types.
+
+    If so, a checkpoint is given its tensors, by which it finds the device and that device's generator.
+    """
     if type(x) in (tuple, list, dict):
-        return all(map(_is_plain, x.values() if isinstance(x, dict) else x))
+        return all(map(_survives_flattening, x.values() if isinstance(x, dict) else x))
     return x is None or isinstance(x, torch.Tensor | int | float | str)
 
 
-def _from_tensors(call: Callable[[Any], Any], tree: Any, *tensors: torch.Tensor) -> Any:
+def _call_with_tensors(call: Callable[[Message], Message], tree: Tree, *tensors: torch.Tensor) -> Message:
     return call(trees.unflatten(tree, tensors))
 
 
-class Flight:
-    """What a stage keeps of a microbatch between its two passes."""
+class MicrobatchGraph:
+    """What a stage keeps of a microbatch between its two passes: both ends of its autograd graph."""
 
     def __init__(self) -> None:
-        self._input_grads: list[torch.Tensor | None] = []
+        self._input_grads: Gradients = []
         self._outputs: list[torch.Tensor] = []
 
-    def enter(self, message: Any) -> Any:
-        """The input that the stage before sent."""
-        x, wanted = message
-        if not wanted:
+    def enter(self, activations: Activations) -> Message:
+        """Return the input that the stage before has sent, as the start of this stage's graph."""
+        x, needing_grad = activations
+        if not needing_grad:
             return x
         tree, tensors = trees.flatten(x)
-        self._input_grads += [None] * len(wanted)
+        self._input_grads += [None] * len(needing_grad)
         anchor = torch.empty(0, device="cpu", requires_grad=True)
         for index, tensor in zip(
-            wanted, _Entry.apply(anchor, [tensors[i] for i in wanted], self._input_grads)
+            needing_grad, _StartGraph.apply(anchor, [tensors[i] for i in needing_grad], self._input_grads)
         ):
             tensors[index] = tensor
         return trees.unflatten(tree, tensors)
 
-    def leave(self, output: Any) -> Any:
-        """The message for the next stage: the output, and which of its tensors want a gradient."""
-        tensors = trees.flatten(output)[1]
-        wanted = [
+    def leave(self, output: Message) -> Activations:
+        """Keep the output as the end of the graph, and return the message for the next stage."""
+        tensors = trees.tensors_in(output)
+        needing_grad = [
             index for index, tensor in enumerate(tensors) if tensor.requires_grad and torch.is_grad_enabled()
         ]
-        self._outputs = [tensors[index] for index in wanted]
-        return output, wanted
+        self._outputs = [tensors[index] for index in needing_grad]
+        return output, needing_grad
 
-    def backward(self, grads: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
-        """From the gradients of the wanted outputs to those of the wanted inputs."""
+    def backward(self, grads: Gradients) -> Gradients:
+        """Run backward from the outputs' gradients, and return the inputs' for the stage before."""
         pairs = [
             (out, g.to(out.device)) for out, g in zip(self._outputs, grads, strict=True) if g is not None
         ]
         if pairs:
-            with torch.autocast(pairs[0][0].device.type, enabled=False):
-                torch.autograd.backward([out for out, _ in pairs], [grad for _, grad in pairs])
+            outputs, output_grads = zip(*pairs)
+            with torch.autocast(outputs[0].device.type, enabled=False):
+                torch.autograd.backward(outputs, output_grads)
         return self._input_grads

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -14,7 +14,12 @@ from .layers import Layer
 
 
 class Tie(NamedTuple):
-    """All names take the first one's parameter. `stages` hold a copy each, and the first of them that one."""
+    """A parameter that has several names.
+
+    Attributes:
+        names: all of its names. They all take the parameter that the first one had.
+        stages: the stages that hold a copy, beginning with that of the first name.
+    """
 
     names: tuple[str, ...]
     stages: tuple[int, ...]
@@ -23,7 +28,7 @@ class Tie(NamedTuple):
 def find(
     layers: Mapping[str, Layer], declared: Iterable[Sequence[str]], stage_of: Mapping[str, int]
 ) -> list[Tie]:
-    """The declared ties, and those that the modules among the layers have already."""
+    """Return the declared ties, merged with those that the modules among the layers have already."""
     groups: list[list[str]] = []
     same = defaultdict(list)
     for name, layer in layers.items():
@@ -49,8 +54,8 @@ def find(
     return [Tie(tuple(names), tuple(dict.fromkeys(map(stage, names)))) for names in merged]
 
 
-def signature(tensor: torch.Tensor) -> str:
-    """All that must be the same for two ranks' values to line up."""
+def describe_layout(tensor: torch.Tensor) -> str:
+    """Describe all that must be the same for two ranks' values to line up, the mask included."""
     mask = tensor._packed.pattern.digest[:8].hex() if isinstance(tensor, SparseTensor) else "none"
     order = "" if tensor.is_contiguous() else f", strides {tensor.stride()}"
     return (
@@ -58,7 +63,8 @@ def signature(tensor: torch.Tensor) -> str:
     )
 
 
-def difference(name: str, one: Any, other: Any) -> Exception:
+def layout_mismatch(name: str, one: object, other: object) -> Exception:
+    """Return the error for two results of `describe_layout`: a MaskError if only the masks differ."""
     if str(one).partition(", mask ")[0] == str(other).partition(", mask ")[0]:
         return MaskError(
             f"{name} has a different mask on some ranks: seed every rank alike, or load one mask on all"
@@ -68,12 +74,15 @@ def difference(name: str, one: Any, other: Any) -> Exception:
 
 @torch.no_grad()
 def synchronise(grid: Grid, stage: nn.Module, ties: Sequence[Tie]) -> None:
-    """A collective. Replicas take the first one's values, and tied names the first name's parameter."""
+    """Make all copies of a parameter equal. This is a collective.
+
+    Every replica takes the first replica's values, and every tied name takes the first name's parameter.
+    """
     own = dict(stage.named_parameters(remove_duplicate=False))
     state = {name: t for name, t in stage.state_dict(keep_vars=True).items() if isinstance(t, torch.Tensor)}
-    with grid.agreement(difference) as facts:
+    with grid.agreement(layout_mismatch) as facts:
         facts[f"the number of tensors in stage {grid.stage}"] = len(state)
-        facts.update({repr(name): signature(tensor) for name, tensor in state.items()})
+        facts.update({repr(name): describe_layout(tensor) for name, tensor in state.items()})
         tied = own.keys() & {name for tie in ties for name in tie.names}
         facts.update({f"shape of {name}": tuple(own[name].shape) for name in tied})
     if missing := [name for tie in ties for name in tie.names if f"shape of {name}" not in facts]:
@@ -89,11 +98,15 @@ def synchronise(grid: Grid, stage: nn.Module, ties: Sequence[Tie]) -> None:
     for tie in (tie for tie in ties if grid.stage in tie.stages):
         names = [name for name in tie.names if name in own]
         shared = own[names[0]]
-        first, trains = grid.broadcast((shared, shared.requires_grad), grid.ranks(tie.stages, [grid.replica]))
-        if first is not shared and signature(first.requires_grad_(trains)) == signature(shared):
+        first, requires_grad = grid.broadcast(
+            (shared, shared.requires_grad), grid.ranks(tie.stages, [grid.replica])
+        )
+        if first is not shared and describe_layout(first.requires_grad_(requires_grad)) == describe_layout(
+            shared
+        ):
             shared.copy_(first)
         elif first is not shared:
-            shared = nn.Parameter(first.to(shared.device), trains)
+            shared = nn.Parameter(first.to(shared.device), requires_grad)
             if isinstance(shared, SparseTensor):
                 shared._packed.name = names[0]
         for name in names:

@@ -1,20 +1,35 @@
-"""When each rank did what, in the Trace Event format that Perfetto reads."""
+"""Recording when each rank did what, in the Trace Event format that Perfetto reads."""
 
 import json
 import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from ..files.atomic import replacing
 from .grid import Grid
 
+# A moment: an event on CUDA, and elsewhere a reading of `time.perf_counter`.
+_Mark = torch.cuda.Event | float
+
+
+class _Span(NamedTuple):
+    """One piece of work, with its start and end in seconds since the epoch."""
+
+    name: str
+    microbatch: int | None
+    start: float
+    end: float
+
 
 class Timeline:
-    """On CUDA the times come from events. Ranks on several machines are as aligned as their clocks."""
+    """Records this rank's spans of work.
+
+    On CUDA the times come from events. Ranks on several machines are as well aligned as their clocks.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -22,40 +37,46 @@ class Timeline:
         if isinstance(self._origin, torch.cuda.Event):
             self._origin.synchronize()
         self._origin_seconds = time.time()
-        self._spans: list[tuple[str, int | None, Any, Any]] = []
+        self._recorded: list[tuple[str, int | None, _Mark, _Mark]] = []
 
-    def _now(self) -> Any:
+    def _now(self) -> _Mark:
         if self._device.type != "cuda":
             return time.perf_counter()
         return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
 
-    def _seconds(self, mark: Any) -> float:
-        if self._device.type != "cuda":
-            return self._origin_seconds + (mark - self._origin)
-        mark.synchronize()
-        return self._origin_seconds + self._origin.elapsed_time(mark) / 1e3
+    def _seconds(self, mark: _Mark) -> float:
+        """Return a moment in seconds since the epoch. On CUDA this waits for its event."""
+        match self._origin, mark:
+            case torch.cuda.Event() as origin, torch.cuda.Event() as event:
+                event.synchronize()
+                return self._origin_seconds + origin.elapsed_time(event) / 1e3
+            case float(origin_reading), float(reading):
+                return self._origin_seconds + (reading - origin_reading)
+        raise TypeError("the moment is from another timeline's clock")
 
     @contextmanager
     def span(self, name: str, microbatch: int | None) -> Iterator[None]:
+        """Record the block under this name."""
         start = self._now()
         yield
-        self._spans.append((name, microbatch, start, self._now()))
+        self._recorded.append((name, microbatch, start, self._now()))
 
     def write(self, grid: Grid, path: str | os.PathLike[str]) -> None:
-        """A collective. Rank 0 writes."""
-        spans = [(name, number, *map(self._seconds, marks)) for name, number, *marks in self._spans]
-        everyones = grid.gather(spans)
+        """Have rank 0 write all ranks' spans to one file. This is a collective."""
+        own = [(name, number, *map(self._seconds, marks)) for name, number, *marks in self._recorded]
+        by_rank = [list(map(_Span._make, spans)) for spans in grid.all_gather(own)]
         with grid.agreement():
             if grid.rank == 0:
                 with replacing(path) as draft:
-                    draft.write_text(json.dumps({"traceEvents": list(_events(everyones, grid.stages))}))
+                    draft.write_text(json.dumps({"traceEvents": list(_events(by_rank, grid.stages))}))
 
 
-def _events(everyones: list[Any], stages: int) -> Iterator[dict[str, Any]]:
-    origin = min((span[2] for spans in everyones for span in spans), default=0)
-    for rank, spans in enumerate(everyones):
+def _events(by_rank: list[list[_Span]], stages: int) -> Iterator[dict[str, object]]:
+    """Yield the trace's events, with a process for each replica and a thread for each of its stages."""
+    origin = min((span.start for spans in by_rank for span in spans), default=0)
+    for rank, spans in enumerate(by_rank):
         replica, stage = divmod(rank, stages)
-        row = {"pid": len(everyones) + 1 + replica, "tid": rank + 1}
+        row = {"pid": len(by_rank) + 1 + replica, "tid": rank + 1}
         yield {"ph": "M", "name": "process_name", **row, "args": {"name": f"replica {replica}"}}
         yield {"ph": "M", "name": "thread_name", **row, "args": {"name": f"stage {stage} (rank {rank})"}}
         for name, microbatch, start, end in spans:

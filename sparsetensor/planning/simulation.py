@@ -30,6 +30,7 @@ def makespan(
     events = [(0.0, 0)]
 
     def next_arrival(stage: int, kind: Pass) -> float:
+        """Return when the input of the stage's next such pass arrives, or inf if it has not been sent."""
         number = progress[stage].started if kind is Pass.FORWARD else progress[stage].finished
         return arrivals[stage, kind][number] if number < len(arrivals[stage, kind]) else math.inf
 

@@ -26,11 +26,15 @@ def fail_in(place):
         raise ArithmeticError(f"planted in {place}")
 
 
+if fault == "setup":  # No channel exists yet, so it takes `python -m mpi4py` and an early start of MPI.
+    from mpi4py import MPI  # noqa: F401
+
 fail_in("setup")
 model = perceptron()
 model[-1].register_forward_hook(lambda *_: fail_in("forward") or fail_in("kill") or fail_in("stall"))
 model[-1].weight.register_hook(lambda _: fail_in("backward"))
-pipe = st.pipeline.Pipeline(model, F.mse_loss, timeout=3 if fault == "stall" else 600)
+timeout = {"stall": 3, "arguments": -1 if unlucky else 600}.get(fault, 600)
+pipe = st.pipeline.Pipeline(model, F.mse_loss, timeout=timeout)
 for _ in range(2):
     pipe.step(*(tensor.zero_() for tensor in rows(8)))
     fail_in("data")

@@ -45,7 +45,7 @@ class Head(nn.Module):
 
 
 def language_model(tied=False):
-    """Its layers pass tuples."""
+    """Return a small language model whose layers pass tuples to each other."""
     model = nn.Sequential(Embed(), Mix(), Mix(), Head())
     if tied:
         model[3].out.weight = model[0].tokens.weight
@@ -68,7 +68,7 @@ def whole(model, x):
 
 
 class Twins:
-    """A sparse pipeline, and the whole reference on every rank."""
+    """A packed pipeline and, on every rank, the whole dense reference to compare it with."""
 
     def __init__(self, model, grid, loss_fn=F.mse_loss, **options):
         sparse, self.reference = twins(model)
@@ -97,8 +97,8 @@ class Twins:
                 if theirs in self.reference.masks:
                     assert torch.equal(actual.mask().cpu(), self.reference.masks[theirs])
 
-    def everyones(self, value):
-        return self.pipe._grid.gather(value)
+    def from_all_ranks(self, value):
+        return self.pipe._grid.all_gather(value)
 
     def __enter__(self):
         return self

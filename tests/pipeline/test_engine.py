@@ -27,6 +27,7 @@ def training_matches_for_any_number_of_samples(grid):
                 both.step(*rows(count))
                 for optimizer in optimizers:
                     optimizer.step()
+                both.assert_matches()
             assert assert_state_packed(optimizers[0]) == 4 // both.pipe.stages
 
 
@@ -54,7 +55,7 @@ def a_tied_embedding_accumulation_and_clipping(grid):
                 optimizer.step()
             both.assert_matches()
         own = [p.detach().cpu() for _, p in both.pipe.named_parameters() if p.shape == (19, 8)]
-        copies = [weight for weights in both.everyones(own) for weight in weights]
+        copies = [weight for weights in both.from_all_ranks(own) for weight in weights]
         assert len(copies) == min(2, both.pipe.stages) * both.pipe.replicas
         for weight in copies:
             assert_equal(weight, copies[0])
@@ -151,7 +152,7 @@ def random_delays_change_no_bit(grid):
     """Every send waits a while, and so does every layer. Dropout draws from each rank's generator."""
     pause = random.Random()
 
-    def dawdle(*_):
+    def delay(*_):
         time.sleep(pause.choice([0, 0, 0.001, 0.006]))
 
     for trial in range(6):
@@ -163,10 +164,10 @@ def random_delays_change_no_bit(grid):
             both.step(*batch)
             undelayed = [p.grad for p in both.pipe.parameters() if p.grad is not None]
             both.zero_grad()
-            transport.send = partial(lambda send, *args: dawdle() or send(*args), transport.send)
-            transport.receive = partial(lambda receive, *args: dawdle() or receive(*args), transport.receive)
+            transport.send = partial(lambda send, *args: delay() or send(*args), transport.send)
+            transport.receive = partial(lambda receive, *args: delay() or receive(*args), transport.receive)
             for layer in both.pipe.children():
-                layer.register_forward_hook(dawdle)
+                layer.register_forward_hook(delay)
             both.step(*batch)
             for old, new in zip(undelayed, (p.grad for p in both.pipe.parameters() if p.grad is not None)):
                 assert_equal(old, new)
@@ -211,20 +212,27 @@ CHECKS = [
 
 
 def all_checks(rank, transport, stage_counts):
-    """In one job, since starting ranks takes longer than the checks."""
+    """Run all checks in one job, since starting ranks takes longer than they do."""
     for stages in stage_counts:
         for check in CHECKS:
             torch.manual_seed(0)
             check({"transport": transport, "stages": stages})
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize("transport", ["torch", "mpi"])
 @pytest.mark.parametrize(("world", "stage_counts"), [(2, [2]), (4, [4, 2])], ids=["2x1", "4x1 and 2x2"])
 def test_grids(transport, world, stage_counts):
     run_over(transport, all_checks, transport, stage_counts, world=world)
 
 
-@pytest.mark.parametrize("check", CHECKS)
+TRAINING_CHECKS = {training_matches_for_any_number_of_samples, a_tied_embedding_accumulation_and_clipping}
+
+
+@pytest.mark.parametrize(
+    "check",
+    [pytest.param(c, marks=pytest.mark.equivalence) if c in TRAINING_CHECKS else c for c in CHECKS],
+)
 def test_one_process(check):
     check({"stages": 1})
 

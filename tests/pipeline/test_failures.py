@@ -8,6 +8,7 @@ from tests.processes import launch
 
 CAUSES = {
     "setup": "ArithmeticError: planted in setup",
+    "arguments": "ValueError: timeout must be a positive number",
     "forward": "rank 1 failed: ArithmeticError: planted in forward",
     "backward": "rank 1 failed: ArithmeticError: planted in backward",
     "data": "rank 1 failed: ArithmeticError: planted in data",
@@ -22,6 +23,7 @@ CAUSES = {
     [*(("mpi", fault) for fault in CAUSES), *(("torch", fault) for fault in ("backward", "kill", "stall"))],
 )
 def test_the_job_ends_with_the_cause(transport, fault):
-    done = launch(transport, 2, "-m", "tests.pipeline.failing_job", fault, timeout=150)
+    runner = ["-m", "mpi4py"] if fault == "setup" else []
+    done = launch(transport, 2, *runner, "-m", "tests.pipeline.failing_job", fault, timeout=150)
     assert done.returncode != 0
     assert re.search(CAUSES[fault], done.stdout + done.stderr), done.stdout + done.stderr

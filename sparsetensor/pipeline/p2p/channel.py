@@ -1,47 +1,57 @@
-"""`Channel`: non-blocking messages of tensors between ranks."""
+"""`Channel`, which sends messages of tensors between ranks without blocking."""
 
 import atexit
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import torch
 
 from ...base import staging, text
 from . import envelopes, exits, trees
 from .decoder import Decoder
-from .encoder import Encoder, snapshot
+from .encoder import Encoder, sendable
 from .link import Link, Outcome
-from .transport import connect
+from .options import ChannelOptions
+from .transport import TransportChoice, connect
+from .trees import Message, Tree
 
 # Seconds to wait for peers to answer a farewell. Their own threads answer, so only a dead one is slow.
-_GRACE = 5
+_FAREWELL_TIMEOUT = 5
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
+    """Return an error's type and text, short and printable, to be shown on another rank."""
     return text.printable(f"{type(error).__name__}: {error}"[:2000])
 
 
 class Request:
-    """A send or a receive that has been started."""
+    """A send or a receive that has been started.
 
-    def __init__(self, channel: "Channel", link: Link, outcome: Outcome, sending: bool) -> None:
+    Attributes:
+        peer: the rank at the other end.
+    """
+
+    def __init__(self, channel: "Channel", link: Link, outcome: Outcome, *, sending: bool) -> None:
         self.peer = link.peer
         self._channel, self._link, self._outcome, self._sending = channel, link, outcome, sending
 
     def done(self) -> bool:
-        """Whether `wait` would return or raise at once."""
-        return self._outcome.at is not None
+        """Return whether `wait` would return or raise at once."""
+        return self._outcome.finished_at is not None
 
-    def wait(self) -> Any:
-        """The message, for a receive. After a send, its tensors may be changed again.
+    def wait(self) -> Message:
+        """Wait until the send or the receive has ended. After a send, its tensors may be changed again.
+
+        Returns:
+            The message for a receive, and None for a send.
 
         Raises:
-            TimeoutError: nothing happened within the channel's timeout. The request stays open.
-            ConnectionError: the peer has exited or died, or a peer has failed.
-            ValueError: the message was malformed.
+            TimeoutError: if nothing happened within the channel's timeout. The request stays open.
+            ConnectionError: if the peer has exited or died, or any peer has failed.
+            ValueError: if the message was malformed.
         """
         self._channel.wait_any([self])
         if self._outcome.error is not None:
@@ -49,7 +59,7 @@ class Request:
         try:
             message = self._outcome.build()
         except ValueError as problem:
-            raise self._link.malformed(problem) from None
+            raise self._link.malformed_error(problem) from None
         self._outcome.build = lambda: message
         return message
 
@@ -69,25 +79,31 @@ class Channel:
 
     Attributes:
         rank, size: this rank's number, and how many there are.
-        bytes_sent: all that this rank has handed to the transport, headers included.
         bytes_dense: the size of the tensors that it has sent, as dense ones.
+
+    Example:
+        >>> with st.pipeline.Channel() as channel:  # doctest: +SKIP
+        ...     if channel.rank == 0:
+        ...         channel.send({"step": 3, "hidden": torch.randn(8, 64).relu()}, peer=1).wait()
+        ...     elif channel.rank == 1:
+        ...         message = channel.receive(peer=0).wait()
     """
 
     def __init__(
         self,
-        transport: Any = None,
+        transport: TransportChoice = None,
         *,
         device: torch.device | str | None = None,
         timeout: float = 600,
         pack_zeros: bool = True,
         cuda_aware: bool = False,
     ) -> None:
-        if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
-            raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+        exits.register_exit_handler()
+        self._options = ChannelOptions(timeout=timeout, pack_zeros=pack_zeros, cuda_aware=cuda_aware)
         device = None if device is None else torch.device(device)
         if device is not None and device.type == "cuda" and not torch.cuda.is_available():
             raise ValueError(f"device is {str(device)!r}, but PyTorch sees no CUDA device")
-        self._transport = connect(transport, timeout, cuda_aware)
+        self._transport = connect(transport, self._options)
         self.rank, self.size, self.timeout = self._transport.rank, self._transport.size, timeout
         if device is None:
             device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
@@ -95,55 +111,82 @@ class Channel:
             device = torch.device("cuda", self._transport.local_rank % torch.cuda.device_count())
         self.device = device or torch.device("cpu")
         self.bytes_dense = 0
-        self._pack_zeros, self._cuda_aware = pack_zeros, cuda_aware
+        # The links announce every change of their state on this.
         self._changed = threading.Condition()
         self._links: dict[int, Link] = {}
-        self._closed: str | None = None
+        self._closed_reason: str | None = None
         # CUDA tensors are encoded on a thread, so that the caller does not wait for the device.
-        self._stager = ThreadPoolExecutor(1, "sparsetensor staging")
-        self._staging: Future[None] | None = None
+        self._staging_thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="sparsetensor staging")
+        self._last_staged: Future[None] | None = None
         atexit.register(self._close_at_exit)
 
     @property
     def bytes_sent(self) -> int:
+        """The bytes that this rank has handed to the transport, headers included."""
         return sum(link.bytes_sent for link in self._links.values())
 
-    def send(self, message: Any, peer: int) -> Request:
-        """Start sending. Do not change the message's tensors until the request is done."""
-        return self._send(message, peer, remember=True)
+    def send(self, message: Message, peer: int) -> Request:
+        """Start to send a message. Do not change its tensors until the request is done.
+
+        Args:
+            message: tensors, numbers, strings and None, alone or nested in tuples, lists and dicts.
+            peer: the rank that receives it.
+
+        Raises:
+            TypeError: if the message holds anything else. Then nothing is sent.
+            ValueError: if `peer` is this rank, or is no rank.
+            ConnectionError: if the channel is closed.
+        """
+        return self._send(message, peer, cache_masks=True)
 
     def receive(self, peer: int) -> Request:
-        """Ask for the peer's next message."""
+        """Ask for a peer's next message, which the request's `wait` returns.
+
+        Args:
+            peer: the rank that sends it.
+
+        Raises:
+            ValueError: if `peer` is this rank, or is no rank.
+            ConnectionError: if the channel is closed.
+        """
         link = self._link(peer)
         return Request(self, link, link.receive(), sending=False)
 
     def wait_any(self, requests: Sequence[Request]) -> Request:
-        """The request that was done first, once any is."""
+        """Wait until any of the requests is done, and return the one that was done first.
+
+        Args:
+            requests: one or more sends or receives of this channel.
+
+        Raises:
+            TimeoutError: if none was done within the channel's timeout.
+            ConnectionError: if a peer has failed, or the channel is closed.
+        """
         if not requests:
             raise ValueError("wait_any needs at least one request")
 
         def failure() -> Exception | None:
-            return next((link.ended for link in self._links.values() if link.failed), None)
+            return next((link.end_reason for link in self._links.values() if link.failed), None)
 
         with self._changed:
             self._wait_for(
-                lambda: any(map(Request.done, requests)) or failure() or self._closed, self.timeout
+                lambda: any(map(Request.done, requests)) or failure() or self._closed_reason, self.timeout
             )
             if done := [request for request in requests if request.done()]:
-                return min(done, key=lambda request: request._outcome.at or 0)
+                return min(done, key=lambda request: request._outcome.finished_at or 0)
             wanted = " or ".join(
                 dict.fromkeys(
                     f"rank {r.peer} to take a message" if r._sending else f"a message from rank {r.peer}"
                     for r in requests
                 )
             )
-            if (cause := failure() or self._closed) is not None:
+            if (cause := failure() or self._closed_reason) is not None:
                 raise ConnectionError(f"while rank {self.rank} waited for {wanted}, {cause}")
             raise TimeoutError(f"rank {self.rank} waited {self.timeout:g} s for {wanted}")
 
     def close(self) -> None:
         """Finish sending, and tell the peers. It happens by itself when the process exits."""
-        self._close(None)
+        self._close(error=None)
 
     def __enter__(self) -> Self:
         return self
@@ -151,73 +194,79 @@ class Channel:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._close(error)
 
-    def _send(self, message: Any, peer: int, remember: bool) -> Request:
-        """Unless it must `remember` them, the peer keeps the message's masks no longer than its tensors."""
+    def _send(self, message: Message, peer: int, *, cache_masks: bool) -> Request:
+        """Start to send a message. Without `cache_masks`, the peer drops its masks with its tensors."""
         tree, tensors = trees.flatten(message)
-        link, outcome, tensors = self._link(peer), Outcome(), list(map(snapshot, tensors))
+        link, outcome, tensors = self._link(peer), Outcome(), list(map(sendable, tensors))
         self.bytes_dense += sum(tensor.numel() * tensor.itemsize for tensor in tensors)
         ready = staging.ready_events(tensors)
-        post = partial(self._post, link, outcome, tree, tensors, ready, remember)
-        if ready or (self._staging is not None and not self._staging.done()):
-            self._staging = self._stager.submit(post)
+        post = partial(self._encode_and_send, link, outcome, tree, tensors, ready, cache_masks=cache_masks)
+        if ready or (self._last_staged is not None and not self._last_staged.done()):
+            self._last_staged = self._staging_thread.submit(post)
         else:
             post()
         return Request(self, link, outcome, sending=True)
 
-    def _post(
+    def _encode_and_send(
         self,
         link: Link,
         outcome: Outcome,
-        tree: Any,
+        tree: Tree,
         tensors: list[torch.Tensor],
         ready: dict[torch.device, torch.cuda.Event],
-        remember: bool,
+        *,
+        cache_masks: bool,
     ) -> None:
+        """Encode the tensors after their `ready` events, and hand the message to the link."""
         descriptions, parts = [], []
         try:
             for tensor in tensors:
                 with staging.side_stream(tensor.device, ready.get(tensor.device)):
-                    description, own = link.encoder.encode(tensor, remember)
+                    description, own = link.encoder.encode(tensor, cache_mask=cache_masks)
                 descriptions.append(description)
                 parts += own
-            head = envelopes.seal(envelopes.MESSAGE, [tree, descriptions, link.encoder.forgotten()])
+            head = envelopes.encode(
+                envelopes.Kind.MESSAGE, [tree, descriptions, link.encoder.evict_patterns()]
+            )
             link.send([*head, *parts], outcome)
         except Exception as error:  # The peer would take the next message for this one.
-            link.say_farewell(f"rank {self.rank} could not send: {describe(error)}")
+            link.say_farewell(f"rank {self.rank} could not send: {describe_error(error)}")
             link.complete(outcome, error)
 
     def _link(self, peer: int) -> Link:
-        if self._closed:
-            raise ConnectionError(self._closed)
+        """Return the link to this peer, which is made on first use."""
+        if self._closed_reason:
+            raise ConnectionError(self._closed_reason)
         if type(peer) is not int or not 0 <= peer < self.size or peer == self.rank:
             raise ValueError(f"rank {self.rank} of {self.size} has no peer {peer!r}")
         with self._changed:
             if peer not in self._links:
-                coders = Encoder(self._pack_zeros, self._cuda_aware), Decoder(self.device, self._cuda_aware)
-                self._links[peer] = Link(peer, self._transport, self._changed, *coders)
+                encoder, decoder = Encoder(self._options), Decoder(self.device, self._options)
+                self._links[peer] = Link(peer, self._transport, self._changed, encoder, decoder)
             return self._links[peer]
 
     def _wait_for(self, condition: Callable[[], object], seconds: float) -> None:
+        """Wait until the condition holds or the seconds are over, and raise in neither case."""
         with self._changed:
             if not condition():
-                with self._transport.awaited():
+                with self._transport.caller_waiting():
                     self._changed.wait_for(condition, min(seconds, threading.TIMEOUT_MAX))
 
     def _close_at_exit(self) -> None:
-        self._close(exits.uncaught())
+        self._close(exits.uncaught_exception())
 
     def _close(self, error: BaseException | None) -> None:
-        """With an error, the peers raise too, and name it."""
-        if self._closed:
+        """Say farewell to all peers, and stop. With an error, their waits raise too, and name it."""
+        if self._closed_reason:
             return
-        cause = None if error is None else f"rank {self.rank} failed: {describe(error)}"
-        self._closed = "the channel is closed" + (f", since {cause}" if cause else "")
+        cause = None if error is None else f"rank {self.rank} failed: {describe_error(error)}"
+        self._closed_reason = "the channel is closed" + (f", since {cause}" if cause else "")
         atexit.unregister(self._close_at_exit)
-        self._stager.shutdown(wait=cause is None)
+        self._staging_thread.shutdown(wait=cause is None)
         links = self._links.values()
         if cause is None:
-            self._wait_for(lambda: all(link.ended or not link.unsent for link in links), self.timeout)
+            self._wait_for(lambda: all(link.end_reason or not link.unsent for link in links), self.timeout)
         for link in links:
             link.say_farewell(cause)
-        self._wait_for(lambda: all(link.ended and not link.unsent for link in links), _GRACE)
+        self._wait_for(lambda: all(link.end_reason and not link.unsent for link in links), _FAREWELL_TIMEOUT)
         self._transport.close()

@@ -1,8 +1,8 @@
-"""One peer's descriptions and bytes into tensors. Nothing in them is trusted."""
+"""Decoding descriptions and bytes into tensors. Nothing in them is trusted."""
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -15,6 +15,7 @@ from ...tensor.subclass import wrap
 from . import nonzeros, trees
 from .encoder import as_words
 from .envelopes import require
+from .options import ChannelOptions
 
 DTYPE_NAMES = {
     str(dtype).removeprefix("torch."): dtype
@@ -25,13 +26,21 @@ _HOST = torch.device("cpu")
 
 
 class Incoming(NamedTuple):
-    """Fill `parts`, then call `settle`, message by message. What it returns builds the result."""
+    """A message, or one tensor of it, whose description has arrived and whose bytes have not.
+
+    Attributes:
+        parts: the buffers that the transport must fill.
+        resolve_masks: call it once they are full, in the order of the messages, since it updates the cached
+            masks. It returns a function that builds the result, at any later time.
+    """
 
     parts: list[torch.Tensor]
-    settle: Callable[[], Callable[[], Any]]
+    resolve_masks: Callable[[], Callable[[], trees.Message]]
 
 
 class _Layout(NamedTuple):
+    """A tensor's checked description, with the device that it will have on this rank."""
+
     dtype: torch.dtype
     shape: list[int]
     stride: list[int]
@@ -40,29 +49,34 @@ class _Layout(NamedTuple):
 
 
 class Decoder:
-    def __init__(self, device: torch.device, receives_cuda: bool) -> None:
-        self._device, self._receives_cuda = device, receives_cuda
-        # Recipes, or two ranks that echo a mask would each keep it for as long as the other does.
+    """Decodes the messages of one peer, and caches the masks that the peer will refer to again."""
+
+    def __init__(self, device: torch.device, options: ChannelOptions) -> None:
+        self._device, self._options = device, options
+        # The cached masks are functions that make a pattern. If they were patterns, two ranks that echo a
+        # mask would each keep it for as long as the other does.
         self._patterns: dict[str, Callable[[], Pattern]] = {}
 
-    def expect(self, description: Any) -> Incoming:
+    def expect(self, description: object) -> Incoming:
+        """Check a message's description, and allocate its buffers. Raise ValueError if it is invalid."""
         match description:
-            case [tree, list(tensors), list(forgotten)] if all(isinstance(key, str) for key in forgotten):
+            case [tree, list(tensors), list(evicted)] if all(isinstance(key, str) for key in evicted):
                 pass
             case _:
                 raise ValueError("its description is invalid")
         trees.unflatten(tree, range(len(tensors)))
-        each = [self._tensor(tensor) for tensor in tensors]
+        expected = [self._tensor(tensor) for tensor in tensors]
 
-        def settle() -> Callable[[], Any]:
-            builders = [incoming.settle() for incoming in each]
-            for key in forgotten:
+        def resolve_masks() -> Callable[[], trees.Message]:
+            builders = [incoming.resolve_masks() for incoming in expected]
+            for key in evicted:
                 self._patterns.pop(key, None)
             return lambda: trees.unflatten(tree, [build() for build in builders])
 
-        return Incoming([part for incoming in each for part in incoming.parts], settle)
+        return Incoming([part for incoming in expected for part in incoming.parts], resolve_masks)
 
-    def _tensor(self, description: Any) -> Incoming:
+    def _tensor(self, description: object) -> Incoming:
+        """Check one tensor's description, and allocate the buffers that its form needs."""
         match description:
             case [str(dtype), list(shape), list(stride), bool(on_device), form] if dtype in DTYPE_NAMES:
                 pass
@@ -84,19 +98,22 @@ class Decoder:
         raise ValueError("a tensor's form is invalid")
 
     def _receive_buffer(self, length: int, dtype: torch.dtype, device: torch.device = _HOST) -> torch.Tensor:
+        """Allocate a part's buffer. A size that does not fit in memory counts as a malformed message."""
         try:
-            return staging.receive_buffer(length, dtype, device, cuda_aware=self._receives_cuda)
+            return staging.receive_buffer(length, dtype, device, cuda_aware=self._options.cuda_aware)
         except RuntimeError:
             raise ValueError(f"it declares {length * dtype.itemsize:,} bytes, which do not fit") from None
 
     def _raw(self, layout: _Layout) -> Incoming:
+        """Expect a dense tensor that travels as it is."""
         flat = self._receive_buffer(layout.numel, layout.dtype, layout.device)
         return Incoming([flat], lambda: lambda: _shaped(staging.to_device(flat, layout.device), layout))
 
     def _nonzeros(self, layout: _Layout, nnz: int) -> Incoming:
-        one = as_words(torch.empty(1, dtype=layout.dtype, device="cpu"))
-        bitmask = self._receive_buffer(bitmask_bytes(layout.numel * len(one)), torch.uint8)
-        values = self._receive_buffer(nnz, one.dtype, layout.device)
+        """Expect a dense tensor that travels as a bitmask and its nonzeros."""
+        word = as_words(torch.empty(1, dtype=layout.dtype, device="cpu"))
+        bitmask = self._receive_buffer(bitmask_bytes(layout.numel * len(word)), torch.uint8)
+        values = self._receive_buffer(nnz, word.dtype, layout.device)
 
         def build() -> torch.Tensor:
             flat = torch.empty(layout.numel, dtype=layout.dtype, device=layout.device)
@@ -106,6 +123,7 @@ class Decoder:
         return Incoming([bitmask, values], lambda: build)
 
     def _sparse(self, layout: _Layout, mask: str, nnz: int, key: str | None) -> Incoming:
+        """Expect a SparseTensor. `mask` says how its mask travels, and `key` is its name in the cache."""
         numel = layout.numel
         forms = {"indices": (nnz, index_dtype(numel)), "bitmask": ((numel + 7) // 8, torch.uint8)}
         valid = mask in ("full", "known", *forms) and (mask == "full") == (nnz == numel)
@@ -113,7 +131,7 @@ class Decoder:
         masks = [self._receive_buffer(*forms[mask])] if mask in forms else []
         values = self._receive_buffer(nnz + (nnz < numel), layout.dtype, layout.device)
 
-        def settle() -> Callable[[], torch.Tensor]:
+        def resolve_masks() -> Callable[[], torch.Tensor]:
             if mask == "full":
                 pattern = Pattern.all_kept(numel, _HOST)
             elif mask == "known":
@@ -132,9 +150,9 @@ class Decoder:
                 PackedStorage(pattern, staging.to_device(values, layout.device)), layout.shape, layout.stride
             )
 
-        return Incoming([*masks, values], settle)
+        return Incoming([*masks, values], resolve_masks)
 
 
 def _shaped(flat: torch.Tensor, layout: _Layout) -> torch.Tensor:
-    """Detached, so that autograd does not take it for a view."""
+    """Give the values their shape. The result is detached, so that autograd does not take it for a view."""
     return flat.as_strided(layout.shape, layout.stride).detach()

@@ -1,7 +1,7 @@
-"""Tensors into descriptions and bytes, for one peer. docs/architecture.md defines the format."""
+"""Encoding tensors as descriptions and bytes. docs/architecture.md defines the format."""
 
 import weakref
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
@@ -14,13 +14,17 @@ from ...tensor.packing import rearrange
 from ...tensor.pattern import Pattern
 from ...tensor.subclass import wrap
 from . import nonzeros
+from .options import ChannelOptions
 
 # A peer keeps this much of patterns that no longer exist here, in case the same mask is made again.
 _SPARE_BYTES = 64 * 2**20
 
 
-def snapshot(tensor: torch.Tensor) -> torch.Tensor:
-    """Detached, with no gaps, and as its bytes say. It shares the tensor's memory where it can."""
+def sendable(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor detached, without gaps in memory, and with any lazy negation or zero written out.
+
+    The result shares the tensor's memory where it can. Raise TypeError for a tensor that cannot travel.
+    """
     if isinstance(tensor, SparseTensor):
         if tensor.dtype == tensor._packed.values.dtype and not tensor.is_meta:
             stride = compact_strides(tensor)
@@ -36,49 +40,72 @@ def snapshot(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def as_words(flat: torch.Tensor) -> torch.Tensor:
+    """View a flat tensor as integers, so that -0.0 counts as nonzero. A complex128 gives two of them."""
     return flat.view(torch.int64) if flat.itemsize > 8 else bits(flat)
 
 
-class Encoder:
-    def __init__(self, pack_zeros: bool, sends_cuda: bool) -> None:
-        self._pack_zeros, self._sends_cuda = pack_zeros, sends_cuda
-        # By digest, least recently sent first: what the peer holds, and its size.
-        self._known: dict[str, tuple[weakref.ref[Pattern], int]] = {}
+class _CachedPattern(NamedTuple):
+    """A pattern that the peer holds, and about how many bytes that costs it."""
 
-    def encode(self, tensor: torch.Tensor, remember: bool) -> tuple[list[Any], list[torch.Tensor]]:
-        """The description of a snapshot, and the flat tensors that follow it."""
+    pattern: weakref.ref[Pattern]
+    nbytes: int
+
+
+class Encoder:
+    """Encodes the tensors that go to one peer, and knows which masks that peer has cached."""
+
+    def __init__(self, options: ChannelOptions) -> None:
+        self._options = options
+        # The key is a pattern's digest. The least recently sent comes first.
+        self._cached: dict[str, _CachedPattern] = {}
+
+    def encode(self, tensor: torch.Tensor, *, cache_mask: bool) -> tuple[list[object], list[torch.Tensor]]:
+        """Return the description of a `sendable` tensor, and the flat tensors that follow it on the wire.
+
+        With `cache_mask`, the peer keeps a SparseTensor's mask, so that it need not be sent again.
+        """
         if isinstance(tensor, SparseTensor):
-            form, parts = self._sparse(tensor, remember)
+            form, parts = self._sparse(tensor, cache_mask=cache_mask)
         else:
             flat = flatten_in(tensor, tensor.stride())
-            packed = nonzeros.compress(as_words(flat)) if self._pack_zeros and len(flat) else None
-            form, parts = (["raw"], [flat]) if packed is None else (["nonzeros", len(packed[1])], [*packed])
+            packed = nonzeros.compress(as_words(flat)) if self._options.pack_zeros and len(flat) else None
+            if packed is None:
+                form, parts = ["raw"], [flat]
+            else:
+                bitmask, values = packed
+                form, parts = ["nonzeros", len(values)], [bitmask, values]
         *masks, values = parts
-        values = values if self._sends_cuda and values.is_cuda else staging.to_host(values)
-        kind = str(tensor.dtype).removeprefix("torch.")
-        description = [kind, tensor.shape, tensor.stride(), not tensor.is_cpu, form]
+        values = values if self._options.cuda_aware and values.is_cuda else staging.to_host(values)
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        description = [dtype, tensor.shape, tensor.stride(), not tensor.is_cpu, form]
         return description, [*map(staging.to_host, masks), values]
 
-    def _sparse(self, tensor: SparseTensor, remember: bool) -> tuple[list[Any], list[torch.Tensor]]:
+    def _sparse(self, tensor: SparseTensor, *, cache_mask: bool) -> tuple[list[object], list[torch.Tensor]]:
+        """Return a SparseTensor's form and parts: its values, after its mask if the peer needs that."""
         pattern, values = tensor._packed.pattern, tensor._packed.values
         key = pattern.digest[:16].hex()
         if pattern.full:
             return ["sparse", "full", pattern.nnz, None], [values]
-        known = self._known.pop(key, None) is not None
-        if known or remember:
-            self._known[key] = weakref.ref(pattern), pattern.code.nbytes + 1000
+        known = self._cached.pop(key, None) is not None
+        if known or cache_mask:
+            self._cached[key] = _CachedPattern(weakref.ref(pattern), pattern.code.nbytes + 1000)
         if known:
             return ["sparse", "known", pattern.nnz, key], [values]
         small = pattern.nnz * pattern.code.itemsize <= (pattern.numel + 7) // 8
-        form = ["sparse", "indices" if small else "bitmask", pattern.nnz, key if remember else None]
+        form: list[object] = [
+            "sparse",
+            "indices" if small else "bitmask",
+            pattern.nnz,
+            key if cache_mask else None,
+        ]
         return form, [pattern.kept_indices() if small else pattern.to_bitmask(), values]
 
-    def forgotten(self) -> list[str]:
-        """The patterns that the peer may drop after this message."""
+    def evict_patterns(self) -> list[str]:
+        """Drop the oldest patterns that no longer exist here, and return their keys for the peer to drop."""
         spare, keys = 0, []
-        for key, (pattern, nbytes) in reversed(list(self._known.items())):
+        for key, (pattern, nbytes) in reversed(list(self._cached.items())):
             spare += nbytes if pattern() is None else 0
             if spare > _SPARE_BYTES and pattern() is None:
                 keys.append(key)
-                del self._known[key]
+                del self._cached[key]
         return keys

@@ -6,13 +6,13 @@ It holds the start of a JSON description. What does not fit follows, and then th
 import json
 import struct
 import zlib
-from typing import Any, NamedTuple
+from enum import IntEnum
+from typing import NamedTuple
 
 import torch
 
 VERSION = 1
 SIZE = 512
-MESSAGE, FAREWELL = 0, 1
 
 _HEAD = struct.Struct("<4sHHII")  # Magic, version, kind, the description's length, and its CRC-32.
 _MAGIC = b"SpTn"
@@ -20,13 +20,33 @@ _ROOM = SIZE - _HEAD.size
 _LONGEST = 2**28
 
 
+class Kind(IntEnum):
+    """What an envelope opens: a message, or the farewell after which its sender sends nothing more."""
+
+    MESSAGE = 0
+    FAREWELL = 1
+
+
+_KINDS = frozenset(Kind)
+
+
 class Envelope(NamedTuple):
+    """A received envelope.
+
+    Attributes:
+        kind: the number of its `Kind`.
+        start: as much of the description as fitted into it.
+        missing: how many more bytes of the description follow.
+        checksum: the CRC-32 of the whole description.
+    """
+
     kind: int
     start: bytes
     missing: int
     checksum: int
 
-    def description(self, rest: torch.Tensor) -> Any:
+    def description(self, rest: torch.Tensor) -> object:
+        """Return the parsed description, given its `missing` bytes. Raise ValueError if it is damaged."""
         text = self.start + rest.numpy().tobytes()
         require(zlib.crc32(text, self.kind) == self.checksum, "its description does not match its checksum")
         try:
@@ -36,11 +56,13 @@ class Envelope(NamedTuple):
 
 
 def require(condition: object, problem: str) -> None:
+    """Refuse a malformed message: raise ValueError with `problem` unless the condition holds."""
     if not condition:
         raise ValueError(problem)
 
 
-def seal(kind: int, description: Any) -> list[torch.Tensor]:
+def encode(kind: Kind, description: object) -> list[torch.Tensor]:
+    """Return the bytes of an envelope, followed by the rest of the description if it does not fit."""
     text = json.dumps(description, separators=(",", ":")).encode()
     require(len(text) <= _LONGEST, "the message holds too much besides tensors")
     head = _HEAD.pack(_MAGIC, VERSION, kind, len(text), zlib.crc32(text, kind))
@@ -48,10 +70,11 @@ def seal(kind: int, description: Any) -> list[torch.Tensor]:
     return [whole] if len(text) <= _ROOM else [whole[:SIZE], whole[SIZE:]]
 
 
-def unseal(block: torch.Tensor) -> Envelope:
+def decode(block: torch.Tensor) -> Envelope:
+    """Parse the bytes of an envelope. Raise ValueError if they are not one of this version."""
     raw = block.numpy().tobytes()
     magic, version, kind, length, checksum = _HEAD.unpack_from(raw)
     require(magic == _MAGIC, "it is not a sparsetensor message")
     require(version == VERSION, f"it has format {version}, not {VERSION}: install one release on all ranks")
-    require(kind in (MESSAGE, FAREWELL) and length <= _LONGEST, "its envelope is invalid")
+    require(kind in _KINDS and length <= _LONGEST, "its envelope is invalid")
     return Envelope(kind, raw[_HEAD.size :][:length], max(0, length - _ROOM), checksum)

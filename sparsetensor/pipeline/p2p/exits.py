@@ -1,21 +1,33 @@
-"""Ending the whole job when this rank ends with an exception."""
+"""Ending the whole MPI job when this rank's script ends with an exception."""
 
 import atexit
 import os
 import signal
 import sys
 import time
+from functools import cache
 
 
-def uncaught() -> BaseException | None:
-    """At exit, the exception that has ended the script."""
+def uncaught_exception() -> BaseException | None:
+    """Return the exception that has ended the script, if one has. Call it at exit."""
     return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
-@atexit.register
-def _end_an_mpi_job() -> None:
-    """The other ranks would wait for this one in MPI_Init, or it would wait for them in MPI_Finalize."""
-    if uncaught() is None:
+@cache
+def register_exit_handler() -> None:
+    """From now on, an uncaught exception on this rank ends the other ranks of an MPI job too.
+
+    The first channel calls this, so a process that makes none exits as it would without the library.
+    """
+    atexit.register(_end_mpi_job)
+
+
+def _end_mpi_job() -> None:
+    """End all ranks after an uncaught exception.
+
+    Otherwise the others would wait for this one in MPI_Init, or it would wait for them in MPI_Finalize.
+    """
+    if uncaught_exception() is None:
         return
     if f"{__package__}.mpi_transport" in sys.modules:
         from mpi4py.run import set_abort_status

@@ -1,4 +1,4 @@
-"""The conversation with one peer. A receive is always posted, until the peer says farewell."""
+"""The connection to one peer. A receive is always posted, until the peer says farewell."""
 
 import threading
 import time
@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -14,15 +13,22 @@ from . import envelopes
 from .decoder import Decoder, Incoming
 from .encoder import Encoder
 from .transport import Transport
+from .trees import Message
 
 
 class Outcome:
-    """How a send or a receive ended: when, and with an error or with a way to build the message."""
+    """How a send or a receive has ended.
+
+    Attributes:
+        finished_at: when it ended, or None while it is open.
+        error: why it failed, if it did.
+        build: returns the message that was received.
+    """
 
     def __init__(self) -> None:
-        self.at: float | None = None
+        self.finished_at: float | None = None
         self.error: Exception | None = None
-        self.build: Callable[[], Any] = lambda: None
+        self.build: Callable[[], Message] = lambda: None
 
 
 def _as_bytes(parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -30,7 +36,18 @@ def _as_bytes(parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 class Link:
-    """Every change of state is made under `changed`, and announced on it."""
+    """Sends bytes to one peer, and receives its messages in three steps: envelope, description and tensors.
+
+    The transport's threads run those steps. Every change of state is made under the lock of `changed`, and
+    announced on it.
+
+    Attributes:
+        bytes_sent: all that was handed to the transport for this peer.
+        unsent: how many sends are still open.
+        end_reason: why nothing more will come from the peer, or None while something may.
+        failed: whether that reason is a failure, and not just the peer's end.
+        farewell: the outcome of our own farewell, once it has been started.
+    """
 
     def __init__(
         self,
@@ -43,108 +60,123 @@ class Link:
         self.peer, self.encoder = peer, encoder
         self._transport, self._changed, self._decoder = transport, changed, decoder
         self.bytes_sent = self.unsent = 0
-        # Why nothing more will come from the peer, and whether that is a failure and not just its end.
-        self.ended: Exception | None = None
+        self.end_reason: Exception | None = None
         self.failed = False
         self.farewell: Outcome | None = None
+        # Messages that no receive has asked for yet, and receives whose message has not arrived yet.
         self._arrived: deque[Outcome] = deque()
         self._awaited: deque[Outcome] = deque()
-        self._listen()
+        self._receive_envelope()
 
     def send(self, parts: Sequence[torch.Tensor], outcome: Outcome) -> None:
+        """Start to send the parts, and complete `outcome` when they have gone. After a farewell it fails."""
+
         def sent(future: Future[None]) -> None:
             with self._changed:
                 self.unsent -= 1
-                self.complete(outcome, self._lost(error) if (error := future.exception()) else None)
+                self.complete(
+                    outcome, self._connection_lost(error) if (error := future.exception()) else None
+                )
 
         buffers = _as_bytes(parts)
         with self._changed:
             if self.farewell not in (None, outcome):
-                self.complete(outcome, self.ended or ConnectionError("the channel is closed"))
+                self.complete(outcome, self.end_reason or ConnectionError("the channel is closed"))
                 return
             self.bytes_sent += sum(map(len, buffers))
             self.unsent += 1
             self._transport.send(self.peer, buffers).add_done_callback(sent)
 
     def say_farewell(self, cause: str | None) -> None:
+        """Tell the peer, once, that nothing more will come. With a `cause`, its waits raise that."""
         with self._changed:
             if self.farewell is None:
                 self.farewell = Outcome()
-                self.send(envelopes.seal(envelopes.FAREWELL, cause), self.farewell)
+                self.send(envelopes.encode(envelopes.Kind.FAREWELL, cause), self.farewell)
 
     def receive(self) -> Outcome:
+        """Return the outcome of the peer's next message, whether that has arrived or not."""
         with self._changed:
             if self._arrived:
                 return self._arrived.popleft()
             outcome = Outcome()
-            if self.ended is None:
+            if self.end_reason is None:
                 self._awaited.append(outcome)
             else:
-                self.complete(outcome, self.ended)
+                self.complete(outcome, self.end_reason)
             return outcome
 
     def complete(self, outcome: Outcome, error: Exception | None) -> None:
+        """Mark the outcome as ended, and wake whoever waits for it."""
         with self._changed:
-            outcome.at, outcome.error = time.monotonic(), error
+            outcome.finished_at, outcome.error = time.monotonic(), error
             self._changed.notify_all()
 
-    def malformed(self, problem: Exception) -> ValueError:
+    def malformed_error(self, problem: Exception) -> ValueError:
         return ValueError(f"refused a malformed message from rank {self.peer}: {problem}")
 
-    def _lost(self, error: BaseException | None) -> ConnectionError:
+    def _connection_lost(self, error: BaseException | None) -> ConnectionError:
         return ConnectionError(f"the connection to rank {self.peer} broke, so it has probably died ({error})")
 
-    def _after(self, parts: Sequence[torch.Tensor], then: Callable[[], None]) -> None:
+    def _receive_then(self, parts: Sequence[torch.Tensor], then: Callable[[], None]) -> None:
+        """Have the transport fill the parts, and then call `then`. An error in either ends the link."""
+
         def filled(future: Future[None] | None) -> None:
             try:
                 if future is not None:
                     future.result()
                 then()
             except ConnectionError as error:
-                self._end(self._lost(error), failed=True)
+                self._end(self._connection_lost(error), failed=True)
             except Exception as error:
-                self._end(self.malformed(error) if isinstance(error, ValueError) else error, failed=True)
+                self._end(
+                    self.malformed_error(error) if isinstance(error, ValueError) else error, failed=True
+                )
 
         if buffers := _as_bytes(parts):
             self._transport.receive(self.peer, buffers).add_done_callback(filled)
         else:
             filled(None)
 
-    def _listen(self) -> None:
+    def _receive_envelope(self) -> None:
         block = torch.zeros(envelopes.SIZE, dtype=torch.uint8, device="cpu")
-        self._after([block], partial(self._open, block))
+        self._receive_then([block], partial(self._on_envelope, block))
 
-    def _open(self, block: torch.Tensor) -> None:
-        envelope = envelopes.unseal(block)
+    def _on_envelope(self, block: torch.Tensor) -> None:
+        """Check an envelope, and go on to the rest of its description."""
+        envelope = envelopes.decode(block)
         rest = block.new_empty(envelope.missing)
-        self._after([rest], lambda: self._read(envelope.kind, envelope.description(rest)))
+        self._receive_then([rest], lambda: self._on_description(envelope.kind, envelope.description(rest)))
 
-    def _read(self, kind: int, description: Any) -> None:
-        if kind == envelopes.MESSAGE:
+    def _on_description(self, kind: int, description: object) -> None:
+        """Go on to a message's tensors, or answer a farewell, whose description is its cause."""
+        if kind == envelopes.Kind.MESSAGE:
             incoming = self._decoder.expect(description)
-            self._after(incoming.parts, partial(self._deliver, incoming))
+            self._receive_then(incoming.parts, partial(self._on_tensors, incoming))
             return
         with self._changed:
-            self.say_farewell(None)  # The answer ends the peer's posted receive.
+            self.say_farewell(cause=None)  # The answer ends the peer's posted receive.
             reason = (
                 f"rank {self.peer} has exited, or closed its channel" if description is None else description
             )
             self._end(ConnectionError(str(reason)), failed=description is not None)
 
-    def _deliver(self, incoming: Incoming) -> None:
-        build = incoming.settle()
+    def _on_tensors(self, incoming: Incoming) -> None:
+        """Give a complete message to the oldest open receive, or keep it for the next one."""
+        build = incoming.resolve_masks()
         with self._changed:
             if self._awaited:
                 outcome = self._awaited.popleft()
             else:
                 self._arrived.append(outcome := Outcome())
             outcome.build = build
-            self.complete(outcome, None)
-        self._listen()
+            self.complete(outcome, error=None)
+        self._receive_envelope()
 
-    def _end(self, reason: Exception, failed: bool) -> None:
+    def _end(self, reason: Exception, *, failed: bool) -> None:
+        """Record that nothing more will come, and fail every open receive with the reason."""
         with self._changed:
-            self.ended, self.failed = reason, failed
+            self.end_reason, self.failed = reason, failed
             while self._awaited:
                 self.complete(self._awaited.popleft(), reason)
             self._changed.notify_all()

@@ -1,7 +1,7 @@
-"""mpi4py. MPI moves data only while it is being called, so one thread polls all open requests.
+"""The transport over mpi4py.
 
-It sleeps between polls, unless the caller waits for a transfer: MPI's own waits spin, and would take a core
-from the computation.
+MPI moves data only while it is being called, so one thread polls all open requests. It sleeps between polls,
+unless the caller waits for a transfer: MPI's own waits spin, and would take a core from the computation.
 """
 
 import atexit
@@ -11,7 +11,8 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from mpi4py import MPI
@@ -19,13 +20,17 @@ from mpi4py.run import set_abort_status
 
 from ...base import staging
 from . import envelopes
+from .options import ChannelOptions
+from .transport import AllReduce
 
 # Before MPI 4, a count is a 32-bit integer.
 _MOST_BYTES = 2**30
-# Seconds between polls, by whether the caller is waiting and whether a tensor is on its way. Every poll takes
-# the GIL from a caller that computes.
-_NAPS = {(True, True): 0, (True, False): 2e-4, (False, True): 1e-3, (False, False): 5e-3}
-_SUMMED = {
+# The seconds between polls. Every poll takes the GIL from a caller that computes, so polls are rarer then,
+# and also while only envelopes are expected. A caller that waits for a tensor is served without a pause.
+_PAUSE_WHILE_WAITING = 2e-4
+_PAUSE_WHILE_COMPUTING_WITH_TRAFFIC = 1e-3
+_PAUSE_WHILE_COMPUTING = 5e-3
+_DATATYPES = {
     torch.float32: MPI.FLOAT,
     torch.float64: MPI.DOUBLE,
     torch.complex64: MPI.C_FLOAT_COMPLEX,
@@ -33,94 +38,108 @@ _SUMMED = {
 }
 
 
-class _Job(NamedTuple):
+class _Transfer(NamedTuple):
+    """The MPI requests of one send, receive or all-reduce, their buffers, and the future for their end."""
+
     requests: list[MPI.Request]
     buffers: list[torch.Tensor]
     future: Future[None]
     receiving: bool
 
 
-def _pieces(buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+class _DeferredStart(NamedTuple):
+    """An all-reduce that may start once the event `ready` has passed."""
+
+    ready: torch.cuda.Event
+    start: Callable[[], None]
+
+
+def _chunks(buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Split the buffers that are too long for one MPI call."""
     return [
-        piece
+        chunk
         for buffer in buffers
-        for piece in (
+        for chunk in (
             buffer.split(_MOST_BYTES // buffer.itemsize) if buffer.nbytes > _MOST_BYTES else [buffer]
         )
     ]
 
 
-def _memory(tensor: torch.Tensor, datatype: MPI.Datatype = MPI.BYTE) -> Any:
-    return [MPI.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes), datatype]
+def _mpi_buffer(tensor: torch.Tensor, datatype: MPI.Datatype = MPI.BYTE) -> tuple[MPI.buffer, MPI.Datatype]:
+    """Describe a tensor's memory to mpi4py by its address, which works for any dtype and device."""
+    return MPI.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes), datatype
 
 
 class MpiTransport:
-    def __init__(self, communicator: MPI.Intracomm, timeout: float, cuda_aware: bool) -> None:
+    """A `Transport` over its own duplicate of an MPI communicator."""
+
+    def __init__(self, communicator: MPI.Intracomm, options: ChannelOptions) -> None:
         if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
             raise RuntimeError(
                 "MPI was started without MPI_THREAD_MULTIPLE, which the thread that moves messages needs: "
                 "leave mpi4py.rc.thread_level at its default, and use an MPI that was built with it"
             )
         self._world = communicator.Dup()
-        self._communicators = [self._world]
+        self._communicators: list[MPI.Comm] = [self._world]
         self.rank, self.size = self._world.rank, self._world.size
         node = self._world.Split_type(MPI.COMM_TYPE_SHARED)
         self.local_rank = node.rank
         node.Free()
-        self._timeout, self._cuda_aware = min(timeout, threading.TIMEOUT_MAX), cuda_aware
-        self._new: deque[_Job] = deque()
-        self._open: list[_Job] = []
-        # Sums that start, in order, once the device has written their values.
-        self._deferred: deque[tuple[torch.cuda.Event, Callable[[], None]]] = deque()
-        self._waits: list[None] = []
+        self._timeout, self._cuda_aware = min(options.timeout, threading.TIMEOUT_MAX), options.cuda_aware
+        # Any thread adds to `_new`. Only the polling thread moves transfers from there to `_open`.
+        self._new: deque[_Transfer] = deque()
+        self._open: list[_Transfer] = []
+        # All-reduces that start, in order, once the device has written their values.
+        self._deferred: deque[_DeferredStart] = deque()
+        # This is a counter. A list's `append` and `pop` are atomic, where `+=` is not.
+        self._waiting_callers: list[None] = []
         self._wake, self._closed = threading.Event(), False
         self._thread = threading.Thread(target=self._poll, name="sparsetensor MPI", daemon=True)
         self._thread.start()
 
     def send(self, peer: int, buffers: Sequence[torch.Tensor]) -> Future[None]:
-        pieces = _pieces(buffers)
-        return self._watch(
-            _Job([self._world.Isend(_memory(p), peer) for p in pieces], pieces, Future(), False)
-        )
+        chunks = _chunks(buffers)
+        requests = [self._world.Isend(_mpi_buffer(chunk), peer) for chunk in chunks]
+        return self._start_polling(_Transfer(requests, chunks, Future(), receiving=False))
 
     def receive(self, peer: int, buffers: Sequence[torch.Tensor]) -> Future[None]:
-        pieces = _pieces(buffers)
-        requests = [self._world.Irecv(_memory(piece), peer, 0) for piece in pieces]
-        return self._watch(_Job(requests, pieces, Future(), True))
+        chunks = _chunks(buffers)
+        requests = [self._world.Irecv(_mpi_buffer(chunk), peer, tag=0) for chunk in chunks]
+        return self._start_polling(_Transfer(requests, chunks, Future(), receiving=True))
 
     @contextmanager
-    def awaited(self) -> Iterator[None]:
-        self._waits.append(None)
+    def caller_waiting(self) -> Iterator[None]:
+        self._waiting_callers.append(None)
         self._wake.set()
         try:
             yield
         finally:
-            self._waits.pop()
+            self._waiting_callers.pop()
 
-    def split(self, groups: Sequence[Sequence[int]], device: torch.device) -> Any:
+    def new_all_reduce(self, groups: Sequence[Sequence[int]], device: torch.device) -> AllReduce | None:
         colour = next((i for i, ranks in enumerate(groups) if self.rank in ranks), MPI.UNDEFINED)
-        group: Any = self._world.Split(colour)
+        group = self._world.Split(colour)
         if colour == MPI.UNDEFINED:
             return None
         self._communicators.append(group)
-        return group
+        return partial(self._all_reduce, group)
 
-    def summed_as(self, dtype: torch.dtype) -> torch.dtype:
-        """MPI has no 16-bit floats."""
+    def reduction_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """Return float32 for 16-bit floats, which MPI does not have."""
         return torch.promote_types(dtype, torch.float32)
 
-    def add_up(self, group: Any, vector: torch.Tensor) -> Callable[[], object]:
+    def _all_reduce(self, group: MPI.Comm, vector: torch.Tensor) -> Callable[[], object]:
         staged = vector if self._cuda_aware and vector.is_cuda else staging.to_host(vector)
         future: Future[None] = Future()
 
         def start() -> None:
-            pieces, datatype = _pieces([staged]), _SUMMED[vector.dtype]
-            requests = [group.Iallreduce(MPI.IN_PLACE, _memory(piece, datatype)) for piece in pieces]
-            self._watch(_Job(requests, pieces, future, False))
+            chunks, datatype = _chunks([staged]), _DATATYPES[vector.dtype]
+            requests = [group.Iallreduce(MPI.IN_PLACE, _mpi_buffer(chunk, datatype)) for chunk in chunks]
+            self._start_polling(_Transfer(requests, chunks, future, receiving=False))
 
         def wait() -> None:
             try:
-                with self.awaited():
+                with self.caller_waiting():
                     future.result(self._timeout)
             except TimeoutError:
                 raise TimeoutError(f"rank {self.rank} waited {self._timeout:g} s for an all-reduce") from None
@@ -128,43 +147,50 @@ class MpiTransport:
                 vector.copy_(staged, non_blocking=True)
 
         if vector.is_cuda:
-            self._deferred.append((staging.ready_events([vector])[vector.device], start))
+            self._deferred.append(_DeferredStart(staging.ready_events([vector])[vector.device], start))
         else:
             start()
         return wait
 
-    def _watch(self, job: _Job) -> Future[None]:
-        self._new.append(job)
+    def _start_polling(self, transfer: _Transfer) -> Future[None]:
+        self._new.append(transfer)
         self._wake.set()
-        return job.future
+        return transfer.future
 
     def _poll(self) -> None:
+        """Drive all open transfers until the transport closes. This is the thread's whole work."""
         while not self._closed and not MPI.Is_finalized():
             self._wake.clear()
-            while self._deferred and self._deferred[0][0].query():
-                self._deferred.popleft()[1]()
+            while self._deferred and self._deferred[0].ready.query():
+                self._deferred.popleft().start()
             while self._new:
                 self._open.append(self._new.popleft())
-            self._open = [job for job in self._open if not self._finish(job)]
-            moving = any(job.buffers[-1].nbytes > envelopes.SIZE for job in self._open)
-            if nap := _NAPS[bool(self._waits), moving or bool(self._deferred)]:
-                self._wake.wait(nap)
-            else:
+            self._open = [transfer for transfer in self._open if not self._complete_if_done(transfer)]
+            moving = any(transfer.buffers[-1].nbytes > envelopes.SIZE for transfer in self._open)
+            traffic = moving or bool(self._deferred)
+            if not self._waiting_callers:
+                self._wake.wait(_PAUSE_WHILE_COMPUTING_WITH_TRAFFIC if traffic else _PAUSE_WHILE_COMPUTING)
+            elif traffic:
                 os.sched_yield()
+            else:
+                self._wake.wait(_PAUSE_WHILE_WAITING)
 
     @staticmethod
-    def _finish(job: _Job) -> bool:
+    def _complete_if_done(transfer: _Transfer) -> bool:
+        """Complete the transfer's future if its requests have ended, and return whether they have."""
         statuses: list[MPI.Status] = []
         try:
-            if not MPI.Request.Testall(job.requests, statuses):
+            if not MPI.Request.Testall(transfer.requests, statuses):
                 return False
         except MPI.Exception as error:
-            job.future.set_exception(ConnectionError(error))
+            transfer.future.set_exception(ConnectionError(error))
             return True
-        if job.receiving and any(s.Get_count() != buffer.nbytes for s, buffer in zip(statuses, job.buffers)):
-            job.future.set_exception(ValueError("it is shorter than its description says"))
+        if transfer.receiving and any(
+            s.Get_count() != buffer.nbytes for s, buffer in zip(statuses, transfer.buffers)
+        ):
+            transfer.future.set_exception(ValueError("it is shorter than its description says"))
         else:
-            job.future.set_result(None)
+            transfer.future.set_result(None)
         return True
 
     def close(self) -> None:
@@ -175,10 +201,14 @@ class MpiTransport:
             return
         self._open += self._new
         for request in (
-            request for job in self._open if job.receiving for request in job.requests if request
+            request
+            for transfer in self._open
+            if transfer.receiving
+            for request in transfer.requests
+            if request
         ):
             request.Cancel()
-        self._open = [job for job in self._open if not MPI.Request.Testall(job.requests)]
+        self._open = [transfer for transfer in self._open if not MPI.Request.Testall(transfer.requests)]
         if self._open:  # MPI may still use their buffers, and MPI_Finalize might never return.
             atexit.register(self._open.clear)
             set_abort_status(1)

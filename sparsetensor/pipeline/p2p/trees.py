@@ -1,21 +1,38 @@
-"""A nested message as its tensors, and a tree that JSON can hold. Stored optimizer states use it too."""
+"""Splitting a nested message into its tensors and a tree that JSON can hold, and joining them again.
+
+A pipeline's stored optimizer state uses the same trees.
+"""
 
 import struct
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
+
+# What travels between ranks: tensors, numbers, strings and None, nested in tuples, lists and dicts. Only its
+# sender and its receiver know its form.
+Message: TypeAlias = Any
+# A message's structure in JSON's types, with ["tensor", n] in the place of its nth tensor.
+Tree: TypeAlias = "bool | int | str | list[Tree] | None"
 
 _SEQUENCES = {"tuple": tuple, "list": list}
 
 
-def flatten(message: Any) -> tuple[Any, list[torch.Tensor]]:
+def flatten(message: Message) -> tuple[Tree, list[torch.Tensor]]:
+    """Return the message's tree and its tensors. Raise TypeError if it holds anything that cannot travel."""
     tensors: list[torch.Tensor] = []
     return _tree(message, tensors), tensors
 
 
-def unflatten(tree: Any, tensors: Sequence[Any]) -> Any:
-    """Raises ValueError for a tree that `flatten` cannot have made."""
+def tensors_in(message: Message) -> list[torch.Tensor]:
+    """Return the message's tensors, in the order of `flatten`."""
+    tensors: list[torch.Tensor] = []
+    _tree(message, tensors)
+    return tensors
+
+
+def unflatten(tree: object, tensors: Sequence[object]) -> Message:
+    """Rebuild a message. Raise ValueError for a tree that `flatten` cannot have made."""
     try:
         return _build(tree, tensors)
     except (TypeError, ValueError, RecursionError, struct.error):
@@ -24,7 +41,8 @@ def unflatten(tree: Any, tensors: Sequence[Any]) -> Any:
 
 # Neither walk is a closure: one that calls itself is a cycle, and would hold every message's tensors until
 # the garbage collector runs.
-def _tree(node: Any, tensors: list[torch.Tensor]) -> Any:
+def _tree(node: object, tensors: list[torch.Tensor]) -> Tree:
+    """Return the tree of `node`, and append its tensors to `tensors`. A float is stored by its bits."""
     if isinstance(node, torch.Tensor):
         tensors.append(node)
         return ["tensor", len(tensors) - 1]
@@ -42,7 +60,7 @@ def _tree(node: Any, tensors: list[torch.Tensor]) -> Any:
     )
 
 
-def _build(node: Any, tensors: Sequence[Any]) -> Any:
+def _build(node: object, tensors: Sequence[object]) -> object:
     match node:
         case None | bool() | int() | str():
             return node

@@ -13,7 +13,7 @@ ALL_DTYPES = [
 
 
 def random_bits(shape, dtype, zeros=0.0):
-    """Among them, NaNs of every payload."""
+    """Return a tensor of random bytes, which include NaNs of every payload. A fraction is zeros."""
     raw = torch.randint(2 if dtype == torch.bool else 256, (*shape, dtype.itemsize), dtype=torch.uint8)
     raw[torch.rand(shape) < zeros] = 0
     return raw.view(dtype).squeeze(-1)

@@ -108,7 +108,7 @@ def a_malformed_message_is_refused(channel):
             channel.receive(2).wait()
     elif channel.rank == 1:
         lie = [["tensor", 0], [["float32", [64], [1], False, ["nonzeros", 1]]], []]
-        parts = [*envelopes.seal(envelopes.MESSAGE, lie), torch.tensor([-1]), torch.ones(1)]
+        parts = [*envelopes.encode(envelopes.Kind.MESSAGE, lie), torch.tensor([-1]), torch.ones(1)]
         channel._link(0).send(parts, Outcome())
     else:
         channel._link(0).send([torch.ones(envelopes.SIZE, dtype=torch.uint8)], Outcome())
@@ -125,7 +125,7 @@ CHECKS = [
 
 
 def all_checks(rank, transport):
-    """In one job, since starting ranks takes longer than the checks."""
+    """Run all checks in one job, since starting ranks takes longer than they do."""
     for check in CHECKS:
         with Channel(transport, timeout=100) as channel:
             assert (channel.rank, channel.size) == (rank, 3)

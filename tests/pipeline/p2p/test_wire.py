@@ -11,29 +11,31 @@ from hypothesis import strategies as s
 import sparsetensor as st
 from sparsetensor.pipeline.p2p import encoder, envelopes, trees
 from sparsetensor.pipeline.p2p.decoder import Decoder
-from sparsetensor.pipeline.p2p.encoder import Encoder, snapshot
+from sparsetensor.pipeline.p2p.encoder import Encoder, sendable
+from sparsetensor.pipeline.p2p.options import ChannelOptions
 from tests.pipeline.p2p.messages import ALL_DTYPES, assert_same_bits, awkward_message, random_bits
 from tests.reference import BACKENDS
 
 CPU = torch.device("cpu")
+OPTIONS = ChannelOptions(timeout=1, pack_zeros=True, cuda_aware=False)
 
 
 def encoded(message, coder=None):
-    coder = coder or Encoder(True, False)
+    coder = coder or Encoder(OPTIONS)
     tree, tensors = trees.flatten(message)
-    each = [coder.encode(snapshot(tensor), True) for tensor in tensors]
-    description = json.loads(json.dumps([tree, [one for one, _ in each], coder.forgotten()]))
+    each = [coder.encode(sendable(tensor), cache_mask=True) for tensor in tensors]
+    description = json.loads(json.dumps([tree, [one for one, _ in each], coder.evict_patterns()]))
     return description, [part for _, parts in each for part in parts]
 
 
 def decoded(description, parts, coder=None, device=CPU):
-    incoming = (coder or Decoder(device, False)).expect(description)
+    incoming = (coder or Decoder(device, OPTIONS)).expect(description)
     if [part.nbytes for part in parts] != [part.nbytes for part in incoming.parts]:
         raise ValueError("a transport refuses buffers of other lengths")
-    for landing, part in zip(incoming.parts, parts):
+    for receive_buffer, part in zip(incoming.parts, parts):
         if len(part):
-            landing.view(torch.uint8).copy_(part.view(torch.uint8))
-    return incoming.settle()()
+            receive_buffer.view(torch.uint8).copy_(part.view(torch.uint8))
+    return incoming.resolve_masks()()
 
 
 def size(parts):
@@ -62,12 +64,13 @@ def test_nine_tenths_of_zeros_take_under_15_percent(backend, device):
 def test_a_tensor_without_zeros_is_neither_copied_nor_scanned(monkeypatch):
     monkeypatch.setattr("sparsetensor.pipeline.p2p.nonzeros.backend_for", None)
     tensor = torch.randn(300, 300).t()
-    assert [part.data_ptr() for part in encoded(tensor)[1]] == [tensor.data_ptr()]
+    _, parts = encoded(tensor)
+    assert [part.data_ptr() for part in parts] == [tensor.data_ptr()]
 
 
 def test_a_mask_travels_once_and_the_peer_drops_those_that_are_gone(monkeypatch):
     monkeypatch.setattr(encoder, "_SPARE_BYTES", 5_000)
-    sender, receiver = Encoder(True, False), Decoder(CPU, False)
+    sender, receiver = Encoder(OPTIONS), Decoder(CPU, OPTIONS)
     kept = st.SparseTensor.from_dense(torch.randn(100, 100), torch.rand(100, 100) < 0.1)
     for turn in range(20):
         passing = st.SparseTensor.from_dense(torch.randn(100, 100), torch.rand(100, 100) < 0.1)
@@ -91,7 +94,8 @@ def sample():
 
 @given(s.data())
 def test_a_changed_description_is_refused_or_harmless(sample, data):
-    node = description = copy.deepcopy(sample[0])
+    original, parts = sample
+    node = description = copy.deepcopy(original)
     while True:
         place = data.draw(s.integers(0, len(node) - 1))
         if not (isinstance(node[place], list) and node[place] and data.draw(s.integers(0, 5))):
@@ -99,10 +103,10 @@ def test_a_changed_description_is_refused_or_harmless(sample, data):
         node = node[place]
     node[place] = data.draw(JUNK)
     try:
-        message = decoded(description, sample[1])
+        message = decoded(description, parts)
     except ValueError:
         return
-    for tensor in trees.flatten(message)[1]:
+    for tensor in trees.tensors_in(message):
         assert tensor.to_dense().clone().shape == tensor.shape
 
 
@@ -116,13 +120,13 @@ def test_a_mask_that_does_not_fit_its_values_is_refused(density):
 
 
 def test_every_changed_byte_of_an_envelope_is_refused():
-    (block,) = envelopes.seal(envelopes.MESSAGE, ["tuple", [1, 2]])
-    assert envelopes.unseal(block).description(block[:0]) == ["tuple", [1, 2]]
+    (block,) = envelopes.encode(envelopes.Kind.MESSAGE, ["tuple", [1, 2]])
+    assert envelopes.decode(block).description(block[:0]) == ["tuple", [1, 2]]
     for place in range(16 + len('["tuple",[1,2]]')):
         changed = block.clone()
         changed[place] ^= 1
         with pytest.raises(ValueError):
-            envelopes.unseal(changed).description(block[:0])
+            envelopes.decode(changed).description(block[:0])
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,44 @@
+"""The options of a pipeline, checked once and then passed to its parts as one object."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ..base.arguments import check_count
+from .batches import LossWeight
+
+
+@dataclass(frozen=True, kw_only=True)
+class PipelineOptions:
+    """The arguments of `Pipeline`, which describes each of them, with the counts' defaults filled in.
+
+    `device` is the rank's own, or None to leave the layers where they are. What depends on the layers, such
+    as the names in `split` and `ties`, is checked when the stage is assembled.
+    """
+
+    stages: int
+    microbatches: int
+    in_flight: int
+    split: Sequence[int | str] | None
+    costs: Sequence[float] | None
+    ties: Iterable[Sequence[str]]
+    device: torch.device | None
+    checkpoint: bool
+    per_replica: bool
+    loss_weight: LossWeight
+
+    def __post_init__(self) -> None:
+        check_count(self.microbatches, "microbatches")
+        check_count(self.in_flight, "in_flight")
+        if self.split is not None and self.costs is not None:
+            raise ValueError("pass split or costs, not both")
+
+    def shared_facts(self) -> dict[str, object]:
+        """Return the options that all ranks must have alike, by name."""
+        return {
+            "stages": self.stages,
+            "microbatches": self.microbatches,
+            "in_flight": self.in_flight,
+            "per_replica": self.per_replica,
+        }
