@@ -34,6 +34,11 @@ WAYS = ["buckets", "hook", "stock"]
 
 
 def wrapped(model, way="buckets", state=None, **options):
+    """Return the model under DDP, and the hook's state.
+
+    `way` is "buckets" for `register_comm_hook` on the wrapper, "late" for that on the bare model, "hook" for
+    the plain hook, or "stock" for none.
+    """
     ddp, state = DDP(model, **options), state or PackedState(options.get("process_group"))
     if way == "hook":
         ddp.register_comm_hook(state, topk_hook if isinstance(state, TopKState) else packed_allreduce_hook)
@@ -45,6 +50,7 @@ def wrapped(model, way="buckets", state=None, **options):
 
 
 def train_on_shards(ddp, reference, make_inputs, steps=3, ulps=256):
+    """Train each rank on its shard and the reference on the whole batch, and compare after each step."""
     rank, world = dist.get_rank(ddp.process_group), dist.get_world_size(ddp.process_group)
     ours, theirs = adamw(ddp.parameters()), reference.optimizer(adamw)
     for _ in range(steps):
@@ -63,6 +69,7 @@ def _matches(rank, way):
         train_on_shards(wrapped(model, way, **options)[0], reference, make_inputs)
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize(
     ("way", "world"), [("buckets", 2), ("late", 3), ("buckets", 4), ("hook", 2), ("hook", 3), ("stock", 2)]
 )
@@ -80,11 +87,14 @@ def _every_backend(rank):
             )
 
 
+@pytest.mark.equivalence
 def test_every_backend_packs_buckets():
     run_ranks(_every_backend)
 
 
 class Reversed(nn.Module):
+    """Its layers run in the opposite of their order, so DDP regroups its buckets after the first step."""
+
     def __init__(self):
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(6, 6, bias=False) for _ in range(4))
@@ -111,6 +121,7 @@ def _odd_layers(rank):
         train_on_shards(ddp.to(DEVICE), reference, lambda: torch.randn(3, 6, dtype=torch.float64).to(DEVICE))
 
 
+@pytest.mark.equivalence
 def test_empty_full_and_frozen_layers_out_of_order_from_different_starts():
     run_ranks(_odd_layers)
 
@@ -160,6 +171,7 @@ def _uneven(rank, way):
     assert_matches(model, reference)
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize("way", ["buckets", "hook"])
 def test_join_is_as_in_stock_ddp(way):
     run_ranks(_uneven, way)
@@ -179,6 +191,7 @@ def _subgroup_and_new_mask(rank):
         train_on_shards(ddp, Reference(st.densify(pickle.loads(pickle.dumps(model))), mask), make_inputs)
 
 
+@pytest.mark.equivalence
 def test_a_subgroup_and_a_mask_that_changes():
     run_ranks(_subgroup_and_new_mask, world=3)
 
@@ -244,6 +257,7 @@ def _compiled(rank):
         train_on_shards(ddp, reference, lambda: torch.randn(3, 400, dtype=torch.float64).to(DEVICE))
 
 
+@pytest.mark.equivalence
 def test_with_torch_compile():
     run_ranks(_compiled)
 

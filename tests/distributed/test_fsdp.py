@@ -44,6 +44,7 @@ def train(model, optimizer, make_inputs, steps, sharded=True, world=None):
 
 
 def assert_saves_as(model, reference, path, blank):
+    """Assert that the sharded model's file, loaded into `blank`, has the reference's masks and weights."""
     st.save(model, path)
     loaded = st.load(blank, path)
     assert list(masks_of(loaded).values()) == [
@@ -74,13 +75,14 @@ def _matches(rank, folder):
         assert_saves_as(model, reference, folder / "model.safetensors", blank)
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize("world", [2, 3, 4])
 def test_ranks_match_one_process(world, tmp_path):
     run_ranks(_matches, tmp_path, world=world)
 
 
 def _options(rank, folder):
-    """A list of modules, a 2-D mesh, an activation checkpoint, accumulation, and bf16."""
+    """Shard a list of modules, on a 2-D mesh, with an activation checkpoint, accumulation and bfloat16."""
     model, make_inputs = architectures.build("tied")
     blank = copy.deepcopy(model)
     model, reference = twins(model)
@@ -110,6 +112,7 @@ def _options(rank, folder):
     assert_close(grad[:-1, 0].bfloat16(), expected.grad[reference.masks[expected]], ulps=2)
 
 
+@pytest.mark.equivalence
 def test_options(tmp_path):
     run_ranks(_options, tmp_path, world=4)
 
@@ -144,13 +147,14 @@ def _resume(rank, folder, first):
         restore(other, by_ndim(other.parameters()))
 
 
+@pytest.mark.equivalence
 def test_a_checkpoint_resumes_from_the_meta_device_on_other_rank_counts(tmp_path):
     for world in (2, 3, 1):
         run_ranks(_resume, tmp_path, world == 2, world=world)
 
 
 def _layer_by_layer(rank, folder):
-    """From the meta device with no checkpoint: only one layer is ever dense."""
+    """Build from the meta device with no checkpoint, so that only one layer is ever dense."""
     whole, make_inputs = architectures.build("linear")
     reference = Reference(whole, mask := random_mask(whole))
     with torch.device("meta"):
@@ -168,6 +172,7 @@ def _layer_by_layer(rank, folder):
     )
 
 
+@pytest.mark.equivalence
 def test_a_model_is_built_a_layer_at_a_time(tmp_path):
     run_ranks(_layer_by_layer, tmp_path)
 
@@ -226,7 +231,9 @@ def test_the_link_carries_only_kept_values():
 
 
 def _summarised_and_compiled(rank):
-    layer = st.sparsify(nn.Linear(100, 100, False), {"weight": torch.arange(10_000).view(100, 100) < 999})
+    layer = st.sparsify(
+        nn.Linear(100, 100, bias=False), {"weight": torch.arange(10_000).view(100, 100) < 999}
+    )
     optimizer = torch.optim.Adam(fully_shard(layer.to(DEVICE)).parameters())
     step(layer, optimizer, torch.randn(2, 100, device=DEVICE))
     (row,) = st.summary(layer, optimizer).rows
@@ -243,5 +250,6 @@ def _summarised_and_compiled(rank):
     assert_close(model(inputs), reference.model(inputs), ulps=1024)
 
 
+@pytest.mark.equivalence
 def test_summary_and_torch_compile():
     run_ranks(_summarised_and_compiled)

@@ -36,7 +36,8 @@ def _gpt_29m(rank):
     tracemalloc.start()  # Large temporaries take NumPy's memory, which the profiler does not see.
     with profile(profile_memory=True) as allocations:
         step(ddp, optimizer, text)
-        assert tracemalloc.get_traced_memory()[1] < 768 * 768 * 4
+        _, peak = tracemalloc.get_traced_memory()
+        assert peak < 768 * 768 * 4
         tracemalloc.stop()
     assert sent_early[0] > 0.75 * (state.bytes_sent - before)
     assert max(event.self_cpu_memory_usage for event in allocations.events()) < 768 * 768 * 4
@@ -125,6 +126,7 @@ def _checkpoints_and_wire(rank):
             assert_close(ours.grad.to(wire_dtype), theirs.grad.to(wire_dtype), ulps=2)
 
 
+@pytest.mark.equivalence
 def test_activation_checkpoints_and_a_16_bit_wire():
     run_ranks(_checkpoints_and_wire)
 
@@ -163,6 +165,7 @@ def _moved_names(rank):
     assert 0 < state.bytes_sent < 0.6 * state.bytes_dense
 
 
+@pytest.mark.equivalence
 def test_where_private_names_have_moved_it_falls_back_to_the_plain_hook():
     run_ranks(_moved_names)
 
@@ -187,5 +190,6 @@ def _wrapped_twice(rank):
     assert state.bytes_sent == sent
 
 
+@pytest.mark.equivalence
 def test_a_bare_model_follows_each_wrapper_and_its_copies_do_not():
     run_ranks(_wrapped_twice)

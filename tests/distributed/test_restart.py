@@ -1,4 +1,4 @@
-"""A rank is killed."""
+"""When a rank is killed its peers raise, and a restarted job ends as an unbroken one does."""
 
 import os
 import re
@@ -37,7 +37,7 @@ def test_a_peers_death_raises_in_backward(kind, tmp_path):
 
 
 def launch(folder, options, restarts, kill):
-    """The exit status and the output. Rank 1 is killed when it has passed its second checkpoint."""
+    """Run the example, and return its exit status and output. With `kill`, rank 1 dies after step 20."""
     script = ROOT / "examples" / "train_resumable.py"
     command = [*TORCHRUN, f"--max-restarts={restarts}", script, folder, "--steps=40", *options]
     output = ""
@@ -50,7 +50,7 @@ def launch(folder, options, restarts, kill):
 
 
 def test_a_killed_rank_ends_the_job_and_a_restart_equals_the_unbroken_run(tmp_path):
-    """With top-k on a packed model, which has the most state to lose."""
+    """It uses top-k on a packed model, which has the most state to lose."""
     options = ["--top-k=0.05"]
     status, output = launch(tmp_path / "unbroken", options, restarts=0, kill=False)
     assert status == 0, output

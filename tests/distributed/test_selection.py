@@ -62,7 +62,7 @@ def test_the_fused_pass_on_two_threads(room, two_threads):
 
 
 def run(gradients, k, method="threshold", correction=1.0):
-    """What each step takes, as a dense vector, and the feedback."""
+    """Return what each step takes, as a dense vector, and the feedback after the last step."""
     one, generator = torch.ones(()), torch.Generator().manual_seed(0)
     feedback = Feedback(torch.zeros_like(gradients[0]), one, one, one * correction)
     sent = []

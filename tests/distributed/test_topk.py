@@ -74,6 +74,7 @@ def _everything(rank):
     assert flat_gradient(model).count_nonzero() <= 2 * 6
 
 
+@pytest.mark.equivalence
 def test_full_density_and_warm_up_send_everything():
     run_ranks(_everything)
 
@@ -83,7 +84,7 @@ def add_to(total, grad):
 
 
 def _nothing_is_lost(rank):
-    """Through a regrouping into several buckets, and a mask that grows."""
+    """All gradient is sent or still held, through a regrouping into several buckets and a mask that grows."""
     for way, dtype in [("hook", torch.float64), ("buckets", torch.float64), ("late", torch.bfloat16)]:
         model = Reversed().to(DEVICE, dtype)
         st.sparsify(model, mask := random_mask(model))
@@ -113,7 +114,7 @@ def _overflow(rank):
         scaler, optimizer = torch.amp.GradScaler(DEVICE.type, 2.0**10), sgd(model.parameters())
         state = TopKState(0.1, scaler=scaler if knows_scaler else None)
         ddp, _ = wrapped(model, "buckets", state, bucket_cap_mb=1e-4)
-        plain = wrapped(copy.deepcopy(model), "buckets", TopKState(0.1), bucket_cap_mb=1e-4)
+        plain, _ = wrapped(copy.deepcopy(model), "buckets", TopKState(0.1), bucket_cap_mb=1e-4)
         poison = torch.zeros(6, 6, device=DEVICE)
         model.layers[2].weight.register_hook(lambda grad, poison=poison: grad + poison)
         for number in range(5):
@@ -121,14 +122,14 @@ def _overflow(rank):
             poison.zero_().view(-1)[model.layers[2].weight.indices()[-1]] = (
                 torch.inf if (number, rank) == (2, 1) else 0
             )
-            ddp.zero_grad(), plain[0].zero_grad()
+            ddp.zero_grad(), plain.zero_grad()
             # Nothing new arrives after the overflow, so what is sent then is what was held back.
             scaler.scale(ddp(inputs).sum() * (number <= 2)).backward()
-            (plain[0](inputs).sum() * (number <= 2)).backward()
+            (plain(inputs).sum() * (number <= 2)).backward()
             scaler.unscale_(optimizer)
             if number > 2:
                 layer = slice(0, 36)
-                expected = flat_gradient(plain[0])[layer] if knows_scaler else torch.zeros(36, device=DEVICE)
+                expected = flat_gradient(plain)[layer] if knows_scaler else torch.zeros(36, device=DEVICE)
                 assert_close(flat_gradient(model)[layer], expected)
                 assert expected.any() == knows_scaler
             optimizer.param_groups[0]["lr"] = float(number == 2)
@@ -161,6 +162,7 @@ def _resume(rank):
         if way != "hook":
             other.load_state_dict(stored)
         train(ddp, range(3, 6))
+        assert not all(map(torch.equal, model.parameters(), resumed.parameters()))
         train(wrapped(resumed, way, other, bucket_cap_mb=2e-4)[0], range(3, 6))
         assert_same_state(resumed, model)
         assert (other.steps, other.bytes_sent) == (6, state.bytes_sent)
@@ -172,6 +174,7 @@ def _resume(rank):
         ddp(torch.ones(3)).sum().backward()
 
 
+@pytest.mark.equivalence
 def test_a_resumed_run_equals_an_unbroken_one():
     run_ranks(_resume)
 

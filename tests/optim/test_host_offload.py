@@ -1,3 +1,5 @@
+"""HostOffload trains as the optimizer that it wraps does, with its state on the host."""
+
 import copy
 
 import pytest
@@ -33,6 +35,7 @@ OPTIMIZERS = [
 ]
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize(("name", "options"), OPTIMIZERS)
 @pytest.mark.parametrize("bucket_size", [7, 1000])
 def test_every_elementwise_optimizer_matches_with_groups_a_scheduler_and_clipping(name, options, bucket_size):
@@ -66,6 +69,7 @@ def bf16_model():
     return twins(model)[0], make_inputs
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize(("dtype", "scale"), [(torch.bfloat16, None), (torch.float16, 256.0)])
 def test_16_bit_weights_follow_float32_masters(dtype, scale):
     model, make_inputs = architectures.build("linear", dtype=dtype)
@@ -102,6 +106,7 @@ def test_an_overflow_in_the_last_bucket_skips_the_whole_step(flaw):
     assert optimizer.skipped_steps == 1
 
 
+@pytest.mark.equivalence
 def test_a_resumed_run_equals_an_unbroken_one_whatever_the_bucket_size():
     (model, make_inputs), (resumed, _) = bf16_model(), bf16_model()
     optimizer, other = offloaded(model), HostOffload(resumed.parameters(), torch.optim.AdamW, lr=5)
@@ -113,6 +118,8 @@ def test_a_resumed_run_equals_an_unbroken_one_whatever_the_bucket_size():
     for inputs in (make_inputs(), make_inputs()):
         for run in ((model, optimizer), (resumed, other), copied):
             step(*run, inputs)
+    master, stored_master = optimizer.state[model[0].weight]["master"], state["state"][0]["master"]
+    assert (master - stored_master).abs().max() > 0.5 * optimizer.param_groups[0]["lr"]
     for one, its in ((resumed, other), copied):
         assert_same_state(one, model)
         torch.testing.assert_close(
@@ -122,6 +129,7 @@ def test_a_resumed_run_equals_an_unbroken_one_whatever_the_bucket_size():
     assert other.state[resumed[0].weight]["exp_avg"].nnz == resumed[0].weight.nnz
 
 
+@pytest.mark.equivalence
 def test_it_takes_over_a_plain_optimizers_state_and_follows_masks_and_writes():
     model, make_inputs = architectures.build("linear")
     model, reference = twins(model)

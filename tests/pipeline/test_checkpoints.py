@@ -14,7 +14,7 @@ FIXTURE = ROOT / "tests" / "fixtures" / "pipeline_optimizer_v1.safetensors"
 
 
 def started(seed, **grid):
-    """Each seed has its own weights and masks."""
+    """Return a new pipeline and its optimizer. Each seed has its own weights and masks."""
     torch.manual_seed(seed)
     model = language_model(tied=True)
     pipe = Pipeline(st.sparsify(model, random_mask(model)), F.cross_entropy, **grid)
@@ -46,6 +46,7 @@ def hop(rank, transport, folder):
         pipe.close()
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize("transport", ["torch", "mpi"])
 def test_a_run_moves_from_four_stages_to_two_to_one_process(transport, tmp_path):
     run_over(transport, hop, transport, tmp_path, world=4)
@@ -60,6 +61,7 @@ def test_a_run_moves_from_four_stages_to_two_to_one_process(transport, tmp_path)
     plain = st.load(language_model(tied=True), tmp_path / "weights.safetensors")
     assert masks_of(plain) == masks_of(unbroken) and plain[3].out.weight is plain[0].tokens.weight
     train(resumed, optimizer, range(4, 6))
+    assert not torch.equal(resumed.get_parameter("1.linear.weight"), plain[1].linear.weight)
     for ours, theirs in zip(resumed.parameters(), unbroken.parameters(), strict=True):
         assert_close(ours, theirs, 256)
 

@@ -1,3 +1,5 @@
+"""The pipeline example trains alike under torchrun and mpiexec."""
+
 import json
 
 import pytest

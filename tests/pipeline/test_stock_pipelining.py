@@ -1,5 +1,6 @@
 """Sparse stages under torch.distributed.pipelining."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -30,5 +31,6 @@ def train(rank):
         assert assert_state_packed(optimizers[0]) == 2
 
 
+@pytest.mark.equivalence
 def test_gpipe_and_1f1b_match_one_process():
     run_ranks(train)

@@ -16,8 +16,19 @@ from sparsetensor.pipeline.schedule import Pass
 from sparsetensor.planning import costs
 from sparsetensor.planning.simulation import makespan
 
-JOB = costs.Job(32, 2560, 50257, 2048, batch=512, microbatch=1, checkpoint=True, activation_bytes=2)
-CLUSTER = costs.Cluster(384, 6, 16e9, 50e12, 0.9, link=2e9, node_link=50e9, latency=0)
+JOB = costs.Job(
+    layers=32,
+    width=2560,
+    vocabulary=50257,
+    context=2048,
+    batch=512,
+    microbatch=1,
+    checkpoint=True,
+    activation_bytes=2,
+)
+CLUSTER = costs.Cluster(
+    gpus=384, gpus_per_node=6, memory=16e9, flops=50e12, sparse_speed=0.9, link=2e9, node_link=50e9, latency=0
+)
 PASSES = {Pass.FORWARD: 1.0, Pass.BACKWARD: 2.0}
 
 
