@@ -27,6 +27,14 @@ PYTEST := OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2
 test: $(READY)-for-dev
 	$(PYTEST) $(ARGS)
 
+# About a minute: a tenth of the examples, and no test marked slow (see tests/marks.py). The paths below are
+# not even imported: their tests need ranks, trainers or a compiler, or take long to shrink a failure.
+NOT_QUICK := benchmarks distributed integrations pipeline triton_kernels \
+	project/test_docs.py project/test_examples.py tensor/test_state_machine.py
+
+test-quick: $(READY)-for-dev
+	$(PYTEST) -m 'not slow' --hypothesis-profile=quick $(NOT_QUICK:%=--ignore=tests/%) $(ARGS)
+
 # The kernels' tests, with the instructions of each older kind of x86 CPU.
 test-paths: $(READY)-for-dev
 	$(BIN)/python -m tests.backends.vector_paths

@@ -1,7 +1,7 @@
 """A pytest plugin that reads what each test calls, directly or through helpers, to keep the marks right.
 
-A test that starts a process or compiles gets the mark `slow`. One that trains the dense reference gets the
-mark `equivalence`, so that `make untrained` checks it even if its author forgot to say so.
+A test that starts a process, compiles or takes two threads gets the mark `slow`. One that trains the dense
+reference gets the mark `equivalence`, so that `make untrained` checks it even if its author forgot.
 """
 
 import inspect
@@ -17,7 +17,7 @@ _TRAINING_COMPARISONS = {"assert_trained_alike", "train_both"}
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(items):
     for item in items:
-        if is_slow(item.function):
+        if is_slow(item.function) or "two_threads" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
         if trains_the_reference(item.function):
             item.add_marker(pytest.mark.equivalence)
