@@ -20,23 +20,31 @@ MODULES = [
     *(f"sparsetensor.{name}" for name in ("distributed", "optim", "pipeline", "pruning")),
 ]
 TRAINER_MODULES = ["sparsetensor.integrations.huggingface", "sparsetensor.integrations.lightning"]
+_REQUEST = "sparsetensor.pipeline.p2p:Request"
+NOT_CONSTRUCTED_BY_USERS = [_REQUEST, "sparsetensor:SparseTensor"]
 # SparseTensor's other members are torch.Tensor's.
 _TENSOR_MEMBERS = ["background", "from_dense", "indices", "mask", "nnz", "to_dense", "values"]
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
-def describe_api():
-    """Return each public name with its signature, or with None if it is not called."""
+def public_objects(modules):
+    """Return what these modules export, and the public members of those classes, by name."""
     found = {}
-    for module in map(importlib.import_module, MODULES + TRAINER_MODULES):
+    for module in map(importlib.import_module, modules):
         found |= {f"{module.__name__}:{name}": getattr(module, name) for name in module.__all__}
-    found["sparsetensor.pipeline.p2p:Request"] = st.pipeline.p2p.Request
+    if "sparsetensor.pipeline" in modules:
+        found[_REQUEST] = look_up(_REQUEST)
     for name, cls in list(found.items()):
         if inspect.isclass(cls):
             found |= {f"{name}.{member}": getattr(cls, member) for member in public_members(cls)}
+    return found
+
+
+def describe_api():
+    """Return each public name's signature, or None where users do not call it, and each object's fields."""
+    found = public_objects(MODULES + TRAINER_MODULES)
     signatures = {name: signature_of(value) for name, value in found.items()}
-    signatures["sparsetensor.pipeline.p2p:Request"] = None  # Only a Channel makes one.
-    signatures["sparsetensor:SparseTensor"] = None  # Only `from_dense` makes one.
+    signatures |= dict.fromkeys(NOT_CONSTRUCTED_BY_USERS)
     fields = {label: _fields(instance) for label, instance in instances().items()}
     return {"signatures": signatures, "fields": fields}
 
