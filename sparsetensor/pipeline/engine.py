@@ -17,7 +17,7 @@ from .grid import Grid, disagreement
 from .layers import Layers, by_name
 from .options import PipelineOptions
 from .p2p import Channel
-from .p2p.transport import TransportChoice
+from .p2p.connection import TransportChoice
 from .p2p.trees import Message
 from .run import LastBackward, run_batch
 from .schedule import default_in_flight

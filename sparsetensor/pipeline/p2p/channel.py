@@ -11,11 +11,11 @@ import torch
 
 from ...base import staging, text
 from . import envelopes, exits, trees
+from .connection import TransportChoice, connect
 from .decoder import Decoder
 from .encoder import Encoder, sendable
 from .link import Link, Outcome
 from .options import ChannelOptions
-from .transport import TransportChoice, connect
 from .trees import Message, Tree
 
 # Seconds to wait for peers to answer a farewell. Their own threads answer, so only a dead one is slow.

@@ -1,0 +1,51 @@
+"""Choosing between torch.distributed and MPI, and starting that transport alone."""
+
+import os
+from typing import TYPE_CHECKING, TypeAlias
+
+import torch.distributed as dist
+
+from .options import ChannelOptions
+from .transport import Transport
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+# What a user may pass as `transport`: "mpi", "torch", an mpi4py communicator, or None for the launcher's own.
+TransportChoice: TypeAlias = "str | Intracomm | None"
+
+# Each MPI launcher gives the number of ranks in one of these environment variables.
+_MPI_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+
+
+def connect(choice: TransportChoice, options: ChannelOptions) -> Transport:
+    """Start the chosen transport, or else the one of the launcher. This is a collective."""
+    by_torch = dist.is_initialized() or {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+    mpi_size = max(int(os.environ.get(name) or 1) for name in _MPI_SIZES)
+    if choice is None:
+        choice = "mpi" if not by_torch and (mpi_size > 1 or "PMIX_RANK" in os.environ) else "torch"
+    if choice == "torch":
+        from .torch_transport import TorchTransport
+
+        if options.cuda_aware:
+            raise ValueError("cuda_aware=True is for transport='mpi'")
+        if not by_torch and mpi_size > 1:
+            raise RuntimeError(
+                "mpiexec started this process: pass transport='mpi', or start it with torchrun"
+            )
+        return TorchTransport(options, launched=by_torch)
+    if choice != "mpi" and type(choice).__module__ != "mpi4py.MPI":
+        raise ValueError(f"transport must be 'mpi', 'torch' or an mpi4py communicator, not {choice!r}")
+    try:
+        from .mpi_transport import MPI, MpiTransport
+    except (ImportError, RuntimeError) as error:
+        raise ImportError(
+            "transport='mpi' needs mpi4py and an MPI library: pip install mpi4py, and also mpich if the "
+            "machine has no MPI of its own"
+        ) from error
+    if MPI.COMM_WORLD.size == 1 and max(mpi_size, int(os.environ.get("WORLD_SIZE") or 1)) > 1:
+        raise RuntimeError(
+            "several ranks were started, but MPI sees this one alone: use the mpiexec of the library that "
+            "mpi4py loads, or torchrun with transport='torch'"
+        )
+    return MpiTransport(MPI.COMM_WORLD if isinstance(choice, str) else choice, options)
