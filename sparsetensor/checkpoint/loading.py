@@ -65,16 +65,17 @@ def load(
     if isinstance(model, DistributedModule):
         model._load(path, strict)
     else:
-        install = loading(
-            model, path, strict, torch.device("cpu" if device is None else device), elsewhere={}
+        install = prepare_load(
+            model, path, strict=strict, device=torch.device("cpu" if device is None else device), elsewhere={}
         )
         install()
     return model
 
 
-def loading(
+def prepare_load(
     model: nn.Module,
     path: str | os.PathLike[str],
+    *,
     strict: bool,
     device: torch.device,
     elsewhere: Mapping[str, str | None],
@@ -89,7 +90,7 @@ def loading(
     """
     path = packed_file(Path(path))
     with converting(model), container.opened(path) as file:
-        sharded.refuse(model, "load the model first")
+        sharded.refuse_if_sharded(model, "load the model first")
         state = model.state_dict(keep_vars=True)
         check_storable(state)
         contents = packed.contents_in(file, path)

@@ -38,13 +38,13 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         model._save(path)
     elif sharded.has_shards(model):
         sharded.write_on_first_rank(
-            model, lambda state: packed.write(path, contents_of(checked_state(model, state)))
+            model, lambda state: packed.write(path, contents_of(storable_state(model, state)))
         )
     else:
-        packed.write(path, contents_of(checked_state(model)))
+        packed.write(path, contents_of(storable_state(model)))
 
 
-def checked_state(model: nn.Module, state: dict[str, torch.Tensor] | None = None) -> dict[str, torch.Tensor]:
+def storable_state(model: nn.Module, state: dict[str, torch.Tensor] | None = None) -> dict[str, torch.Tensor]:
     """Return the model's state dict, or the `state` that was gathered from it, if a file can hold that."""
     if (live := next(live_masks(model), None)) is not None:
         raise ValueError(

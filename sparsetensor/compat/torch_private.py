@@ -139,12 +139,12 @@ def is_fake(tensor: torch.Tensor) -> bool:
     return type(tensor) is not torch.Tensor and fake_tensor.is_fake(tensor)
 
 
-def is_traced(tensor: torch.Tensor) -> bool:
+def needs_dispatcher(tensor: torch.Tensor) -> bool:
     """Return whether no kernel may be handed this tensor directly: it is a subclass, or a mode is active."""
     return type(tensor) is not torch.Tensor or torch._C._len_torch_dispatch_stack() > 0
 
 
-def is_watched() -> bool:
+def ops_are_intercepted() -> bool:
     """Return whether a dispatch mode, torch.jit's tracer, torch.func or forward-mode AD must see each op."""
     return torch._C._len_torch_dispatch_stack() > 0 or torch.jit.is_tracing() or transforms_active()
 
@@ -168,14 +168,14 @@ def is_batched(grad: torch.Tensor) -> bool:
     return transforms_active() or torch._C._functorch.is_legacy_batchedtensor(grad)
 
 
-def is_lazy(tensor: torch.Tensor) -> bool:
+def has_deferred_op(tensor: torch.Tensor) -> bool:
     """Return whether a flag changes what the tensor's bytes mean. Autograd passes such tensors."""
     return tensor._is_zerotensor() or tensor.is_neg() or tensor.is_conj()
 
 
-def in_memory(tensor: torch.Tensor) -> torch.Tensor:
+def materialized(tensor: torch.Tensor) -> torch.Tensor:
     """Return the tensor as a kernel can read it: contiguous, and with bytes that say what it holds."""
-    if is_lazy(tensor):
+    if has_deferred_op(tensor):
         return tensor.clone(memory_format=torch.contiguous_format)
     return tensor.contiguous()
 

@@ -53,7 +53,7 @@ def register_comm_hook(
         raise TypeError(f"state must be a PackedState or a TopKState, not {state!r}")
     ddp = next((module for module in model.modules() if isinstance(module, DistributedDataParallel)), None)
     if ddp is None:
-        sharded.refuse(model, "it sends only kept values already, and takes no hook")
+        sharded.refuse_if_sharded(model, "it sends only kept values already, and takes no hook")
         model.register_forward_pre_hook(_WhenWrapped(state))
     else:
         _register(ddp, state)

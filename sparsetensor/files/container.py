@@ -70,7 +70,7 @@ class Container(NamedTuple):
     read: Callable[[str], torch.Tensor]
 
 
-def unreadable(path: Path, problem: str) -> ValueError:
+def unreadable_error(path: Path, problem: str) -> ValueError:
     """Return the error to raise for a file that cannot be read because of `problem`."""
     return ValueError(f"cannot read {str(path)!r}: {problem}")
 
@@ -79,7 +79,7 @@ def require_file(path: Path) -> None:
     if not path.is_file():
         if not path.exists():
             raise FileNotFoundError(f"cannot read {str(path)!r}: there is no such file")
-        raise unreadable(path, "it is not a file")
+        raise unreadable_error(path, "it is not a file")
 
 
 def is_safetensors(path: Path) -> bool:
@@ -104,10 +104,12 @@ def opened(path: Path) -> Iterator[Container]:
             yield
         except (SafetensorError, RuntimeError, TypeError, OverflowError) as error:
             cause = text.printable(str(error).splitlines()[0][:200])
-            raise unreadable(path, f"it is cut short, damaged or not a safetensors file ({cause})") from None
+            raise unreadable_error(
+                path, f"it is cut short, damaged or not a safetensors file ({cause})"
+            ) from None
 
     if not is_safetensors(path) and zipfile.is_zipfile(path):
-        raise unreadable(
+        raise unreadable_error(
             path, "it is not a safetensors file. Convert a torch.save file with `sparsetensor pack`"
         )
     # Not memory-mapped: pages once read would count as the process's memory, and a file cut short crashes it.
@@ -123,7 +125,7 @@ def opened(path: Path) -> Iterator[Container]:
         for name in file.offset_keys():
             view = file.get_slice(name)
             if view.get_dtype() not in DTYPES:
-                raise unreadable(path, f"{name!r} has dtype {view.get_dtype()}, which is not supported")
+                raise unreadable_error(path, f"{name!r} has dtype {view.get_dtype()}, which is not supported")
             specs[name] = Spec(DTYPES[view.get_dtype()], tuple(view.get_shape()))
         yield Container(specs, file.metadata() or {}, read)
 

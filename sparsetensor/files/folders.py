@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from .container import unreadable
+from .container import unreadable_error
 
 # The name differs, so that `from_pretrained` fails on a packed folder and initialises nothing afresh.
 PACKED_WEIGHTS = "model.packed.safetensors"
@@ -17,7 +17,7 @@ _OTHER_FORMATS = (".h5", ".msgpack", ".onnx", ".ot", ".tflite", ".gguf")
 def packed_file(path: Path) -> Path:
     """Return the packed weights file of a folder. Any other path is returned as it is."""
     if path.is_dir() and not (path / PACKED_WEIGHTS).exists():
-        raise unreadable(
+        raise unreadable_error(
             path, f"the folder has no {PACKED_WEIGHTS}. Make one that has, with `sparsetensor pack`"
         )
     return path / PACKED_WEIGHTS if path.is_dir() else path
@@ -30,7 +30,9 @@ def weight_files(folder: Path) -> list[Path]:
             return [folder / name]
         if (index := folder / f"{name}.index.json").is_file():
             return [folder / shard for shard in _shards(index)]
-    raise unreadable(folder, f"the folder holds none of {', '.join(_WEIGHT_FILES)}, and no index of shards")
+    raise unreadable_error(
+        folder, f"the folder holds none of {', '.join(_WEIGHT_FILES)}, and no index of shards"
+    )
 
 
 def _shards(index: Path) -> list[str]:
@@ -39,9 +41,9 @@ def _shards(index: Path) -> list[str]:
         shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         all_in_folder = all(Path(shard).name == shard for shard in shards)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise unreadable(index, "it is not an index of shards") from None
+        raise unreadable_error(index, "it is not an index of shards") from None
     if not all_in_folder:
-        raise unreadable(index, "it names a shard outside its folder")
+        raise unreadable_error(index, "it names a shard outside its folder")
     return shards
 
 

@@ -17,7 +17,7 @@ from ..tensor.pattern import Pattern
 from ..tensor.storage import DTYPES, PackedStorage
 from ..tensor.subclass import wrap
 from . import container
-from .container import Container, Spec, raw_bytes, unreadable
+from .container import Container, Spec, raw_bytes, unreadable_error
 from .contents import Contents, Entry
 
 FORMAT_VERSION = 1
@@ -109,7 +109,7 @@ def contents_in(file: Container, path: Path) -> Contents:
 def _description(file: Container, path: Path) -> dict[str, object]:
     """Return the JSON description in the file's metadata, once its format version has been checked."""
     if METADATA_KEY not in file.metadata:
-        raise unreadable(
+        raise unreadable_error(
             path,
             "it is an ordinary safetensors file, not one that sparsetensor wrote. Convert it with "
             "`sparsetensor pack`, or load it as usual and call sparsify(model)",
@@ -121,7 +121,7 @@ def _description(file: Container, path: Path) -> dict[str, object]:
     version = description.get("version") if isinstance(description, dict) else None
     _require(type(version) is int and version >= 1, path, "its description has no format version")
     if version != FORMAT_VERSION:
-        raise unreadable(
+        raise unreadable_error(
             path, f"it has format {version}, and this release reads {FORMAT_VERSION}: upgrade sparsetensor"
         )
     return description
@@ -187,4 +187,4 @@ def _require(condition: bool, path: Path, problem: str) -> None:
 
 
 def _damaged(path: Path, problem: str) -> ValueError:
-    return unreadable(path, f"it is damaged: {problem}")
+    return unreadable_error(path, f"it is damaged: {problem}")

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ..base import text
-from .container import require_file, unreadable
+from .container import require_file, unreadable_error
 
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 # Where training scripts and Lightning keep the weights, beside the optimizer's state.
@@ -84,14 +84,16 @@ def read_torch(path: Path) -> Mapping[str, object]:
         raise
     except Exception as error:  # A damaged pickle can raise anything.
         if isinstance(error, pickle.UnpicklingError) and (named := re.search(r"GLOBAL (\S+)", str(error))):
-            raise unreadable(
+            raise unreadable_error(
                 path,
                 f"it names {text.printable(named[1])}, and unpickling that could run code. If you trust "
                 "the file, load it yourself and save only its tensors",
             ) from None
-        raise unreadable(path, f"it is damaged, or torch.save did not write it ({_cause(error)})") from None
+        raise unreadable_error(
+            path, f"it is damaged, or torch.save did not write it ({_cause(error)})"
+        ) from None
     if not isinstance(stored, Mapping):
-        raise unreadable(path, f"it holds a {type(stored).__name__}, not a dict of tensors")
+        raise unreadable_error(path, f"it holds a {type(stored).__name__}, not a dict of tensors")
     is_training_state = any(not isinstance(value, Mapping | torch.Tensor | None) for value in stored.values())
     for key in _WEIGHTS_KEYS:
         # "model" could also be a module's name in a nested mask.
@@ -117,7 +119,7 @@ def read_npz(path: Path) -> dict[str, torch.Tensor]:
     except PermissionError:
         raise
     except Exception as error:
-        raise unreadable(path, f"it is no .npz file of plain numbers ({_cause(error)})") from None
+        raise unreadable_error(path, f"it is no .npz file of plain numbers ({_cause(error)})") from None
 
 
 def _cause(error: Exception) -> str:

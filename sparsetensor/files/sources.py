@@ -12,7 +12,7 @@ from ..errors import MaskError
 from ..tensor import SparseTensor
 from ..tensor.checks import as_mask
 from . import container, folders, packed, pickles
-from .container import unreadable
+from .container import unreadable_error
 from .contents import Contents, Entry, contents_of
 
 # Stored as indices, a mask can declare any size. A real checkpoint is not pruned beyond 99.99% as a whole.
@@ -37,9 +37,11 @@ def opened(path: Path) -> Iterator[Contents]:
             entries, ties = _contents_in(file, stack)
             declared = sum(entry.spec.nbytes for entry in entries.values())
             if declared > max(_ALWAYS_PLAUSIBLE, _LARGEST_RATIO * file.stat().st_size):
-                raise unreadable(file, f"it declares {declared:,} bytes of tensors, which it cannot back")
+                raise unreadable_error(
+                    file, f"it declares {declared:,} bytes of tensors, which it cannot back"
+                )
             if repeated := entries.keys() & contents.entries.keys():
-                raise unreadable(file, f"{min(repeated)!r} is in another shard too")
+                raise unreadable_error(file, f"{min(repeated)!r} is in another shard too")
             contents.entries.update(entries)
             contents.ties.update(ties)
         yield _with_prune_pairs_joined(contents)
@@ -51,7 +53,7 @@ def _contents_in(path: Path, stack: ExitStack) -> Contents:
         state = {}
         for name, value in pickles.read_torch(path).items():
             if not (isinstance(name, str) and isinstance(value, torch.Tensor)):
-                raise unreadable(path, f"it is no state dict: {name!r} is a {type(value).__name__}")
+                raise unreadable_error(path, f"it is no state dict: {name!r} is a {type(value).__name__}")
             state[name] = value
         return contents_of(state)
     file = stack.enter_context(container.opened(path))

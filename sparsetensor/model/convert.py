@@ -80,7 +80,9 @@ def densify(model: Model, optimizer: torch.optim.Optimizer | None = None) -> Mod
     """
     check_optimizer(optimizer)
     with converting(model):
-        sharded.refuse(model, "save it with sparsetensor.save, and load that into an unsharded model")
+        sharded.refuse_if_sharded(
+            model, "save it with sparsetensor.save, and load that into an unsharded model"
+        )
         sparse = [(name, p) for name, p in model.named_parameters() if isinstance(p, SparseTensor)]
         check_swappable(sparse)
         for _, parameter in sparse:

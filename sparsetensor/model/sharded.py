@@ -44,7 +44,7 @@ def has_shards(model: nn.Module) -> bool:
     return any(map(bare_values.layouts_of, model.modules())) or any(map(_is_shard, model.parameters()))
 
 
-def refuse(model: nn.Module, way_out: str) -> None:
+def refuse_if_sharded(model: nn.Module, way_out: str) -> None:
     """Raise a RuntimeError that ends with the advice `way_out`, if the model is sharded."""
     if has_shards(model):
         raise RuntimeError(f"this cannot be done to a model after fully_shard: {way_out}")

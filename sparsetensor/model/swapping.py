@@ -23,7 +23,11 @@ def check_model(model: object) -> None:
 def converting(model: nn.Module) -> Iterator[None]:
     """Let the block check and change the model's parameters, and then bring its modules up to date."""
     check_model(model)
-    with torch.inference_mode(False), torch.no_grad(), torch_private.rnn_references_dropped(model.modules()):
+    with (
+        torch.inference_mode(mode=False),
+        torch.no_grad(),
+        torch_private.rnn_references_dropped(model.modules()),
+    ):
         yield
         for module in model.modules():
             update_load_hooks(module)

@@ -61,7 +61,7 @@ def split(
 def _even_slices(start: int, length: int, count: int) -> list[slice]:
     """Cut a range into `count` near-equal slices, and leave out the empty ones."""
     edges = [start + -(-length * part // count) for part in range(count + 1)]
-    return [slice(*pair) for pair in pairwise(edges) if pair[0] < pair[1]]
+    return [slice(first, end) for first, end in pairwise(edges) if first < end]
 
 
 def default_loss_weight(loss_fn: LossFunction) -> LossWeight:

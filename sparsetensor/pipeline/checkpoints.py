@@ -16,8 +16,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..base.formats import check_version
-from ..checkpoint.loading import loading
-from ..checkpoint.saving import checked_state
+from ..checkpoint.loading import prepare_load
+from ..checkpoint.saving import storable_state
 from ..files import container, packed
 from ..files.container import Spec
 from ..files.contents import Contents, Entry, contents_of
@@ -86,7 +86,7 @@ def save_weights(grid: Grid, stage: nn.Module, ties: Sequence[Tie], path: FilePa
     copies = _first_names(ties)
     with grid.agreement():
         own = contents_of(
-            {name: tensor for name, tensor in checked_state(stage).items() if name not in copies}
+            {name: tensor for name, tensor in storable_state(stage).items() if name not in copies}
         )
     _write(grid, path, own, copies)
 
@@ -102,7 +102,7 @@ def load_weights(grid: Grid, stage: nn.Module, ties: Sequence[Tie], path: FilePa
             dict.fromkeys(others.intersection(tie.names), next((n for n in tie.names if n in own), None))
         )
     with grid.agreement():
-        install = loading(stage, path, strict, torch.device("cpu"), elsewhere)
+        install = prepare_load(stage, path, strict=strict, device=torch.device("cpu"), elsewhere=elsewhere)
     with grid.closing_on_error():
         install()
 
@@ -165,15 +165,17 @@ def load_optimizer(
             for place, ((name, parameter), key) in enumerate(zip(named, group["params"])):
                 known = next((alias for alias in aliases.get(name, (name,)) if alias in index), None)
                 if known is None:
-                    raise container.unreadable(path, f"it has no optimizer state for {name!r}")
+                    raise container.unreadable_error(path, f"it has no optimizer state for {name!r}")
                 shape, settings, own = _read_state(contents, path, known, index[known])
                 if shape != tuple(parameter.shape):
-                    raise container.unreadable(
+                    raise container.unreadable_error(
                         path, f"{name!r} has shape {shape} there, not {tuple(parameter.shape)}"
                     )
                 if place and repr(settings) != repr({setting: group.get(setting) for setting in settings}):
                     first_name, _ = named[0]
-                    raise container.unreadable(path, f"{name!r} and {first_name!r} were in different groups")
+                    raise container.unreadable_error(
+                        path, f"{name!r} and {first_name!r} were in different groups"
+                    )
                 group.update(settings)
                 if own:
                     state["state"][key] = own
@@ -184,14 +186,16 @@ def load_optimizer(
 def _read_index(contents: Contents, path: Path, kind: str) -> dict[str, object]:
     """Return the description of each parameter's state, if an optimizer of the class `kind` wrote them."""
     if _INDEX not in contents.entries:
-        raise container.unreadable(path, "save_optimizer did not write it")
+        raise container.unreadable_error(path, "save_optimizer did not write it")
     try:
         stored = json.loads(bytes(container.raw_bytes(contents.entries[_INDEX].read())))
     except (json.JSONDecodeError, UnicodeError, RecursionError):
         stored = None
     check_version(stored, _FORMAT_VERSION, "pipeline's optimizer")
     if stored.get("class") != kind or not isinstance(stored.get("parameters"), dict):
-        raise container.unreadable(path, f"it holds the state of {stored.get('class')!r}, not of {kind!r}")
+        raise container.unreadable_error(
+            path, f"it holds the state of {stored.get('class')!r}, not of {kind!r}"
+        )
     return stored["parameters"]
 
 
@@ -204,4 +208,4 @@ def _read_state(contents: Contents, path: Path, name: str, description: object) 
                 match trees.unflatten(tree, [contents.entries[key].read() for key in keys]):
                     case (tuple(shape), dict(settings), dict(state)) if "params" not in settings:
                         return _StoredState(shape, settings, state)
-    raise container.unreadable(path, f"it is damaged: the state of {name!r} is incomplete")
+    raise container.unreadable_error(path, f"it is damaged: the state of {name!r} is incomplete")

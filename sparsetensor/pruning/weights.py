@@ -25,7 +25,7 @@ def prunable_weights(
     A tied parameter is included, or excluded, if any of its names is.
     """
     check_model(model)
-    sharded.refuse(model, "prune it first")
+    sharded.refuse_if_sharded(model, "prune it first")
     if (live := next(live_masks(model), None)) is not None:
         raise ValueError(
             f"PyTorch's pruning is still masking {live.name!r}: call sparsetensor.sparsify(model) first"

@@ -77,10 +77,11 @@ def watch_optimizer_steps() -> None:
 def _before_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
     if torch.compiler.is_dynamo_compiling():
         return None
-    if callable(kwargs.get("closure")) and _has_packed_parameters(optimizer):
-        kwargs = {**kwargs, "closure": _outside_the_update(kwargs["closure"])}
-    elif len(args) == 2 and callable(args[1]) and _has_packed_parameters(optimizer):
-        args = optimizer, _outside_the_update(args[1])
+    match args, kwargs:
+        case _, {"closure": closure} if callable(closure) and _has_packed_parameters(optimizer):
+            kwargs = {**kwargs, "closure": _outside_the_update(closure)}
+        case (_, closure), _ if callable(closure) and _has_packed_parameters(optimizer):
+            args = optimizer, _outside_the_update(closure)
     new_args, new_kwargs = _StepArgs(args), _StepKwargs(kwargs)
     new_args.step = new_kwargs.step = step = _Step()
     _steps.begun = (*(reference for reference in _steps.begun if reference() is not None), weakref.ref(step))

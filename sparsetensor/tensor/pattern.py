@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from ..backends import Backend, Positions, backend_for, torch_backend
 from ..backends.allocation import allocate, temporary
 from ..backends.positions import bitmask_is_smaller, index_dtype
-from ..compat.torch_private import in_backward, in_memory, is_fake, is_traced
+from ..compat.torch_private import in_backward, is_fake, materialized, needs_dispatcher
 from .encodings import bitmask_from_mask, checksum, indices_from_bitmask, join_pieces, mask_from_indices
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -59,7 +59,7 @@ class Pattern(Positions):
             return Pattern.all_kept(numel, indices.device)
         if bitmask_is_smaller(numel, len(indices)):
             return Pattern.from_mask(mask_from_indices(indices, numel))
-        with torch.inference_mode(False):  # Training may share a pattern that inference made.
+        with torch.inference_mode(mode=False):  # Training may share a pattern that inference made.
             indices = indices.to(index_dtype(numel), copy=indices.is_inference()).contiguous()
         digest = checksum(numel, [indices])
         return _intern(Pattern(indices, numel, len(indices), is_bitmask=False, full=False, digest=digest))
@@ -126,7 +126,7 @@ class Pattern(Positions):
                 "a SparseTensor on the meta device has lost its mask: build the model on a real device, "
                 "then call sparsify"
             )
-        with torch.inference_mode(False):
+        with torch.inference_mode(mode=False):
             return self._maker()(self.code.to(device))
 
     def recipe(self) -> Callable[[], "Pattern"]:
@@ -240,7 +240,7 @@ def custom_op(signature: str, fake: Callable[..., Any]) -> Callable[[_Function],
 
         @wraps(function)
         def call(pattern: Pattern, tensor: torch.Tensor, *args: Any) -> Any:
-            if is_traced(tensor):
+            if needs_dispatcher(tensor):
                 return op(pattern.code, pattern.numel, pattern.nnz, tensor, *args)
             return function(pattern, tensor, *args)
 
@@ -277,7 +277,7 @@ def _scatter_into_new(
         raise IndexError(f"entries {start} to {stop} lie outside a buffer of {pattern.numel}")
     out = empty(stop - start, dtype, pattern.device)
     if stop > start:
-        _backend(out).scatter(in_memory(values), pattern, out, start)
+        _backend(out).scatter(materialized(values), pattern, out, start)
     return out
 
 
@@ -289,7 +289,7 @@ def _gather(pattern: Pattern, dense: torch.Tensor, dtype: torch.dtype) -> torch.
     pattern.check(dense, pattern.numel)
     values = dense.new_empty(pattern.slots, dtype=dtype)
     if not dense.is_meta:
-        _backend(dense).gather(in_memory(dense), pattern, values)
+        _backend(dense).gather(materialized(dense), pattern, values)
     return values
 
 
@@ -302,7 +302,7 @@ def _kept_indices(pattern: Pattern, like: torch.Tensor) -> torch.Tensor:
 
 def _from_bitmask(bitmask: torch.Tensor, numel: int) -> Pattern:
     """Return the pattern on the host, from bytes there that have no bit set past the end."""
-    with torch.inference_mode(False):
+    with torch.inference_mode(mode=False):
         positions = Positions.of_bitmask(bitmask, numel)
     code, nnz = positions.code, positions.nnz
     if nnz == numel:

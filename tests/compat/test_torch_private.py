@@ -112,10 +112,10 @@ def test_optimizers_choose_foreach_as_for_dense_parameters(monkeypatch):
 def test_a_mode_is_noticed():
     from torch.utils.flop_counter import FlopCounterMode
 
-    assert not torch_private.is_traced(torch.ones(1)) and not torch_private.is_watched()
+    assert not torch_private.needs_dispatcher(torch.ones(1)) and not torch_private.ops_are_intercepted()
     with FlopCounterMode(display=False):
-        assert torch_private.is_traced(torch.ones(1)) and torch_private.is_watched()
-    assert torch.vmap(lambda x: x * torch_private.is_watched())(torch.ones(1)).item() == 1
+        assert torch_private.needs_dispatcher(torch.ones(1)) and torch_private.ops_are_intercepted()
+    assert torch.vmap(lambda x: x * torch_private.ops_are_intercepted())(torch.ones(1)).item() == 1
 
 
 def test_other_subclasses_can_still_assign_data():

@@ -153,11 +153,11 @@ def _expand_eight(
         )
         background = shuffle.filled(builder, lanes_of(builder, others, first, shuffle.entries))
         pruned = builder.icmp_signed("<", picks, picks.type(None))
-        spread = shuffle.apply(builder, packed, picks)
+        expanded = shuffle.apply(builder, packed, picks)
         gives_zeros_itself = isinstance(others, ir.Constant) and shuffle.register.element == INT8
         if not gives_zeros_itself:
-            spread = builder.select(pruned, background, spread)
-        parts.append(shuffle.elements(builder, spread, element))
+            expanded = builder.select(pruned, background, expanded)
+        parts.append(shuffle.elements(builder, expanded, element))
     return joined(builder, parts)
 
 
@@ -199,8 +199,8 @@ def expand(
         if others.width == 8:
             return _expand_eight(builder, pointer, marks, background, width)
         integers = builder.bitcast(background, ir.VectorType(ir.IntType(width), others.width))
-        spread = instructions.expand_load(builder, pointer, _flags(builder, marks, others.width), integers)
-        return builder.bitcast(spread, background.type)
+        expanded = instructions.expand_load(builder, pointer, _flags(builder, marks, others.width), integers)
+        return builder.bitcast(expanded, background.type)
 
     return others(values, types.int64, others), generate
 
@@ -360,10 +360,10 @@ def expand_floats(
             )
             return builder.bitcast(instructions.expand_lanes(builder, wide, flags), floats)
         zeros = instructions.fresh_zeros(builder, ir.VectorType(ir.IntType(width), count))
-        spread = instructions.expand_load(builder, pointer, flags, zeros)
+        expanded = instructions.expand_load(builder, pointer, flags, zeros)
         if stored != BFLOAT16:
-            return convert(builder, builder.bitcast(spread, elements), stored, types.float32)
-        pairs = builder.bitcast(spread, words)
+            return convert(builder, builder.bitcast(expanded, elements), stored, types.float32)
+        pairs = builder.bitcast(expanded, words)
         return pairs if inputs.dtype == BFLOAT16 else widen_pairs(builder, pairs)
 
     result = VectorType(PAIRS, count // 2) if inputs.dtype == BFLOAT16 else VectorType(types.float32, count)

@@ -7,7 +7,7 @@ import torch
 
 from ...backends.interface import bits
 from ...base import staging
-from ...compat.torch_private import in_memory, is_lazy
+from ...compat.torch_private import has_deferred_op, materialized
 from ...tensor import SparseTensor
 from ...tensor.geometry import compact_strides, flatten_in
 from ...tensor.packing import rearrange
@@ -36,7 +36,11 @@ def sendable(tensor: torch.Tensor) -> torch.Tensor:
             "only a SparseTensor, or an ordinary dense tensor with values, can travel between ranks"
         )
     tensor = tensor.detach()
-    return tensor if compact_strides(tensor) == tensor.stride() and not is_lazy(tensor) else in_memory(tensor)
+    return (
+        tensor
+        if compact_strides(tensor) == tensor.stride() and not has_deferred_op(tensor)
+        else materialized(tensor)
+    )
 
 
 def as_words(flat: torch.Tensor) -> torch.Tensor:

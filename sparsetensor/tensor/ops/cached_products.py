@@ -12,7 +12,7 @@ import torch
 from ...backends import Matrix
 from ...backends.interface import PreparedProduct, ProductKind
 from ...backends.routes import is_forced, product_kernels
-from ...compat.torch_private import is_lazy, is_watched
+from ...compat.torch_private import has_deferred_op, ops_are_intercepted
 from ..subclass import SparseTensor
 from .products import output_shape, product_spec
 
@@ -36,7 +36,7 @@ def _is_plain(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
         and tensor.layout is torch.strided
         and not tensor.is_nested
         and tensor.is_contiguous()
-        and not is_lazy(tensor)
+        and not has_deferred_op(tensor)
     )
 
 
@@ -52,7 +52,12 @@ def cached_product(
     values, pattern = storage.values, storage.pattern
     if torch.is_grad_enabled() or not storage.mask_locked or type(values) is not torch.Tensor:
         return None
-    if is_forced() or is_watched() or torch.is_autocast_enabled("cpu") or not _is_plain(x, values.dtype):
+    if (
+        is_forced()
+        or ops_are_intercepted()
+        or torch.is_autocast_enabled("cpu")
+        or not _is_plain(x, values.dtype)
+    ):
         return None
     view = weight._order or (weight.shape, weight.stride(), weight.storage_offset(), weight.dtype)
     key = view, transposed, x.shape, x.dtype

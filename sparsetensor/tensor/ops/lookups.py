@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 from ...backends import Matrix
 from ...backends.routes import sparse_kernels
-from ...compat.torch_private import in_memory
+from ...compat.torch_private import materialized
 from ..pattern import Pattern, custom_op
 from .products import gather_part
 
@@ -14,7 +14,7 @@ _MATRIX_SCHEMA = "SymInt start, SymInt rows, SymInt columns"
 
 def _checked_ids(ids: torch.Tensor, rows: int) -> torch.Tensor:
     """Return the ids as contiguous int64. Kernels trust them, so it raises for one out of range."""
-    ids = in_memory(ids.long())
+    ids = materialized(ids.long())
     lowest, highest = map(int, torch.aminmax(ids)) if ids.numel() else (0, 0)
     if lowest < 0 or highest >= rows:
         raise IndexError(f"index out of range in self: ids run from {lowest} to {highest}, for {rows} rows")
@@ -34,7 +34,7 @@ def lookup(
         return F.embedding(ids, pattern.scatter(values, start, start + rows * columns).view(rows, columns))
     pattern.check(values, pattern.slots)
     out = values.new_empty((*ids.shape, columns))
-    kernels.look_up(Matrix(pattern, in_memory(values), start, rows, columns), _checked_ids(ids, rows), out)
+    kernels.look_up(Matrix(pattern, materialized(values), start, rows, columns), _checked_ids(ids, rows), out)
     return out
 
 
@@ -57,7 +57,7 @@ def lookup_backward(
         return gather_part(pattern, dense_lookup_backward(grad, ids, rows, padding_id), start)
     values = grad.new_zeros(pattern.slots)
     kernels.sum_rows(
-        Matrix(pattern, values, start, rows, columns), _checked_ids(ids, rows), in_memory(grad), padding_id
+        Matrix(pattern, values, start, rows, columns), _checked_ids(ids, rows), materialized(grad), padding_id
     )
     return values
 

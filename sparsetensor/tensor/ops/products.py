@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from ...backends import Matrix
 from ...backends.interface import ProductKind, SparseProducts
 from ...backends.routes import product_kernels, takes_sparse_route
-from ...compat.torch_private import in_memory, is_fake
+from ...compat.torch_private import is_fake, materialized
 from ..pattern import Pattern, custom_op
 from ..subclass import SparseTensor
 
@@ -234,13 +234,13 @@ def _by_sparse_kernels(
     out = x.new_empty(shape) if needs_product else None
     values_grad = None
     if other_operand is not None:
-        other_operand, values_grad = in_memory(other_operand), torch.empty_like(values)
+        other_operand, values_grad = materialized(other_operand), torch.empty_like(values)
     done = kernels.multiply(
         matrix,
-        in_memory(x),
+        materialized(x),
         transposed=spec.transposed,
         length=length,
-        bias=None if bias is None else in_memory(bias),
+        bias=None if bias is None else materialized(bias),
         out=out,
         other_operand=other_operand,
         values_grad=values_grad,

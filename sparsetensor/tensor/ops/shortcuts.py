@@ -32,7 +32,7 @@ def _shortcut_applies(weight: torch.Tensor) -> bool:
     if not isinstance(weight, SparseTensor) or torch_private.transforms_active() or torch.jit.is_tracing():
         return False
     values = weight._packed.values
-    if torch_private.is_traced(values) and not torch_private.is_fake(values):
+    if torch_private.needs_dispatcher(values) and not torch_private.is_fake(values):
         return False  # A mode such as a FLOP counter is watching, and knows only PyTorch's ops.
     if weight._is_param or not (weight.requires_grad and torch.is_grad_enabled()):
         return True

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...compat.torch_private import OpOverload, is_traced
+from ...compat.torch_private import OpOverload, needs_dispatcher
 from ..ops.cached_products import cached_product
 from ..ops.products import product, product_spec
 from ..pattern import Pattern, custom_op
@@ -77,9 +77,14 @@ def _token_ranges(
 
     It returns None for the op's other forms, and for wrong arguments, which PyTorch's own kernel explains.
     """
-    if others or ends is None or not isinstance(experts, SparseTensor) or is_traced(experts._packed.values):
+    if (
+        others
+        or ends is None
+        or not isinstance(experts, SparseTensor)
+        or needs_dispatcher(experts._packed.values)
+    ):
         return None
-    if any(is_traced(one) or not one.is_cpu for one in (x, ends)) or not experts.is_cpu:
+    if any(needs_dispatcher(one) or not one.is_cpu for one in (x, ends)) or not experts.is_cpu:
         return None
     if (x.dim(), experts.dim()) != (2, 3) or (*ends.shape, x.shape[1]) != experts.shape[:2]:
         return None
