@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 OLDEST_TORCH := torch==$(shell sed -n 's/^ *"torch>=\(.*\)",/\1/p' pyproject.toml).0
 CPU_TORCH ?= torch==2.13.0+cpu
 
-.PHONY: demo generate finetune test test-quick test-paths test-oldest test-cpu opinfo lint faults untrained bench bench-links bench-topk bench-pipeline bench-text bench-images predictions
+.PHONY: demo generate finetune test test-quick test-paths test-oldest test-cpu opinfo lint faults untrained bench bench-links bench-topk bench-pipeline bench-text bench-images bench-finetune predictions
 
 # make demo TEXT=book.txt trains on your own file.
 demo: $(READY)
@@ -80,6 +80,9 @@ bench-topk: $(READY)-for-plots
 
 bench-pipeline: $(READY)-for-bench
 	$(BIN)/python -m benchmarks.pipelines $(ARGS)
+
+bench-finetune: $(READY)-for-examples $(READY)-for-plots
+	$(BIN)/python -m benchmarks.finetune $(ARGS)
 
 predictions: $(READY)-for-plots
 	$(BIN)/python -m benchmarks.published $(ARGS)

@@ -24,7 +24,7 @@ def check_pattern(mask):
     assert pattern.narrowed(chosen) is Pattern.from_indices(indices[chosen], numel)
     if pattern.full:
         return pattern
-    assert Pattern.holding(pattern.code.clone(), numel, len(indices)) is pattern
+    assert Pattern.from_code(pattern.code.clone(), numel, len(indices)) is pattern
     assert pattern.code.nbytes == min(indices.nbytes, -(-numel // 64) * 8 + 4 * (-(-numel // BLOCK) + 1))
     assert pattern.first_pruned() == int((~mask).nonzero()[0])
     for position in (0, numel // 3, numel):
