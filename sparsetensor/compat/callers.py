@@ -36,7 +36,9 @@ def _stack(frame: FrameType | None) -> Iterator[FrameType]:
 
 def _frames_of(caller: Caller) -> list[FrameType]:
     """Return the caller's running frames, innermost first."""
-    found = []
+    found: list[FrameType] = []
+    if sys.modules.keys().isdisjoint(caller.modules):
+        return found
     for frame in islice(_stack(sys._getframe(2)), caller.within):
         if frame.f_globals.get("__name__") in caller.modules and (
             not caller.functions or frame.f_code.co_name in caller.functions

@@ -77,10 +77,11 @@ def watch_optimizer_steps() -> None:
 def _before_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
     if torch.compiler.is_dynamo_compiling():
         return None
-    match args, kwargs:
-        case _, {"closure": closure} if callable(closure) and _has_packed_parameters(optimizer):
+    closure = kwargs.get("closure", args[-1] if len(args) == 2 else None)  # After the optimizer itself.
+    if callable(closure) and _has_packed_parameters(optimizer):
+        if "closure" in kwargs:
             kwargs = {**kwargs, "closure": _outside_the_update(closure)}
-        case (_, closure), _ if callable(closure) and _has_packed_parameters(optimizer):
+        else:
             args = optimizer, _outside_the_update(closure)
     new_args, new_kwargs = _StepArgs(args), _StepKwargs(kwargs)
     new_args.step = new_kwargs.step = step = _Step()

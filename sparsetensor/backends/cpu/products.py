@@ -30,7 +30,9 @@ def prepare_product(
     if _can_read(matrix, dtype) and costs.by_few_tokens(matrix, dtype, tokens) <= costs.by_tiles(
         matrix, dtype, tokens
     ):
-        return FewTokens(matrix, dtype, tokens, transposed=transposed)
+        positions, values, start, rows, columns = matrix
+        key = "few tokens", start, rows, columns, transposed, values.dtype, dtype, tokens
+        return positions.table(key, lambda: FewTokens(matrix, dtype, tokens, transposed=transposed))
     return None
 
 
