@@ -88,3 +88,12 @@ def test_links_between_pages_lead_somewhere():
                     page,
                     anchor,
                 )
+
+
+def test_the_paths_and_names_on_one_weights_way_exist():
+    way = (ROOT / "docs/architecture.md").read_text().split("\n## ")[1]
+    places = re.findall(r"`([\w.]+)` \(`([\w/]+\.py)`", way)
+    assert len(places) > 12
+    for name, path in places:
+        source = (ROOT / "sparsetensor" / path).read_text()
+        assert re.search(rf"(def|class) {name.rpartition('.')[2]}\b", source), (name, path)

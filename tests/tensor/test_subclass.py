@@ -5,6 +5,8 @@ import pytest
 import torch
 
 import sparsetensor as st
+from sparsetensor.compat.torch_private import can_assign_data
+from sparsetensor.tensor.tables import OVERRIDES
 from tests.reference import DEVICE, assert_equal, pair
 
 
@@ -134,3 +136,15 @@ def test_batch_norm_updates_packed_running_statistics():
     for mean in (ours, theirs):
         torch.nn.functional.batch_norm(x, mean, torch.ones_like(theirs), training=True)
     assert_equal(ours, theirs)
+
+
+def test_the_tables_hold_only_what_pytorch_dispatches():
+    """A method of SparseTensor has its own body, and no torch function names an event."""
+    dispatched = {
+        function for group in torch.overrides.get_overridable_functions().values() for function in group
+    }
+    # PyTorch hands these to `__torch_function__` too, but does not list them.
+    unlisted = {torch.autograd.backward, torch.autograd.grad, can_assign_data, torch.Tensor.new_empty}
+    others = [function for function in OVERRIDES if function not in dispatched | unlisted]
+    assert [function for function in others if function.__name__ != "__set__"] == []
+    assert not any(member in OVERRIDES for member in vars(st.SparseTensor).values() if callable(member))
