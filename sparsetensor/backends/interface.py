@@ -248,6 +248,7 @@ class SparseProducts(Protocol):
 
         M has the shape (outputs, inputs), `source` (batch, inputs, length), and `out` and `other_operand`
         (batch, outputs, length). `values_grad` is summed over the batch, and laid out like the values.
+        `length` is 1 when features come last, and otherwise the tokens in each item of the batch.
 
         Returns False, with nothing written, if only a dense product can give the result: one spreads an inf
         or NaN in `source` through the pruned entries too.

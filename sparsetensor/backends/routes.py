@@ -71,7 +71,7 @@ def product_kernels(device: torch.device) -> SparseProducts | None:
     return kernels
 
 
-def sparse_kernels(device: torch.device) -> SparseProducts | None:
+def product_kernels_unless_dense(device: torch.device) -> SparseProducts | None:
     """Return `product_kernels`, or None while the dense route is forced."""
     return None if _forced is Route.DENSE else product_kernels(device)
 

@@ -16,7 +16,7 @@ from ..files.folders import packed_file
 from ..model import sharded
 from ..model.distributed_module import DistributedModule
 from ..model.swapping import (
-    changes_in_place,
+    can_change_mask_in_place,
     check_model,
     check_swappable,
     converting,
@@ -185,7 +185,7 @@ def _can_be_packed(target: torch.Tensor) -> bool:
 def _needs_swap(target: torch.Tensor, entry: Entry) -> bool:
     """Return whether loading the entry changes the target's type or takes it off the meta device."""
     becomes_packed = entry.nnz is not None and _can_be_packed(target)
-    return target.is_meta or (becomes_packed and not changes_in_place(target))
+    return target.is_meta or (becomes_packed and not can_change_mask_in_place(target))
 
 
 def _read(name: str, target: torch.Tensor, entries: list[Entry], device: torch.device) -> torch.Tensor:

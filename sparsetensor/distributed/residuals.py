@@ -19,7 +19,7 @@ class SelectionGroup:
     Attributes:
         pieces: the parameters' parts of the residual, in order.
         residual: what has not been sent yet, in float32 or wider.
-        correction: the scalar that tunes the next threshold, as in `Feedback`.
+        correction: the factor by which earlier misses shift the next threshold. `selection.py` updates it.
         overflowed: whether any rank's gradient held inf or NaN in the latest step.
     """
 

@@ -16,7 +16,7 @@ from ..tensor import SparseTensor
 from ..tensor.interop.resuming import convert_state
 from ..tensor.subclass import pack
 from . import sharded
-from .swapping import changes_in_place, check_swappable, converting, make_packed, make_plain
+from .swapping import can_change_mask_in_place, check_swappable, converting, make_packed, make_plain
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -49,7 +49,7 @@ def sparsify(
     check_optimizer(optimizer)
     with converting(model):
         targets = masks.match(model, mask)
-        check_swappable((t.name, t.parameter) for t in targets if not changes_in_place(t.parameter))
+        check_swappable((t.name, t.parameter) for t in targets if not can_change_mask_in_place(t.parameter))
         # All are packed before the first is replaced, so that running out of memory changes nothing.
         packed = [_packed(target) for target in targets]
         if problem := _why_nothing_is_saved(model, targets):

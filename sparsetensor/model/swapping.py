@@ -36,13 +36,16 @@ def converting(model: nn.Module) -> Iterator[None]:
 
 
 def _keep_padded(encoder: nn.TransformerEncoder) -> None:
-    """An encoder chooses nested tensors by its first layer alone, and a packed layer takes none."""
+    """Turn off the encoder's nested tensors if a later layer is packed, since such a layer takes none.
+
+    The encoder itself looks only at its first layer.
+    """
     packed = [any(isinstance(p, SparseTensor) for p in layer.parameters()) for layer in encoder.layers]
     if any(packed) and not packed[0]:
         encoder.use_nested_tensor = False
 
 
-def changes_in_place(parameter: torch.Tensor) -> bool:
+def can_change_mask_in_place(parameter: torch.Tensor) -> bool:
     """Return whether the parameter can take another mask without being swapped."""
     return isinstance(parameter, SparseTensor) and parameter._order is not None and not parameter.is_meta
 
@@ -61,7 +64,7 @@ def check_swappable(parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
 
 def make_packed(name: str, parameter: torch.Tensor, contents: SparseTensor) -> None:
     """Make the parameter packed. `contents` has its compact strides, and the caller gives it up."""
-    if changes_in_place(parameter):
+    if can_change_mask_in_place(parameter):
         assert isinstance(parameter, SparseTensor)
         change_mask(parameter, contents._packed)
     else:

@@ -13,8 +13,9 @@ _HOST = torch.device("cpu")
 
 
 def stored_values(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
-    """Return the entries that the parameter stores, from `tensor`: itself, its gradient or its state.
+    """Return `tensor`'s entries at the positions that the parameter stores.
 
+    `tensor` is the parameter, its gradient or a piece of its state.
     The result is flat, and is a view wherever that is possible.
     """
     if isinstance(parameter, SparseTensor):

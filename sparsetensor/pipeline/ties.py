@@ -17,7 +17,7 @@ class Tie(NamedTuple):
     """A parameter that has several names.
 
     Attributes:
-        names: all of its names. They all take the parameter that the first one had.
+        names: all of its names. The first one's parameter replaces those of the others.
         stages: the stages that hold a copy, beginning with that of the first name.
     """
 

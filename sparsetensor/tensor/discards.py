@@ -38,8 +38,8 @@ class _FrozenWriteAmongRanks(MaskError, RuntimeError):
     """A refused write that may come from masks that differ between ranks, or from anything else."""
 
 
-def are_expected() -> bool:
-    """Return whether an optimizer's update or a backward pass is running. A mask is meant to drop there."""
+def dropping_is_expected() -> bool:
+    """Return whether dropping nonzeros needs no warning: in an optimizer's update, or in a backward pass."""
     return torch_private.in_backward() or in_optimizer_update()
 
 

@@ -127,13 +127,13 @@ class Pattern(Positions):
                 "then call sparsify"
             )
         with torch.inference_mode(mode=False):
-            return self._maker()(self.code.to(device))
+            return self._from_code_on_any_device()(self.code.to(device))
 
     def recipe(self) -> Callable[[], "Pattern"]:
         """Return a function that gives this pattern again, but does not keep the object alive."""
-        return partial(self._maker(), self.code)
+        return partial(self._from_code_on_any_device(), self.code)
 
-    def _maker(self) -> Callable[[torch.Tensor], "Pattern"]:
+    def _from_code_on_any_device(self) -> Callable[[torch.Tensor], "Pattern"]:
         """Return a function that makes this pattern from its code, on any device."""
         make = partial(
             Pattern,

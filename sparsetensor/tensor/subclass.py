@@ -151,7 +151,10 @@ class SparseTensor(PackedView):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        """Run a torch function, method or attribute access: by its override if it has one, or as it is."""
+        """Run a torch function, method or attribute access: by its override if it has one, or as it is.
+
+        `F.linear` and the other products go to `ops/shortcuts.py`. Most other overrides are in `interop/`.
+        """
         if torch.compiler.is_dynamo_compiling():  # Dynamo reads this method, and should see little of it.
             with no_torch_function():
                 return SHORTCUTS.get(func, func)(*args, **(kwargs or {}))

@@ -26,8 +26,10 @@ class _Rules(dict[OpOverload, Rule]):
 
 
 # For `__torch_dispatch__`, below autograd: what each ATen op does. These are complete and correct alone.
+# They are in `rules/`, under `@rule`.
 RULES = _Rules()
 # For `__torch_function__`, above autograd: the functions and attributes that need more than their ATen ops.
+# They are in `ops/`, under `@shortcut`, and in `interop/`, under `@override`.
 OVERRIDES: dict[TorchFunction, TorchFunction] = {}
 # The overrides that compute, which are the only ones that torch.compile is given.
 SHORTCUTS: dict[TorchFunction, TorchFunction] = {}

@@ -18,8 +18,8 @@ class PackedView(torch.Tensor):
     """
 
     _packed: PackedStorage
-    # None unless this tensor shows each entry of its storage exactly once. Two tensors with the same order
-    # and pattern have the same entry in each slot of their values.
+    # The size and strides, if this tensor shows each entry of its storage exactly once, and otherwise None.
+    # Two tensors with the same order and pattern have the same entry in each slot of their values.
     _order: Order | None
     # PyTorch's mark for a parameter whose class is a tensor subclass.
     _is_param: bool

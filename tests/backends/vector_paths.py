@@ -97,8 +97,8 @@ def neon_assembly():
         "four tokens, float32": few_token_kernels.along_rows(np.float32, np.float32, 4),
         "one token, transposed, float16": few_token_kernels.across_rows(np.int16, np.int16, 1),
         "tiles": tiled_kernels.by_lists(np.uint16, np.uint16, 4),
-        "scatter": scatter._scatter(np.uint16, np.float32),
-        "gather": gather._gather(np.float32, np.float32),
+        "scatter": scatter._scatter_kernel(np.uint16, np.float32),
+        "gather": gather._gather_kernel(np.float32, np.float32),
     }
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()

@@ -1,4 +1,7 @@
-"""Planning and launching the products of a few tokens, as in generation."""
+"""Planning and launching the products of a few tokens, as in generation.
+
+`costs.py` says how many count as a few: the denser the matrix, the more, up to some dozens.
+"""
 
 from array import array
 

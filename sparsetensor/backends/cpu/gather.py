@@ -8,7 +8,7 @@ from ..positions import BLOCK, Positions
 from .launch import KernelBody, kernel, launch, thread_count
 from .memory import pointer, read_fields
 from .scatter import element_types
-from .spans import Mask, gather_span, mask_of, slot_at
+from .spans import Mask, gather_span, kernel_mask, slot_at
 
 
 class _Arguments(NamedTuple):
@@ -19,7 +19,7 @@ class _Arguments(NamedTuple):
 
 
 @kernel
-def _gather(source: type, value: type) -> KernelBody:
+def _gather_kernel(source: type, value: type) -> KernelBody:
     """`values[n] = dense[position n]`, and `values[nnz] = 0` if there is a slot for the background.
 
     `dense` has the shape (numel,) and the type `source`. `values` has the shape (nnz + 1,) or (nnz,), and the
@@ -43,7 +43,7 @@ def _gather(source: type, value: type) -> KernelBody:
 
 
 def gather_by(mask: Mask, dense: torch.Tensor, values: torch.Tensor) -> None:
-    """Gather by a `Mask`. `values` need not have a slot for the background."""
+    """Launch the kernel, for a mask of a pattern or of a message. A message's values have no background."""
     types = element_types(dense.dtype, values.dtype)
     if types is None:
         return gather_by(mask, dense.to(values.dtype), values)
@@ -55,8 +55,8 @@ def gather_by(mask: Mask, dense: torch.Tensor, values: torch.Tensor) -> None:
         numel=numel,
         has_background=values.numel() > mask.nnz,
     )
-    launch(_gather(*types), mask + arguments, threads=threads)
+    launch(_gather_kernel(*types), mask + arguments, threads=threads)
 
 
 def gather(dense: torch.Tensor, positions: Positions, values: torch.Tensor) -> None:
-    gather_by(mask_of(positions), dense, values)
+    gather_by(kernel_mask(positions), dense, values)

@@ -8,7 +8,7 @@ import torch
 from ..interface import Matrix
 from .launch import KernelBody, kernel, launch
 from .memory import pointer, read_fields, scratch
-from .spans import LIST_SLACK, LONGEST_LIST, Mask, list_span, mask_of, slot_at
+from .spans import LIST_SLACK, LONGEST_LIST, Mask, kernel_mask, list_span, slot_at
 
 _LIST_ROOM = LONGEST_LIST + LIST_SLACK
 
@@ -63,7 +63,7 @@ def line_starts(matrix: Matrix, *, by_columns: bool) -> torch.Tensor:
         arguments = _Arguments(
             start=start, rows=rows, columns=columns, by_columns=by_columns, out_at=out.data_ptr()
         )
-        launch(_count_lines(), mask_of(positions) + arguments, threads=1)
+        launch(_count_lines(), kernel_mask(positions) + arguments, threads=1)
         return out
 
     return positions.table(("starts", start, rows, columns, by_columns), build)

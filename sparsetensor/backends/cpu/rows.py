@@ -10,7 +10,7 @@ from .floats import STORED_AS
 from .launch import CompiledKernel, KernelBody, kernel, launch, thread_count
 from .line_starts import line_starts
 from .memory import bits_type, pointer, read_fields, scratch, shift
-from .spans import LIST_SLACK, LONGEST_LIST, Mask, gather_span, list_span, mask_of, scatter_span
+from .spans import LIST_SLACK, LONGEST_LIST, Mask, gather_span, kernel_mask, list_span, scatter_span
 
 _LIST_ROOM = LONGEST_LIST + LIST_SLACK
 
@@ -93,7 +93,7 @@ def _launch(
         dense_at=dense.data_ptr(),
         padding_id=padding_id,
     )
-    launch(compiled, mask_of(positions) + arguments, threads=thread_count(dense.numel()))
+    launch(compiled, kernel_mask(positions) + arguments, threads=thread_count(dense.numel()))
 
 
 def look_up(matrix: Matrix, ids: torch.Tensor, out: torch.Tensor) -> None:

@@ -9,7 +9,7 @@ from ..positions import BLOCK, Positions
 from .floats import STORED_AS
 from .launch import KernelBody, kernel, launch, thread_count
 from .memory import bits_type, pointer, read_fields, scratch, shift
-from .spans import Mask, mask_of, scatter_span, slot_at
+from .spans import Mask, kernel_mask, scatter_span, slot_at
 from .streaming import LINE_BYTES, finish_streaming, line_length, stream_line
 
 # An output this large leaves the cache anyway. Streaming it took 64 MB from 3.6 ms to 1.9 on one thread.
@@ -27,7 +27,7 @@ class _Arguments(NamedTuple):
 
 
 @kernel
-def _scatter(value: type, target: type) -> KernelBody:
+def _scatter_kernel(value: type, target: type) -> KernelBody:
     """`out[p - start] = values[slot of p] if p is kept else background`, for p from `start` to `stop`.
 
     `values` has the shape (nnz + 1,) or (nnz,), and the type `value`. `out` has the shape (stop - start,) and
@@ -82,8 +82,8 @@ def scatter_by(mask: Mask, values: torch.Tensor, out: torch.Tensor, start: int) 
         stop=start + length,
         streaming=streaming,
     )
-    launch(_scatter(*types), mask + arguments, threads=thread_count(length))
+    launch(_scatter_kernel(*types), mask + arguments, threads=thread_count(length))
 
 
 def scatter(values: torch.Tensor, positions: Positions, out: torch.Tensor, start: int) -> None:
-    scatter_by(mask_of(positions), values, out, start)
+    scatter_by(kernel_mask(positions), values, out, start)

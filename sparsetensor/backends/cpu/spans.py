@@ -29,7 +29,8 @@ class Mask(NamedTuple):
     nnz: int
 
 
-def mask_of(positions: Positions) -> Mask:
+def kernel_mask(positions: Positions) -> Mask:
+    """Return the addresses and sizes by which a kernel reads these positions."""
     starts_at = positions.block_starts.data_ptr() if positions.is_bitmask else 0
     code = positions.code
     return Mask(

@@ -14,14 +14,15 @@ from .launch import CompiledKernel, launch, thread_count
 from .line_starts import line_starts
 from .lists import LIST_STEP
 from .memory import workspace
-from .spans import LIST_SLACK, LONGEST_LIST, mask_of
+from .spans import LIST_SLACK, LONGEST_LIST, kernel_mask
 from .tiled_kernels import Call, Shape, Work, by_lists, by_row_updates
 from .tiles import NARROW, TileShape, tile_shape, write_tiles
 
 # A panel of source features is read again for every line. Best is one that stays in the L1 cache, but a list
 # needs enough weights to repay its fixed cost, so a sparser matrix has larger panels, which stay in L2.
 _SMALL_PANEL_BYTES, _LARGE_PANEL_BYTES, _LIST_WEIGHTS = 512 * REGISTER_BYTES, 256 * 1024, 48
-# Each chunk of lines reads the whole source, so it should use a vector this often.
+# Each chunk of lines reads the whole source. To repay that, it should have _USES kept weights for each source
+# feature, within the other two limits on its size.
 _USES, _MOST_LINES, _MOST_WEIGHTS = 32, 1024, 2**18
 # Chunks begin at multiples of this many lines, so that no two threads write to one cache line.
 _ALIGNMENT = 32
@@ -108,7 +109,7 @@ def _plan(matrix: Matrix, dtype: torch.dtype, tile: TileShape, threads: int, *, 
         chunks=(len(edges) - 1) // threads,
         panel=panel,
     )
-    arguments = array("q", [*mask_of(positions), *shape, *work])
+    arguments = array("q", [*kernel_mask(positions), *shape, *work])
     return _Plan(kernel, arguments, row_starts, edges, work_bytes=threads * work.end)
 
 

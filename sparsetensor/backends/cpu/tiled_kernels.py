@@ -60,7 +60,11 @@ class Shape(NamedTuple):
 
 
 class Work(NamedTuple):
-    """Where each part of a thread's work memory begins, in bytes, and where that ends."""
+    """Where each part of a thread's work memory begins, in bytes, and where that ends.
+
+    The first five are the arrays of `Lists`. The next four serve the sort by column, for a transposed matrix.
+    For each line, `totals` holds a vector of sums, and `other_vectors` one of the other operand.
+    """
 
     bounds: int
     picks: int

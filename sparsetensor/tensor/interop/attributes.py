@@ -60,7 +60,7 @@ def _set_grad(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
 
 def _report_discards(source: torch.Tensor, packed: PackedView, target: PackedStorage) -> None:
     """Warn or raise if `source` lost nonzeros when it became `packed`, which is meant for `target`."""
-    if packed is source or source.is_meta or discards.are_expected():
+    if packed is source or source.is_meta or discards.dropping_is_expected():
         return
     pattern, stride = packed._packed.pattern, packed.stride()
     if is_packed_as(source, pattern, stride):

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from ...backends import Matrix
 from ...backends.interface import ProductKind
-from ...backends.routes import sparse_kernels, takes_sparse_route
+from ...backends.routes import product_kernels_unless_dense, takes_sparse_route
 from ...compat import torch_private
 from ..subclass import SparseTensor
 from ..tables import shortcut
@@ -107,7 +107,7 @@ def _prefers_sparse_route(weight: SparseTensor) -> bool:
     dtype = weight._packed.values.dtype
     if torch.is_autocast_enabled("cpu") and dtype != torch.float64:
         dtype = torch.get_autocast_dtype("cpu")
-    kernels, storage = sparse_kernels(weight.device), weight._packed
+    kernels, storage = product_kernels_unless_dense(weight.device), weight._packed
     if weight.numel() == 0 or kernels is None:
         return False
     matrix = Matrix(

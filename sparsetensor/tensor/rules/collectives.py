@@ -30,7 +30,7 @@ def collective(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         boxed = result[-1] if isinstance(result, tuple) else result
         if (work := torch.distributed.Work.unbox(boxed)) is not None:
             work.wait()
-        if not discards.are_expected():
+        if not discards.dropping_is_expected():
             discards.report(copies.storages_dropping_nonzeros())
         copies.write_back()
     return map_tensors(copies.original, result)

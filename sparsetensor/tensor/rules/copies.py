@@ -64,7 +64,7 @@ def _copy_packed(
         values = packed.values.to(storage.values, copy=True)
         change_mask(target, PackedStorage(packed.pattern.to(values.device), values))
         return True
-    if storage.may_lack_load_hooks and target._is_param and not discards.are_expected():
+    if storage.may_lack_load_hooks and target._is_param and not discards.dropping_is_expected():
         discards.warn(
             "a packed tensor with another mask was copied into {0}, which kept its own. If this line is "
             "load_state_dict on a model that an earlier release pickled, call sparsetensor.sparsify(model) "
@@ -80,7 +80,7 @@ def _copy_values(
     if not target.mask_locked or source.mask_locked:
         target.values.copy_(source.values, *options)
         return
-    if not discards.are_expected() and not source.has_zero_background():
+    if not discards.dropping_is_expected() and not source.has_zero_background():
         discards.report([target], loads_checkpoint=loads_checkpoint)
     target.kept.copy_(source.kept, *options)
 
@@ -91,7 +91,7 @@ def _copy_kept_entries(
     """Copy the source's entries at the positions that a mask-locked target keeps."""
     storage = target._packed
     buffer = flatten_in(plain(source).to(target.device, target.dtype, *options), target.stride())
-    lost_nonzeros = not discards.are_expected() and discards.would_discard(storage.pattern, buffer)
+    lost_nonzeros = not discards.dropping_is_expected() and discards.would_discard(storage.pattern, buffer)
     if lost_nonzeros:
         discards.report([storage], loads_checkpoint=loads_checkpoint)
     storage.write(buffer)

@@ -80,7 +80,7 @@ def fallback(op: OpOverload, args: Args, kwargs: Kwargs, *, loads_checkpoint: bo
     result = copies.call(map_tensors(copies.dense_for, args), map_tensors(copies.dense_for, kwargs))
     if not targets:
         return result
-    if not discards.are_expected():
+    if not discards.dropping_is_expected():
         discards.report(copies.storages_dropping_nonzeros(), loads_checkpoint=loads_checkpoint)
     copies.write_back()
     if not tensors_in(result):  # Autograd counts a write only for ops that return what they wrote.

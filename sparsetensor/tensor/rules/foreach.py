@@ -83,7 +83,7 @@ def foreach(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         return fallback(op, args, kwargs)  # One tensor cannot be both packed and dense in one call.
     copies = DenseCopies(op, [target for target in targets if id(target) not in stay_packed])
     mask_locked = locked_storages(target for target in targets if id(target) in stay_packed)
-    must_report = bool(targets) and op_name(op) not in _UPDATES and not discards.are_expected()
+    must_report = bool(targets) and op_name(op) not in _UPDATES and not discards.dropping_is_expected()
 
     def trial(substitute: Substitute) -> None:
         op(

@@ -121,7 +121,7 @@ def pointwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     if not any(isinstance(arg, SparseTensor) for arg in args):  # Only out= is sparse: it would be resized.
         return fallback(op, args, kwargs)
     mask_locked = locked_storages(targets)
-    if mask_locked and not discards.are_expected():
+    if mask_locked and not discards.dropping_is_expected():
         discards.report(storages_dropping_nonzeros(mask_locked, run))
     run(packed_values)
     for storage in mask_locked:

@@ -6,7 +6,7 @@ import torch
 import sparsetensor as st
 from tests.reference import assert_close, pair
 
-# Each call takes a 6 x 8 matrix. A new rule gets a line here.
+# Each call takes a 6 x 8 matrix, and returns one tensor. A new rule gets a line here.
 CALLS = {
     "transpose": lambda t: t.t(),
     "slice": lambda t: t[1:4, ::2],
