@@ -58,9 +58,9 @@ def test_two_python_threads_share_the_workqueue_pool():
 def test_a_second_process_loads_kernels_from_disk(tmp_path):
     source = """
         import numpy as np
-        from sparsetensor.backends.cpu.scatter import _scatter
+        from sparsetensor.backends.cpu.scatter import _scatter_kernel
         assert round_trip()
-        print(_scatter(np.int32, np.int32).cache_hits, len(launch._all_parts.stats.cache_hits))
+        print(_scatter_kernel(np.int32, np.int32).cache_hits, len(launch._all_parts.stats.cache_hits))
     """
     cold, warm = (run(source, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2))
     assert (cold.split(), warm.split()) == (["0", "0"], ["1", "1"])
