@@ -220,7 +220,8 @@ class Pattern(Positions):
 def custom_op(signature: str, fake: Callable[..., Any]) -> Callable[[_Function], _Function]:
     """Make a function of a pattern and plain tensors, which launches kernels, one op for a tracer.
 
-    Called eagerly, it runs as it is. A tracer sees `sparsetensor::<name>(code, numel, nnz, ...)`.
+    Called eagerly, it runs as it is. A tracer sees `sparsetensor::<name>(code, numel, slots, ...)`. The
+    pattern must not be full.
 
     Args:
         signature: the op's schema, for the arguments after the pattern.
@@ -228,20 +229,22 @@ def custom_op(signature: str, fake: Callable[..., Any]) -> Callable[[_Function],
     """
 
     def decorate(function: _Function) -> _Function:
-        def real(code: torch.Tensor, numel: int, nnz: int, *args: Any) -> Any:
-            return function(Pattern.from_code(code, numel, nnz), *args)
+        def real(code: torch.Tensor, numel: int, slots: int, *args: Any) -> Any:
+            return function(Pattern.from_code(code, numel, slots - 1), *args)
 
         name = _library.define(
-            f"{function.__name__.lstrip('_')}(Tensor code, SymInt numel, SymInt nnz, {signature[1:]}"
+            f"{function.__name__.lstrip('_')}(Tensor code, SymInt numel, SymInt slots, {signature[1:]}"
         )
         _library.impl(name, real, "CompositeExplicitAutograd")
         op = getattr(torch.ops.sparsetensor, name).default
-        torch.library.register_fake(op, lambda code, numel, *args: fake(*args), lib=_library)
+        torch.library.register_fake(
+            op, lambda code, numel, slots, *args: fake(slots - 1, *args), lib=_library
+        )
 
         @wraps(function)
         def call(pattern: Pattern, tensor: torch.Tensor, *args: Any) -> Any:
             if needs_dispatcher(tensor):
-                return op(pattern.code, pattern.numel, pattern.nnz, tensor, *args)
+                return op(pattern.code, pattern.numel, pattern.slots, tensor, *args)
             return function(pattern, tensor, *args)
 
         return cast(_Function, call)

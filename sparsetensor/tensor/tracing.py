@@ -61,6 +61,8 @@ def unflatten(
     nnz = numel if full else values.shape[0] - 1
     if is_fake(code) or code.is_meta:
         pattern = Pattern.without_positions(code, numel, nnz, full=full)
+        # Ops are given this bare symbol. In backward, torch 2.11 cannot recover it from `symbol - 1`.
+        pattern.slots = values.shape[0]
     else:
         pattern = Pattern.all_kept(numel, code.device) if full else Pattern.from_code(code, numel, nnz)
     storage = PackedStorage(pattern, values, mask_locked=description.mask_locked)
