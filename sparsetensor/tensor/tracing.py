@@ -84,15 +84,12 @@ def cache_key(tensor: PackedView) -> str:
     return hashlib.sha256(repr(key).encode()).hexdigest()
 
 
-def sources_that_shape_a_trace() -> list[Path]:
-    """Return the package's files. Listing all of them is simpler than knowing which a trace runs through."""
-    return sorted(Path(__file__).parent.parent.rglob("*.py"))
-
-
 @cache
 def _source_digest() -> str:
     """The compiler's disk cache holds what our rules traced to, so it must not outlive a change to them."""
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources_that_shape_a_trace())).hexdigest()
+    # Hashing the whole package is simpler than knowing which files a trace runs through.
+    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
 @cache
