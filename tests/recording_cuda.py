@@ -43,8 +43,6 @@ from sparsetensor.base import staging
 
 _Base = torch._C.TensorBase
 _HOST = torch.device("cpu")
-# C++ says "cpu" where it means a tensor's own device, so a copy that is meant for the host asks for this.
-_REALLY_HOST = torch.device("cpu", 0)
 
 
 class Call(NamedTuple):
@@ -182,7 +180,7 @@ class Recording:
 
 class _Thread(threading.local):
     def __init__(self):
-        self.index, self.streams = 0, {}
+        self.index, self.streams, self.moving = 0, {}, False
 
 
 _active, _thread = None, _Thread()
@@ -231,8 +229,8 @@ class _Ops(TorchDispatchMode):
         kwargs, name = dict(kwargs or {}), op.overloadpacket.__name__
         used = _tensors((args, kwargs))
         source = next((tensor.device for tensor in used if tensor.is_cuda), None)
-        if name == "_to_copy" and kwargs.get("device") in (_HOST, _REALLY_HOST):
-            kwargs["device"] = _HOST if kwargs["device"] == _REALLY_HOST else source or _HOST
+        if name == "_to_copy" and kwargs.get("device") == _HOST and not _thread.moving:
+            kwargs["device"] = source or _HOST  # C++ says "cpu" where it means the tensor's own device.
         if subclasses := [kind for kind in types if kind is not torch.Tensor]:
             with self:
                 return subclasses[0].__torch_dispatch__(op, types, args, kwargs)
@@ -268,7 +266,11 @@ def _to(tensor, *args, **kwargs):
     options = {"dtype": dtype, "non_blocking": non_blocking, "memory_format": memory_format}
     if device in (None, tensor.device):
         return _Base.to(tensor, copy=copy, **options)
-    return _Base.to(tensor, _REALLY_HOST if device == _HOST else device, copy=True, **options)
+    before, _thread.moving = _thread.moving, True
+    try:
+        return _Base.to(tensor, device, copy=True, **options)
+    finally:
+        _thread.moving = before
 
 
 def _numpy(tensor, **options):
