@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
+from operator import attrgetter
 
 import torch
 
@@ -44,6 +45,8 @@ class PackedStorage:
     """
 
     __slots__ = (
+        "_background",
+        "_values",
         "awaited_loads",
         "dense_load",
         "frozen",
@@ -53,20 +56,31 @@ class PackedStorage:
         "may_lack_load_hooks",
         "name",
         "pattern",
-        "values",
     )
 
     def __init__(
         self, pattern: Pattern, values: torch.Tensor, *, mask_locked: bool = False, name: str | None = None
     ) -> None:
         self.pattern = pattern
-        self.values = values
+        self._values = values
+        self._background: torch.Tensor | None = None
         self.mask_locked = mask_locked
         self.name = name
         self.frozen = self.is_compiler_input = self.may_lack_load_hooks = False
         self.dense_load: DenseLoad | None = None
         self.awaited_loads: tuple[Mapping[str, object], ...] = ()
         self.gradient_observer: Callable[[torch.Tensor], None] | None = None
+
+    @property
+    def values(self) -> torch.Tensor:
+        return self._values
+
+    @values.setter
+    def values(self, values: torch.Tensor) -> None:
+        self._values, self._background = values, None
+
+    # Every op reads the values. This getter does the same as the one above, without a Python call.
+    values = values.getter(attrgetter("_values"))  # type: ignore[attr-defined, no-redef]
 
     @property
     def kept(self) -> torch.Tensor:
@@ -76,7 +90,12 @@ class PackedStorage:
     @property
     def background(self) -> torch.Tensor:
         """A view of the background. It has one element, or none if nothing is pruned."""
-        return self.values[self.pattern.nnz :]
+        background = self._background
+        if background is None:
+            background = self._values[self.pattern.nnz :]
+            if type(background) is torch.Tensor:  # A tracer's view belongs to one trace.
+                self._background = background  # Each step resets it, and making it takes longer than that.
+        return background
 
     def has_zero_background(self) -> bool:
         """Return whether pruned positions read as zero. Unless mask-locked, it waits for the device."""

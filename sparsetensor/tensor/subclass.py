@@ -15,8 +15,11 @@ from .packing import Pack, Unpack, indices_of, mask_of, packed_storage, values_o
 from .parameter import become_parameter
 from .pattern import Pattern
 from .storage import PackedStorage
-from .tables import OVERRIDES, RULES, SHORTCUTS, Args, Kwargs
+from .tables import OVERRIDES, RULES, SHORTCUTS, Args, Kwargs, getter, setter
 from .view import PackedView
+
+# PyTorch's own accessors, which come to `__torch_function__` if that is on.
+_read_grad, _write_grad = getter("grad"), setter("grad")
 
 
 class SparseTensor(PackedView):
@@ -96,6 +99,36 @@ class SparseTensor(PackedView):
     def nnz(self) -> int:
         """The number of stored entries. A stored entry may hold zero."""
         return self._packed.pattern.nnz if self._order is not None else int(self.mask().sum())
+
+    # An optimizer reads these two several times for each parameter, so the usual answers are given here.
+    @property
+    @never_compiled
+    def is_sparse(self) -> bool:  # type: ignore[override]
+        """False, because the layout is `torch.strided` and not one of `torch.sparse`."""
+        return False
+
+    @property
+    @never_compiled
+    def grad(self) -> torch.Tensor | None:
+        """The gradient. A parameter's is packed, under the parameter's mask."""
+        with no_torch_function():
+            grad = _read_grad(self)
+        if grad is None or (type(grad) is SparseTensor and grad._packed.pattern is self._packed.pattern):
+            return grad
+        return _read_grad(self)  # `interop/attributes.py` packs it.
+
+    @grad.setter
+    @never_compiled
+    def grad(self, grad: torch.Tensor | None) -> None:
+        if grad is None:
+            with no_torch_function():
+                _write_grad(self, None)
+        else:
+            _write_grad(self, grad)  # `interop/attributes.py` packs it.
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
 
     @property
     def _is_param(self) -> bool:

@@ -1,6 +1,7 @@
 """Pointwise ops on one pattern run once over the kept values and the background, and are exact."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,10 +10,10 @@ from ...compat.torch_private import OpOverload, op_name
 from .. import discards
 from ..storage import DTYPES, PackedStorage
 from ..subclass import SparseTensor
-from ..tables import Args, Kwargs
-from ..view import wrap_like
-from .arguments import map_tensors, tensors_in, written_tensors
+from ..tables import Args, Kwargs, rule
+from .arguments import map_tensors, written_tensors
 from .fallback import fallback
+from .zeros import Zeros, zeros_after
 
 aten = torch.ops.aten
 
@@ -39,12 +40,12 @@ def is_pointwise(op: OpOverload) -> bool:
     return torch.Tag.pointwise in op.tags or op_name(op) in _UNTAGGED
 
 
-def shared_layout_of(operands: Iterable[torch.Tensor]) -> SparseTensor | None:
+def shared_layout_of(operands: Iterable[object]) -> SparseTensor | None:
     """Return the first packed operand if all the others have its pattern and order, or are plain scalars."""
     first = None
     for operand in operands:
-        if not isinstance(operand, SparseTensor):
-            if operand.dim() > 0:
+        if type(operand) is not SparseTensor:
+            if isinstance(operand, torch.Tensor) and operand.dim() > 0:
                 return None
         elif first is None:
             # A 0-dim tensor promotes types unlike the 1-D values that would stand for it.
@@ -56,22 +57,27 @@ def shared_layout_of(operands: Iterable[torch.Tensor]) -> SparseTensor | None:
     return first
 
 
-def packed_values(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor._packed.values if isinstance(tensor, SparseTensor) else tensor
+def values_in(arguments: Iterable[Any]) -> list[Any]:
+    """Return the arguments, with the packed values in place of each packed tensor."""
+    return [arg._packed.values if type(arg) is SparseTensor else arg for arg in arguments]
 
 
 def from_values(like: SparseTensor, values: torch.Tensor) -> torch.Tensor:
     """Return the tensor that these values stand for. Only floats stay packed: `w != 0` is a plain mask."""
     pattern = like._packed.pattern
     if values.dtype in DTYPES:
-        return wrap_like(like, PackedStorage(pattern, values))
+        return like._over(PackedStorage(pattern, values), like.shape, like.stride(), like._order)
     return pattern.scatter(values).as_strided(like.shape, like.stride())
 
 
 def locked_storages(targets: Iterable[torch.Tensor]) -> list[PackedStorage]:
     """Return the targets' storages whose background a write has to leave at zero."""
-    storages = (target._packed for target in targets if isinstance(target, SparseTensor))
-    return [storage for storage in storages if storage.mask_locked and not storage.pattern.full]
+    return [
+        storage
+        for target in targets
+        if type(target) is SparseTensor and (storage := target._packed).mask_locked
+        if not storage.pattern.full
+    ]
 
 
 def storages_dropping_nonzeros(
@@ -108,22 +114,47 @@ def storages_dropping_nonzeros(
 
 def pointwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     """Run the op once on the packed values, or fall back if its operands do not share a layout."""
-    first = shared_layout_of(tensors_in((args, kwargs)))
-    targets = written_tensors(op, args, kwargs)
-    if first is None or not all(isinstance(target, SparseTensor) for target in targets):
+    first = shared_layout_of((*args, *kwargs.values()))
+    if first is None:
         return fallback(op, args, kwargs)
-
-    def run(substitute: Substitute) -> Any:
-        return op(*map_tensors(substitute, args), **map_tensors(substitute, kwargs))
-
+    targets = written_tensors(op, args, kwargs)
     if not targets:
-        return map_tensors(lambda values: from_values(first, values), run(packed_values))
-    if not any(isinstance(arg, SparseTensor) for arg in args):  # Only out= is sparse: it would be resized.
+        results = _on_values(op, args, kwargs)
+        if isinstance(results, torch.Tensor):
+            return from_values(first, results)
+        return map_tensors(partial(from_values, first), results)
+    # If only `out=` is packed, the op would resize it.
+    if set(map(type, targets)) != {SparseTensor} or SparseTensor not in map(type, args):
         return fallback(op, args, kwargs)
     mask_locked = locked_storages(targets)
-    if mask_locked and not discards.dropping_is_expected():
-        discards.report(storages_dropping_nonzeros(mask_locked, run))
-    run(packed_values)
-    for storage in mask_locked:
-        storage.background.zero_()
+    zeros = zeros_after(op, args, kwargs) if mask_locked else Zeros.STAY
+    if zeros is Zeros.MAY_CHANGE and not discards.dropping_is_expected():
+
+        def trial(substitute: Substitute) -> None:
+            op(*map_tensors(substitute, args), **map_tensors(substitute, kwargs))
+
+        discards.report(storages_dropping_nonzeros(mask_locked, trial))
+    _on_values(op, args, kwargs)
+    if zeros is not Zeros.STAY:
+        for storage in mask_locked:
+            storage.background.zero_()
     return targets[0] if len(targets) == 1 else tuple(targets)
+
+
+def _on_values(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """Call the op with the packed values in place of each packed tensor."""
+    if SparseTensor in map(type, kwargs.values()):
+        kwargs = dict(zip(kwargs, values_in(kwargs.values())))
+    return op(*values_in(args), **kwargs)
+
+
+@rule(aten.add_.Tensor)
+def accumulate(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
+    """Add a gradient with no further questions. Autograd does so for each parameter in each microbatch."""
+    target, term = args
+    if type(target) is type(term) is SparseTensor and not kwargs:
+        storage, added, order = target._packed, term._packed, target._order
+        if added.mask_locked and added.pattern is storage.pattern and order and order == term._order:
+            storage.values.add_(added.values)
+            return target
+    return pointwise(op, args, kwargs)

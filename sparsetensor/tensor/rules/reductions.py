@@ -41,7 +41,10 @@ def vector_norm(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
 def foreach_norm(op: OpOverload, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
     tensors, *options = args
     order = next(iter(options), 2)
-    return fallback(op, ([_with_same_norm(tensor, order) for tensor in tensors], *options), kwargs)
+    shortened = [_with_same_norm(tensor, order) for tensor in tensors]
+    if SparseTensor in map(type, shortened):
+        return fallback(op, (shortened, *options), kwargs)
+    return op(shortened, *options, **kwargs)
 
 
 @rule(aten.max.default, aten.min.default, aten.any.default, aten.all.default)

@@ -1,0 +1,65 @@
+"""What the writes of every training step do to a background of zero.
+
+Any other write to a parameter or its gradient is tried on the background first, and has it reset afterwards.
+That is always right. Knowing these few ops only saves the trial's time and the reset's launch.
+"""
+
+from collections.abc import Callable
+from enum import Enum, auto
+
+import torch
+
+from ...compat.torch_private import OpOverload
+from ..subclass import SparseTensor
+from ..tables import Args, Kwargs
+
+aten = torch.ops.aten
+
+# A number up to this one is finite in every dtype.
+_LARGEST = torch.finfo(torch.float16).max
+
+
+class Zeros(Enum):
+    """What a write does to the zeros at its target's pruned positions."""
+
+    # They keep their bits.
+    STAY = auto()
+    # They may become -0 or NaN, so they need a reset. Nobody loses a value by that.
+    ARE_SCALED = auto()
+    MAY_CHANGE = auto()
+
+
+def _after_scaling(target: object, factor: object) -> Zeros:
+    if isinstance(factor, torch.Tensor):  # Clipping's factor, which is on the device.
+        return Zeros.MAY_CHANGE if isinstance(factor, SparseTensor) else Zeros.ARE_SCALED
+    return Zeros.STAY if isinstance(factor, (int, float)) and 0 < factor <= _LARGEST else Zeros.MAY_CHANGE
+
+
+def _after_adding(target: object, term: object, alpha: object = 1) -> Zeros:
+    return _after_adding_lists([target], [term], alpha)
+
+
+def _after_adding_lists(targets: list[object], terms: list[object], alpha: object = 1) -> Zeros:
+    if not (isinstance(alpha, (int, float)) and abs(alpha) <= _LARGEST):
+        return Zeros.MAY_CHANGE
+    for target, term in zip(targets, terms):
+        if type(target) is SparseTensor and not (type(term) is SparseTensor and term._packed.mask_locked):
+            return Zeros.MAY_CHANGE
+    return Zeros.STAY
+
+
+_KNOWN: dict[OpOverload, Callable[..., Zeros]] = {
+    aten.zero_.default: lambda target: Zeros.STAY,
+    aten._foreach_zero_.default: lambda targets: Zeros.STAY,
+    aten.mul_.Tensor: _after_scaling,
+    aten._foreach_mul_.Scalar: _after_scaling,
+    aten._foreach_mul_.Tensor: _after_scaling,
+    aten.add_.Tensor: _after_adding,
+    aten._foreach_add_.List: _after_adding_lists,
+}
+
+
+def zeros_after(op: OpOverload, args: Args, kwargs: Kwargs) -> Zeros:
+    """Return what a write does to its mask-locked targets' backgrounds. Its operands must share a layout."""
+    known = _KNOWN.get(op)
+    return Zeros.MAY_CHANGE if known is None else known(*args, **kwargs)
