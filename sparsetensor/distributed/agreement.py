@@ -42,7 +42,8 @@ def check_same_patterns(
 def _collective_device(group: "dist.ProcessGroup | None", preferred: torch.device) -> torch.device:
     """Return `preferred` if the group has a backend for it, and otherwise a device that it has one for.
 
-    The parameters may be on such a device when FSDP has yet to move them.
+    The parameters may be on such a device when FSDP has yet to move them. The result then has no index, and
+    means the current GPU.
     """
     backends = dist.get_backend_config(group)
     if f"{preferred.type}:" in backends:

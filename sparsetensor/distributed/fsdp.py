@@ -1,20 +1,18 @@
 """`fully_shard`, which runs PyTorch's FSDP2 over the values of packed parameters."""
 
 import inspect
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ..model import bare_values
 from ..model.swapping import check_swappable, converting
 from ..tensor import SparseTensor
 from .agreement import check_same_patterns
 from .hook_state import gradient_pattern
-
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
 
 Modules = TypeVar("Modules", nn.Module, list[nn.Module])
 
@@ -45,14 +43,15 @@ def fully_shard(module: Modules, **options: Any) -> Modules:
     from torch.distributed.fsdp import fully_shard as stock_fully_shard
     from torch.distributed.tensor import DTensor
 
-    inspect.signature(stock_fully_shard).bind(
-        module, **options
-    )  # A wrong argument raises before anything changes.
+    # A wrong argument raises here, before anything changes.
+    inspect.signature(stock_fully_shard).bind(module, **options)
     roots = nn.ModuleList(module if isinstance(module, list) else [module])
     if not dist.is_initialized():
         raise RuntimeError(
             "fully_shard needs a process group: call torch.distributed.init_process_group first"
         )
+    if options.get("mesh") is None:
+        options["mesh"] = _default_mesh()
     ignored = options.get("ignored_params") or set()
     with converting(roots):
         unsharded = {
@@ -60,7 +59,7 @@ def fully_shard(module: Modules, **options: Any) -> Modules:
             for name, parameter in roots.named_parameters()
             if not isinstance(parameter, DTensor) and parameter not in ignored
         }
-        _check_shardable(roots, unsharded, options.get("mesh"))
+        _check_shardable(roots, unsharded, options["mesh"])
         for owner in roots.modules():
             for name, parameter in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
                 if parameter in unsharded:
@@ -68,9 +67,17 @@ def fully_shard(module: Modules, **options: Any) -> Modules:
     return stock_fully_shard(module, **options)  # type: ignore[return-value]
 
 
-def _check_shardable(
-    roots: nn.Module, parameters: dict[nn.Parameter, str], mesh: "DeviceMesh | None"
-) -> None:
+def _default_mesh() -> DeviceMesh:
+    """Return the mesh over all ranks that PyTorch's function would make.
+
+    Making it selects this rank's GPU, if the user has not. Any collective before that would put every rank on
+    the first GPU, which NCCL refuses.
+    """
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    return init_device_mesh(device.type, (dist.get_world_size(),))
+
+
+def _check_shardable(roots: nn.Module, parameters: dict[nn.Parameter, str], mesh: DeviceMesh) -> None:
     """Raise, before anything has changed, if these parameters cannot be sharded. This is a collective."""
     packed: dict[torch.Tensor, str] = {
         p: name for p, name in parameters.items() if isinstance(p, SparseTensor)
@@ -84,5 +91,5 @@ def _check_shardable(
             )
     if parameters:
         tensors = list(parameters)
-        for group in [None] if mesh is None else mesh.get_all_groups():
+        for group in mesh.get_all_groups():
             check_same_patterns(tensors, [gradient_pattern(tensor) for tensor in tensors], group)

@@ -53,7 +53,7 @@ class _Rebuild(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
         with no_torch_function():
-            pattern, stride = ctx.layout.pattern.to(grad.device), ctx.layout.stride
+            pattern, stride = ctx.layout.pattern, ctx.layout.stride
             if not (is_packed_as(grad, pattern, stride) and grad._packed.mask_locked):
                 grad = pack(grad if grad.layout == torch.strided else grad.to_dense(), pattern, stride)
             assert isinstance(grad, SparseTensor)
@@ -108,8 +108,11 @@ def _read(module: nn.Module, name: str) -> torch.Tensor:
     values = _registered(module, name)
     if type(values) not in (nn.Parameter, torch.Tensor):  # A shard, outside the forward pass.
         return values
+    layouts = layouts_of(module)
+    if layouts[name].pattern.device != values.device:  # FSDP has moved the values, and the mask follows once.
+        layouts[name] = layouts[name]._replace(pattern=layouts[name].pattern.to(values.device))
     with no_torch_function():
-        weight = _Rebuild.apply(values, layouts_of(module)[name])
+        weight = _Rebuild.apply(values, layouts[name])
     vars(weight)["_is_param"] = True  # Its gradient will be masked, so the shortcuts apply.
     return weight
 

@@ -9,7 +9,7 @@ from torch import nn
 import sparsetensor as st
 from sparsetensor.distributed import fully_shard
 from tests.distributed.test_ddp import WAYS, train_on_shards, wrapped
-from tests.distributed.test_fsdp import assert_saves_as, by_ndim, train
+from tests.distributed.test_fsdp import assert_saves_as, by_ndim, can_shard, train
 from tests.processes import run_ranks
 from tests.pruning.test_schedules import largest, remask
 from tests.reference import (
@@ -120,6 +120,8 @@ def _across_ranks(rank, folder):
     for way in WAYS:
         model, reference, make_inputs = mixed()
         train_on_shards(wrapped(model, way)[0], reference, make_inputs, steps=2)
+    if not can_shard(2):
+        return
     model, reference, make_inputs = mixed()
     fully_shard(model)
     train(model, by_ndim(model.parameters()), make_inputs, range(2))

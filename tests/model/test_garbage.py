@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import sparsetensor as st
 from sparsetensor.pipeline import Pipeline
+from tests.distributed.test_fsdp import can_shard
 from tests.pipeline.models import language_model, perceptron, rows, sentences
 from tests.processes import run_over, run_ranks
 from tests.reference import DEVICE, adamw, step, twins
@@ -98,7 +99,8 @@ def _data_parallel(rank):
     packed, selected = (DistributedDataParallel(sparse_perceptron()) for _ in range(2))
     st.distributed.register_comm_hook(packed)
     selected.register_comm_hook(st.distributed.TopKState(0.1), st.distributed.topk_hook)
-    for model in (packed, selected, st.distributed.fully_shard(sparse_perceptron())):
+    sharded = [st.distributed.fully_shard(sparse_perceptron())] if can_shard(2) else []
+    for model in (packed, selected, *sharded):
         optimizer = adamw(model.parameters())
         assert_leaves_no_tensor(lambda model=model, optimizer=optimizer: step(model, optimizer, inputs()))
 
