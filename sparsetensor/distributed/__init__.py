@@ -1,9 +1,6 @@
 """Data-parallel training that sends only kept values, or only the largest."""
 
-from .fsdp import fully_shard
-from .packed_hook import PackedState, packed_allreduce_hook
-from .registration import register_comm_hook
-from .topk_hook import TopKState, topk_hook
+import torch
 
 __all__ = [
     "PackedState",
@@ -13,3 +10,18 @@ __all__ = [
     "register_comm_hook",
     "topk_hook",
 ]
+
+if torch.distributed.is_available():
+    from .fsdp import fully_shard
+    from .packed_hook import PackedState, packed_allreduce_hook
+    from .registration import register_comm_hook
+    from .topk_hook import TopKState, topk_hook
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in __all__:
+            raise ImportError(
+                f"sparsetensor.distributed.{name} needs torch.distributed, and this torch was built without "
+                "it: install a build that has it, or train in one process"
+            )
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -56,10 +56,11 @@ def _run_batches(
     while isinstance(model := uncompiled(model), DistributedDataParallel):
         model = model.module
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
-    devices = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
+    devices = {parameter.device for parameter in model.parameters() if not parameter.is_cpu}
+    device_type = next((device.type for device in devices), "cuda")
     count = 0
     try:
-        with torch.random.fork_rng(devices):
+        with torch.random.fork_rng(devices, device_type=device_type):
             for batch in batches:
                 run(model, batch)
                 count += 1

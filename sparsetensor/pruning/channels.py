@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from .budgets import Quota, Ranking, keep_best, shapes_of
-from .selection import sort_keys
+from .selection import key_dtype_for, sort_keys
 from .weights import Selectors, prunable_weights
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -31,11 +31,12 @@ def selected_scales(model: nn.Module, include: Selectors, exclude: Selectors) ->
 @torch.no_grad()
 def kept_channels(scales: Mapping[str, torch.Tensor], quota: Quota) -> dict[str, torch.Tensor]:
     """Return a mask over each layer's channels that keeps those with the largest scales."""
+    key_dtype = key_dtype_for(scales.values())
 
     def keys_of(name: str) -> torch.Tensor:
-        return sort_keys(scales[name].to_dense(), torch.int64, f"the scale of {name!r}")
+        return sort_keys(scales[name].to_dense(), key_dtype, f"the scale of {name!r}")
 
-    return dict(keep_best(Ranking(shapes_of(scales), keys_of, torch.int64), quota))
+    return dict(keep_best(Ranking(shapes_of(scales), keys_of, key_dtype), quota))
 
 
 def parameter_masks(model: nn.Module, channels: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
