@@ -76,6 +76,15 @@ def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) 
     _library.impl(op, kernel, "PythonTLSSnapshot")
 
 
+def convert_flattened_tensors(convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Have `flatten_dense_tensors` return `convert(result)`, if an argument is a wrapper subclass.
+
+    `nn.DataParallel` calls it from C++, and autograd splits it into views before a subclass could see it.
+    """
+    op = torch.ops.aten.flatten_dense_tensors.default
+    _library.impl(op, lambda tensors: convert(op._op_dk(_COMPOSITE, tensors)), "PythonTLSSnapshot")
+
+
 def enable_foreach(tensor_type: type[torch.Tensor]) -> None:
     """Add the type to the lists of those for which optimizers and clipping choose their foreach form."""
     for types in (_optimizer_foreach_types, _clipping_foreach_types):

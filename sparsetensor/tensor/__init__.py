@@ -5,8 +5,17 @@ looks the call up in a table. Importing the modules below fills the two tables.
 """
 
 from . import pickling, rules
-from .interop import addresses, attributes, backward, exporting, module_conversion, resuming, stock_fsdp
-from .ops import convolutions, shortcuts
+from .interop import (
+    addresses,
+    attributes,
+    backward,
+    data_parallel,
+    exporting,
+    module_conversion,
+    resuming,
+    stock_fsdp,
+)
+from .ops import convolutions, recurrent, shortcuts
 from .subclass import SparseTensor
 
 __all__ = [
@@ -15,9 +24,11 @@ __all__ = [
     "attributes",
     "backward",
     "convolutions",
+    "data_parallel",
     "exporting",
     "module_conversion",
     "pickling",
+    "recurrent",
     "resuming",
     "rules",
     "shortcuts",

@@ -118,6 +118,13 @@ def test_a_mode_is_noticed():
     assert torch.vmap(lambda x: x * torch_private.ops_are_intercepted())(torch.ones(1)).item() == 1
 
 
+def test_a_flattened_wrapper_is_converted_and_other_subclasses_are_left_alone():
+    assert type(aten.flatten_dense_tensors([pair((2, 2))[0]])) is torch.Tensor
+    with FakeTensorMode():
+        flat = aten.flatten_dense_tensors([torch.ones(2, 2, requires_grad=True)])
+    assert torch_private.is_fake(flat) and torch_private.is_view(flat) and flat.requires_grad
+
+
 def test_other_subclasses_can_still_assign_data():
     with FakeTensorMode():
         tensor = torch.ones(2)

@@ -10,9 +10,21 @@ import torch
 
 from ...compat.torch_private import OpOverload, composite_kernel
 from ..tables import RULES, Args, Kwargs, Rule
-from . import collectives, copies, creation, fallback, foreach, matmul, pointwise, reductions, views
+from . import (
+    collectives,
+    copies,
+    creation,
+    fallback,
+    foreach,
+    matmul,
+    pointwise,
+    recurrent,
+    reductions,
+    streams,
+    views,
+)
 
-__all__ = ["copies", "creation", "matmul", "reductions"]
+__all__ = ["copies", "creation", "matmul", "recurrent", "reductions"]
 
 
 def _family_rule(op: OpOverload) -> Rule:
@@ -37,3 +49,4 @@ def _family_rule(op: OpOverload) -> Rule:
 
 
 RULES.family_rule = _family_rule
+streams.record_gradients()

@@ -1,5 +1,7 @@
 """Clones, casts, device moves and `copy_`."""
 
+from weakref import WeakKeyDictionary
+
 import torch
 
 from ...compat.torch_private import OpOverload
@@ -8,6 +10,7 @@ from ..checkpoint_loads import claim_load, note_dense_load
 from ..geometry import flatten_in
 from ..packing import rearrange
 from ..parameter import change_mask
+from ..pattern import Pattern
 from ..storage import PackedStorage
 from ..subclass import SparseTensor, wrap
 from ..tables import Args, Kwargs, rule
@@ -16,6 +19,9 @@ from .creation import packed_strides, without_format
 from .fallback import fallback
 
 aten = torch.ops.aten
+
+# The host's copy of each GPU pattern that has been there. Offloading then waits for a mask only once.
+_on_host: WeakKeyDictionary[Pattern, Pattern] = WeakKeyDictionary()
 
 
 @rule(aten.clone.default, aten._to_copy.default)
@@ -27,8 +33,10 @@ def convert(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
         return fallback(op, args, kwargs)
     source = rearrange(tensor, stride)
     values = op(source.values, **without_format(kwargs))
-    storage = PackedStorage(source.pattern.to(values.device), values, name=source.name)
-    return wrap(storage, tensor.shape, stride)
+    pattern = source.pattern.to(values.device)
+    if values.is_cpu and pattern is not source.pattern:
+        _on_host[source.pattern] = pattern
+    return wrap(PackedStorage(pattern, values, name=source.name), tensor.shape, stride)
 
 
 @rule(aten.copy_.default)
@@ -90,7 +98,9 @@ def _copy_kept_entries(
 ) -> None:
     """Copy the source's entries at the positions that a mask-locked target keeps."""
     storage = target._packed
-    buffer = flatten_in(plain(source).to(target.device, target.dtype, *options), target.stride())
+    # The host reads the buffer at once, so a copy to the host must have ended.
+    non_blocking = any(options) and not target.is_cpu
+    buffer = flatten_in(plain(source).to(target.device, target.dtype, non_blocking), target.stride())
     lost_nonzeros = not discards.dropping_is_expected() and discards.would_discard(storage.pattern, buffer)
     if lost_nonzeros:
         discards.report([storage], loads_checkpoint=loads_checkpoint)
@@ -108,9 +118,9 @@ def pin_memory(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
     return wrap_like(tensor, PackedStorage(storage.pattern, values, name=storage.name))
 
 
-@rule(aten.is_pinned.default, aten.record_stream.default)
-def on_values_memory(op: OpOverload, args: Args, kwargs: Kwargs) -> bool | None:
-    """These concern a tensor's memory, and the values are all the memory that it has."""
+@rule(aten.is_pinned.default)
+def is_pinned(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
+    """Answer for the values, which are all that a move to a GPU copies after the first."""
     tensor, *options = args
     return op(tensor._packed.values, *options, **kwargs)
 
