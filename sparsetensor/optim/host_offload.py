@@ -274,7 +274,9 @@ class HostOffload(UnscalingOptimizer):
                     stored_values(whole, parameter)[part].copy_(value)  # Free, if it was stepped in place.
                 else:
                     updates[parameter][key] = value
-            stored_values(parameter, parameter)[part].copy_(weight.copy_(master), non_blocking=True)
+            stored_values(parameter, parameter)[part].copy_(
+                weight.copy_(master), non_blocking=parameter.is_cuda
+            )
         return inner.param_groups[0]
 
 
@@ -291,12 +293,31 @@ def _is_per_entry(key: str, value: object, parameter: torch.Tensor) -> bool:
 def _fetch(chunks: list[_Chunk]) -> _Bucket:
     """Start to copy the chunks' weights and gradients to the host, without waiting for the device."""
 
-    def to_host(tensor: Any, chunk: _Chunk) -> torch.Tensor:
-        return staging.to_host(stored_values(tensor, chunk.parameter)[chunk.part])
+    def parts(tensors: list[Any]) -> list[torch.Tensor]:
+        return [stored_values(tensor, chunk.parameter)[chunk.part] for tensor, chunk in zip(tensors, chunks)]
 
-    on_host = [(to_host(chunk.parameter, chunk), to_host(chunk.parameter.grad, chunk)) for chunk in chunks]
-    events = staging.ready_events([chunk.parameter for chunk in chunks])
-    return _Bucket(chunks, on_host, list(events.values()))
+    parameters = [chunk.parameter for chunk in chunks]
+    weights, grads = _to_host(parts(parameters)), _to_host(parts([p.grad for p in parameters]))
+    return _Bucket(chunks, list(zip(weights, grads)), list(staging.ready_events(parameters).values()))
+
+
+def _to_host(parts: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Return flat tensors on the CPU. From CUDA this starts copies into one pinned buffer for each dtype.
+
+    PyTorch rounds pinned blocks up to a power of two and keeps them, so one for each part would lock more.
+    """
+    lengths: dict[torch.dtype, list[int]] = {}
+    for part in parts:
+        if part.is_cuda:
+            lengths.setdefault(part.dtype, []).append(len(part))
+    places = {
+        dtype: iter(torch.empty(sum(each), dtype=dtype, device="cpu", pin_memory=True).split(each))
+        for dtype, each in lengths.items()
+    }
+    return [
+        next(places[part.dtype]).copy_(part, non_blocking=True) if part.is_cuda else part.cpu()
+        for part in parts
+    ]
 
 
 def _prefetched(buckets: Iterator[_Bucket]) -> Iterator[_Bucket]:

@@ -30,25 +30,19 @@ def host_dtype(parameter: torch.Tensor) -> torch.dtype:
 
 
 def zeros_for(parameter: torch.Tensor) -> torch.Tensor:
-    """Return a state of zeros on the host: packed if the parameter is, and pinned if that is on CUDA."""
-    dtype, pinned = host_dtype(parameter), parameter.is_cuda
+    """Return zeros on the host, packed if the parameter is. State never travels, so it is not pinned."""
+    dtype = host_dtype(parameter)
     if not isinstance(parameter, SparseTensor):
         stride = compact_strides(parameter)
-        return torch.empty_strided(
-            parameter.shape, stride, dtype=dtype, device=_HOST, pin_memory=pinned
-        ).zero_()
+        return torch.empty_strided(parameter.shape, stride, dtype=dtype, device=_HOST).zero_()
     pattern, stride = gradient_layout(parameter)
-    values = torch.zeros(pattern.slots, dtype=dtype, device=_HOST, pin_memory=pinned)
+    values = torch.zeros(pattern.slots, dtype=dtype, device=_HOST)
     return wrap(PackedStorage(pattern.to(_HOST), values), parameter.shape, stride)
 
 
 def has_host_layout(state: torch.Tensor, parameter: torch.Tensor) -> bool:
     """Return whether the state has the device, dtype, strides and mask that `zeros_for` would give it."""
-    if (
-        state.device != _HOST
-        or state.dtype != host_dtype(parameter)
-        or (parameter.is_cuda and not state.is_pinned())
-    ):
+    if state.device != _HOST or state.dtype != host_dtype(parameter):
         return False
     if not isinstance(parameter, SparseTensor):
         return not isinstance(state, SparseTensor) and state.stride() == compact_strides(parameter)

@@ -1,6 +1,7 @@
 """HostOffload trains as the optimizer that it wraps does, with its state on the host."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from examples.byte_gpt import GPT
 from sparsetensor.optim import HostOffload
 from tests import architectures
 from tests.processes import ROOT
+from tests.recording_cuda import recording_cuda
 from tests.reference import (
     DEVICE,
     assert_close,
@@ -165,11 +167,36 @@ def test_gpt_29m_keeps_at_most_0_6_bytes_a_parameter_on_the_device_and_steps_in_
     summary = st.summary(model)
     assert "gradients" in str(summary) and summary.packed_bytes <= 0.6 * summary.numel
     state = [value for state in optimizer.state.values() for value in state.values() if value.dim()]
-    assert all(value.is_cpu and value.is_pinned() == (DEVICE.type == "cuda") for value in state)
+    assert all(value.is_cpu and not value.is_pinned() for value in state)
     assert st.summary(model, optimizer).packed_bytes - summary.packed_bytes < 1.7 * summary.numel
     with profile(profile_memory=True) as allocations:
         optimizer.step()
     assert max(event.self_cpu_memory_usage for event in allocations.events()) <= 4 * 2**16
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests run on the real GPU")
+def test_only_a_buckets_two_transfer_buffers_are_pinned_and_a_step_waits_only_for_those_and_the_norm():
+    (model, make_inputs), bucket_size = bf16_model(), 16
+    on_cpu, batches = copy.deepcopy(model), [make_inputs() for _ in range(2)]
+    make = partial(HostOffload, optimizer=torch.optim.AdamW, bucket_size=bucket_size, lr=0.1)
+    optimizer = make(on_cpu.parameters())
+    with st.backend("torch"):
+        for inputs in batches:
+            step(on_cpu, optimizer, inputs)
+    full_buckets, rest = divmod(st.summary(model).nnz, bucket_size)
+    assert full_buckets > 1 and rest
+    with recording_cuda() as cuda:
+        optimizer = make(model.to("cuda:1").parameters())
+        for inputs in batches:
+            step(model, optimizer, inputs.to("cuda:1"), clip=lambda _: cuda.calls.clear())
+            assert [call.nbytes // 2 for call in cuda.named("pin")] == [bucket_size] * 2 * full_buckets + [
+                rest
+            ] * 2
+        assert len(cuda.named("Stream.synchronize")) == 1 and not cuda.races
+        assert [call.stream.device.index for call in cuda.named("Event.synchronize")] == [1] * (
+            full_buckets + 1
+        )
+        assert_same_state(model.cpu(), on_cpu)
 
 
 def test_bad_arguments():
