@@ -9,7 +9,7 @@ from enum import Enum, auto
 
 import torch
 
-from ...compat.torch_private import OpOverload
+from ...compat.torch_private import OpOverload, is_fake
 from ..subclass import SparseTensor
 from ..tables import Args, Kwargs
 
@@ -62,4 +62,9 @@ _KNOWN: dict[OpOverload, Callable[..., Zeros]] = {
 def zeros_after(op: OpOverload, args: Args, kwargs: Kwargs) -> Zeros:
     """Return what a write does to its mask-locked targets' backgrounds. Its operands must share a layout."""
     known = _KNOWN.get(op)
-    return Zeros.MAY_CHANGE if known is None else known(*args, **kwargs)
+    if known is None:
+        return Zeros.MAY_CHANGE
+    target = args[0][0] if isinstance(args[0], list) else args[0]
+    if is_fake(target._packed.values if type(target) is SparseTensor else target):
+        return Zeros.MAY_CHANGE  # The trial reads a value, which keeps the write out of a compiled graph.
+    return known(*args, **kwargs)
