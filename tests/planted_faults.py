@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 from tests.processes import ROOT
+from tests.selfcheck.faults import NUMBA_FAULTS
 
 KERNELS, CHAINS = "backends/test_kernels.py", "tensor/rules/test_op_chains.py"
 TRAINING = "model/test_training.py"
@@ -110,6 +111,17 @@ def caught(folder, path, text, fault, tests):
     return status == 1 or status < 0  # A failed test or a crash, not a broken run.
 
 
+def caught_by_the_check(folder, number):
+    """Plant one of the faults that `sparsetensor check` must notice."""
+    fault = NUMBA_FAULTS[number]
+    file = folder / "sparsetensor" / fault.path
+    source = file.read_text()
+    file.write_text(source.replace(fault.text, fault.faulty, 1))
+    done = subprocess.run([sys.executable, "-m", "tests.selfcheck.faults", str(number)], cwd=folder)
+    file.write_text(source)
+    return done.returncode == 0
+
+
 def main():
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary, "source")
@@ -121,7 +133,14 @@ def main():
             noticed = caught(folder, path, text, fault, tests)
             missed += not noticed
             print(f"{'caught' if noticed else 'MISSED'}  {path}: {text.strip()}", flush=True)
-    print(f"{len(FAULTS) - missed} of {len(FAULTS)} faults caught")
+        for number, fault in enumerate(NUMBA_FAULTS):
+            noticed = caught_by_the_check(folder, number)
+            missed += not noticed
+            print(
+                f"{'caught' if noticed else 'MISSED'}  {fault.path}: {fault.kernel}, by the check", flush=True
+            )
+    planted = len(FAULTS) + len(NUMBA_FAULTS)
+    print(f"{planted - missed} of {planted} faults caught")
     return missed
 
 

@@ -1,22 +1,23 @@
 """The `sparsetensor` command's parser, and its dispatch to the module of each subcommand.
 
-Each such module has `add_arguments(parser)` and `run(options)`.
+Each such module has `add_arguments(parser)` and `run(options)`, which may return an exit status.
 """
 
 import argparse
 import os
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 
 from ..base import text
-from . import inspect, pack, plan, unpack
+from ..selfcheck.target import installed_version
+from . import check, inspect, pack, plan, unpack
 
 _COMMANDS = {
     "inspect": (inspect, "show each tensor's density, and its bytes in a packed and in a dense file"),
     "pack": (pack, "convert a dense pruned checkpoint to a packed one, for sparsetensor.load"),
     "unpack": (unpack, "convert a packed checkpoint to ordinary dense safetensors"),
     "plan": (plan, "find the fewest pipeline stages that fit, and predict a step, dense beside sparse"),
+    "check": (check, "test the kernels on this machine against plain torch, and time them"),
 }
 
 
@@ -27,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         arguments: the words after the program's name. By default, those of `sys.argv`.
 
     Returns:
-        The exit status: 0, or 1 after an error that has been printed, or 130 after Ctrl-C.
+        The exit status: 0, or 1 after an error or a failed check that has been printed, or 130 after Ctrl-C.
 
     Raises:
         SystemExit: the arguments are wrong, or ask for help or for the version.
@@ -35,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     command, _ = _COMMANDS[options.command]
     try:
-        command.run(options)
+        return command.run(options) or 0
     except BrokenPipeError:  # The reader has gone, as after `| head`, so the last flush must not fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (ValueError, OSError) as error:
@@ -48,9 +49,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "sparsetensor", description="Inspect, pack and unpack pruned checkpoints, and plan a pipeline."
+        "sparsetensor",
+        description="Inspect, pack and unpack pruned checkpoints, plan a pipeline, and check this machine.",
     )
-    parser.add_argument("--version", action="version", version=f"sparsetensor {version('sparsetensor')}")
+    version = installed_version("sparsetensor") or "from a source tree"
+    parser.add_argument("--version", action="version", version=f"sparsetensor {version}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, (command, purpose) in _COMMANDS.items():
         command.add_arguments(

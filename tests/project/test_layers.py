@@ -30,6 +30,7 @@ LAYERS = [
     "pipeline",
     "planning",
     "integrations",
+    "selfcheck",
     "cli",
 ]
 # These gather what lies inside them, so they stand above it.

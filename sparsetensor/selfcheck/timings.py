@@ -1,0 +1,160 @@
+"""The check's three timings, and the rotating inputs that `make gpu` also times. None can fail the check."""
+
+import copy
+import math
+import statistics
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from ..backends import backend_for
+from ..model.convert import sparsify
+from ..tensor.pattern import Pattern
+from . import stopwatch, training
+from .cases import describe, dtype_name
+from .products import Orientation, kernels_route, packed_weight
+from .stopwatch import Calls
+from .target import Target
+
+_SPARSITY = 0.9
+
+
+class Sizes(NamedTuple):
+    """How much work a timing does.
+
+    Attributes:
+        shape: the weight that is scattered or multiplied.
+        cold_bytes: each variant rotates through this many bytes of inputs, so that none stays in the cache.
+        width, tokens: the model and the batch of a training step.
+    """
+
+    shape: tuple[int, int]
+    cold_bytes: int
+    width: int
+    tokens: int
+    rounds: int
+
+
+TINY = Sizes(shape=(64, 128), cold_bytes=1, width=32, tokens=32, rounds=2)
+
+
+def sizes_for(target: Target) -> Sizes:
+    if target.interpreted:
+        return TINY
+    if target.device.type != "cuda":
+        return Sizes(shape=(1024, 4096), cold_bytes=2**26, width=512, tokens=512, rounds=5)
+    cache = torch.cuda.get_device_properties(target.device).L2_cache_size
+    return Sizes(shape=(4096, 14336), cold_bytes=max(4 * cache, 2**28), width=2048, tokens=8192, rounds=15)
+
+
+class Weights:
+    """Weights of one shape, dense and packed, with enough of each kind to outgrow the cache.
+
+    Equal masks would be one object, so each packed weight has the first one's mask, shifted.
+    """
+
+    def __init__(self, sizes: Sizes, sparsity: float, dtype: torch.dtype, device: torch.device) -> None:
+        dense = torch.randn(sizes.shape, dtype=dtype, device=device)
+        kept = torch.rand(sizes.shape, device=device) >= sparsity
+        self.dense = [dense.clone() for _ in range(math.ceil(sizes.cold_bytes / dense.nbytes))]
+        self.packed = [packed_weight(dense, kept).requires_grad_(False)]
+        pattern, values = _parts(self.packed[0])
+        self.packed_bytes = pattern.code.nbytes + values.nbytes
+        for shift in range(1, math.ceil(sizes.cold_bytes / self.packed_bytes)):
+            self.packed.append(packed_weight(dense, kept.roll(shift)).requires_grad_(False))
+
+    def scatters_and_copies(self) -> dict[str, Calls]:
+        """Return scatters, and copies of the dense weights. Both write to as many buffers as those are."""
+        outs = [torch.empty_like(dense).view(-1) for dense in self.dense]
+        scatter = backend_for(outs[0].device).scatter
+        return {
+            "scatter": [
+                partial(scatter, values, pattern, outs[number % len(outs)], 0)
+                for number, (pattern, values) in enumerate(map(_parts, self.packed))
+            ],
+            "copy": [partial(out.copy_, dense.view(-1)) for out, dense in zip(outs, self.dense)],
+        }
+
+    @property
+    def scatter_over_copy_bytes(self) -> float:
+        """A scatter reads a packed weight where a copy reads a dense one, and both write a dense one."""
+        return (self.packed_bytes + self.dense[0].nbytes) / (2 * self.dense[0].nbytes)
+
+    def products(self, orientation: Orientation, tokens: int) -> dict[str, Calls]:
+        """Return products with the packed weights, by whichever route is forced, and with the dense ones."""
+        like = self.dense[0]
+        x = torch.randn(tokens, orientation.inputs(*like.shape), dtype=like.dtype, device=like.device)
+        return {
+            name: [partial(orientation.multiply, x, weight) for weight in weights]
+            for name, weights in (("packed", self.packed), ("dense", self.dense))
+        }
+
+
+def _parts(weight: torch.Tensor) -> tuple[Pattern, torch.Tensor]:
+    storage = weight._packed  # type: ignore[attr-defined]
+    return storage.pattern, storage.values
+
+
+class Timing(NamedTuple):
+    """The median seconds of one of our calls and of its baseline's. After an error, both are None."""
+
+    name: str
+    work: str
+    baseline: str
+    seconds: float | None
+    baseline_seconds: float | None
+    verdict: str
+
+
+def _medians(variants: dict[str, Calls], target: Target, sizes: Sizes, *, in_graphs: bool) -> list[float]:
+    in_graphs = in_graphs and not target.interpreted
+    samples = stopwatch.compare(variants, target.device, rounds=sizes.rounds, in_graphs=in_graphs)
+    return [statistics.median(seconds) for seconds in samples.values()]
+
+
+def _scatter(target: Target, sizes: Sizes) -> Timing:
+    weights = Weights(sizes, _SPARSITY, torch.bfloat16, target.device)
+    ours, copying = _medians(weights.scatters_and_copies(), target, sizes, in_graphs=True)
+    work = "{} x {}, bfloat16".format(*sizes.shape)
+    verdict = f"{weights.scatter_over_copy_bytes * copying / ours:.0%} of its bandwidth"
+    return Timing("scatter", work, "a copy", seconds=ours, baseline_seconds=copying, verdict=verdict)
+
+
+def _product(target: Target, sizes: Sizes) -> Timing:
+    calls = Weights(sizes, _SPARSITY, torch.bfloat16, target.device).products(Orientation.LINEAR, tokens=1)
+    with kernels_route(target), torch.no_grad():
+        ours, vendors = _medians(calls, target, sizes, in_graphs=True)
+    work, verdict = "{} x {}, bfloat16, 1 token".format(*sizes.shape), f"{vendors / ours:.2f} times its speed"
+    return Timing("product", work, "the vendor's", seconds=ours, baseline_seconds=vendors, verdict=verdict)
+
+
+def _step(target: Target, sizes: Sizes) -> Timing:
+    """Time an MLP with AdamW, under autocast on a GPU. There is no graph, so the host's time counts."""
+    device, width = target.device, sizes.width
+    dtype, fused = (torch.bfloat16, True) if device.type == "cuda" else (torch.float32, None)
+    with device:
+        dense = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        masks = {name: torch.rand_like(p) >= _SPARSITY for name, p in dense.named_parameters() if p.dim() > 1}
+        inputs = torch.randn(sizes.tokens, width)
+    steps: dict[str, Calls] = {
+        name: [
+            partial(training.step, model, torch.optim.AdamW(model.parameters(), fused=fused), inputs, dtype)
+        ]
+        for name, model in (("packed", sparsify(copy.deepcopy(dense), masks)), ("dense", dense))
+    }
+    ours, theirs = _medians(steps, target, sizes, in_graphs=False)
+    work = f"an MLP of width {width}, {dtype_name(dtype)}, {sizes.tokens} tokens"
+    verdict = f"{theirs / ours:.2f} times its speed"
+    return Timing("step", work, "dense", seconds=ours, baseline_seconds=theirs, verdict=verdict)
+
+
+def measure(target: Target) -> Iterator[Timing]:
+    """Yield each timing at 90% sparsity. One that raises, as for want of memory, says so in its verdict."""
+    for name, time in (("scatter", _scatter), ("product", _product), ("step", _step)):
+        try:
+            yield time(target, sizes_for(target))
+        except Exception as error:
+            yield Timing(name, "", "", seconds=None, baseline_seconds=None, verdict=describe(error))

@@ -1,0 +1,149 @@
+"""`sparsetensor check` fails on a fault in any kernel, and names it."""
+
+import ast
+import importlib
+import importlib.util
+import inspect
+from functools import wraps
+
+import pytest
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from sparsetensor.backends import Backend, backend_for
+from tests.processes import ROOT
+from tests.selfcheck.faults import NUMBA_FAULTS, TRITON_FAULTS, check, is_noticed, rows_with
+
+PACKAGE = ROOT / "sparsetensor"
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+
+
+def functions_in(folder):
+    """Return the folder's top-level functions that have a decorator, by their file and name."""
+    return {
+        (f"{folder}/{path.name}", node.name): node
+        for path in (PACKAGE / folder).glob("*.py")
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.FunctionDef) and node.decorator_list
+    }
+
+
+def module_of(path):
+    return importlib.import_module(f"sparsetensor.{path.removesuffix('.py').replace('/', '.')}")
+
+
+def triton_kernels():
+    """Return the file and name of each Triton function that no other one calls, and so must be launched."""
+    import triton
+
+    jitted = {
+        (path, name): node
+        for (path, name), node in functions_in("triton_kernels").items()
+        if isinstance(getattr(module_of(path), name), triton.KernelInterface)
+    }
+    used = {name.id for node in jitted.values() for name in ast.walk(node) if isinstance(name, ast.Name)}
+    return {(path, name) for path, name in jitted if name not in used}
+
+
+@needs_triton
+@pytest.mark.slow
+def test_the_check_passes_on_triton_and_launches_every_kernel(monkeypatch):
+    kernels, launched = triton_kernels(), set()
+    for path, name in kernels:
+        kernel = getattr(module_of(path), name)
+        monkeypatch.setattr(kernel, "pre_run_hooks", [lambda *_, key=(path, name), **__: launched.add(key)])
+    rows = ["scatter", "gather", "pack", "unpack", "threshold_select", "mark", "count", "compress", "expand"]
+    status, report = check("--backend", "triton", "--only", *rows, "training", "embedding", "timings")
+    assert status == 0 and launched == kernels, (kernels - launched, report)
+    assert report["ranks"][0]["interpreted"] != torch.cuda.is_available()
+
+
+@needs_triton
+def test_every_triton_kernel_has_a_fault():
+    assert {(fault.path, fault.kernel) for fault in TRITON_FAULTS} == triton_kernels()
+
+
+def test_every_numba_kernel_has_a_fault_that_still_applies():
+    functions = functions_in("backends/cpu").items()
+    kernels = {key for key, node in functions if "kernel" in map(ast.unparse, node.decorator_list)}
+    assert {(fault.path, fault.kernel) for fault in NUMBA_FAULTS} == kernels
+    assert not [fault for fault in NUMBA_FAULTS if fault.text not in (PACKAGE / fault.path).read_text()]
+
+
+@needs_triton
+@pytest.mark.parametrize("fault", TRITON_FAULTS, ids=lambda fault: f"{fault.row}-{fault.kernel}")
+def test_a_fault_in_a_triton_kernel_is_named(fault, tmp_path, monkeypatch):
+    source, copy = (PACKAGE / fault.path).read_text(), tmp_path / "faulty.py"
+    assert fault.text in source
+    copy.write_text(source.replace(fault.text, fault.faulty))
+    spec = importlib.util.spec_from_file_location("sparsetensor.triton_kernels.faulty", copy)
+    spec.loader.exec_module(faulty := importlib.util.module_from_spec(spec))
+    monkeypatch.setattr(module_of(fault.path), fault.kernel, getattr(faulty, fault.kernel))
+    assert is_noticed(fault, "triton")
+
+
+def spoil(monkeypatch, owner, name, output):
+    """Make a function change the last entry of the tensor that `output` picks from its arguments."""
+    function = getattr(owner, name)
+
+    @wraps(function)
+    def spoiled(*args, **kwargs):
+        result = function(*args, **kwargs)
+        if (tensor := output(inspect.signature(function).bind(*args, **kwargs).arguments)) is not None:
+            tensor.view(-1)[-1] += 1
+        return result
+
+    monkeypatch.setattr(owner, name, spoiled)
+
+
+# Each function of the CPU backend, the argument that it writes to, and the row that must fail.
+OUTPUTS = [
+    ("scatter", "out", "scatter"),
+    ("gather", "values", "gather"),
+    ("pack", "packed", "pack"),
+    ("unpack", "bucket", "unpack"),
+    ("threshold_select", "residual", "threshold_select"),
+    ("mark", "bitmask", "mark"),
+    ("count", "counts", "count"),
+    ("compress", "values", "compress"),
+    ("expand", "dense", "expand"),
+    ("multiply", "out", "product"),
+    ("multiply", "out", "gradients"),
+    ("look_up", "out", "embedding"),
+]
+
+
+@pytest.fixture
+def cpu():
+    pytest.importorskip("numba")
+    return backend_for(torch.device("cpu"))
+
+
+def test_every_function_of_a_backend_is_spoiled():
+    assert {name for name in vars(Backend) if not name.startswith("_")} <= {name for name, _, _ in OUTPUTS}
+
+
+@pytest.mark.parametrize(("function", "argument", "row"), OUTPUTS)
+def test_one_wrong_entry_from_a_cpu_kernel_is_named(function, argument, row, cpu, monkeypatch):
+    spoil(monkeypatch, cpu, function, lambda arguments: arguments.get(argument))
+    status, report = check("--device", "cpu", "--only", row, variant="50%" * (row == "product"))
+    assert status == 1 and rows_with("wrong", report) == {row} and not rows_with("ok", report)
+
+
+def test_a_product_that_leaves_its_output_unwritten_shows_the_poison(cpu, monkeypatch):
+    monkeypatch.setattr(cpu, "multiply", lambda *args, **kwargs: True)
+    status, report = check("--device", "cpu", "--only", "product", variant="99%, 1 ")
+    assert status == 1 and all(" is nan, not " in one["detail"] for one in report["ranks"][0]["results"])
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_updates_that_are_a_tenth_too_large_fail_the_training(dtype, monkeypatch):
+    def enlarge(optimizer, args, kwargs):
+        for parameter in optimizer.param_groups[0]["params"]:
+            if type(parameter) is not torch.nn.Parameter:
+                parameter.grad.mul_(1.1)
+
+    with register_optimizer_step_pre_hook(enlarge):
+        status, report = check("--backend", "torch", "--only", "training", variant="SGD", dtype=dtype)
+    assert status == 1 and "0.weight is" in report["ranks"][0]["results"][0]["detail"]
