@@ -54,7 +54,7 @@ def remask(reference, optimizer, weight, keep):
     """Give a weight of the dense reference a new mask, zeroing the state of all but the survivors."""
     for state in optimizer.state[weight].values():
         if state.dim():
-            state *= keep & reference.masks[weight]
+            state *= keep & reference.masks[weight].to(keep.device)
     reference.masks[weight] = keep
     reference.mask_weights()
 
