@@ -29,12 +29,24 @@ TORCHRUN = [
     *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
 ]
 MPIEXEC = [str(Path(sys.executable).with_name("mpiexec")), "-hosts", "127.0.0.1"]
+_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 LOOPBACK = {
-    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "GLOO_SOCKET_IFNAME": _INTERFACE,
+    "NCCL_SOCKET_IFNAME": _INTERFACE,
     "MPIR_CVAR_CH4_NETMOD": "ofi",
     "FI_PROVIDER": "tcp",
-    "FI_TCP_IFACE": "lo0" if sys.platform == "darwin" else "lo",
+    "FI_TCP_IFACE": _INTERFACE,
 }
+if "OPENMPI_MPIEXEC" in os.environ:  # tests/open_mpi.py sets it.
+    MPIEXEC = [os.environ["OPENMPI_MPIEXEC"], "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+    LOOPBACK |= {
+        "OMPI_MCA_pml": "ob1",
+        "OMPI_MCA_btl": "self,tcp",
+        "OMPI_MCA_btl_tcp_if_include": _INTERFACE,
+        "OMPI_MCA_oob_tcp_if_include": _INTERFACE,  # The launcher of Open MPI 4.
+        "PRTE_MCA_oob_tcp_if_include": _INTERFACE,  # That of Open MPI 5, under both of its names.
+        "PRTE_MCA_prte_if_include": _INTERFACE,
+    }
 
 
 def launch(transport, world, *arguments, timeout=600):
@@ -58,10 +70,13 @@ def launch(transport, world, *arguments, timeout=600):
     return subprocess.CompletedProcess(job.args, job.returncode, *output)
 
 
-def run_over(transport, function, *args, world=2, timeout=600):
-    """Call `function(rank, *args)` on each rank, started by `run_ranks` or, for "mpi", by mpiexec."""
+def run_over(transport, function, *args, world=2, timeout=600, select_gpu=True):
+    """Call `function(rank, *args)` on each rank, started by `run_ranks` or, for "mpi", by mpiexec.
+
+    `select_gpu` is for `run_ranks`. Pipelines go without it, since no real launcher selects a GPU.
+    """
     if transport == "torch":
-        return run_ranks(function, *args, world=world)
+        return run_ranks(function, *args, world=world, select_gpu=select_gpu)
     with tempfile.NamedTemporaryFile() as call:
         call.write(pickle.dumps((function, args)))
         call.flush()
@@ -70,13 +85,16 @@ def run_over(transport, function, *args, world=2, timeout=600):
         raise ChildProcessError(done.stdout + done.stderr)
 
 
-def run_ranks(function, *args, world=2):
-    """Call `function(rank, *args)` on each rank. An exception on any of them fails the test."""
+def run_ranks(function, *args, world=2, select_gpu=True):
+    """Call `function(rank, *args)` on each rank. An exception on any of them fails the test.
+
+    With `select_gpu`, each rank first selects its own GPU, as a script for DDP must.
+    """
     # Ranks fork from a server that has imported torch once and never started a thread.
     multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "numba", "pytest", "sparsetensor"])
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.start_processes(
-            _rank_main, (world, folder, function, args), nprocs=world, start_method="forkserver"
+            _rank_main, (world, folder, select_gpu, function, args), nprocs=world, start_method="forkserver"
         )
 
 
@@ -102,10 +120,10 @@ def _mpi_rank_main(call):
         MPI.COMM_WORLD.Abort(1)
 
 
-def _rank_main(rank, world, folder, function, args):
+def _rank_main(rank, world, folder, select_gpu, function, args):
     _prepare_rank()
     nccl = torch.cuda.device_count() >= world
-    if nccl:
+    if nccl and select_gpu:
         torch.cuda.set_device(rank)
     timeout = datetime.timedelta(seconds=120)
     store = Path(folder, "store").as_uri()

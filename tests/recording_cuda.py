@@ -86,7 +86,7 @@ class Stream:
     """A stream. `seen` counts, for each stream, the ops that are known to come before this one's next."""
 
     def __init__(self, device=None, priority=0):
-        self.device, self.seen = _gpu(device), Counter()
+        self.device, self.seen, self.recording = _gpu(device), Counter(), _active
 
     def is_capturing(self):
         return False
@@ -159,6 +159,8 @@ class Recording:
     def is_written(self, tensor, stream=None):
         """Return whether the last write to the tensor is known to have ended, to the host or to `stream`."""
         writer, count = _memory(tensor).written or (None, 0)
+        if writer is None or writer.recording is not self:  # An interned pattern may outlive its block.
+            return True
         return count <= max(self._host_has_seen[writer], stream.seen[writer] if stream else 0)
 
     def wait_on_host(self, name, stream, seen):

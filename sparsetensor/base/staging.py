@@ -1,10 +1,16 @@
 """Copies between host memory and a CUDA device, which wait for events and never for the whole device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 
 import torch
+
+
+def select(device: torch.device) -> None:
+    """Make a CUDA device the calling thread's current one. Every thread starts on the first GPU."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
 
 
 def ready_events(tensors: Sequence[torch.Tensor]) -> dict[torch.device, torch.cuda.Event]:
@@ -17,26 +23,27 @@ def ready_events(tensors: Sequence[torch.Tensor]) -> dict[torch.device, torch.cu
 
 
 @cache
-def _side_stream_of(device: torch.device) -> torch.cuda.Stream:
+def _side_stream_of(device: torch.device, purpose: Hashable) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
 @contextmanager
-def side_stream(device: torch.device, after: torch.cuda.Event | None = None) -> Iterator[None]:
-    """Run the block on a second CUDA stream, so that it does not hold up the caller's.
+def side_stream(
+    device: torch.device, after: torch.cuda.Event | None = None, *, purpose: Hashable
+) -> Iterator[None]:
+    """Run the block on another CUDA stream, so that it does not hold up the caller's.
 
-    Its work starts after the event `after`, and has ended when the block does. On other devices nothing
-    changes.
+    Each `purpose` has a stream of its own. The block's work starts after the event `after`, and has ended
+    when the block does. On other devices nothing changes.
     """
     if device.type != "cuda":
         yield
         return
-    stream = _side_stream_of(device)
-    if after is not None:
-        stream.wait_event(after)
-    with torch.cuda.device(device), torch.cuda.stream(stream):
+    with torch.cuda.device(device), torch.cuda.stream(stream := _side_stream_of(device, purpose)):
+        if after is not None:
+            stream.wait_event(after)
         yield
-        stream.record_event().synchronize()
+        stream.record_event(torch.cuda.Event(blocking=True)).synchronize()  # It sleeps, and does not spin.
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
@@ -50,16 +57,14 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor, non_blocking=True)
 
 
-def receive_buffer(
-    length: int, dtype: torch.dtype, device: torch.device, *, cuda_aware: bool
-) -> torch.Tensor:
+def receive_buffer(length: int, dtype: torch.dtype, device: torch.device, *, direct: bool) -> torch.Tensor:
     """Allocate the memory that a transport fills with a tensor that is bound for `device`.
 
-    It is host memory, pinned if the device is CUDA, unless a `cuda_aware` transport can write to the device.
+    It is host memory, pinned if the device is CUDA, unless a `direct` transport can write to the device.
     """
-    if not (cuda_aware and device.type == "cuda"):
+    if not (direct and device.type == "cuda"):
         return torch.empty(length, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
-    with side_stream(device):  # A block from the caller's stream might still be in use.
+    with side_stream(device, purpose="receive"):  # A block from the caller's stream might still be in use.
         return torch.empty(length, dtype=dtype, device=device)
 
 

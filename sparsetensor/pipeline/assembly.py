@@ -9,19 +9,22 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from ..base import staging
 from ..base.arguments import check_count
 from . import partition, ties
 from .grid import Grid
 from .layers import Layer, attach, build, check_materialised
 from .options import PipelineOptions
+from .placement import Placement, device_of, place
 
 
 class Assembly(NamedTuple):
-    """This rank's layers, the first layer of each later stage, and the whole model's ties."""
+    """This rank's layers, the first layer of each later stage, the whole model's ties, and the device."""
 
     layers: list[nn.Module]
     split: list[int]
     ties: list[ties.Tie]
+    placement: Placement
 
 
 def check_grid(stages: int, ranks: int, layers: int) -> None:
@@ -49,6 +52,7 @@ def check_loss(loss_fn: object) -> None:
 def assemble(grid: Grid, root: nn.Module, layers: Mapping[str, Layer], options: PipelineOptions) -> Assembly:
     """Choose the stages, build this rank's layers and attach them to `root`. This is a collective."""
     names = list(layers)
+    staging.select(grid.channel.device)  # A factory may build on "cuda".
     # Only factories draw from the generator. Every rank draws, so that theirs stay in step.
     factories = not all(isinstance(layer, nn.Module) for layer in layers.values())
     seed = grid.broadcast(int(torch.randint(2**62, (), device="cpu")) if factories else 0)
@@ -56,11 +60,14 @@ def assemble(grid: Grid, root: nn.Module, layers: Mapping[str, Layer], options: 
     def built(index: int) -> nn.Module:
         return build(names[index], layers[names[index]], seed + index)
 
+    def cost(layer: nn.Module) -> float:
+        device = options.device or device_of([layer])
+        return partition.cost_of(layer, on_cpu=device is None or device.type == "cpu")
+
     if options.split is None and options.costs is None and grid.stages > 1:
-        on_cpu = grid.channel.device.type == "cpu"
         with grid.agreement() as measured:  # Each rank builds a few, one at a time.
             for index in range(grid.rank, len(names), grid.channel.size):
-                measured[names[index]] = partition.cost_of(built(index), on_cpu=on_cpu)
+                measured[names[index]] = cost(built(index))
         options = dataclasses.replace(options, costs=[measured[name] for name in names])
     with grid.agreement() as facts:
         starts = [0, *_stage_starts(names, options), len(names)]
@@ -75,8 +82,9 @@ def assemble(grid: Grid, root: nn.Module, layers: Mapping[str, Layer], options: 
             if hasattr(root, part := name.partition(".")[0]) and part not in dict(root.named_children()):
                 raise ValueError(f"a layer cannot be called {name!r}, since a Pipeline has that attribute")
             attach(root, name, layer if options.device is None else layer.to(options.device))
+    placement = place(grid, options.device or device_of(own.values()))
     ties.synchronise(grid, root, tied)
-    return Assembly(list(own.values()), starts[1:-1], tied)
+    return Assembly(list(own.values()), starts[1:-1], tied, placement)
 
 
 def _stage_starts(names: list[str], options: PipelineOptions) -> list[int]:

@@ -77,7 +77,8 @@ def default_loss_weight(loss_fn: LossFunction) -> LossWeight:
             return _sample_count(targets)
         if class_weights is None:
             return (targets != ignored).sum()
-        return class_weights.to(targets.device)[targets[targets != ignored]].sum(dtype=torch.float64)
+        targets = targets.cpu()  # Not every device has float64.
+        return class_weights.cpu()[targets[targets != ignored]].sum(dtype=torch.float64)
 
     return loss_weight
 

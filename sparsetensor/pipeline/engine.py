@@ -59,7 +59,7 @@ class Pipeline(DistributedModule):
         split: the first layer of each later stage, by name or index. By default, costs are balanced.
         costs: each layer's cost. By default, the number of its weights.
         ties: groups of parameter names that share the first one's parameter. Only factories need it.
-        device: where this rank's layers go. "cuda" means this rank's own GPU.
+        device: where this rank's layers go. "cuda" means this rank's own GPU, which becomes the current one.
         in_flight: the most microbatches between their forward and backward pass. By default `stages + 2`.
         checkpoint: whether to recompute each layer's activations in backward.
         per_replica: whether each replica is given its own batch, and not all of them the global one.
@@ -107,8 +107,9 @@ class Pipeline(DistributedModule):
         cuda_aware: bool = False,
     ) -> None:
         super().__init__()
+        start = "cpu" if device is None else device  # The channel moves once the stage's layers are known.
         channel = Channel(
-            transport, device=device, timeout=timeout, pack_zeros=pack_zeros, cuda_aware=cuda_aware
+            transport, device=start, timeout=timeout, pack_zeros=pack_zeros, cuda_aware=cuda_aware
         )
         try:
             with Grid(channel, stages=1).agreement() as facts:
@@ -132,12 +133,9 @@ class Pipeline(DistributedModule):
             self.rank, self.stage, self.stages = grid.rank, grid.stage, grid.stages
             self.replica, self.replicas = grid.replica, grid.replicas
             self.split: list[int] = []  # It is set now, so that no layer takes the name.
-            own_layers, self.split, self._ties = assemble(grid, self, named, options)
-            self._device = options.device or next((p.device for p in self.parameters()), torch.device("cpu"))
-            all_on_cpu = grid.reduce(self._device.type == "cpu", min)
-            self._copies = gradients.ParameterCopies(
-                grid, self, self._ties, self._device if all_on_cpu else channel.device
-            )
+            own_layers, self.split, self._ties, placement = assemble(grid, self, named, options)
+            self._device, self._inputs_on_host = placement
+            self._copies = gradients.ParameterCopies(grid, self, self._ties)
         except BaseException as error:
             channel._close(error)
             raise
@@ -355,9 +353,8 @@ class Pipeline(DistributedModule):
         """
 
         def forward(x: Message, microbatch: Microbatch) -> Message:
-            output = self._stage(
-                batches.to_device(microbatch.inputs, self._device) if self._grid.is_first else x
-            )
+            x = microbatch.inputs if self._grid.is_first else x
+            output = self._stage(batches.to_device(x, self._device) if self._inputs_on_host else x)
             return finish(output, microbatch) if self._grid.is_last else output
 
         run_batch(self._grid, microbatches, self._options, forward, self._span, last_backward)

@@ -65,17 +65,17 @@ class ParameterCopies:
         bytes_reduced: all that this rank has handed to those all-reduces.
     """
 
-    def __init__(self, grid: Grid, stage: nn.Module, ties: Sequence[Tie], device: torch.device) -> None:
+    def __init__(self, grid: Grid, stage: nn.Module, ties: Sequence[Tie]) -> None:
         self.grid, self._stage, self._ties, self.bytes_reduced = grid, stage, ties, 0
         self._tied = {name: tuple(sorted(tie.stages)) for tie in ties for name in tie.names}
         transport = grid.channel._transport
         # The key is the stages that hold a parameter. All ranks start their all-reduces in this order.
         self.all_reduces: dict[tuple[int, ...], AllReduce] = {}
         replicas = [grid.ranks([stage]) for stage in range(grid.stages)]
-        if grid.replicas > 1 and (all_reduce := transport.new_all_reduce(replicas, device)) is not None:
+        if grid.replicas > 1 and (all_reduce := transport.new_all_reduce(replicas)) is not None:
             self.all_reduces[grid.stage,] = all_reduce
         for stages in sorted({stages for stages in self._tied.values() if len(stages) > 1}):
-            if (all_reduce := transport.new_all_reduce([sorted(grid.ranks(stages))], device)) is not None:
+            if (all_reduce := transport.new_all_reduce([sorted(grid.ranks(stages))])) is not None:
                 self.all_reduces[stages] = all_reduce
 
     def holders(self, name: str) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ import sparsetensor as st
 from tests.pipeline.models import perceptron, rows
 
 fault = sys.argv[1]
-unlucky = os.environ.get("PMI_RANK", os.environ.get("RANK")) == "1"
+unlucky = "1" in map(os.environ.get, ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "RANK"))
 
 
 def fail_in(place):

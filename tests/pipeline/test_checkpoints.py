@@ -49,7 +49,7 @@ def hop(rank, transport, folder):
 @pytest.mark.equivalence
 @pytest.mark.parametrize("transport", ["torch", "mpi"])
 def test_a_run_moves_from_four_stages_to_two_to_one_process(transport, tmp_path):
-    run_over(transport, hop, transport, tmp_path, world=4)
+    run_over(transport, hop, transport, tmp_path, world=4, select_gpu=False)
     unbroken, optimizer = started(0)
     for first in (0, 2, 4):
         train(unbroken, optimizer, range(first, first + 2))

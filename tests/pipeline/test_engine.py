@@ -223,7 +223,7 @@ def all_checks(rank, transport, stage_counts):
 @pytest.mark.parametrize("transport", ["torch", "mpi"])
 @pytest.mark.parametrize(("world", "stage_counts"), [(2, [2]), (4, [4, 2])], ids=["2x1", "4x1 and 2x2"])
 def test_grids(transport, world, stage_counts):
-    run_over(transport, all_checks, transport, stage_counts, world=world)
+    run_over(transport, all_checks, transport, stage_counts, world=world, select_gpu=False)
 
 
 TRAINING_CHECKS = {training_matches_for_any_number_of_samples, a_tied_embedding_accumulation_and_clipping}

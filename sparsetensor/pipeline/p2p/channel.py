@@ -68,7 +68,8 @@ class Channel:
     """Sends tensors, alone or in tuples, lists and dicts, with no declared shapes. Make it on every rank.
 
     Messages from one rank to another arrive in order, bit for bit. A SparseTensor travels as its values, and
-    its mask only once. A dense tensor travels as a bitmask and its nonzeros if that is smaller.
+    its mask only once. A dense tensor travels as a bitmask and its nonzeros if that is smaller. Under
+    torchrun, tensors go from one GPU to another over NCCL.
 
     Args:
         transport: "mpi", "torch", or an mpi4py communicator. By default, the launcher's own.
@@ -105,11 +106,6 @@ class Channel:
             raise ValueError(f"device is {str(device)!r}, but PyTorch sees no CUDA device")
         self._transport = connect(transport, self._options)
         self.rank, self.size, self.timeout = self._transport.rank, self._transport.size, timeout
-        if device is None:
-            device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
-        elif device.type == "cuda" and device.index is None:
-            device = torch.device("cuda", self._transport.local_rank % torch.cuda.device_count())
-        self.device = device or torch.device("cpu")
         self.bytes_dense = 0
         # The links announce every change of their state on this.
         self._changed = threading.Condition()
@@ -118,6 +114,9 @@ class Channel:
         # CUDA tensors are encoded on a thread, so that the caller does not wait for the device.
         self._staging_thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="sparsetensor staging")
         self._last_staged: Future[None] | None = None
+        if device is None and torch.cuda.is_available():
+            device = torch.device("cuda", torch.cuda.current_device())
+        self._use_device(device or torch.device("cpu"))
         atexit.register(self._close_at_exit)
 
     @property
@@ -194,6 +193,15 @@ class Channel:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._close(error)
 
+    def _use_device(self, device: torch.device) -> None:
+        """Make this the channel's device. This is a collective, and no tensor from a GPU may be under way."""
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", self._transport.local_rank % torch.cuda.device_count())
+        self.device = device
+        self._transport.use_device(device)
+        for link in self._links.values():
+            link.use_device(device)
+
     def _send(self, message: Message, peer: int, *, cache_masks: bool) -> Request:
         """Start to send a message. Without `cache_masks`, the peer drops its masks with its tensors."""
         tree, tensors = trees.flatten(message)
@@ -202,6 +210,7 @@ class Channel:
         ready = staging.ready_events(tensors)
         post = partial(self._encode_and_send, link, outcome, tree, tensors, ready, cache_masks=cache_masks)
         if ready or (self._last_staged is not None and not self._last_staged.done()):
+            self._staging_thread.submit(staging.select, self.device)
             self._last_staged = self._staging_thread.submit(post)
         else:
             post()
@@ -221,7 +230,7 @@ class Channel:
         descriptions, parts = [], []
         try:
             for tensor in tensors:
-                with staging.side_stream(tensor.device, ready.get(tensor.device)):
+                with staging.side_stream(tensor.device, ready.get(tensor.device), purpose="send"):
                     description, own = link.encoder.encode(tensor, cache_mask=cache_masks)
                 descriptions.append(description)
                 parts += own
@@ -241,7 +250,7 @@ class Channel:
             raise ValueError(f"rank {self.rank} of {self.size} has no peer {peer!r}")
         with self._changed:
             if peer not in self._links:
-                encoder, decoder = Encoder(self._options), Decoder(self.device, self._options)
+                encoder, decoder = Encoder(self._options), Decoder(self.device)
                 self._links[peer] = Link(peer, self._transport, self._changed, encoder, decoder)
             return self._links[peer]
 
@@ -269,4 +278,4 @@ class Channel:
         for link in links:
             link.say_farewell(cause)
         self._wait_for(lambda: all(link.end_reason and not link.unsent for link in links), _FAREWELL_TIMEOUT)
-        self._transport.close()
+        self._transport.close(failed=cause is not None)

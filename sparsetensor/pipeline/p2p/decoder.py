@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,9 +14,8 @@ from ...tensor.pattern import Pattern
 from ...tensor.storage import DTYPES, PackedStorage
 from ...tensor.subclass import wrap
 from . import nonzeros, trees
-from .encoder import as_words
+from .encoder import SPARE_BYTES, as_words, cached_bytes
 from .envelopes import require
-from .options import ChannelOptions
 
 DTYPE_NAMES = {
     str(dtype).removeprefix("torch."): dtype
@@ -48,14 +48,51 @@ class _Layout(NamedTuple):
     device: torch.device
 
 
-class Decoder:
-    """Decodes the messages of one peer, and caches the masks that the peer will refer to again."""
+class _MaskCache:
+    """The masks that one peer will refer to again, by their keys.
 
-    def __init__(self, device: torch.device, options: ChannelOptions) -> None:
-        self._device, self._options = device, options
-        # The cached masks are functions that make a pattern. If they were patterns, two ranks that echo a
-        # mask would each keep it for as long as the other does.
-        self._patterns: dict[str, Callable[[], Pattern]] = {}
+    Only those that were used last are held as patterns, and the others as functions that make one. If all
+    were patterns, two ranks that echo a mask would each keep it for as long as the other does.
+    """
+
+    def __init__(self) -> None:
+        self.recipes: dict[str, Callable[[], Pattern]] = {}
+        self._recent: dict[str, Pattern] = {}
+        self._recent_bytes = 0
+
+    def get(self, key: str | None) -> Pattern:
+        """Return the pattern under a key. Raise ValueError if there is none."""
+        require(key in self.recipes, "it refers to a mask that was never sent")
+        return self._recent[key] if key in self._recent else self.recipes[str(key)]()
+
+    def put(self, key: str, pattern: Pattern) -> None:
+        """Keep the pattern under a key, as the one that was used last."""
+        self.forget(key)
+        while self._recent_bytes > SPARE_BYTES:
+            self._release(next(iter(self._recent)))
+        self.recipes[key], self._recent[key] = pattern.recipe(), pattern
+        self._recent_bytes += cached_bytes(pattern)
+
+    def forget(self, key: str) -> None:
+        self.recipes.pop(key, None)
+        self._release(key)
+
+    def _release(self, key: str) -> None:
+        if key in self._recent:
+            self._recent_bytes -= cached_bytes(self._recent.pop(key))
+
+
+class Decoder:
+    """Decodes the messages of one peer, and caches the masks that the peer will refer to again.
+
+    Attributes:
+        device: where tensors go that were sent from an accelerator.
+        direct: whether the transport writes them there itself.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.direct = device, False
+        self._masks = _MaskCache()
 
     def expect(self, description: object) -> Incoming:
         """Check a message's description, and allocate its buffers. Raise ValueError if it is invalid."""
@@ -70,7 +107,7 @@ class Decoder:
         def resolve_masks() -> Callable[[], trees.Message]:
             builders = [incoming.resolve_masks() for incoming in expected]
             for key in evicted:
-                self._patterns.pop(key, None)
+                self._masks.forget(key)
             return lambda: trees.unflatten(tree, [build() for build in builders])
 
         return Incoming([part for incoming in expected for part in incoming.parts], resolve_masks)
@@ -87,7 +124,7 @@ class Decoder:
         numel = math.prod(shape)
         require(math.prod(n or 1 for n in shape) < 2**56, "a tensor is too large")
         require(order_of(shape, stride, numel) is not None, "a tensor's strides do not fit its shape")
-        layout = _Layout(DTYPE_NAMES[dtype], shape, stride, numel, self._device if on_device else _HOST)
+        layout = _Layout(DTYPE_NAMES[dtype], shape, stride, numel, self.device if on_device else _HOST)
         match form:
             case ["raw"]:
                 return self._raw(layout)
@@ -97,10 +134,10 @@ class Decoder:
                 return self._sparse(layout, mask, nnz, key)
         raise ValueError("a tensor's form is invalid")
 
-    def _receive_buffer(self, length: int, dtype: torch.dtype, device: torch.device = _HOST) -> torch.Tensor:
+    def _receive_buffer(self, length: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         """Allocate a part's buffer. A size that does not fit in memory counts as a malformed message."""
         try:
-            return staging.receive_buffer(length, dtype, device, cuda_aware=self._options.cuda_aware)
+            return staging.receive_buffer(length, dtype, device, direct=self.direct)
         except RuntimeError:
             raise ValueError(f"it declares {length * dtype.itemsize:,} bytes, which do not fit") from None
 
@@ -112,15 +149,15 @@ class Decoder:
     def _nonzeros(self, layout: _Layout, nnz: int) -> Incoming:
         """Expect a dense tensor that travels as a bitmask and its nonzeros."""
         word = as_words(torch.empty(1, dtype=layout.dtype, device="cpu"))
-        bitmask = self._receive_buffer(bitmask_bytes(layout.numel * len(word)), torch.uint8)
+        bitmask = self._receive_buffer(bitmask_bytes(layout.numel * len(word)), torch.uint8, layout.device)
         values = self._receive_buffer(nnz, word.dtype, layout.device)
 
-        def build() -> torch.Tensor:
+        def build(bitmask: torch.Tensor) -> torch.Tensor:
             flat = torch.empty(layout.numel, dtype=layout.dtype, device=layout.device)
             nonzeros.expand(bitmask, staging.to_device(values, layout.device), as_words(flat))
             return _shaped(flat, layout)
 
-        return Incoming([bitmask, values], lambda: build)
+        return Incoming([bitmask, values], lambda: partial(build, _mask_on_host(bitmask)))
 
     def _sparse(self, layout: _Layout, mask: str, nnz: int, key: str | None) -> Incoming:
         """Expect a SparseTensor. `mask` says how its mask travels, and `key` is its name in the cache."""
@@ -128,29 +165,41 @@ class Decoder:
         forms = {"indices": (nnz, index_dtype(numel)), "bitmask": ((numel + 7) // 8, torch.uint8)}
         valid = mask in ("full", "known", *forms) and (mask == "full") == (nnz == numel)
         require(valid and layout.dtype in DTYPES, "a SparseTensor's form is invalid")
-        masks = [self._receive_buffer(*forms[mask])] if mask in forms else []
+        masks = [self._receive_buffer(*forms[mask], layout.device)] if mask in forms else []
         values = self._receive_buffer(nnz + (nnz < numel), layout.dtype, layout.device)
 
         def resolve_masks() -> Callable[[], torch.Tensor]:
             if mask == "full":
-                pattern = Pattern.all_kept(numel, _HOST)
+                pattern = Pattern.all_kept(numel, layout.device)
             elif mask == "known":
-                require(key in self._patterns, "it refers to a mask that was never sent")
-                pattern = self._patterns[str(key)]()
+                pattern = self._masks.get(key)
                 require((pattern.numel, pattern.nnz) == (numel, nnz), "a mask does not fit its values")
             elif mask == "indices":
-                pattern = Pattern.from_untrusted(masks[0], numel)
+                pattern = Pattern.from_untrusted(_mask_on_host(masks[0]), numel)
             else:
-                pattern = Pattern.from_bitmask(masks[0], numel, nnz)
-            with staging.side_stream(layout.device):
-                pattern = pattern.to(layout.device)
+                pattern = Pattern.from_bitmask(_mask_on_host(masks[0]), numel, nnz)
+            if pattern.device != layout.device:
+                with staging.side_stream(layout.device, purpose="receive"):
+                    pattern = pattern.to(layout.device)
             if key is not None:
-                self._patterns[key] = pattern.recipe()
-            return lambda: wrap(
-                PackedStorage(pattern, staging.to_device(values, layout.device)), layout.shape, layout.stride
-            )
+                self._masks.put(key, pattern)
+            return partial(build, pattern)
+
+        def build(pattern: Pattern) -> torch.Tensor:
+            if pattern.device.type == "cuda" and not pattern.full:
+                # The receiving stream made them, and must not reuse them while the caller's reads them.
+                for table in (pattern.code, pattern.block_starts):
+                    staging.to_device(table, layout.device)
+            storage = PackedStorage(pattern, staging.to_device(values, layout.device))
+            return wrap(storage, layout.shape, layout.stride)
 
         return Incoming([*masks, values], resolve_masks)
+
+
+def _mask_on_host(mask: torch.Tensor) -> torch.Tensor:
+    """Return a mask that has arrived in host memory, where it is checked."""
+    with staging.side_stream(mask.device, purpose="receive"):
+        return staging.to_host(mask)
 
 
 def _shaped(flat: torch.Tensor, layout: _Layout) -> torch.Tensor:

@@ -17,7 +17,7 @@ from . import nonzeros
 from .options import ChannelOptions
 
 # A peer keeps this much of patterns that no longer exist here, in case the same mask is made again.
-_SPARE_BYTES = 64 * 2**20
+SPARE_BYTES = 64 * 2**20
 
 
 def sendable(tensor: torch.Tensor) -> torch.Tensor:
@@ -48,6 +48,11 @@ def as_words(flat: torch.Tensor) -> torch.Tensor:
     return flat.view(torch.int64) if flat.itemsize > 8 else bits(flat)
 
 
+def cached_bytes(pattern: Pattern) -> int:
+    """Return about how much memory it takes to keep a pattern."""
+    return pattern.code.nbytes + 1000
+
+
 class _CachedPattern(NamedTuple):
     """A pattern that the peer holds, and about how many bytes that costs it."""
 
@@ -56,10 +61,15 @@ class _CachedPattern(NamedTuple):
 
 
 class Encoder:
-    """Encodes the tensors that go to one peer, and knows which masks that peer has cached."""
+    """Encodes the tensors that go to one peer, and knows which masks that peer has cached.
+
+    Attributes:
+        gpu: the GPU from which the transport reaches the peer, or None if all goes through the host.
+    """
 
     def __init__(self, options: ChannelOptions) -> None:
         self._options = options
+        self.gpu: torch.device | None = None
         # The key is a pattern's digest. The least recently sent comes first.
         self._cached: dict[str, _CachedPattern] = {}
 
@@ -78,11 +88,11 @@ class Encoder:
             else:
                 bitmask, values = packed
                 form, parts = ["nonzeros", len(values)], [bitmask, values]
-        *masks, values = parts
-        values = values if self._options.cuda_aware and values.is_cuda else staging.to_host(values)
+        direct = self.gpu is not None and not tensor.is_cpu
+        parts = [part.to(self.gpu) if direct else staging.to_host(part) for part in parts]
         dtype = str(tensor.dtype).removeprefix("torch.")
         description = [dtype, tensor.shape, tensor.stride(), not tensor.is_cpu, form]
-        return description, [*map(staging.to_host, masks), values]
+        return description, parts
 
     def _sparse(self, tensor: SparseTensor, *, cache_mask: bool) -> tuple[list[object], list[torch.Tensor]]:
         """Return a SparseTensor's form and parts: its values, after its mask if the peer needs that."""
@@ -92,7 +102,7 @@ class Encoder:
             return ["sparse", "full", pattern.nnz, None], [values]
         known = self._cached.pop(key, None) is not None
         if known or cache_mask:
-            self._cached[key] = _CachedPattern(weakref.ref(pattern), pattern.code.nbytes + 1000)
+            self._cached[key] = _CachedPattern(weakref.ref(pattern), cached_bytes(pattern))
         if known:
             return ["sparse", "known", pattern.nnz, key], [values]
         small = pattern.nnz * pattern.code.itemsize <= (pattern.numel + 7) // 8
@@ -109,7 +119,7 @@ class Encoder:
         spare, keys = 0, []
         for key, (pattern, nbytes) in reversed(list(self._cached.items())):
             spare += nbytes if pattern() is None else 0
-            if spare > _SPARE_BYTES and pattern() is None:
+            if spare > SPARE_BYTES and pattern() is None:
                 keys.append(key)
                 del self._cached[key]
         return keys

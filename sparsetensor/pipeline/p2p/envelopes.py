@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-VERSION = 1
+VERSION = 2
 SIZE = 512
 
 _HEAD = struct.Struct("<4sHHII")  # Magic, version, kind, the description's length, and its CRC-32.

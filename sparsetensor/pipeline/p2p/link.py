@@ -66,7 +66,14 @@ class Link:
         # Messages that no receive has asked for yet, and receives whose message has not arrived yet.
         self._arrived: deque[Outcome] = deque()
         self._awaited: deque[Outcome] = deque()
+        self.use_device(decoder.device)
         self._receive_envelope()
+
+    def use_device(self, device: torch.device) -> None:
+        """Make this the rank's device, once the transport knows it. No tensor from a GPU may be under way."""
+        direct = self._transport.is_direct(self.peer)
+        self.encoder.gpu = device if direct else None
+        self._decoder.device, self._decoder.direct = device, direct
 
     def send(self, parts: Sequence[torch.Tensor], outcome: Outcome) -> None:
         """Start to send the parts, and complete `outcome` when they have gone. After a farewell it fails."""

@@ -7,10 +7,12 @@ unless the caller waits for a transfer: MPI's own waits spin, and would take a c
 import atexit
 import os
 import threading
+import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -20,6 +22,7 @@ from mpi4py.run import set_abort_status
 
 from ...base import staging
 from . import envelopes
+from .mpi_support import GpuSupport, gpu_support
 from .options import ChannelOptions
 from .transport import AllReduce
 
@@ -30,6 +33,7 @@ _MOST_BYTES = 2**30
 _PAUSE_WHILE_WAITING = 2e-4
 _PAUSE_WHILE_COMPUTING_WITH_TRAFFIC = 1e-3
 _PAUSE_WHILE_COMPUTING = 5e-3
+_yield_core = getattr(os, "sched_yield", partial(time.sleep, 0))  # Windows has only the second.
 _DATATYPES = {
     torch.float32: MPI.FLOAT,
     torch.float64: MPI.DOUBLE,
@@ -48,9 +52,9 @@ class _Transfer(NamedTuple):
 
 
 class _DeferredStart(NamedTuple):
-    """An all-reduce that may start once the event `ready` has passed."""
+    """An all-reduce that may start once the event `ready` has passed, if it has one."""
 
-    ready: torch.cuda.Event
+    ready: torch.cuda.Event | None
     start: Callable[[], None]
 
 
@@ -86,6 +90,7 @@ class MpiTransport:
         self.local_rank = node.rank
         node.Free()
         self._timeout, self._cuda_aware = min(options.timeout, threading.TIMEOUT_MAX), options.cuda_aware
+        self._device, self._gpu_support = torch.device("cpu"), GpuSupport.NONE
         # Any thread adds to `_new`. Only the polling thread moves transfers from there to `_open`.
         self._new: deque[_Transfer] = deque()
         self._open: list[_Transfer] = []
@@ -97,14 +102,38 @@ class MpiTransport:
         self._thread = threading.Thread(target=self._poll, name="sparsetensor MPI", daemon=True)
         self._thread.start()
 
+    def use_device(self, device: torch.device) -> None:
+        if device == self._device:
+            return
+        self._device, self._gpu_support = device, GpuSupport.NONE
+        if self._cuda_aware and device.type == "cuda":
+            with self._on_device():
+                self._gpu_support = gpu_support()
+            if self._gpu_support is GpuSupport.NONE:
+                warnings.warn(
+                    "cuda_aware=True, but the MPI library says that it takes no GPU memory, so tensors go "
+                    "through the host: turn the library's CUDA support on, or leave cuda_aware out",
+                    RuntimeWarning,
+                    stacklevel=4,
+                )
+
+    def is_direct(self, peer: int) -> bool:
+        return self._gpu_support is not GpuSupport.NONE
+
+    def _on_device(self) -> AbstractContextManager[object]:
+        """Select the rank's GPU for a block. The caller's thread, which may have another, also calls MPI."""
+        return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+
     def send(self, peer: int, buffers: Sequence[torch.Tensor]) -> Future[None]:
         chunks = _chunks(buffers)
-        requests = [self._world.Isend(_mpi_buffer(chunk), peer) for chunk in chunks]
+        with self._on_device():
+            requests = [self._world.Isend(_mpi_buffer(chunk), peer) for chunk in chunks]
         return self._start_polling(_Transfer(requests, chunks, Future(), receiving=False))
 
     def receive(self, peer: int, buffers: Sequence[torch.Tensor]) -> Future[None]:
         chunks = _chunks(buffers)
-        requests = [self._world.Irecv(_mpi_buffer(chunk), peer, tag=0) for chunk in chunks]
+        with self._on_device():
+            requests = [self._world.Irecv(_mpi_buffer(chunk), peer, tag=0) for chunk in chunks]
         return self._start_polling(_Transfer(requests, chunks, Future(), receiving=True))
 
     @contextmanager
@@ -116,7 +145,7 @@ class MpiTransport:
         finally:
             self._waiting_callers.pop()
 
-    def new_all_reduce(self, groups: Sequence[Sequence[int]], device: torch.device) -> AllReduce | None:
+    def new_all_reduce(self, groups: Sequence[Sequence[int]]) -> AllReduce | None:
         colour = next((i for i, ranks in enumerate(groups) if self.rank in ranks), MPI.UNDEFINED)
         group = self._world.Split(colour)
         if colour == MPI.UNDEFINED:
@@ -129,7 +158,8 @@ class MpiTransport:
         return torch.promote_types(dtype, torch.float32)
 
     def _all_reduce(self, group: MPI.Comm, vector: torch.Tensor) -> Callable[[], object]:
-        staged = vector if self._cuda_aware and vector.is_cuda else staging.to_host(vector)
+        direct = self._gpu_support is GpuSupport.MESSAGES_AND_SUMS and vector.device == self._device
+        staged = vector if direct else staging.to_host(vector)
         future: Future[None] = Future()
 
         def start() -> None:
@@ -144,10 +174,11 @@ class MpiTransport:
             except TimeoutError:
                 raise TimeoutError(f"rank {self.rank} waited {self._timeout:g} s for an all-reduce") from None
             if staged is not vector:
-                vector.copy_(staged, non_blocking=True)
+                vector.copy_(staged, non_blocking=vector.is_cuda)
 
-        if vector.is_cuda:
-            self._deferred.append(_DeferredStart(staging.ready_events([vector])[vector.device], start))
+        if vector.is_cuda or self._deferred:  # MPI matches all-reduces by their order.
+            self._deferred.append(_DeferredStart(staging.ready_events([vector]).get(vector.device), start))
+            self._wake.set()
         else:
             start()
         return wait
@@ -159,10 +190,14 @@ class MpiTransport:
 
     def _poll(self) -> None:
         """Drive all open transfers until the transport closes. This is the thread's whole work."""
+        selected = None
         while not self._closed and not MPI.Is_finalized():
             self._wake.clear()
-            while self._deferred and self._deferred[0].ready.query():
-                self._deferred.popleft().start()
+            if selected != self._device:
+                staging.select(selected := self._device)
+            while self._deferred and ((ready := self._deferred[0].ready) is None or ready.query()):
+                self._deferred[0].start()  # It stays in the queue until then, so that none overtakes it.
+                self._deferred.popleft()
             while self._new:
                 self._open.append(self._new.popleft())
             self._open = [transfer for transfer in self._open if not self._complete_if_done(transfer)]
@@ -171,7 +206,7 @@ class MpiTransport:
             if not self._waiting_callers:
                 self._wake.wait(_PAUSE_WHILE_COMPUTING_WITH_TRAFFIC if traffic else _PAUSE_WHILE_COMPUTING)
             elif traffic:
-                os.sched_yield()
+                _yield_core()
             else:
                 self._wake.wait(_PAUSE_WHILE_WAITING)
 
@@ -193,7 +228,7 @@ class MpiTransport:
             transfer.future.set_result(None)
         return True
 
-    def close(self) -> None:
+    def close(self, *, failed: bool) -> None:
         self._closed = True
         self._wake.set()
         self._thread.join()

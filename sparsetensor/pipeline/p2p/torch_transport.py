@@ -1,11 +1,13 @@
 """The transport over torch.distributed.
 
-Messages use a gloo group of their own. Its calls can only be waited for one by one, so there is a waiting
-thread for each peer and direction. All-reduces use the default backend, such as NCCL.
+Host buffers use a gloo group of their own, and GPU buffers use NCCL. Gloo's calls can only be waited for one
+by one, so there is a waiting thread for each peer and direction.
 """
 
 import atexit
+import hashlib
 import os
+import socket
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -14,16 +16,18 @@ from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import partial
 from queue import SimpleQueue
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from ...base import staging
+from .nccl import NEVER, Direction, NcclTransfers
 from .options import ChannelOptions
 from .transport import AllReduce
 
-# When a wait of gloo's times out, it closes every connection. The channel keeps the time instead.
-_NEVER = timedelta(days=3650)
 _TAG = 0
+_NO_GPU = 0
 
 
 def _join_torchrun() -> None:
@@ -37,25 +41,42 @@ def _join_torchrun() -> None:
     atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
 
 
+def _gpu_identity(device: torch.device) -> int:
+    """Return a number that tells this GPU from all others, or `_NO_GPU` if NCCL is not to serve the device.
+
+    An index would not do, since two ranks may have different names for one GPU. Whoever makes a default group
+    without NCCL gets none here either.
+    """
+    if device.type != "cuda" or "nccl" not in dist.get_backend_config():
+        return _NO_GPU
+    name = f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7]) + 1
+
+
+class _Transfer(NamedTuple):
+    """One send or receive: a function that waits until it has ended, and the future for that end."""
+
+    finish: Callable[[], None]
+    future: Future[None]
+
+
 class _Waiter(threading.Thread):
-    """Waits for the transfers of one peer and direction, in order. None in the queue stops it."""
+    """Finishes the transfers of one peer and direction, in order. None in the queue stops it."""
 
     def __init__(self) -> None:
         super().__init__(name="sparsetensor gloo", daemon=True)
-        self.transfers: SimpleQueue[tuple[list[dist.Work], Future[None]] | None] = SimpleQueue()
+        self.transfers: SimpleQueue[_Transfer | None] = SimpleQueue()
         self.start()
 
     def run(self) -> None:
         while (transfer := self.transfers.get()) is not None:
-            works, future = transfer
             try:
-                for work in works:
-                    work.wait(_NEVER)
-            except RuntimeError as error:
-                future.set_exception(ConnectionError(error))
+                transfer.finish()
+            except Exception as error:
+                transfer.future.set_exception(ConnectionError(error))
             else:
-                future.set_result(None)
-            del transfer, works, future, work  # They hold the buffers.
+                transfer.future.set_result(None)
+            del transfer  # It holds the buffers.
 
 
 class TorchTransport:
@@ -66,11 +87,14 @@ class TorchTransport:
             _join_torchrun()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if launched else (0, 1)
         self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
-        self._timeout = timedelta(seconds=min(max(options.timeout, 60), _NEVER.total_seconds()))
-        # The first group carries the messages, and any others are for all-reduces.
+        self._timeout = timedelta(seconds=min(max(options.timeout, 60), NEVER.total_seconds()))
+        # The first group carries host buffers and signals. Any others are for GPU buffers and all-reduces.
         self._groups: list[dist.ProcessGroup] = []
         if launched:
             self._join_group(range(self.size), "gloo")
+        self._device, self._gpus = torch.device("cpu"), [_NO_GPU] * self.size
+        self._nccl: NcclTransfers | None = None
+        self._nccl_sums: list[dist.ProcessGroup] = []
         # By peer, the threads that wait for sends and those that wait for receives.
         self._senders: defaultdict[int, _Waiter] = defaultdict(_Waiter)
         self._receivers: defaultdict[int, _Waiter] = defaultdict(_Waiter)
@@ -78,43 +102,72 @@ class TorchTransport:
     def _join_group(self, ranks: Sequence[int], backend: str | None) -> "dist.ProcessGroup | None":
         """Make a group of these ranks, and return it if this rank is among them. This is a collective."""
         group = dist.new_group(list(ranks), self._timeout, backend)
-        if not isinstance(group, dist.ProcessGroup):
+        if isinstance(group, int):  # This is what a rank outside the group gets.
             return None
         self._groups.append(group)
         return group
 
-    # These use the group's own methods, which still work after the user's `destroy_process_group`.
+    def use_device(self, device: torch.device) -> None:
+        self._device = device
+        if self.size == 1:
+            return
+        gathered = torch.zeros(self.size, dtype=torch.int64, device="cpu")
+        gathered[self.rank] = _gpu_identity(device)
+        dist.all_reduce(gathered, group=self._groups[0])
+        before, self._gpus = self._gpus, gathered.tolist()
+        if self._gpus != before and len(set(self._gpus) - {_NO_GPU}) > 1:
+            members = [rank for rank, gpu in enumerate(self._gpus) if gpu != _NO_GPU]
+            groups = {
+                way: group for way in Direction if (group := self._join_group(members, "nccl")) is not None
+            }
+            self._nccl = NcclTransfers(self._groups[0], groups, members)
+
+    def _nccl_serves(self, ranks: Sequence[int]) -> bool:
+        """Return whether each of these ranks has a GPU to itself. NCCL refuses two ranks on one."""
+        return len({self._gpus[rank] for rank in ranks} - {_NO_GPU}) == len(ranks)
+
+    def is_direct(self, peer: int) -> bool:
+        return self._nccl_serves([self.rank, peer])
+
     def send(self, peer: int, buffers: Sequence[torch.Tensor]) -> Future[None]:
-        return self._start(self._groups[0].send, self._senders[peer], peer, buffers)
+        return self._start(peer, buffers, sending=True)
 
     def receive(self, peer: int, buffers: Sequence[torch.Tensor]) -> Future[None]:
-        return self._start(self._groups[0].recv, self._receivers[peer], peer, buffers)
+        return self._start(peer, buffers, sending=False)
 
-    @staticmethod
-    def _start(
-        call: Callable[[list[torch.Tensor], int, int], "dist.Work"],
-        waiter: _Waiter,
-        peer: int,
-        buffers: Sequence[torch.Tensor],
-    ) -> Future[None]:
-        """Make the call for each buffer, and have the waiter complete the returned future."""
+    def _start(self, peer: int, buffers: Sequence[torch.Tensor], *, sending: bool) -> Future[None]:
+        """Post the host buffers, and leave those on the GPU to the waiter, which completes the future."""
+        # These are the group's own methods, which still work after the user's `destroy_process_group`.
+        call = self._groups[0].send if sending else self._groups[0].recv
         future: Future[None] = Future()
         try:
-            works = [call([buffer], peer, _TAG) for buffer in buffers]
+            works = [call([buffer], peer, _TAG) for buffer in buffers if not buffer.is_cuda]
         except RuntimeError as error:
             future.set_exception(ConnectionError(error))
-        else:
-            waiter.transfers.put((works, future))
+            return future
+
+        def finish() -> None:
+            for work in works:
+                work.wait(NEVER)
+            staging.select(self._device)  # The future's callbacks, which allocate, run on this thread too.
+            if on_gpu := [buffer for buffer in buffers if buffer.is_cuda]:
+                assert self._nccl is not None
+                self._nccl.transfer(peer, on_gpu, sending=sending)
+
+        (self._senders if sending else self._receivers)[peer].transfers.put(_Transfer(finish, future))
         return future
 
     def caller_waiting(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def new_all_reduce(self, groups: Sequence[Sequence[int]], device: torch.device) -> AllReduce | None:
-        mine, backend = None, "gloo" if device.type == "cpu" else None
+    def new_all_reduce(self, groups: Sequence[Sequence[int]]) -> AllReduce | None:
+        """Use NCCL where it serves all of a group. Gloo takes CUDA tensors too, by way of the host."""
+        mine, otherwise = None, "gloo" if self._device.type in ("cpu", "cuda") else None
         for ranks in groups:
-            if (group := self._join_group(ranks, backend)) is not None:
+            by_nccl = self._nccl_serves(ranks)
+            if (group := self._join_group(ranks, "cpu:gloo,cuda:nccl" if by_nccl else otherwise)) is not None:
                 mine = partial(self._all_reduce, group)
+                self._nccl_sums += [group] if by_nccl else []
         return mine
 
     def reduction_dtype(self, dtype: torch.dtype) -> torch.dtype:
@@ -124,7 +177,11 @@ class TorchTransport:
     def _all_reduce(group: "dist.ProcessGroup", vector: torch.Tensor) -> Callable[[], object]:
         return dist.all_reduce(vector, group=group, async_op=True).wait
 
-    def close(self) -> None:
+    def close(self, *, failed: bool) -> None:
+        if self._nccl is not None:
+            self._nccl.abort()
+        for group in self._nccl_sums if failed else ():
+            group.abort()  # To destroy it would wait for an all-reduce that may never end.
         waiters = [*self._senders.values(), *self._receivers.values()]
         for waiter in waiters:
             waiter.transfers.put(None)

@@ -26,6 +26,12 @@ class Transport(Protocol):
     size: int
     local_rank: int
 
+    def use_device(self, device: torch.device) -> None:
+        """Make this the rank's device, which the transport's threads then select. This is a collective."""
+
+    def is_direct(self, peer: int) -> bool:
+        """Return whether buffers for and from this peer may be on the rank's GPU."""
+
     def send(self, peer: int, buffers: Sequence[torch.Tensor]) -> Future[None]:
         """Start to send the buffers."""
 
@@ -35,14 +41,14 @@ class Transport(Protocol):
     def caller_waiting(self) -> AbstractContextManager[None]:
         """Mark a block in which the caller only waits, so that the transport may use its core."""
 
-    def new_all_reduce(self, groups: Sequence[Sequence[int]], device: torch.device) -> AllReduce | None:
+    def new_all_reduce(self, groups: Sequence[Sequence[int]]) -> AllReduce | None:
         """Return the all-reduce over this rank's group, or None if it is in none. This is a collective.
 
-        The groups are disjoint lists of ranks, and the vectors will be on `device`.
+        The groups are disjoint lists of ranks.
         """
 
     def reduction_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """Return the dtype that an all-reduce needs for such values."""
 
-    def close(self) -> None:
-        """Stop the transport's threads, and free its groups."""
+    def close(self, *, failed: bool) -> None:
+        """Stop the transport's threads, and free its groups. If the rank has `failed`, wait for no peer."""

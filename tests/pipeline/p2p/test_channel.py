@@ -134,7 +134,7 @@ def all_checks(rank, transport):
 
 @pytest.mark.parametrize("transport", ["torch", "mpi"])
 def test_three_ranks(transport):
-    run_over(transport, all_checks, transport, world=3)
+    run_over(transport, all_checks, transport, world=3, select_gpu=False)
 
 
 def over_two_gigabytes(rank, transport):

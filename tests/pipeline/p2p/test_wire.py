@@ -2,6 +2,7 @@
 
 import copy
 import json
+import weakref
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as s
 
 import sparsetensor as st
-from sparsetensor.pipeline.p2p import encoder, envelopes, trees
+from sparsetensor.pipeline.p2p import decoder, encoder, envelopes, trees
 from sparsetensor.pipeline.p2p.decoder import Decoder
 from sparsetensor.pipeline.p2p.encoder import Encoder, sendable
 from sparsetensor.pipeline.p2p.options import ChannelOptions
@@ -29,7 +30,7 @@ def encoded(message, coder=None):
 
 
 def decoded(description, parts, coder=None, device=CPU):
-    incoming = (coder or Decoder(device, OPTIONS)).expect(description)
+    incoming = (coder or Decoder(device)).expect(description)
     if [part.nbytes for part in parts] != [part.nbytes for part in incoming.parts]:
         raise ValueError("a transport refuses buffers of other lengths")
     for receive_buffer, part in zip(incoming.parts, parts):
@@ -69,8 +70,9 @@ def test_a_tensor_without_zeros_is_neither_copied_nor_scanned(monkeypatch):
 
 
 def test_a_mask_travels_once_and_the_peer_drops_those_that_are_gone(monkeypatch):
-    monkeypatch.setattr(encoder, "_SPARE_BYTES", 5_000)
-    sender, receiver = Encoder(OPTIONS), Decoder(CPU, OPTIONS)
+    monkeypatch.setattr(encoder, "SPARE_BYTES", 5_000)
+    monkeypatch.setattr(decoder, "SPARE_BYTES", 0)  # In one process, it would hold the sender's patterns.
+    sender, receiver = Encoder(OPTIONS), Decoder(CPU)
     kept = st.SparseTensor.from_dense(torch.randn(100, 100), torch.rand(100, 100) < 0.1)
     for turn in range(20):
         passing = st.SparseTensor.from_dense(torch.randn(100, 100), torch.rand(100, 100) < 0.1)
@@ -78,7 +80,30 @@ def test_a_mask_travels_once_and_the_peer_drops_those_that_are_gone(monkeypatch)
         description, parts = encoded(kept * turn, sender)
         assert_same_bits(decoded(description, parts, receiver), kept * turn)
         assert size(parts) == 4 * (kept.nnz + 1) + (1250 if turn == 0 else 0)
-    assert len(receiver._patterns) <= 5
+    assert len(receiver._masks.recipes) <= 5
+
+
+def test_two_ranks_that_echo_masks_do_not_keep_them_for_ever(monkeypatch):
+    for module in (encoder, decoder):
+        monkeypatch.setattr(module, "SPARE_BYTES", 5_000)
+    there, back = ((Encoder(OPTIONS), Decoder(CPU)) for _ in range(2))
+    for _ in range(20):
+        message = st.SparseTensor.from_dense(torch.randn(100, 100), torch.rand(100, 100) < 0.1)
+        for sender, receiver in (there, back):
+            message = decoded(*encoded(message, sender), receiver)
+    assert len(receiver._masks.recipes) <= 6
+
+
+@pytest.mark.parametrize("density", [0.01, 0.3])
+def test_a_known_mask_is_not_made_again_on_the_device(density):
+    """`meta` is the second device. Nothing but the decoder holds the pattern between two messages."""
+    sender, receiver = Encoder(OPTIONS), Decoder(torch.device("meta"))
+    tensor, patterns = st.SparseTensor.from_dense(torch.randn(99, 99), torch.rand(99, 99) < density), []
+    for _ in range(3):
+        description, parts = encoded(tensor, sender)
+        description[1][0][3] = True  # It says that the tensor comes from an accelerator.
+        patterns.append(weakref.ref(decoded(description, parts, receiver)._packed.pattern))
+    assert patterns[0]().device.type == "meta" and all(ref() is patterns[0]() for ref in patterns)
 
 
 JUNK = s.recursive(

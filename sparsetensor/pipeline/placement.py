@@ -1,0 +1,46 @@
+"""Finding the device of this rank's stage, and making the rank and its channel use it."""
+
+from collections.abc import Iterable
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from ..base import staging
+from .grid import Grid
+
+
+class Placement(NamedTuple):
+    """Where this rank's stage runs.
+
+    Attributes:
+        device: the stage's device.
+        inputs_on_host: whether its inputs are the batch itself or come from a stage on the CPU. All of them
+            are then moved to the device. Otherwise, a tensor that was sent from the CPU is meant to stay
+            there.
+    """
+
+    device: torch.device
+    inputs_on_host: bool
+
+
+def device_of(layers: Iterable[nn.Module]) -> torch.device | None:
+    """Return the device of the layers' first parameter or buffer, or None if they have neither."""
+    whole = nn.ModuleList(layers)
+    return next((tensor.device for tensor in chain(whole.parameters(), whole.buffers())), None)
+
+
+def place(grid: Grid, device: torch.device | None) -> Placement:
+    """Select the stage's device for this thread and for the channel. This is a collective.
+
+    A stage without tensors has no device of its own. It takes the rank's GPU if any other stage is on one.
+    """
+    any_on_gpu = grid.reduce(device is not None and device.type == "cuda", max)
+    if device is None:
+        device = torch.device("cuda" if any_on_gpu and torch.cuda.is_available() else "cpu")
+    grid.channel._use_device(device)
+    staging.select(grid.channel.device)
+    # After this exchange every rank's channel is ready, so tensors on a GPU may be sent.
+    on_host = grid.all_gather(device.type == "cpu")
+    return Placement(grid.channel.device, inputs_on_host=grid.is_first or on_host[grid.rank - 1])
