@@ -21,6 +21,8 @@ _MASK_BIT_BYTES, _INDEX_BYTES = 1 / 8, 4
 _SAVED_VECTORS = 17
 # The rest is the CUDA context, communication buffers and fragmentation.
 _USABLE_MEMORY = 0.85
+# A hop between GPUs is an envelope, two signals and then the tensor over NCCL, one after the other.
+_MESSAGES_IN_A_HOP = 4
 
 
 @dataclass(frozen=True)
@@ -201,7 +203,8 @@ def predict(job: Job, cluster: Cluster, stages: int, sparsity: float | None) -> 
     transfers = [tokens * job.width * job.activation_bytes / link_before(s) for s in range(1, stages)]
     compute = count * (1 + backward) * max(forwards)
     without_transfers = max(compute, makespan(passes, [0.0] * (stages - 1), latency=0.0, microbatches=count))
-    pipelined = max(without_transfers, makespan(passes, transfers, cluster.latency, count))
+    latency = _MESSAGES_IN_A_HOP * cluster.latency
+    pipelined = max(without_transfers, makespan(passes, transfers, latency, count))
 
     # The first stage ends last. Its buckets start during its last backward pass, and the tied table after it.
     link = cluster.link if cluster.gpus > cluster.gpus_per_node else cluster.node_link

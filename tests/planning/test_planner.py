@@ -42,6 +42,13 @@ def test_a_slow_link_sets_the_pace():
     assert makespan([PASSES] * 2, [100], 0, 10) == 3 + 3 + 11 * 100
 
 
+@pytest.mark.parametrize(("gpus_per_node", "link"), [(2, CLUSTER.node_link), (1, CLUSTER.link)])
+def test_a_hop_costs_its_link_and_the_messages_that_arrange_it(gpus_per_node, link):
+    cluster = dataclasses.replace(CLUSTER, gpus=2, gpus_per_node=gpus_per_node, latency=1e-3)
+    hop = 4 * cluster.latency + 2048 * 2560 * 2 / link
+    assert costs.predict(dataclasses.replace(JOB, batch=1), cluster, 2, None).p2p == pytest.approx(2 * hop)
+
+
 def test_sizes_are_a_real_models():
     job = costs.Job(3, 256, 256, 64, batch=2, microbatch=1, checkpoint=False, activation_bytes=4)
     model = GPT(3, 256, 4, 64)
