@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 OLDEST_TORCH := torch==$(shell sed -n 's/^ *"torch>=\(.*\)",/\1/p' pyproject.toml).0
 CPU_TORCH ?= torch==2.13.0+cpu
 
-.PHONY: demo generate finetune test test-quick test-paths test-oldest test-cpu opinfo lint faults untrained bench bench-links bench-topk bench-pipeline bench-text bench-images bench-finetune predictions
+.PHONY: demo generate finetune test test-quick test-paths test-oldest test-cpu test-openmpi opinfo lint faults untrained bench bench-links bench-topk bench-pipeline bench-text bench-images bench-finetune predictions
 
 # make demo TEXT=book.txt trains on your own file.
 demo: $(READY)
@@ -49,6 +49,10 @@ test-cpu:
 	.venv-cpu/bin/python -m pip uninstall -qy triton
 	.venv-cpu/bin/python -c 'import torchvision' 2>/dev/null || .venv-cpu/bin/python -m pip uninstall -qy torchvision timm
 	$(MAKE) test VENV=.venv-cpu TORCH='$(CPU_TORCH)'
+
+# The tests that start MPI ranks, under the machine's Open MPI. OPENMPI=/opt/openmpi names one off the PATH.
+test-openmpi: $(READY)-for-dev
+	OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(BIN)/python -m tests.open_mpi $(ARGS)
 
 # All of PyTorch's operator samples. The suite runs a few of each operator's.
 opinfo: $(READY)-for-dev
