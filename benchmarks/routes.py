@@ -45,7 +45,11 @@ def _row(layer: Layer) -> Row:
         timings = compare(variants, rounds=5, turn_seconds=0.01)
         storage = packed.weight._packed
         matrix = Matrix(storage.pattern, storage.values, start=0, rows=outputs, columns=inputs)
-        template = "**{:.2f}**" if cpu.sparse_pays(matrix, dtype, tokens, ProductKind.GENERAL) else "{:.2f}"
+        template = (
+            "**{:.2f}**"
+            if cpu.sparse_pays(matrix, dtype, tokens, ProductKind.GENERAL, transposed=False)
+            else "{:.2f}"
+        )
         row[f"{density:.0%} kept"] = formatted(template, timings["dense"].over(timings["sparse"]))
     return row
 

@@ -10,14 +10,8 @@ import triton
 import triton.language as tl
 
 from .floats import converted
-
-
-@triton.jit
-def _count_bits(words: tl.tensor) -> tl.tensor:
-    """Count each word's set bits. The compiler knows this sequence, and emits one instruction for it."""
-    words = words - ((words >> 1) & 0x55555555)
-    words = (words & 0x33333333) + ((words >> 2) & 0x33333333)
-    return ((((words + (words >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
+from .instructions import count_bits
+from .launch import Launch
 
 
 @triton.jit
@@ -31,19 +25,19 @@ def block_slots(
     """
     numbers = tl.arange(0, BLOCK // 32)
     marks = tl.load(words_ptr + numbers, mask=numbers * 32 < length, other=0).to(tl.uint32, bitcast=True)
-    counts = _count_bits(marks)
+    counts = count_bits(marks)
     bit = tl.arange(0, 32)[None, :]
     flag = tl.full((1, 32), 1, tl.uint32) << bit.to(tl.uint32)
-    slots = (tl.cumsum(counts) - counts)[:, None] + _count_bits(marks[:, None] & (flag - 1))
+    slots = (tl.cumsum(counts) - counts)[:, None] + count_bits(marks[:, None] & (flag - 1))
     return numbers[:, None] * 32 + bit, slots, (marks[:, None] & flag) != 0
 
 
 @triton.jit(do_not_specialize=["nnz"])
 def _scatter_kernel(
     values_ptr: tl.tensor,
+    out_ptr: tl.tensor,
     bitmask_ptr: tl.tensor,
     block_starts_ptr: tl.tensor,
-    out_ptr: tl.tensor,
     nnz: tl.int64,
     first_block: tl.int64,
     start: tl.int64,
@@ -71,9 +65,9 @@ def _scatter_kernel(
 @triton.jit(do_not_specialize=["nnz"])
 def _gather_kernel(
     dense_ptr: tl.tensor,
+    out_ptr: tl.tensor,
     bitmask_ptr: tl.tensor,
     block_starts_ptr: tl.tensor,
-    out_ptr: tl.tensor,
     nnz: tl.int64,
     length: tl.int64,
     HAS_BACKGROUND: tl.constexpr,
@@ -95,53 +89,52 @@ def _gather_kernel(
         tl.store(out_ptr + nnz, 0, mask=block == 0)
 
 
-def scatter(
-    values: torch.Tensor,
+def prepare_scatter(
     bitmask: torch.Tensor,
     block_starts: torch.Tensor,
-    out: torch.Tensor,
     *,
+    nnz: int,
     start: int,
+    length: int,
     block: int,
     background: bool = True,
-) -> None:
-    """Write entries `start` to `start + len(out)` of the dense buffer into `out`.
+) -> Launch:
+    """Return the launch `(values, out)` that writes `length` entries of the dense buffer, from `start` on.
 
-    With `background`, the last of `values` is that of the pruned entries. Without, they are zero.
+    With `background`, the value after the first `nnz` is that of the pruned entries. Without, they are zero.
     """
     first_block = start // block
-    blocks = triton.cdiv(start + out.numel(), block) - first_block
-    _scatter_kernel[(blocks,)](
-        values_ptr=values,
+    return Launch(
+        _scatter_kernel,
+        (triton.cdiv(start + length, block) - first_block,),
         bitmask_ptr=bitmask,
         block_starts_ptr=block_starts,
-        out_ptr=out,
-        nnz=values.numel() - 1,
+        nnz=nnz,
         first_block=first_block,
         start=start,
-        length=out.numel(),
+        length=length,
         HAS_BACKGROUND=background,
         BLOCK=block,
     )
 
 
-def gather(
-    dense: torch.Tensor,
+def prepare_gather(
     bitmask: torch.Tensor,
     block_starts: torch.Tensor,
-    out: torch.Tensor,
     *,
+    nnz: int,
+    length: int,
     block: int,
     background: bool = True,
-) -> None:
-    """Write the kept entries of `dense` into `out` and then, with `background`, one zero."""
-    _gather_kernel[(triton.cdiv(dense.numel(), block),)](
-        dense_ptr=dense,
+) -> Launch:
+    """Return the launch `(dense, out)` that writes the kept entries and then, with `background`, one zero."""
+    return Launch(
+        _gather_kernel,
+        (triton.cdiv(length, block),),
         bitmask_ptr=bitmask,
         block_starts_ptr=block_starts,
-        out_ptr=out,
-        nnz=out.numel() - 1,
-        length=dense.numel(),
+        nnz=nnz,
+        length=length,
         HAS_BACKGROUND=background,
         BLOCK=block,
     )

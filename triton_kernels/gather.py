@@ -5,13 +5,14 @@ import triton
 import triton.language as tl
 
 from .floats import converted
+from .launch import Launch
 
 TILE = 1024
 
 
 @triton.jit(do_not_specialize=["nnz"])
 def _gather_kernel(
-    dense_ptr: tl.tensor, indices_ptr: tl.tensor, out_ptr: tl.tensor, nnz: tl.int64, TILE: tl.constexpr
+    dense_ptr: tl.tensor, out_ptr: tl.tensor, indices_ptr: tl.tensor, nnz: tl.int64, TILE: tl.constexpr
 ) -> None:
     """`out[n] = dense[indices[n]]`, and `out[nnz] = 0`.
 
@@ -28,8 +29,7 @@ def _gather_kernel(
         tl.store(out_ptr + slots, converted(kept, out_ptr), mask=slots <= nnz)
 
 
-def gather(dense: torch.Tensor, indices: torch.Tensor, out: torch.Tensor) -> None:
-    """Write `dense[indices]` and then one zero, the background, into `out`."""
-    _gather_kernel[(triton.cdiv(out.numel(), TILE),)](
-        dense_ptr=dense, indices_ptr=indices, out_ptr=out, nnz=indices.numel(), TILE=TILE
-    )
+def prepare_gather(indices: torch.Tensor) -> Launch:
+    """Return the launch `(dense, out)` that writes `dense[indices]` and then one zero, the background."""
+    nnz = len(indices)
+    return Launch(_gather_kernel, (triton.cdiv(nnz + 1, TILE),), indices_ptr=indices, nnz=nnz, TILE=TILE)

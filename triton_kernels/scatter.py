@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from .floats import converted
+from .launch import Launch
 
 # Values placed per round. Indices keep at most 130 of a block's 4096 entries on average: one round as a rule.
 TILE = 256
@@ -13,9 +14,9 @@ TILE = 256
 @triton.jit(do_not_specialize=["nnz"])
 def _scatter_kernel(
     values_ptr: tl.tensor,
+    out_ptr: tl.tensor,
     indices_ptr: tl.tensor,
     block_starts_ptr: tl.tensor,
-    out_ptr: tl.tensor,
     nnz: tl.int64,
     first_block: tl.int64,
     start: tl.int64,
@@ -46,31 +47,24 @@ def _scatter_kernel(
         first += TILE
 
 
-def scatter(
-    values: torch.Tensor,
-    indices: torch.Tensor,
-    block_starts: torch.Tensor,
-    out: torch.Tensor,
-    *,
-    start: int,
-    block: int,
-) -> None:
-    """Write entries `start` to `start + len(out)` of the dense buffer into `out`.
+def prepare_scatter(
+    indices: torch.Tensor, block_starts: torch.Tensor, *, nnz: int, start: int, length: int, block: int
+) -> Launch:
+    """Return the launch `(values, out)` that writes `length` entries of the dense buffer, from `start` on.
 
     `values` holds one value per index and then the background. `block_starts[b]` is the number of
     indices below `b * block`.
     """
     first_block = start // block
-    blocks = triton.cdiv(start + out.numel(), block) - first_block
-    _scatter_kernel[(blocks,)](
-        values_ptr=values,
+    return Launch(
+        _scatter_kernel,
+        (triton.cdiv(start + length, block) - first_block,),
         indices_ptr=indices,
         block_starts_ptr=block_starts,
-        out_ptr=out,
-        nnz=indices.numel(),
+        nnz=nnz,
         first_block=first_block,
         start=start,
-        length=out.numel(),
+        length=length,
         BLOCK=block,
         TILE=TILE,
     )

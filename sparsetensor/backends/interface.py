@@ -14,6 +14,9 @@ CHUNK = 1024
 # How a chunk of a bucket plan finds its entries. Chunks of indices give their width in bytes: 4 or 8.
 ALL_KEPT, BITMASK = 0, 1
 
+# The most tokens for which a product is worth preparing. More come in ever new shapes, and take long enough.
+MOST_FEW_TOKENS = 16
+
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -199,7 +202,7 @@ class PreparedProduct(Protocol):
 class SparseProducts(Protocol):
     """What a backend may add: kernels that touch only a matrix's kept entries, and the choice of route.
 
-    Only the CPU backend has them: see `cpu/products.py`, `cpu/rows.py` and `cpu/vendor.py`.
+    See `cpu/products.py` and `cpu/vendor.py`, and `triton_products.py`. The "torch" backend has none.
 
     An operand is contiguous and laid out as `(batch, features, length)`. That is `batch * length` tokens, and
     with a length of 1 it is the usual row of features for each token. Operands and the bias share a dtype.
@@ -207,7 +210,9 @@ class SparseProducts(Protocol):
     are kept in float32 at least.
     """
 
-    def sparse_pays(self, matrix: Matrix, dtype: torch.dtype, tokens: int, kind: ProductKind) -> bool:
+    def sparse_pays(
+        self, matrix: Matrix, dtype: torch.dtype, tokens: int, kind: ProductKind, *, transposed: bool
+    ) -> bool:
         """Return whether `multiply` is faster than a dense copy and the vendor's kernel."""
 
     def prepare_product(
@@ -250,9 +255,14 @@ class SparseProducts(Protocol):
         (batch, outputs, length). `values_grad` is summed over the batch, and laid out like the values.
         `length` is 1 when features come last, and otherwise the tokens in each item of the batch.
 
-        Returns False, with nothing written, if only a dense product can give the result: one spreads an inf
-        or NaN in `source` through the pruned entries too.
+        Returns False, with nothing written, if only a dense product can give the result. The backend may
+        lack a kernel for the call, or one that spreads an inf or NaN in `source` through pruned entries.
         """
+
+
+@runtime_checkable
+class SparseLookups(Protocol):
+    """What a backend may add for embeddings. Only the CPU backend has them, in `cpu/rows.py`."""
 
     def look_up(self, matrix: Matrix, ids: torch.Tensor, out: torch.Tensor) -> None:
         """Do `out[t] = matrix[ids[t]]`, in any dtype. The ids are int64, and the caller has checked them."""

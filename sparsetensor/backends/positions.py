@@ -47,6 +47,8 @@ class Positions:
     def __init__(self, code: torch.Tensor, numel: int, nnz: int, *, is_bitmask: bool) -> None:
         self.code, self.numel, self.nnz, self.is_bitmask = code, numel, nnz, is_bitmask
         self.tables: dict[Hashable, Any] = {}
+        # The names of the kernels that a CUDA graph has captured with this code.
+        self.captured: set[str] = set()
 
     @staticmethod
     def of_bitmask(bitmask: torch.Tensor, numel: int) -> "Positions":

@@ -7,8 +7,8 @@ from typing import Literal
 
 import torch
 
-from .interface import Matrix, ProductKind, SparseProducts
-from .selection import forced_backend, products_for
+from .interface import Matrix, ProductKind, SparseLookups, SparseProducts
+from .selection import forced_backend, lookups_for, products_for
 
 
 class Route(StrEnum):
@@ -27,17 +27,17 @@ def route(name: Literal["sparse", "dense"]) -> Iterator[None]:
     """Force how products and embedding lookups run, in every thread, while a `with` block runs.
 
     By default the CPU takes the sparse route for embeddings, and for each product that it estimates to be
-    faster that way. GPUs take the dense route. Both give the same results up to rounding. Backward chooses
-    its route anew, so put it inside the block too. Blocks may nest.
+    faster that way. A GPU takes it for products of a few tokens. Both routes give the same results up to
+    rounding. Backward chooses its route anew, so put it inside the block too. Blocks may nest.
 
     Args:
-        name: "sparse" for kernels that touch only kept weights, which only the "cpu" backend has. A call that
-            they cannot serve still takes the dense route. "dense" to scatter each weight into a short-lived
-            dense copy, and run the vendor's kernel on that.
+        name: "sparse" for kernels that read the packed weight directly. A call that they cannot serve still
+            takes the dense route, as lookups and a trained weight's backward do on a GPU. "dense" to scatter
+            each weight into a short-lived dense copy, and run the vendor's kernel on that.
 
     Raises:
         ValueError: The name is neither of these.
-        RuntimeError: A product inside a "sparse" block runs on another backend than "cpu".
+        RuntimeError: A product inside a "sparse" block runs on the "torch" backend.
 
     Example:
         >>> layer = st.sparsify(nn.Linear(64, 64), {"weight": torch.rand(64, 64) < 0.1})
@@ -66,7 +66,7 @@ def product_kernels(device: torch.device) -> SparseProducts | None:
     kernels = products_for(device)
     if kernels is None and _forced is Route.SPARSE:
         raise RuntimeError(
-            f"route('sparse') needs the 'cpu' backend, which is not the one in use on {device}"
+            f"route('sparse') needs the 'cpu' or the 'triton' backend, but {device} is using 'torch'"
         )
     return kernels
 
@@ -76,8 +76,21 @@ def product_kernels_unless_dense(device: torch.device) -> SparseProducts | None:
     return None if _forced is Route.DENSE else product_kernels(device)
 
 
+def lookup_kernels(device: torch.device) -> SparseLookups | None:
+    """Return the device's sparse lookups, or None if it has none or the dense route is forced."""
+    return None if product_kernels_unless_dense(device) is None else lookups_for(device)
+
+
 def takes_sparse_route(
-    kernels: SparseProducts, matrix: Matrix, dtype: torch.dtype, tokens: int, kind: ProductKind
+    kernels: SparseProducts,
+    matrix: Matrix,
+    dtype: torch.dtype,
+    tokens: int,
+    kind: ProductKind,
+    *,
+    transposed: bool,
 ) -> bool:
     """Return whether a product takes the sparse route: as forced, or else as the backend estimates."""
-    return kernels.sparse_pays(matrix, dtype, tokens, kind) if _forced is None else _forced is Route.SPARSE
+    if _forced is not None:
+        return _forced is Route.SPARSE
+    return kernels.sparse_pays(matrix, dtype, tokens, kind, transposed=transposed)

@@ -1,6 +1,7 @@
 """Which backend serves a device. Numba and Triton are imported on first use."""
 
 import importlib.util
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
@@ -10,7 +11,7 @@ from typing import Literal
 import torch
 
 from . import torch_backend
-from .interface import Backend, SparseProducts
+from .interface import Backend, SparseLookups, SparseProducts
 
 
 class BackendName(StrEnum):
@@ -33,7 +34,8 @@ def backend(name: Literal["triton", "cpu", "torch"]) -> Iterator[None]:
     """Force one set of kernels, in every thread, while a `with` block runs.
 
     By default CUDA and ROCm tensors use "triton", and CPU tensors use "cpu". Other devices use "torch", and
-    so do those two where Triton or Numba is missing. Blocks may nest.
+    so do those two where Triton or Numba is missing, or where Triton fails its first launch, with a warning.
+    Blocks may nest.
 
     Args:
         name: "triton" for the GPU kernels, which also run on CPU tensors, slowly, if Python was started with
@@ -81,13 +83,18 @@ def products_for(device: torch.device) -> SparseProducts | None:
     return _choose_products(_forced, device)
 
 
+def lookups_for(device: torch.device) -> SparseLookups | None:
+    """Return the device's backend if it has sparse lookups, and otherwise None."""
+    return _choose_lookups(_forced, device)
+
+
 @cache
 def _choose(forced: BackendName | None, device: torch.device) -> Backend:
     name = _DEFAULTS.get(device.type, BackendName.TORCH)
     if forced is not None and device.type != "meta":
         _check_serves(forced, device)
         name = forced
-    elif not _is_installed(name):
+    elif not _is_installed(name) or (name is BackendName.TRITON and not _triton_works(device)):
         name = BackendName.TORCH
     if name is BackendName.CPU:
         from . import cpu
@@ -104,6 +111,31 @@ def _choose(forced: BackendName | None, device: torch.device) -> Backend:
 def _choose_products(forced: BackendName | None, device: torch.device) -> SparseProducts | None:
     kernels = _choose(forced, device)
     return kernels if isinstance(kernels, SparseProducts) else None
+
+
+@cache
+def _choose_lookups(forced: BackendName | None, device: torch.device) -> SparseLookups | None:
+    kernels = _choose(forced, device)
+    return kernels if isinstance(kernels, SparseLookups) else None
+
+
+def _triton_works(device: torch.device) -> bool:
+    """Try one launch, and warn if it fails. Triton needs a C compiler, and a GPU that it can compile for."""
+    try:
+        from . import triton_backend
+
+        triton_backend.probe(device)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        warnings.warn(
+            f"Triton cannot launch a kernel on {device}, so it gets the slower 'torch' backend. "
+            f"Triton needs a C compiler and Python's headers. It raised {type(error).__name__}: {error}",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return False
+    return True
 
 
 def _is_installed(name: BackendName) -> bool:

@@ -1,6 +1,6 @@
 """The "triton" backend: it launches `triton_kernels` on the current stream of the tensors' device.
 
-It implements `Backend`, which documents each function.
+It implements `Backend` and `SparseProducts`, which document each function.
 """
 
 import torch
@@ -12,8 +12,10 @@ from ..triton_kernels import gather as gather_kernels
 from ..triton_kernels import nonzeros as nonzero_kernels
 from ..triton_kernels import scatter as scatter_kernels
 from ..triton_kernels import threshold_select as select_kernels
+from ..triton_kernels.launch import Launch
 from .interface import CHUNK, BucketPlan, Candidates
 from .positions import BLOCK, Positions
+from .triton_products import dense_dtype, dense_linear, multiply, prepare_product, sparse_pays  # noqa: F401
 
 # Triton decides this when a kernel is defined, so it is read once, beside their import.
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -27,22 +29,33 @@ def _movable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(torch.uint8) if tensor.dtype is torch.bool else tensor
 
 
-def scatter(values: torch.Tensor, positions: Positions, out: torch.Tensor, start: int) -> None:
-    launcher = bitmask_kernels.scatter if positions.is_bitmask else scatter_kernels.scatter
-    with torch.cuda.device_of(out):
-        launcher(
-            _movable(values), positions.code, positions.block_starts, _movable(out), start=start, block=BLOCK
+def prepare_scatter(positions: Positions, start: int, length: int) -> Launch:
+    """Return the launch `(values, out)` of a scatter. All of its calls must have the same two dtypes."""
+    kernels = bitmask_kernels if positions.is_bitmask else scatter_kernels
+    launch = kernels.prepare_scatter(
+        positions.code, positions.block_starts, nnz=positions.nnz, start=start, length=length, block=BLOCK
+    )
+    launch.captured = positions.captured
+    return launch
+
+
+def prepare_gather(positions: Positions) -> Launch:
+    """Return the launch `(dense, values)` of a gather. All of its calls must have the same two dtypes."""
+    if positions.is_bitmask:
+        return bitmask_kernels.prepare_gather(
+            positions.code, positions.block_starts, nnz=positions.nnz, length=positions.numel, block=BLOCK
         )
+    return gather_kernels.prepare_gather(positions.code)
+
+
+def scatter(values: torch.Tensor, positions: Positions, out: torch.Tensor, start: int) -> None:
+    key = "scatter", values.dtype, out.dtype, start, (length := out.numel())
+    positions.table(key, lambda: prepare_scatter(positions, start, length))(_movable(values), _movable(out))
 
 
 def gather(dense: torch.Tensor, positions: Positions, values: torch.Tensor) -> None:
-    with torch.cuda.device_of(values):
-        if positions.is_bitmask:
-            bitmask_kernels.gather(
-                _movable(dense), positions.code, positions.block_starts, _movable(values), block=BLOCK
-            )
-        else:
-            gather_kernels.gather(_movable(dense), positions.code, _movable(values))
+    key = "gather", dense.dtype, values.dtype
+    positions.table(key, lambda: prepare_gather(positions))(_movable(dense), _movable(values))
 
 
 def pack(bucket: torch.Tensor, plan: BucketPlan, packed: torch.Tensor) -> None:
@@ -81,10 +94,18 @@ def count(bitmask: torch.Tensor, counts: torch.Tensor) -> None:
 
 
 def compress(dense: torch.Tensor, bitmask: torch.Tensor, starts: torch.Tensor, values: torch.Tensor) -> None:
-    with torch.cuda.device_of(dense):
-        bitmask_kernels.gather(dense, bitmask, starts, values, block=BLOCK, background=False)
+    bitmask_kernels.prepare_gather(
+        bitmask, starts, nnz=len(values), length=len(dense), block=BLOCK, background=False
+    )(dense, values)
 
 
 def expand(values: torch.Tensor, bitmask: torch.Tensor, starts: torch.Tensor, dense: torch.Tensor) -> None:
-    with torch.cuda.device_of(dense):
-        bitmask_kernels.scatter(values, bitmask, starts, dense, start=0, block=BLOCK, background=False)
+    bitmask_kernels.prepare_scatter(
+        bitmask, starts, nnz=len(values), start=0, length=len(dense), block=BLOCK, background=False
+    )(values, dense)
+
+
+def probe(device: torch.device) -> None:
+    """Launch one small kernel, and so raise whatever keeps Triton from working on this device."""
+    indices, dense = torch.zeros(1, dtype=torch.int32, device=device), torch.zeros(1, device=device)
+    gather_kernels.prepare_gather(indices)(dense, dense.new_empty(2))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from hypothesis import strategies as s
 
-from sparsetensor.backends import Positions
+from sparsetensor.backends import Matrix, Positions
 
 ENCODINGS = ["bitmask", torch.int32, torch.int64]
 encodings = s.sampled_from(["bitmask", *ENCODINGS])
@@ -44,3 +44,25 @@ def far_bitmask(indices, numel, device="cpu"):
     np.bitwise_or.at(code, indices.numpy() // 8, (1 << indices % 8).byte().numpy())
     code[8 * words :] = starts.numpy().view(np.uint8)
     return Positions(torch.from_numpy(code).view(dtype).to(device), numel, len(indices), is_bitmask=True)
+
+
+def random_matrix(rows, columns, density, dtypes, start=0, encoding="bitmask", device="cpu"):
+    """Return a `Matrix`, its dense form in the operands' dtype, and its mask.
+
+    Its buffer has other kept entries before and after it.
+    """
+    stored, operand = dtypes
+    if density == "uneven":
+        density = (torch.rand(rows, 1) * torch.rand(1, columns)).square().mul(3) * (torch.rand(rows, 1) < 0.7)
+    mask = torch.rand(rows, columns) < density
+    kept = torch.cat([torch.rand(start) < 0.5, mask.flatten(), torch.rand(start) < 0.5])
+    buffer = (torch.randn(len(kept), dtype=operand) * kept).to(stored)
+    values = at_the_edge(torch.cat([buffer[kept], buffer.new_zeros(1)]).to(device))
+    matrix = Matrix(encoded(kept, encoding, device), values, start, rows, columns)
+    return matrix, buffer[start : start + rows * columns].view(rows, columns).to(operand), mask
+
+
+def guarded(*shape, dtype, device="cpu"):
+    """Return a tensor of NaN, and a check that nothing was written on either side of it."""
+    memory = torch.full((torch.Size(shape).numel() + 200,), torch.nan, dtype=dtype, device=device)
+    return memory[100:-100].view(shape), lambda: memory[:100].isnan().all() and memory[-100:].isnan().all()

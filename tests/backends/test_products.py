@@ -10,8 +10,7 @@ from hypothesis import strategies as s
 from sparsetensor.backends import Positions, cpu
 from sparsetensor.backends.cpu import few_tokens, tiled
 from sparsetensor.backends.cpu.floats import STORED_AS
-from sparsetensor.backends.interface import Matrix
-from tests.backends.buffers import at_the_edge, encoded, encodings, far_bitmask
+from tests.backends.buffers import at_the_edge, encodings, far_bitmask, guarded, random_matrix
 from tests.reference import DTYPES, assert_close, assert_equal
 
 # The values' dtype and the operands'. The last is autocast. The portable path has no products in float16.
@@ -22,28 +21,6 @@ sides = s.integers(1, 70) | s.sampled_from([16, 64, 128, 130])
 densities = s.sampled_from([0, 0.02, 0.1, 0.5, 1, "uneven"])
 starts = s.sampled_from([0, 37, 64])
 seeds = s.integers(0, 2**31)
-
-
-def random_matrix(rows, columns, density, dtypes, start=0, encoding="bitmask"):
-    """Return a `Matrix`, its dense form in the operands' dtype, and its mask.
-
-    Its buffer has other kept entries before and after it.
-    """
-    stored, operand = dtypes
-    if density == "uneven":
-        density = (torch.rand(rows, 1) * torch.rand(1, columns)).square().mul(3) * (torch.rand(rows, 1) < 0.7)
-    mask = torch.rand(rows, columns) < density
-    kept = torch.cat([torch.rand(start) < 0.5, mask.flatten(), torch.rand(start) < 0.5])
-    buffer = (torch.randn(len(kept), dtype=operand) * kept).to(stored)
-    values = at_the_edge(torch.cat([buffer[kept], buffer.new_zeros(1)]))
-    matrix = Matrix(encoded(kept, encoding), values, start, rows, columns)
-    return matrix, buffer[start : start + rows * columns].view(rows, columns).to(operand), mask
-
-
-def guarded(*shape, dtype):
-    """Return a tensor of NaN, and a check that nothing was written on either side of it."""
-    memory = torch.full((torch.Size(shape).numel() + 200,), torch.nan, dtype=dtype)
-    return memory[100:-100].view(shape), lambda: memory[:100].isnan().all() and memory[-100:].isnan().all()
 
 
 def assert_rounded_once(actual, exact, dtype, ulps):

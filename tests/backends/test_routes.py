@@ -45,7 +45,7 @@ def sparse_pays(sparsity, dtype, tokens, kind=ProductKind.PLAIN):
     """Ask the rule about a matrix that has no contents, since it reads only sizes."""
     numel, nothing = 4096 * 1536, torch.empty(0, dtype=dtype)
     positions = Positions(nothing, numel, round(numel * (1 - sparsity)), is_bitmask=sparsity < 0.97)
-    return cpu.sparse_pays(Matrix(positions, nothing, 0, 4096, 1536), dtype, tokens, kind)
+    return cpu.sparse_pays(Matrix(positions, nothing, 0, 4096, 1536), dtype, tokens, kind, transposed=False)
 
 
 @pytest.mark.parametrize(

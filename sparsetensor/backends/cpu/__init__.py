@@ -1,7 +1,7 @@
 """The "cpu" backend: threaded Numba kernels, compiled on first use and cached on disk.
 
-This module implements both `Backend` and `SparseProducts`, which `interface.py` documents. `launch.py`
-explains how a kernel is written and run.
+This module implements `Backend`, `SparseProducts` and `SparseLookups`, which `interface.py` documents.
+`launch.py` explains how a kernel is written and run.
 """
 
 from .bucket import pack, unpack

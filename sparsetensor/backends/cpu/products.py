@@ -13,7 +13,9 @@ def _can_read(matrix: Matrix, dtype: torch.dtype) -> bool:
     return dtype in STORED_AS and matrix.values.dtype in STORED_AS
 
 
-def sparse_pays(matrix: Matrix, dtype: torch.dtype, tokens: int, kind: ProductKind) -> bool:
+def sparse_pays(
+    matrix: Matrix, dtype: torch.dtype, tokens: int, kind: ProductKind, *, transposed: bool
+) -> bool:
     if not _can_read(matrix, dtype):
         return False
     if kind is ProductKind.CONVOLUTION:

@@ -87,6 +87,8 @@ def _prepare(
     matrix = Matrix(pattern, weight._packed.values, spec.start, spec.rows, spec.columns)
     tokens = x.numel() // x.shape[-1]
     run = kernels.prepare_product(matrix, x.dtype, tokens, transposed=spec.transposed)
-    if run is None or not kernels.sparse_pays(matrix, x.dtype, tokens, ProductKind.PLAIN):
+    if run is None or not kernels.sparse_pays(
+        matrix, x.dtype, tokens, ProductKind.PLAIN, transposed=spec.transposed
+    ):
         return None
     return pattern.table(key, lambda: _CachedProduct(run, output_shape(x, spec)))

@@ -113,7 +113,9 @@ def _prefers_sparse_route(weight: SparseTensor) -> bool:
     matrix = Matrix(
         storage.pattern, storage.values, start=0, rows=len(weight), columns=weight.numel() // len(weight)
     )
-    return takes_sparse_route(kernels, matrix, dtype, tokens=1, kind=ProductKind.CONVOLUTION)
+    return takes_sparse_route(
+        kernels, matrix, dtype, tokens=1, kind=ProductKind.CONVOLUTION, transposed=False
+    )
 
 
 def _register(function: Callable[..., torch.Tensor], *, dimensions: int) -> None:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from ...backends import Matrix
-from ...backends.routes import product_kernels_unless_dense
+from ...backends.routes import lookup_kernels
 from ...compat.torch_private import materialized
 from ..pattern import Pattern, custom_op
 from .products import gather_part
@@ -29,7 +29,7 @@ def lookup(
     pattern: Pattern, values: torch.Tensor, ids: torch.Tensor, start: int, rows: int, columns: int
 ) -> torch.Tensor:
     """Return `W[ids]`, for the matrix W that lies in the packed buffer from entry `start` on."""
-    kernels = product_kernels_unless_dense(pattern.device)
+    kernels = lookup_kernels(pattern.device)
     if kernels is None:
         return F.embedding(ids, pattern.scatter(values, start, start + rows * columns).view(rows, columns))
     pattern.check(values, pattern.slots)
@@ -52,7 +52,7 @@ def lookup_backward(
     columns: int,
 ) -> torch.Tensor:
     """Return the gradient of `lookup` for the values. Row `padding_id` gets none, and -1 names no row."""
-    kernels = product_kernels_unless_dense(pattern.device)
+    kernels = lookup_kernels(pattern.device)
     if kernels is None or grad.shape != (*ids.shape, columns):
         return gather_part(pattern, dense_lookup_backward(grad, ids, rows, padding_id), start)
     values = grad.new_zeros(pattern.slots)

@@ -222,11 +222,13 @@ def _by_sparse_kernels(
     tokens = x.numel() // (spec.rows if spec.transposed else spec.columns)
     length = 1 if spec.features_last else x.shape[-1]
     kind = ProductKind.PLAIN if other_operand is None and length == 1 else ProductKind.GENERAL
-    if kernels is None or not takes_sparse_route(kernels, matrix, x.dtype, tokens, kind):
+    if kernels is None or not takes_sparse_route(
+        kernels, matrix, x.dtype, tokens, kind, transposed=spec.transposed
+    ):
         return None, None
     shape, values = output_shape(x, spec), matrix.values
     if other_operand is not None and (
-        other_operand.shape != shape or other_operand.dtype is not x.dtype or not other_operand.is_cpu
+        other_operand.shape != shape or other_operand.dtype is not x.dtype or other_operand.device != x.device
     ):
         return None, None  # The saved input has been replaced since forward. PyTorch's op will say so.
     if tokens == 0:  # An expert that got no token. Asked here, since a tracer may not know the count.

@@ -330,7 +330,7 @@ def test_a_wrong_route_is_explained():
     with pytest.raises(ValueError, match="unknown route"), st.route("fast"):
         pass
     with (
-        pytest.raises(RuntimeError, match="needs the 'cpu' backend"),
+        pytest.raises(RuntimeError, match="needs the 'cpu' or the 'triton' backend"),
         st.route("sparse"),
         st.backend("torch"),
     ):

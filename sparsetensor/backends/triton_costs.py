@@ -1,0 +1,135 @@
+"""The fused Triton kernels' tiles, and what a product would cost by each. The cheapest one runs.
+
+Everything here is counted, and nothing is timed. Costs are for one entry of the matrix, in bytes of memory
+traffic. Instructions are those of one thread in the code for sm_90, and `benchmarks/product_counts.py` counts
+them. A test fails if they drift from the figures here.
+"""
+
+import math
+from enum import StrEnum
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from .interface import Matrix
+
+# What a GPU is taken to issue in the time that it moves one byte. An H100's peak rates give about 9. But
+# integer instructions issue at half of that rate, and newer GPUs have more bandwidth for each instruction.
+INSTRUCTIONS_PER_BYTE = 2.5
+# A product is cut into parts along its inputs until it has about this many warps to hide latency with.
+_WARPS = 2048
+# A part has at least this many tiles of inputs, so that its partial sums cost little beside it.
+_LEAST_STEPS = 8
+
+
+class Kernel(StrEnum):
+    """The kernels of `triton_kernels/products.py`, by name."""
+
+    ALONG_ROWS = "along_rows"
+    ALONG_KEPT_VALUES = "along_kept_values"
+    ACROSS_ROWS = "across_rows"
+
+
+class Tiling(NamedTuple):
+    """One way to run a product: a kernel, the shape of its tile, and its instructions for each entry."""
+
+    kernel: Kernel
+    tokens: int
+    rows: int
+    words: int
+    warps: int
+    instructions: float
+    # The further instructions of each round of `along_kept_values`, which takes one bit out of every word.
+    a_round: float = 0
+
+    @property
+    def transposed(self) -> bool:
+        return self.kernel is Kernel.ACROSS_ROWS
+
+
+# By the bytes of an input.
+TILINGS = {
+    2: (
+        Tiling(Kernel.ALONG_ROWS, tokens=1, rows=2, words=32, warps=1, instructions=9.1),
+        Tiling(Kernel.ALONG_ROWS, tokens=16, rows=16, words=4, warps=1, instructions=9.2),
+        Tiling(Kernel.ALONG_KEPT_VALUES, tokens=1, rows=2, words=32, warps=1, instructions=2.3, a_round=0.48),
+        Tiling(Kernel.ACROSS_ROWS, tokens=1, rows=4, words=32, warps=4, instructions=9.5),
+        Tiling(Kernel.ACROSS_ROWS, tokens=16, rows=16, words=16, warps=4, instructions=9.8),
+    ),
+    4: (
+        Tiling(Kernel.ALONG_ROWS, tokens=1, rows=2, words=32, warps=1, instructions=7.5),
+        Tiling(Kernel.ALONG_ROWS, tokens=16, rows=16, words=2, warps=1, instructions=27),
+        Tiling(Kernel.ALONG_KEPT_VALUES, tokens=1, rows=2, words=32, warps=1, instructions=2.6, a_round=0.4),
+        Tiling(Kernel.ACROSS_ROWS, tokens=1, rows=4, words=32, warps=4, instructions=8.1),
+        Tiling(Kernel.ACROSS_ROWS, tokens=16, rows=16, words=8, warps=4, instructions=26),
+    ),
+}
+
+
+class Plan(NamedTuple):
+    """A tiling, with the grid on which it serves one product, and what that costs for each entry."""
+
+    tiling: Tiling
+    programs: int
+    parts: int
+    part_length: int
+    instructions: float
+    bytes: float
+
+    @property
+    def cost(self) -> float:
+        return max(self.bytes, self.instructions / INSTRUCTIONS_PER_BYTE)
+
+
+def cheapest_plan(matrix: Matrix, dtype: torch.dtype, tokens: int, *, transposed: bool) -> Plan:
+    """Return the plan with the fewest instructions, since those, not the bytes, limit these kernels."""
+    tilings = (tiling for tiling in TILINGS[dtype.itemsize] if tiling.transposed == transposed)
+    return min((plan(tiling, matrix, tokens) for tiling in tilings), key=lambda plan: plan.instructions)
+
+
+def plan(tiling: Tiling, matrix: Matrix, tokens: int) -> Plan:
+    """Lay a product out in tiles, and count its work. Padding to whole tiles counts too."""
+    down, across = math.ceil(matrix.rows / tiling.rows), math.ceil(matrix.columns / (32 * tiling.words))
+    tiles, steps = (across, down) if tiling.transposed else (down, across)
+    step_length, outputs = (
+        (tiling.rows, matrix.columns) if tiling.transposed else (32 * tiling.words, matrix.rows)
+    )
+    groups = math.ceil(tokens / tiling.tokens)
+    part_steps = max(_LEAST_STEPS, math.ceil(steps / max(1, _WARPS // (tiles * groups * tiling.warps))))
+    parts = math.ceil(steps / part_steps)
+
+    positions, entries = matrix.positions, matrix.rows * matrix.columns
+    instructions = tiling.instructions
+    if tiling.a_round:
+        density = round(positions.nnz / positions.numel, 3)
+        instructions += tiling.a_round * expected_rounds(density, tiling.rows * tiling.words)
+    padding = down * across * tiling.rows * 32 * tiling.words / entries
+    # Indices become a bitmask first, which is written and then read.
+    read = _packed_bytes(matrix) + (0 if positions.is_bitmask else 2 / 8)
+    partial_sums = 0 if parts == 1 else 2 * torch.float32.itemsize * parts * tokens * outputs / entries
+    return Plan(
+        tiling,
+        programs=tiles * groups,
+        parts=parts,
+        part_length=part_steps * step_length,
+        instructions=groups * padding * instructions,
+        bytes=groups * read + partial_sums,
+    )
+
+
+def by_dense_copy(matrix: Matrix, dtype: torch.dtype) -> float:
+    """Count the bytes of the dense route: the packed matrix is read, and its copy is written and read."""
+    return _packed_bytes(matrix) + 2 * dtype.itemsize
+
+
+def _packed_bytes(matrix: Matrix) -> float:
+    positions = matrix.positions
+    return (positions.code.nbytes + positions.nnz * matrix.values.itemsize) / positions.numel
+
+
+@lru_cache
+def expected_rounds(density: float, words: int) -> float:
+    """Return the mean count of bits in the fullest of some random words, rounded up to an even number."""
+    chances = [math.comb(32, bits) * density**bits * (1 - density) ** (32 - bits) for bits in range(33)]
+    return sum(2 * (1 - sum(chances[: done + 1]) ** words) for done in range(0, 32, 2))

@@ -1,0 +1,155 @@
+"""The "triton" backend's `SparseProducts`: products of a few tokens, straight from the packed values."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+import triton
+
+from ..triton_kernels import index_bitmask, products
+from ..triton_kernels.launch import Launch
+from . import triton_costs
+from .interface import MOST_FEW_TOKENS, Matrix, PreparedProduct, ProductKind
+from .positions import BLOCK
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+# Inside a group of tokens, the kernels count inputs in 32 bits.
+_MOST_FEATURES = 2**26
+# `add_parts` reads this many parts at a time, for this many entries a program.
+_ADDED_PARTS, _ADDED_TILE = 16, 64
+
+
+class FusedProduct:
+    """The launches of one product, prepared for a matrix, a dtype and a number of tokens.
+
+    It owns no device memory, so any stream may run it, and a CUDA graph may capture it.
+    """
+
+    def __init__(self, matrix: Matrix, plan: triton_costs.Plan, tokens: int) -> None:
+        positions, _, start, rows, columns = matrix
+        tiling = plan.tiling
+        first_block, start = divmod(start, BLOCK)
+        mask = {"block_starts_ptr": positions.block_starts[first_block:]}
+        self.mark_indices = None
+        if positions.is_bitmask:
+            mask["bitmask_ptr"] = positions.bitmask[first_block * BLOCK // 8 :]
+        else:
+            blocks = triton.cdiv(start + rows * columns, BLOCK)
+            self._bitmask_words = blocks * BLOCK // 32
+            self.mark_indices = Launch(
+                index_bitmask.mark_indices,
+                (blocks,),
+                indices_ptr=positions.code,
+                block_starts_ptr=positions.block_starts,
+                first_block=first_block,
+                BLOCK=BLOCK,
+                TILE=index_bitmask.TILE,
+            )
+        multiply = partial(
+            Launch,
+            getattr(products, tiling.kernel),
+            (plan.programs, plan.parts),
+            warps=tiling.warps,
+            **mask,
+            start=start,
+            rows=rows,
+            columns=columns,
+            tokens=tokens,
+            part_length=plan.part_length,
+            ALIGNED=start % 32 == columns % 32 == 0,
+            ROWS=tiling.rows,
+            WORDS=tiling.words,
+            TOKENS=tiling.tokens,
+            BLOCK=BLOCK,
+        )
+        outputs = columns if tiling.transposed else rows
+        add_parts = partial(
+            Launch,
+            products.add_parts,
+            (triton.cdiv(tokens * outputs, _ADDED_TILE),),
+            parts=plan.parts,
+            length=tokens * outputs,
+            outputs=outputs,
+            PARTS=_ADDED_PARTS,
+            TILE=_ADDED_TILE,
+        )
+        # Each of these is by whether there is a bias.
+        self.multiply = {has_bias: multiply(HAS_BIAS=has_bias) for has_bias in (False, True)}
+        self.add_parts = {has_bias: add_parts(HAS_BIAS=has_bias) for has_bias in (False, True)}
+        for launch in self.multiply.values():
+            launch.captured = positions.captured
+        self._partial_sums = 0 if plan.parts == 1 else plan.parts * tokens * outputs
+
+    def __call__(
+        self, values: torch.Tensor, source: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
+    ) -> None:
+        has_bias, bias_or_any = bias is not None, out if bias is None else bias
+        bitmask: tuple[torch.Tensor, ...] = ()
+        if self.mark_indices is not None:
+            bitmask = (out.new_empty(self._bitmask_words, dtype=torch.int32),)
+            self.mark_indices(*bitmask)
+        if self._partial_sums:
+            parts = out.new_empty(self._partial_sums, dtype=torch.float32)
+            self.multiply[False](values, source, out, parts, *bitmask)
+            self.add_parts[has_bias](parts, bias_or_any, out)
+        else:
+            self.multiply[has_bias](values, source, bias_or_any, out, *bitmask)
+
+
+def _can_multiply(matrix: Matrix, dtype: torch.dtype) -> bool:
+    fits = max(matrix.rows, matrix.columns) <= _MOST_FEATURES
+    return fits and dtype in _DTYPES and matrix.values.dtype in _DTYPES
+
+
+def sparse_pays(
+    matrix: Matrix, dtype: torch.dtype, tokens: int, kind: ProductKind, *, transposed: bool
+) -> bool:
+    if kind is not ProductKind.PLAIN or not 0 < tokens <= MOST_FEW_TOKENS or not _can_multiply(matrix, dtype):
+        return False
+    plan = triton_costs.cheapest_plan(matrix, dtype, tokens, transposed=transposed)
+    return plan.cost < triton_costs.by_dense_copy(matrix, dtype)
+
+
+def prepare_product(
+    matrix: Matrix, dtype: torch.dtype, tokens: int, *, transposed: bool
+) -> PreparedProduct | None:
+    if not _can_multiply(matrix, dtype):
+        return None
+    positions, values, start, rows, columns = matrix
+
+    def prepare() -> FusedProduct:
+        plan = triton_costs.cheapest_plan(matrix, dtype, tokens, transposed=transposed)
+        return FusedProduct(matrix, plan, tokens)
+
+    return positions.table(("fused", start, rows, columns, transposed, values.dtype, dtype, tokens), prepare)
+
+
+def multiply(
+    matrix: Matrix,
+    source: torch.Tensor,
+    *,
+    transposed: bool,
+    length: int,
+    bias: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    other_operand: torch.Tensor | None = None,
+    values_grad: torch.Tensor | None = None,
+) -> bool:
+    """Run `SparseProducts.multiply` if only the product is wanted, and the features come last."""
+    if other_operand is not None or length != 1 or out is None:
+        return False
+    tokens = source.numel() // (matrix.rows if transposed else matrix.columns)
+    prepared = prepare_product(matrix, source.dtype, tokens, transposed=transposed)
+    if prepared is not None:
+        prepared(matrix.values, source, bias, out)
+    return prepared is not None
+
+
+def dense_dtype(dtype: torch.dtype) -> torch.dtype:
+    return dtype
+
+
+def dense_linear(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *, short_lived: bool = False
+) -> torch.Tensor:
+    return F.linear(x, weight, bias)
