@@ -23,9 +23,9 @@ def load_each(element_ptr: tl.tensor, live: tl.tensor) -> tl.tensor:
     For scattered addresses, each version of Triton would choose another dimension. A vector has only one.
     """
     element_ptr, live = tl.broadcast(element_ptr, live)
-    return tl.load(element_ptr.reshape(live.numel), mask=live.reshape(live.numel), other=0).reshape(
-        live.shape
-    )
+    addresses = element_ptr.to(tl.int64).reshape(live.numel)  # AMD's backend cannot reshape pointers.
+    elements = tl.load(addresses.to(element_ptr.dtype), mask=live.reshape(live.numel), other=0)
+    return elements.reshape(live.shape)
 
 
 @triton.jit

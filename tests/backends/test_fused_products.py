@@ -184,14 +184,15 @@ def test_the_sparse_route_makes_no_dense_copy(compiled, autocast, dense_copies):
         model, reference = twins(BothWays().to(DEVICE).requires_grad_(False))
         forward = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
         x = torch.randn(1, 3, 70, device=DEVICE, requires_grad=True)
-        dense_copies.clear()
         results = []
-        for module in (forward, reference.model):
+        for module in (reference.model, forward, forward):
+            if len(results) == 2:  # Only the last call counts: a tracer scatters its fake tensors.
+                dense_copies.clear()
             with torch.autocast(DEVICE.type, torch.float16, enabled=autocast):
                 out = module(x)
             results.append((out, *torch.autograd.grad(out.float().square().sum(), x)))
     assert not dense_copies
-    for ours, theirs in zip(*results):
+    for theirs, _, ours in zip(*results):
         assert ours.dtype == theirs.dtype
         assert_close(ours.to(out.dtype), theirs.to(out.dtype))
 

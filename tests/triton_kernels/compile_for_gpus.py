@@ -10,19 +10,12 @@ import tempfile
 from typing import NamedTuple
 
 import triton
-from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from benchmarks.idle_driver import TARGETS, idle_gpu
 from sparsetensor.backends.interface import CHUNK
 from sparsetensor.backends.positions import BLOCK
 from sparsetensor.triton_kernels import bitmask, bucket, gather, nonzeros, scatter, threshold_select
-
-TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "sm_100": GPUTarget("cuda", 100, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
-}
 
 
 class Variant(NamedTuple):
@@ -109,7 +102,8 @@ def report(target):
         ("bf16", "i64"),
     ]:
         for variant in _variants(value, index):
-            asm = _compile(variant, TARGETS[target])
+            with idle_gpu(target):
+                asm = _compile(variant, TARGETS[target])
             text = asm.get("ptx") or asm["amdgcn"]
             rows.append(
                 {

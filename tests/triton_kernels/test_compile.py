@@ -36,3 +36,15 @@ def test_kernels_compile_with_wide_stores_and_no_spills(target):
             row["kernel"] == "gather" and row["value"] in ("fp32", "fp64")
         ):
             assert row["wide_stores"], row
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100", "gfx942"])
+def test_fused_products_compile_without_spills(target):
+    source = f"from tests.triton_kernels.fused_products import check_no_spills; check_no_spills({target!r})"
+    run_python(source, TRITON_INTERPRET=None)
+
+
+def test_the_route_is_chosen_by_the_instructions_that_are_compiled():
+    run_python(
+        "from tests.triton_kernels.fused_products import check_counts; check_counts()", TRITON_INTERPRET=None
+    )
