@@ -7,6 +7,8 @@ dtype, as autocast would round it, and sums are float32.
 The program (n, part) serves one tile of outputs for one group of TOKENS tokens, and sums over `part_length`
 inputs. If there are several parts, `add_parts` adds them in a fixed order. Nothing is atomic, so a result is
 the same in every run. One token is multiplied in registers, and a group of 16 by `tl.dot`.
+
+Loops are `while` loops, since Triton 3.6's interpreter cannot run a `range` of tensors with NumPy 2.4.
 """
 
 import triton
@@ -105,9 +107,10 @@ def along_rows(
     sums = tl.zeros((16, ROWS, WORDS) if TOKENS == 1 else (ROWS, TOKENS), tl.float32)
 
     next_words = load_words(words_ptr, row_starts + begin, end - begin, WORDS, ALIGNED)
-    for first in range(begin, end, 32 * WORDS):
+    after = begin
+    while after < end:
         # The next words are on their way while these wait for their values.
-        words, after = next_words, first + 32 * WORDS
+        words, first, after = next_words, after, after + 32 * WORDS
         next_words = load_words(words_ptr, row_starts + after, end - after, WORDS, ALIGNED)
         counts = count_bits(words)
         even, odd = expand_pairs(next_ptr[:, None] + (tl.cumsum(counts, 1) - counts), words)
@@ -153,7 +156,8 @@ def across_rows(
     sums = tl.zeros((16, ROWS, WORDS) if TOKENS == 1 else (32 * WORDS, TOKENS), tl.float32)
     odd_sums = sums
 
-    for first in range(begin, tl.minimum(begin + part_length, rows), ROWS):
+    first = begin
+    while first < tl.minimum(begin + part_length, rows):
         row = first + tl.arange(0, ROWS)
         positions = start + first_column + tl.minimum(row, rows - 1).to(tl.int64) * columns
         words = load_words(words_ptr, positions, columns - first_column, WORDS, ALIGNED)
@@ -169,6 +173,7 @@ def across_rows(
         else:
             x = _load_tokens(x_ptr, first, rows, tokens - first_token, ROWS, TOKENS)
             sums = _dot(as_matrix(even, odd).T, x, sums)
+        first += ROWS
 
     if TOKENS == 1:
         sums = as_matrix(tl.sum(sums, 1, keep_dims=True), tl.sum(odd_sums, 1, keep_dims=True)).T
@@ -223,8 +228,9 @@ def along_kept_values(
     zeros = tl.zeros((32 * WORDS,), tl.float16 if HALF else tl.float32)
 
     next_words = load_words(words_ptr, row_starts + begin, end - begin, WORDS, ALIGNED)
-    for first in range(begin, end, 32 * WORDS):
-        words, after = next_words, first + 32 * WORDS
+    after = begin
+    while after < end:
+        words, first, after = next_words, after, after + 32 * WORDS
         next_words = load_words(words_ptr, row_starts + after, end - after, WORDS, ALIGNED)
         column = first + tl.arange(0, 32 * WORDS)
         inputs = tl.load(x_ptr + column, mask=column < columns, other=0).to(zeros.dtype, bitcast=True)
@@ -233,23 +239,26 @@ def along_kept_values(
         value_ptr = next_ptr[:, None] + (tl.cumsum(counts, 1) - counts)
         next_ptr += tl.sum(counts, 1)
         before_word_ptr = x_ptr + first + 32 * tl.arange(0, WORDS)[None, :] - 1
-        for done in tl.range(0, tl.max(counts), 2, loop_unroll_factor=1):
+        done, rounds = 0, tl.max(counts)
+        while done < rounds:
             # Two rounds, whose loads are all on their way before the first is needed.
             weight, x, words = _take_lowest(value_ptr + done, before_word_ptr, words)
             next_weight, next_x, words = _take_lowest(value_ptr + done + 1, before_word_ptr, words)
             sums += converted(weight, x_ptr).to(tl.float32) * x.to(tl.float32)
             sums += converted(next_weight, x_ptr).to(tl.float32) * next_x.to(tl.float32)
+            done += 2
 
     totals = tl.sum(sums, 1)
     if tl.sum(zeros) != 0:
         # A dense product multiplies an inf or NaN by the pruned entries too, which gives NaN.
-        for first in range(begin, end, 32 * WORDS):
+        while begin < end:
             bit = tl.arange(0, 32)[:, None]
-            where = first + 32 * tl.arange(0, WORDS)[None, :] + bit
+            where = begin + 32 * tl.arange(0, WORDS)[None, :] + bit
             inputs = tl.load(x_ptr + where, mask=where < columns, other=0).to(tl.float32)
             not_finite = tl.sum(tl.where(tl.abs(inputs) < float("inf"), 0, 1 << bit).to(tl.uint32), 0)
-            kept = load_words(words_ptr, row_starts + first, end - first, WORDS, ALIGNED)
+            kept = load_words(words_ptr, row_starts + begin, end - begin, WORDS, ALIGNED)
             totals += tl.sum(tl.where((not_finite[None, :] | kept) != kept, float("nan"), 0), 1)
+            begin += 32 * WORDS
     _store(totals[:, None], bias_ptr, out_ptr, first_row, rows, token, tokens, HAS_BIAS)
 
 
@@ -271,10 +280,12 @@ def add_parts(
     """
     where = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     sums = tl.zeros((PARTS, TILE), tl.float32)
-    for first in range(0, parts, PARTS):
+    first = 0
+    while first < parts:
         part = first + tl.arange(0, PARTS)[:, None]
         live = (part < parts) & (where < length)[None, :]
         sums += tl.load(parts_ptr + part * length + where[None, :], mask=live, other=0)
+        first += PARTS
     totals = tl.sum(sums, 0)
     if HAS_BIAS:
         totals += tl.load(bias_ptr + where % outputs).to(tl.float32)
