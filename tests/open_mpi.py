@@ -1,6 +1,9 @@
 """Runs the tests that start MPI ranks under an Open MPI of this machine, in place of the mpich wheel.
 
 `make test-openmpi` calls it. OPENMPI names the folder of an installation that is not on the PATH.
+
+The launcher of Open MPI 5 refuses to listen on loopback while there is any other interface. So the tests run
+in a network namespace that has no other, which takes Linux, `unshare` and `ip`.
 """
 
 import inspect
@@ -37,14 +40,17 @@ def main(arguments):
             "make test-openmpi OPENMPI=/opt/openmpi"
         )
     programs, libraries = _folder(ompi_info, "bindir"), _folder(ompi_info, "libdir")
-    library = "libmpi.40.dylib" if sys.platform == "darwin" else "libmpi.so.40"
+    ip = shutil.which("ip") or shutil.which("ip", path="/usr/sbin:/sbin")
+    if not (ip and shutil.which("unshare")):
+        sys.exit("To keep Open MPI on loopback takes unshare and ip, from Linux's util-linux and iproute2")
     environment = {
         # On Debian, the plain name may belong to another MPI.
         "OPENMPI_MPIEXEC": shutil.which("mpiexec.openmpi", path=programs) or str(programs / "mpiexec"),
-        "MPI4PY_LIBMPI": os.pathsep.join([str(libraries / library), library]),
+        "MPI4PY_LIBMPI": f"{libraries}/libmpi.so.40:libmpi.so.40",
     }
     command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.open_mpi", *arguments]
-    return subprocess.call(command, env=os.environ | environment)
+    isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", '"$0" link set lo up && exec "$@"', ip]
+    return subprocess.call([*isolated, *command], env=os.environ | environment)
 
 
 if __name__ == "__main__":

@@ -39,14 +39,7 @@ LOOPBACK = {
 }
 if "OPENMPI_MPIEXEC" in os.environ:  # tests/open_mpi.py sets it.
     MPIEXEC = [os.environ["OPENMPI_MPIEXEC"], "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
-    LOOPBACK |= {
-        "OMPI_MCA_pml": "ob1",
-        "OMPI_MCA_btl": "self,tcp",
-        "OMPI_MCA_btl_tcp_if_include": _INTERFACE,
-        "OMPI_MCA_oob_tcp_if_include": _INTERFACE,  # The launcher of Open MPI 4.
-        "PRTE_MCA_oob_tcp_if_include": _INTERFACE,  # That of Open MPI 5, under both of its names.
-        "PRTE_MCA_prte_if_include": _INTERFACE,
-    }
+    LOOPBACK |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,tcp", "OMPI_MCA_btl_tcp_if_include": _INTERFACE}
 
 
 def launch(transport, world, *arguments, timeout=600):
