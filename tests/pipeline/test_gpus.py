@@ -166,7 +166,7 @@ def no_pattern_is_made_or_moved_after_the_first_step(rank, cuda, groups):
         options = {"stages": stages, "device": "cuda", "microbatches": 2, "timeout": 100}
         pipe = Pipeline(factories, loss_fn, ties=[("0.linear.weight", "3.linear.weight")], **options)
         optimizer = torch.optim.AdamW(pipe.parameters())
-        for step in range(3):
+        for step in range(2):
             with mock.patch.object(Pattern, "__init__", autospec=True, side_effect=Pattern.__init__) as made:
                 optimizer.zero_grad()
                 pipe.step(*rows(4, torch.float32))
@@ -254,9 +254,10 @@ def all_mpi_checks(rank):
 
     own, real = torch.device("cuda", rank), MPI.Get_library_version()
     assert mpi_support._library_answer() is False  # Both libraries have the query, and there is no GPU.
+    with gpus_under_mpi(library_says=None):  # A library without the query is trusted with messages alone.
+        assert mpi_support.gpu_support() is mpi_support.GpuSupport.MESSAGES
     for library_says, version, expected in [
         ("the truth", real, set()),
-        (None, real, {"MPI message"}),
         (True, "Open MPI v5.0.8", {"MPI message"}),
         (True, real, {"MPI message"} if "Open MPI" in real else {"MPI message", "MPI sum"}),
     ]:

@@ -178,10 +178,11 @@ class TorchTransport:
         return dist.all_reduce(vector, group=group, async_op=True).wait
 
     def close(self, *, failed: bool) -> None:
+        # An all-reduce that will never end goes first, since freeing any communicator would wait for it.
+        for group in self._nccl_sums if failed else ():
+            group.abort()
         if self._nccl is not None:
             self._nccl.abort()
-        for group in self._nccl_sums if failed else ():
-            group.abort()  # To destroy it would wait for an all-reduce that may never end.
         waiters = [*self._senders.values(), *self._receivers.values()]
         for waiter in waiters:
             waiter.transfers.put(None)
