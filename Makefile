@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 OLDEST_TORCH := torch==$(shell sed -n 's/^ *"torch>=\(.*\)",/\1/p' pyproject.toml).0
 CPU_TORCH ?= torch==2.13.0+cpu
 
-.PHONY: demo generate finetune test test-quick test-paths test-oldest test-cpu test-openmpi opinfo lint faults untrained bench bench-links bench-topk bench-pipeline bench-text bench-images bench-finetune predictions
+.PHONY: demo generate finetune test test-quick test-paths test-oldest test-cpu test-openmpi opinfo lint faults untrained bench bench-links bench-topk bench-pipeline bench-text bench-images bench-finetune predictions gpu
 
 # make demo TEXT=book.txt trains on your own file.
 demo: $(READY)
@@ -75,6 +75,12 @@ untrained: $(READY)-for-dev
 bench: $(READY)-for-bench
 	-$(BIN)/python -m pip install -q --no-deps sparseprop scipy
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# A borrowed GPU machine may have no network. So if $(PYTHON) has torch, it runs with what it has.
+gpu:
+	@if $(PYTHON) -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))'; \
+	then $(PYTHON) -m benchmarks.gpu $(ARGS); \
+	else $(MAKE) $(READY)-for-dev && $(BIN)/python -m benchmarks.gpu $(ARGS); fi
 
 bench-links: $(READY)-for-plots
 	$(BIN)/python -m benchmarks.links $(ARGS)

@@ -1,6 +1,7 @@
 """What a run is measured on: the hardware, the versions of the libraries, and the commit."""
 
 import importlib.metadata
+import importlib.util
 import platform
 import subprocess
 from pathlib import Path
@@ -13,8 +14,11 @@ from .timing import DEVICE, usable_cores
 
 def hardware() -> Hardware:
     """Return this machine's facts, as far as environment variables have not held its CPU back."""
-    from sparsetensor.backends.cpu.features import PATH  # Loads Numba, which peak memory must count.
+    vector_path = None
+    if importlib.util.find_spec("numba"):
+        from sparsetensor.backends.cpu.features import PATH  # Loads Numba, which peak memory must count.
 
+        vector_path = PATH.name
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
@@ -24,7 +28,7 @@ def hardware() -> Hardware:
         if "cpu family" in facts
         else None,
         "torch_capability": torch.backends.cpu.get_cpu_capability(),
-        "vector_path": PATH.name,
+        "vector_path": vector_path,
         "cores": usable_cores(),
         "threads": torch.get_num_threads(),
         "gpu": torch.cuda.get_device_name() if DEVICE.type == "cuda" else "none",
@@ -42,7 +46,7 @@ def describe(facts: Hardware) -> str:
 def versions() -> dict[str, str | None]:
     """Return the versions that can move a figure. A library that is not installed is left out."""
     found: dict[str, str | None] = {"python": platform.python_version()}
-    for library in ("torch", "numba", "transformers"):
+    for library in ("torch", "triton", "numba", "transformers"):
         for installed in importlib.metadata.distributions(name=library):
             found.setdefault(library, installed.version)
     return found

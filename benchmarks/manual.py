@@ -2,7 +2,7 @@
 
 A page holds blocks, each from a line `<!-- generated: WHAT -->` to a line `<!-- end -->`. WHAT is one of:
 
-    SECTION/TABLE             that table, from every machine that has it
+    SECTION/TABLE             that table, from every machine that has it; a * in SECTION fits several
     SECTION/TABLE on MACHINE  that table, from one machine
     machines                  the list of machines
     headlines                 the README's figures
@@ -11,6 +11,7 @@ A page holds blocks, each from a line `<!-- generated: WHAT -->` to a line `<!--
 import argparse
 import re
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from . import results
@@ -63,18 +64,19 @@ def _block(what: str, machines: dict[str, Results]) -> str:
 
 def _table(section_name: str, table: str, machines: Iterable[Results]) -> str:
     """Return one table with the rows of all these machines, and under it where each machine's came from."""
-    sources = {
-        machine["name"]: section
+    sources = [
+        (machine["name"], section)
         for machine in machines
-        if (section := machine["sections"].get(section_name)) and table in section["tables"]
-    }
+        for name, section in machine["sections"].items()
+        if fnmatchcase(name, section_name) and table in section["tables"]
+    ]
     if not sources:
         return NOT_MEASURED
     rows: list[StoredRow] = []
-    for name, section in sources.items():
+    for name, section in sources:
         for index, row in enumerate(section["tables"][table]["rows"]):
             rows.append({"Machine": "" if index else name, **row} if len(sources) > 1 else row)
-    origins = "<br>\n".join(f"{name}: {_origin(section)}" for name, section in sources.items())
+    origins = "<br>\n".join(f"{name}: {_origin(section)}" for name, section in sources)
     return f"{markdown(rows)}\n<sub>{origins}</sub>\n"
 
 

@@ -5,11 +5,14 @@ import re
 import shlex
 from collections.abc import Iterable
 from pathlib import Path
-
-from matplotlib.figure import Figure
+from typing import TYPE_CHECKING
 
 from . import environment, manual, results
+from .results import Hardware, Section
 from .table import StoredTable, Table, markdown
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 # These options say where files are, or which sections run. They change no figure.
 _LEFT_OUT_OF_COMMANDS = ("out", "record", "data", "only")
@@ -43,6 +46,33 @@ def _machine_name(name: str) -> str:
     return name
 
 
+def why_not_record(machine: str, here: Hardware, commit: str | None, root: Path) -> str | None:
+    """Return what would make the machine's file untrue, if results from this hardware and commit would."""
+    if commit is None:
+        return "results must name the commit that they measure, so commit or stash every change first"
+    machines = results.recorded(root)
+    if machine not in machines:
+        same = [name for name, other in machines.items() if other["hardware"] == here]
+        return f"this kind of machine has a file already, so use --record {same[0]}" if same else None
+    differences = [
+        f"{fact} is {here.get(fact)!r} here and {value!r} there"
+        for fact, value in machines[machine]["hardware"].items()
+        if value is not None and value != here.get(fact)
+    ]
+    if differences:
+        return f"{machine} is another kind of machine ({'; '.join(differences)}), so give a new name"
+    return None
+
+
+def record(machine: str, hardware: Hardware, sections: dict[str, Section], root: Path) -> None:
+    """Merge sections into the machine's file, and bring the manual up to date."""
+    path = root / results.MACHINES / f"{machine}.json"
+    merged = results.read(path) if path.exists() else results.empty(machine, hardware)
+    merged["sections"] |= sections
+    results.write(path, merged)
+    manual.regenerate(root)
+
+
 class Run:
     """One run of a benchmark command. Make it before measuring, since it exits if it could not record.
 
@@ -62,28 +92,12 @@ class Run:
         self._command = _command(parser, args)
         self._commit = environment.clean_commit(root)
         self._results = results.empty(self._machine or "this machine", environment.hardware())
-        if self._machine and (reason := self._why_not_record(self._machine)):
+        here = self._results["hardware"]
+        if self._machine and (reason := why_not_record(self._machine, here, self._commit, root)):
             parser.error(f"cannot record: {reason}")
-        self.hardware = environment.describe(self._results["hardware"])
+        self.hardware = environment.describe(here)
         self._markdown = [self.hardware + "\n"]
         print(self.hardware, end="\n\n", flush=True)
-
-    def _why_not_record(self, machine: str) -> str | None:
-        """Return what would make the machine's file untrue, if anything would."""
-        if self._commit is None:
-            return "results must name the commit that they measure, so commit or stash every change first"
-        here, machines = self._results["hardware"], results.recorded(self._root)
-        if machine not in machines:
-            same = [name for name, other in machines.items() if other["hardware"] == here]
-            return f"this kind of machine has a file already, so use --record {same[0]}" if same else None
-        differences = [
-            f"{fact} is {here.get(fact)!r} here and {value!r} there"
-            for fact, value in machines[machine]["hardware"].items()
-            if value is not None and value != here.get(fact)
-        ]
-        if differences:
-            return f"{machine} is another kind of machine ({'; '.join(differences)}), so give a new name"
-        return None
 
     def add(self, section: str, tables: Iterable[Table], *, only: str | None = None) -> dict[str, Table]:
         """Print a section's tables as they are measured, write them, and record them if that was asked for.
@@ -113,17 +127,11 @@ class Run:
         results.write(self._out / f"{self._name}.json", self._results)
         (self._out / f"{self._name}.md").write_text("\n".join(self._markdown), encoding="utf-8")
         if self._machine:
-            self._record(self._root / results.MACHINES / f"{self._machine}.json", section)
+            sections = {section: self._results["sections"][section]}
+            record(self._machine, self._results["hardware"], sections, self._root)
         return measured
 
-    def _record(self, path: Path, section: str) -> None:
-        """Merge one section into the machine's file, and bring the manual up to date."""
-        merged = results.read(path) if path.exists() else results.empty(path.stem, self._results["hardware"])
-        merged["sections"][section] = self._results["sections"][section]
-        results.write(path, merged)
-        manual.regenerate(self._root)
-
-    def save_plot(self, figure: Figure, name: str, caption: str, dpi: int = 100) -> None:
+    def save_plot(self, figure: "Figure", name: str, caption: str, dpi: int = 100) -> None:
         """Write a plot to `--out` as `name`.png, with the caption below it."""
         figure.supxlabel(caption, fontsize="small", color="gray")
         figure.savefig(self._out / f"{name}.png", dpi=dpi)

@@ -1,10 +1,10 @@
 """Settings and fixtures for all tests."""
 
+import importlib.util
 import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, settings
 
 pytest_plugins = ["tests.marks", "tests.untrained"]
 
@@ -14,17 +14,19 @@ torch.backends.cudnn.allow_tf32 = False
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # Tests of threading set their own count.
 
-_common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("quick", max_examples=10, derandomize=True, **_common)
-settings.register_profile("standard", max_examples=100, derandomize=True, **_common)
-settings.register_profile("thorough", max_examples=3000, **_common)
-settings.register_profile(
-    "first-failure", settings.get_profile("standard"), phases=[Phase.explicit, Phase.generate]
-)
+if importlib.util.find_spec("hypothesis"):  # Without it, `make gpu` still runs the other test files.
+    from hypothesis import HealthCheck, Phase, settings
 
+    _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+    settings.register_profile("quick", max_examples=10, derandomize=True, **_common)
+    settings.register_profile("standard", max_examples=100, derandomize=True, **_common)
+    settings.register_profile("thorough", max_examples=3000, **_common)
+    settings.register_profile(
+        "first-failure", settings.get_profile("standard"), phases=[Phase.explicit, Phase.generate]
+    )
 
-def pytest_configure(config):
-    settings.load_profile(config.getoption("hypothesis_profile") or "standard")
+    def pytest_configure(config):
+        settings.load_profile(config.getoption("hypothesis_profile") or "standard")
 
 
 @pytest.fixture(autouse=True)

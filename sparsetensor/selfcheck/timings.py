@@ -145,7 +145,10 @@ def _step(target: Target, sizes: Sizes) -> Timing:
         ]
         for name, model in (("packed", sparsify(copy.deepcopy(dense), masks)), ("dense", dense))
     }
-    ours, theirs = _medians(steps, target, sizes, in_graphs=False)
+    # Several steps in a row let the host run ahead of the device, as it does in training.
+    ours, theirs = _medians(
+        {name: [*calls] * 3 for name, calls in steps.items()}, target, sizes, in_graphs=False
+    )
     work = f"an MLP of width {width}, {dtype_name(dtype)}, {sizes.tokens} tokens"
     verdict = f"{theirs / ours:.2f} times its speed"
     return Timing("step", work, "dense", seconds=ours, baseline_seconds=theirs, verdict=verdict)

@@ -1,6 +1,7 @@
 """The manual's figures are those of the recorded results, and it has no others."""
 
 import re
+from fnmatch import fnmatchcase
 
 import pytest
 
@@ -70,9 +71,12 @@ def test_each_table_stands_once_and_each_recorded_section_is_shown():
     names = [block["what"].partition(" on ")[0] for block in blocks]
     assert len(names) == len(set(names))
     recorded = {section for machine in results.recorded(ROOT).values() for section in machine["sections"]}
-    assert recorded <= {name.partition("/")[0] for name in names}
-    # Only a CPU with bfloat16 instructions gives that table. Any other empty block has a wrong name.
-    assert {block["what"] for block in blocks if manual.NOT_MEASURED in block[0]} <= {"steps/autocast"}
+    shown = {name.partition("/")[0] for name in names}
+    assert not [section for section in recorded if not any(fnmatchcase(section, name) for name in shown)]
+    # Only a CPU with bfloat16 instructions gives that table, and `test_gpu.py` fills the GPU's. Any other
+    # empty block has a wrong name.
+    empty = {block["what"] for block in blocks if manual.NOT_MEASURED in block[0]}
+    assert {name for name in empty if not name.startswith("gpu.")} <= {"steps/autocast"}
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / MACHINES).iterdir()), ids=lambda path: path.name)

@@ -26,7 +26,7 @@ from benchmarks.network import LINKS, Measurement
 from benchmarks.results import MACHINES, ROOT
 from benchmarks.run import Run, command_line
 from benchmarks.table import Table, markdown
-from benchmarks.timing import Timing
+from benchmarks.timing import DEVICE, Timing
 
 TINY = Table("tiny", "A title", [{"Size": 16, "Dense": Timing([7.0, 7.0])}])
 
@@ -150,6 +150,7 @@ def live_sections(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="the recorded tables have the columns of a CPU")
 def test_live_tables_have_the_recorded_columns_and_fill_the_pages(clone, monkeypatch):
     machines, run = results.recorded(clone), start(clone)
     for name, tables in live_sections(monkeypatch).items():
