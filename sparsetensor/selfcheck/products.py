@@ -32,10 +32,13 @@ class _Layout(StrEnum):
     ALIGNED = "aligned"
 
     def shape(self, target: Target) -> tuple[int, int]:
-        """Return a shape that kernels cut into several tiles and parts. The interpreter gets a small one."""
+        """Return a shape that kernels cut into several tiles and parts. The interpreter gets a small one.
+
+        Rows nearly fill their last tile, or one token's kernels would lose to those with narrower tiles.
+        """
         if self is _Layout.RAGGED:
-            return (35, 75) if target.interpreted else (139, 1101)
-        return (16, 160) if target.interpreted else (256, 9216)
+            return (11, 1003) if target.interpreted else (139, 2029)
+        return (8, 1024) if target.interpreted else (256, 9216)
 
 
 class Orientation(StrEnum):

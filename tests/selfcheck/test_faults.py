@@ -5,13 +5,18 @@ import importlib
 import importlib.util
 import inspect
 from functools import wraps
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from sparsetensor.backends import Backend, backend_for
+from sparsetensor.backends import Backend, Matrix, Positions, backend_for, triton_costs
+from sparsetensor.selfcheck import products
+from sparsetensor.selfcheck.cases import PRODUCT_DTYPES
+from sparsetensor.selfcheck.target import Target
 from tests.processes import ROOT
+from tests.reference import DEVICE
 from tests.selfcheck.faults import NUMBA_FAULTS, TRITON_FAULTS, check, is_noticed, rows_with
 
 PACKAGE = ROOT / "sparsetensor"
@@ -53,9 +58,31 @@ def test_the_check_passes_on_triton_and_launches_every_kernel(monkeypatch):
         kernel = getattr(module_of(path), name)
         monkeypatch.setattr(kernel, "pre_run_hooks", [lambda *_, key=(path, name), **__: launched.add(key)])
     rows = ["scatter", "gather", "pack", "unpack", "threshold_select", "mark", "count", "compress", "expand"]
-    status, report = check("--backend", "triton", "--only", *rows, "training", "embedding", "timings")
-    assert status == 0 and launched == kernels, (kernels - launched, report)
+    status, report = check("--backend", "triton", "--only", *rows, "training", "embedding")
+    assert status == 0, report
+    # The interpreter is slow, so it gets just enough products. The next test covers the choice among them.
+    for variant in ("ragged, at 50%, 1 ", "ragged, at 99%, 1 ", "ragged, at 50%, 40 "):
+        status, report = check("--backend", "triton", "--only", "product", variant=variant)
+        assert status == 0, report
+    assert launched == kernels
     assert report["ranks"][0]["interpreted"] != torch.cuda.is_available()
+
+
+@pytest.mark.parametrize("dtype", PRODUCT_DTYPES)
+@pytest.mark.parametrize("interpreted", [False, True])
+def test_the_products_reach_every_tiling_in_every_dtype(dtype, interpreted):
+    target, reached = Target(DEVICE, "triton", interpreted=interpreted, note=""), set()
+    for case in products.cases():
+        if case.name == "product" and dtype in case.dtypes:
+            given = SimpleNamespace(**case.run.keywords)
+            rows, columns = given.layout.shape(target)
+            nnz, nothing = round(rows * columns * (1 - given.sparsity)), torch.empty(0, dtype=dtype)
+            matrix = Matrix(
+                Positions(nothing, rows * columns, nnz, is_bitmask=True), nothing, 0, rows, columns
+            )
+            transposed = given.orientation is products.Orientation.MATMUL
+            reached.add(triton_costs.cheapest_plan(matrix, dtype, given.tokens, transposed=transposed).tiling)
+    assert reached == set(triton_costs.TILINGS[dtype.itemsize])
 
 
 @needs_triton
