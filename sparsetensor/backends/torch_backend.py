@@ -79,9 +79,9 @@ def threshold_select(
     found.counts.copy_(torch.stack([above.sum(), tied.sum(), (~finite).sum()]))
     boundary = len(found.values) - found.tie_slots
     for chosen, first, room in ((above, 0, boundary), (tied, boundary, found.tie_slots)):
-        positions = chosen.nonzero().view(-1)[:room]
-        found.indices[first : first + len(positions)] = positions
-        found.values[first : first + len(positions)] = residual[positions]
+        positions = chosen.nonzero_static(size=room).view(-1)  # It pads with -1, and waits for no device.
+        indices = found.indices[first : first + room].copy_(positions.clamp(min=0))
+        found.values[first : first + room] = residual[indices].where(positions >= 0, 0)
 
 
 def _flags(bitmask: torch.Tensor) -> torch.Tensor:

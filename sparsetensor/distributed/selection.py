@@ -1,4 +1,7 @@
-"""The ways to take k entries out of a gradient plus its residual. None of them waits for the device."""
+"""The ways to take k entries out of a gradient plus its residual.
+
+None of them waits for the device. Of equal magnitudes the earliest go first, so a run can be repeated.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -65,7 +68,7 @@ def by_threshold(gradient: torch.Tensor, feedback: Feedback, k: int, generator: 
     threshold = largest.index_select(0, place)[0]
 
     room = min(len(residual), _ROOM * k)
-    indices = sample.new_zeros(room + k)
+    indices = residual.new_zeros(room + k, dtype=torch.int64)
     found = Candidates(residual.new_zeros(room + k), indices, indices.new_zeros(3), tie_slots=k)
     backend_for(residual.device).threshold_select(
         gradient, residual, torch.stack([keep, gain, threshold]), found
@@ -75,7 +78,7 @@ def by_threshold(gradient: torch.Tensor, feedback: Feedback, k: int, generator: 
     too_few, too_many = (above + tied < k) & (threshold > 0), above > room
     corrected = torch.where(too_few, correction * 2, torch.where(too_many, correction / 2, correction**0.7))
     correction.copy_(corrected.clamp_(1 / _MOST_CORRECTION, _MOST_CORRECTION))
-    best = found.values.abs().topk(k, sorted=False).indices
+    best = _largest(found.values.abs(), k)  # Equal magnitudes lie in the order of their indices.
     return _take(residual, found.values.gather(0, best), found.indices.gather(0, best), not_finite > 0)
 
 
@@ -84,7 +87,7 @@ def by_exact_top_k(
 ) -> Selection:
     """Take the k largest entries with `torch.topk`."""
     overflowed, residual = _accumulate(gradient, feedback), feedback.residual
-    indices = residual.abs().topk(k, sorted=False).indices
+    indices = _largest(residual.abs(), k)
     return _take(residual, residual[indices], indices, overflowed)
 
 
@@ -113,6 +116,14 @@ def _accumulate(gradient: torch.Tensor, feedback: Feedback) -> torch.Tensor:
     factors = torch.stack([keep, gain, torch.full_like(keep, torch.finfo(keep.dtype).max)])
     backend_for(residual.device).threshold_select(gradient, residual, factors, found)
     return counts[_NOT_FINITE] > 0
+
+
+def _largest(magnitudes: torch.Tensor, k: int) -> torch.Tensor:
+    """Return the positions of the k largest, ascending. `torch.topk` alone may take any of the ties."""
+    least = magnitudes.topk(k, sorted=False).values.min()
+    above, tied = magnitudes > least, magnitudes == least
+    chosen = above | (tied & (tied.cumsum(0) <= k - above.sum()))
+    return chosen.nonzero_static(size=k, fill_value=0).view(-1)
 
 
 def _stratified_sample(count: int, length: int, generator: torch.Generator) -> torch.Tensor:

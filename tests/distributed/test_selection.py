@@ -1,5 +1,8 @@
 """Top-k selection with error feedback, in one process, on every backend."""
 
+import random
+import warnings
+
 import pytest
 import torch
 from hypothesis import given
@@ -8,7 +11,7 @@ from hypothesis import strategies as s
 import sparsetensor as st
 from sparsetensor.backends import Candidates, backend_for
 from sparsetensor.distributed.selection import METHODS, Feedback
-from tests.reference import BACKENDS, DTYPES, assert_equal
+from tests.reference import BACKENDS, DEVICE, DTYPES, assert_equal
 
 backends = pytest.mark.parametrize(("backend", "device"), BACKENDS)
 
@@ -36,7 +39,7 @@ def check_selection(device, length, dtype, keep, threshold, room):
     assert min(room, tied.sum()) <= counted_tied <= tied.sum()
     for chosen, values, indices in zip((above, tied), found.values.split(room), found.indices.split(room)):
         count = min(room, int(chosen.sum()))
-        assert len(indices[:count].unique()) == count and chosen[indices[:count]].all()
+        assert torch.equal(indices[:count], chosen.nonzero().view(-1)[:count]) and not indices[count:].any()
         assert torch.equal(values[:count], residual[indices[:count]]) and not values[count:].any()
 
 
@@ -59,6 +62,70 @@ def test_the_fused_pass(backend, device, length, dtype, keep, threshold, room, s
 @pytest.mark.parametrize("room", [100, 30_000, 200_001])
 def test_the_fused_pass_on_two_threads(room, two_threads):
     check_selection("cpu", 200_001, torch.float32, 1, 4, room)
+
+
+@pytest.fixture
+def shuffled_programs(monkeypatch):
+    """Have Triton's interpreter run each launch's programs in a new order, as a GPU may."""
+    builder = pytest.importorskip("triton.runtime.interpreter").interpreter_builder
+    set_index, order, shuffler = builder.set_grid_idx, [], random.Random(0)
+
+    def set_shuffled_index(x, y, z):
+        if x == 0:
+            order[:] = shuffler.sample(range(builder.grid_dim[0]), builder.grid_dim[0])
+        set_index(order[x], y, z)
+
+    monkeypatch.setattr(builder, "set_grid_idx", set_shuffled_index)
+
+
+@pytest.mark.parametrize("room", [5, 700, 6000])
+def test_the_earliest_entries_get_the_slots_in_any_order_of_programs(room, shuffled_programs):
+    with st.backend("triton"), warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        check_selection(DEVICE, 5500, torch.float32, 1, 4, room)
+
+
+def selections(gradients, k, correction):
+    """Return all that `by_threshold` gives and leaves behind over some steps."""
+    one, generator = gradients[0].new_ones(()), torch.Generator(gradients[0].device).manual_seed(0)
+    feedback = Feedback(torch.zeros_like(gradients[0]), one, one / 3, one * correction)
+    return [METHODS["threshold"](gradient, feedback, k, generator) for gradient in gradients], feedback
+
+
+# Many magnitudes tie in the first. In the second, a correction of 4 finds more candidates than have room.
+HARD_CASES = pytest.mark.parametrize(
+    ("make", "correction"), [(lambda n: (4 * torch.randn(n)).round(), 1), (torch.randn, 4)]
+)
+
+
+@HARD_CASES
+def test_a_selection_does_not_depend_on_the_order_of_programs(make, correction, shuffled_programs):
+    gradients, results = [make(6000).to(DEVICE) for _ in range(3)], []
+    for backend in ("torch", "triton"):
+        with st.backend(backend):
+            results.append(selections(gradients, 40, correction))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@HARD_CASES
+def test_a_selection_does_not_depend_on_the_number_of_threads(make, correction, two_threads):
+    gradients = [make(200_001) for _ in range(3)]
+    with st.backend("torch"):
+        expected = selections(gradients, 200, correction)
+    for threads in (2, 1):
+        torch.set_num_threads(threads)
+        torch.testing.assert_close(selections(gradients, 200, correction), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_no_method_reads_a_value_on_the_host(method):
+    """A meta tensor has no values, so any op that would wait for a GPU raises."""
+    gradient, one = torch.empty(5000, device="meta"), torch.ones((), device="meta")
+    feedback, generator = Feedback(gradient.clone(), one, one, one.clone()), MetaGenerator()
+    assert METHODS[method](gradient, feedback, 50, generator).indices.shape == (50,)
+
+
+class MetaGenerator(torch.Generator):
+    device = torch.device("meta")
 
 
 def run(gradients, k, method="threshold", correction=1.0):
@@ -97,6 +164,15 @@ def test_k_entries_go_each_step_as_large_as_exact_top_ks_and_nothing_is_lost(kin
 def test_zeros_send_nothing_and_leave_the_threshold_ready():
     sent, feedback = run([torch.zeros(N)] * 10 + [torch.randn(N)], K)
     assert [int(one.count_nonzero()) for one in sent] == [0] * 10 + [K] and feedback.correction == 1
+
+
+@pytest.mark.parametrize("method", ["threshold", "exact"])
+def test_of_equal_magnitudes_the_earliest_go(method):
+    gradient = torch.rand(N)
+    tied, larger = torch.randperm(N)[: K + K // 2].split(K)
+    gradient[tied], gradient[larger] = torch.randn(K).sign() * 2, 3
+    (sent,), _ = run([gradient], K, method)
+    assert sent.nonzero().view(-1).tolist() == sorted([*larger.tolist(), *sorted(tied.tolist())[: K // 2]])
 
 
 def test_a_late_outlier_is_not_starved_by_ties():

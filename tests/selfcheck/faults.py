@@ -43,6 +43,7 @@ TRITON_FAULTS = _in(
     ("gather", "_gather_kernel", "mask=slots <= nnz", "mask=slots < nnz", "gather", "indices"),
     ("bucket", "_bucket_kernel", "row_ptr + ENTRIES", "row_ptr + KEPT", "pack"),
     ("bucket", "_bucket_kernel", "live = lanes < ", "live = lanes + 1 < ", "unpack"),
+    ("threshold_select", "_update_kernel", "finite, total, old)", "finite, total, 0)", "threshold_select"),
     ("threshold_select", "_select_kernel", "(slots < room)", "(slots <= room)", "threshold_select"),
     ("nonzeros", "_mark_kernel", "flags << bit", "flags << (7 - bit)", "mark"),
     ("nonzeros", "_count_kernel", "mask=places < nbytes, other=0", "mask=places < nbytes, other=1", "count"),

@@ -65,10 +65,13 @@ def _variants(value, index):
         names = "expand", "compress"
         yield from _by_bitmask(names, dense=word, value=word, words="u8", starts="i64", background=False)
     if value != "u8" and index == "i32":
-        pointers = dict.fromkeys(["residual", "factors", "values"], value if value == "fp64" else "fp32")
-        pointers |= {"gradient": value, "indices": "i64", "counts": "i64"}
-        constants = {"TILE": threshold_select.TILE}
-        yield Variant("threshold_select", threshold_select._select_kernel, pointers, constants)
+        real = value if value == "fp64" else "fp32"
+        shared, constants = {"residual": real, "marks": "i32"}, {"TILE": threshold_select.TILE}
+        pointers = shared | {"gradient": value, "factors": real, "tile_counts": "i64"}
+        yield Variant("threshold_select", threshold_select._update_kernel, pointers, constants)
+        if value == real:
+            pointers = shared | {"values": real} | dict.fromkeys(["sums", "indices", "counts"], "i64")
+            yield Variant("threshold_select's copy", threshold_select._select_kernel, pointers, constants)
 
 
 def _compile(variant, target):

@@ -21,6 +21,7 @@ def test_kernels_compile_with_wide_stores_and_no_spills(target):
         "pack",
         "unpack",
         "threshold_select",
+        "threshold_select's copy",
         "mark",
         "count",
         "compress",
