@@ -158,6 +158,9 @@ class TopKState(HookState):
 
         def add_up(done: torch.futures.Future[list[torch.Tensor]]) -> torch.Tensor:
             done.value()  # Raises if a peer has died.
+            if vector.is_cuda:  # This runs on a stream from a pool, and their memory belongs to another.
+                for tensor in (gathered, vector):
+                    tensor.record_stream(torch.cuda.current_stream(vector.device))
             boundary = values.nbytes // 4
             all_values = (
                 gathered[:, :boundary].clone(memory_format=torch.contiguous_format).view(values.dtype)
@@ -168,14 +171,15 @@ class TopKState(HookState):
             all_values = all_values.to(vector.dtype)
             for group in groups:
                 torch.logical_not(all_values.isfinite().all(), out=group.overflowed)
-            if vector.is_cuda:  # This runs on another stream than the one that allocated it.
-                vector.record_stream(torch.cuda.current_stream(vector.device))
             vector.zero_()
             for rank in range(world):  # In turn, so that every rank rounds alike.
                 vector.index_add_(0, all_indices[rank], all_values[rank])
             return bucket.restore(vector)
 
-        gathering = dist.all_gather(list(gathered), message, group=self.process_group, async_op=True)
+        # Given a list, NCCL would gather into a buffer of its own and copy each rank's part out of that.
+        # Newer versions of torch have the first name for this function, and warn of the second.
+        all_gather: Any = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+        gathering = all_gather(gathered.view(-1), message, group=self.process_group, async_op=True)
         return gathering.get_future().then(add_up)
 
 

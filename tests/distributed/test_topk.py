@@ -13,9 +13,11 @@ from torch import nn
 
 import sparsetensor as st
 from sparsetensor.distributed import TopKState
+from sparsetensor.distributed.hook_state import PackedBucket, Piece
 from tests import architectures
 from tests.distributed.test_ddp import Reversed, train_on_shards, wrapped
 from tests.processes import ROOT, run_ranks
+from tests.recording_cuda import recording_cuda
 from tests.reference import (
     DEVICE,
     assert_close,
@@ -177,6 +179,26 @@ def _resume(rank):
 @pytest.mark.equivalence
 def test_a_resumed_run_equals_an_unbroken_one():
     run_ranks(_resume)
+
+
+def _on_a_recorded_gpu(rank):
+    pieces, state, gathered_bytes = (Piece(0, 100, None, 100),), TopKState(0.1), 2 * 10 * 8
+    with recording_cuda() as cuda:
+        for _ in range(2):
+            vector = torch.arange(100.0, device="cuda:1") * (rank + 1)
+            cuda.calls.clear()
+            state._start_step(vector.device)
+            state._exchange(PackedBucket(vector, pieces, lambda new: new)).wait()
+        assert not cuda.named("Stream.synchronize", "Event.synchronize", "synchronize", "nonzero")
+        recorded = {(call.nbytes, call.stream.device) for call in cuda.named("record_stream")}
+        assert recorded == {(gathered_bytes, vector.device), (vector.nbytes, vector.device)}
+        assert len(cuda.named("_allgather_base_")) == 1
+        assert_equal(vector.cpu(), torch.tensor([3.0 * i * (80 <= i < 90) for i in range(100)]))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it needs the stand-in for a GPU, and gloo")
+def test_the_sum_keeps_what_it_reads_alive_on_its_stream_and_nothing_waits():
+    run_ranks(_on_a_recorded_gpu)
 
 
 def test_a_state_of_format_1_opens():
