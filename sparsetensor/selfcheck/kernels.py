@@ -141,13 +141,10 @@ def _threshold_select(target: Target, dtype: torch.dtype) -> None:
     backend_for(device).threshold_select(gradient.to(device), residual.tensor.copy_(old), factors, found)
 
     residual.expect(total)
-    indices.expect_margins()
-    counts.expect_margins()
-    chosen = found.indices.cpu()
-    expect("the positions above the threshold", chosen[:room].sort().values, above.nonzero()[:, 0])
-    if int(torch.isin(chosen[room:].unique(), tied.nonzero()).sum()) != tie_slots:
-        raise WrongNumber("the slots for ties do not hold distinct entries that equal the threshold")
+    chosen = torch.cat([above.nonzero(), tied.nonzero()[:tie_slots]])[:, 0]
+    indices.expect(chosen)
     values.expect(total[chosen])
+    counts.expect_margins()
     # Ties need only be counted until their slots are full.
     counted = found.counts.cpu().minimum(torch.tensor([length, tie_slots, length]))
     expect("the counts", counted, torch.tensor([room, tie_slots, 2]))

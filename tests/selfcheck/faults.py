@@ -67,8 +67,8 @@ TRITON_FAULTS = _in(
     (
         "products",
         "along_kept_values",
-        "tl.max(counts), 2,",
-        "tl.max(counts) - 1, 2,",
+        "value_ptr + done + 1",
+        "value_ptr + done",
         "product",
         "W.T, ragged, at 90%, 1 ",
     ),
@@ -118,8 +118,8 @@ NUMBA_FAULTS = _in(
     (
         "tiles",
         "_tile",
-        "for feature in range(count):",
-        "for feature in range(count - 1):",
+        "as_picked(vector, tiles)",
+        "as_picked(zero, tiles)",
         "gradients",
         "99%",
     ),
