@@ -65,7 +65,8 @@ def _one_token(target: Target, sizes: Sizes) -> Iterator[NamedRow]:
         calls = Weights(sizes, sparsity, torch.bfloat16, target.device).products(Orientation.LINEAR, tokens=1)
         with kernels_route(target):
             ours, vendors = _compare(calls, target, sizes, in_graphs=True)
-        eager_ours, eager_vendors = _compare(calls, target, sizes, in_graphs=False)
+        in_a_row = {name: [*each] * 8 for name, each in calls.items()}
+        eager_ours, eager_vendors = _compare(in_a_row, target, sizes, in_graphs=False)
         row: Row = {
             "Weight": _weight_name(sizes, torch.bfloat16),
             "Sparsity": f"{sparsity:.0%}",

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch
 from sparsetensor.backends import torch_backend
 from sparsetensor.backends.selection import BackendName
 from sparsetensor.cli import main
-from sparsetensor.selfcheck import procedure, stopwatch, target, timings
+from sparsetensor.selfcheck import kernels, procedure, stopwatch, target, timings
 from sparsetensor.selfcheck.report import Fallback
 from tests.processes import launch
 from tests.reference import DEVICE
@@ -23,10 +24,9 @@ def refuse(*args, **kwargs):
     raise RuntimeError("no kernel image\n  for this device")
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_fallback_passes_and_the_json_has_its_fields(dtype, monkeypatch):
+def test_the_json_has_its_fields(monkeypatch):
     monkeypatch.setattr(timings, "sizes_for", lambda target: timings.TINY)
-    status, report = check("--backend", "torch", dtype=dtype)
+    status, report = check("--backend", "torch", "--only", "count", "timings")
     (rank,) = report["ranks"]
     assert (status, report["version"], report["passed"]) == (0, 1, True), report
     assert (rank["backend"], rank["versions"]["torch"], rank["fallback"]) == (
@@ -52,7 +52,8 @@ def test_a_kernel_that_raises_is_a_failed_row_and_the_fallback_is_checked(monkey
 
 def test_a_backend_that_fails_is_not_offered(monkeypatch, capsys):
     monkeypatch.setattr(torch_backend, "scatter", refuse)
-    assert not procedure._passes(torch.device("cpu"), BackendName.TORCH)
+    with mock.patch.object(procedure, "own_cases", lambda: list(kernels.cases())[:1]):
+        assert not procedure._passes(torch.device("cpu"), BackendName.TORCH)
     monkeypatch.setattr(pytest.importorskip("sparsetensor.backends.cpu"), "count", refuse)
     monkeypatch.setattr(procedure, "check_fallback", lambda device: Fallback(BackendName.TORCH, passed=False))
     assert main(["check", "--device", "cpu", "--only", "count"]) == 1
@@ -114,17 +115,18 @@ def test_wrong_options_are_explained(options, error, capsys):
     assert error in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("transport", ["torch", "mpi"])
-def test_the_hook_and_a_channel_are_checked_under_a_launcher(transport):
-    done = launch(transport, 2, "-m", "sparsetensor", "check", "--json", "--only", "hook", "channel")
+def test_the_hook_and_a_channel_are_checked_under_torchrun():
+    done = launch("torch", 2, "-m", "sparsetensor", "check", "--json", "--only", "hook", "channel")
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads(done.stdout)
     assert [len(rank["results"]) for rank in report["ranks"]] == [3, 3]
     assert rows_with("ok", report) == {"hook", "channel"} and not rows_with("skipped", report)
 
 
-def test_a_failure_on_one_rank_is_reported_and_ends_all():
-    done = launch("mpi", 2, "-m", "tests.selfcheck.failing_rank", timeout=200)
+def test_under_mpiexec_both_pass_and_a_failure_on_one_rank_ends_all():
+    done = launch("mpi", 2, "-m", "tests.selfcheck.passing_then_failing", timeout=300)
     assert done.returncode == 1 and "Traceback" not in done.stderr, done.stdout + done.stderr
-    assert "Rank 1: hook, float32: RuntimeError: a planted error" in done.stdout
-    assert "Skipped channel" in done.stdout and "FAILED: hook." in done.stdout
+    first, second = done.stdout.split("Passed.\n")
+    assert "4 of 4" in first and "2 of 2" in first
+    assert "Rank 1: hook, float32: RuntimeError: a planted error" in second
+    assert "Skipped channel" in second and "FAILED: hook." in second

@@ -1,4 +1,4 @@
-"""Runs `sparsetensor check` as a rank. On rank 1 alone, the hook raises while the other rank waits for it."""
+"""Runs `sparsetensor check` twice as a rank. The second time, rank 1 raises while rank 0 waits for it."""
 
 import sys
 
@@ -15,5 +15,7 @@ def train(*arguments, real=training.train):
 
 
 if __name__ == "__main__":
+    command = ["check", "--only", "hook", "channel"]
+    assert main(command) == 0
     training.train, ranks.CASE_SECONDS = train, 5
-    sys.exit(main(["check", "--backend", "torch", "--only", "hook", "channel"]))
+    sys.exit(main(command))
