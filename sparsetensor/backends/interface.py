@@ -1,6 +1,6 @@
 """What a backend provides, and the descriptions of work that it is given."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -176,6 +176,22 @@ class Backend(Protocol):
         self, values: torch.Tensor, bitmask: torch.Tensor, starts: torch.Tensor, dense: torch.Tensor
     ) -> None:
         """Undo `compress`: write `values` to the marked entries of `dense`, and zeros to the others."""
+
+
+@runtime_checkable
+class PreparedCopies(Protocol):
+    """What a backend may add if it takes the dense route for many tokens, and launches are costly: Triton.
+
+    All calls of a prepared function must have the same two dtypes. Its dense side may have any shape.
+    """
+
+    def prepare_scatter(
+        self, positions: Positions, start: int, length: int
+    ) -> Callable[[torch.Tensor, torch.Tensor], None]:
+        """Return `scatter` as a function of the values and an `out` of this length."""
+
+    def prepare_gather(self, positions: Positions) -> Callable[[torch.Tensor, torch.Tensor], None]:
+        """Return `gather` as a function of the dense buffer and the values."""
 
 
 class ProductKind(Enum):

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 
 from .interface import Matrix, ProductKind, SparseLookups, SparseProducts
-from .selection import forced_backend, lookups_for, products_for
+from .selection import BackendName, forced_backend, lookups_for, products_for
 
 
 class Route(StrEnum):
@@ -56,9 +56,13 @@ def route(name: Literal["sparse", "dense"]) -> Iterator[None]:
         _forced = previous
 
 
-def is_forced() -> bool:
-    """Return whether a `route` or a `backend` block is running."""
-    return _forced is not None or forced_backend() is not None
+def forced_choices() -> tuple[Route | None, BackendName | None]:
+    """Return the route and the backend that blocks are forcing now."""
+    return _forced, forced_backend()
+
+
+def sparse_route_is_forced() -> bool:
+    return _forced is Route.SPARSE
 
 
 def product_kernels(device: torch.device) -> SparseProducts | None:

@@ -1,6 +1,6 @@
 """The "triton" backend: it launches `triton_kernels` on the current stream of the tensors' device.
 
-It implements `Backend` and `SparseProducts`, which document each function.
+It implements `Backend`, `PreparedCopies` and `SparseProducts`, which document each function.
 """
 
 import torch
@@ -30,7 +30,6 @@ def _movable(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def prepare_scatter(positions: Positions, start: int, length: int) -> Launch:
-    """Return the launch `(values, out)` of a scatter. All of its calls must have the same two dtypes."""
     kernels = bitmask_kernels if positions.is_bitmask else scatter_kernels
     launch = kernels.prepare_scatter(
         positions.code, positions.block_starts, nnz=positions.nnz, start=start, length=length, block=BLOCK
@@ -40,7 +39,6 @@ def prepare_scatter(positions: Positions, start: int, length: int) -> Launch:
 
 
 def prepare_gather(positions: Positions) -> Launch:
-    """Return the launch `(dense, values)` of a gather. All of its calls must have the same two dtypes."""
     if positions.is_bitmask:
         return bitmask_kernels.prepare_gather(
             positions.code, positions.block_starts, nnz=positions.nnz, length=positions.numel, block=BLOCK

@@ -2,8 +2,9 @@
 
 A call of `F.linear` on a packed parameter goes this way:
 
-    shortcuts.linear -> shortcuts.weight_product -> autograd_nodes.Product -> products.product
+    shortcuts.linear -> autograd_nodes.Product -> cached_products.CachedProduct -> products.product
     -> backends.cpu.products.multiply -> backends.cpu.tiled.multiply -> the kernel by_lists
 
-Without gradients it skips the autograd node, and for a few tokens `cached_products` skips the choices too.
+Without gradients it skips the autograd node. For a few tokens, and on a GPU, `CachedProduct` launches the
+kernels itself. A call that cannot be cached goes through `shortcuts.weight_product`.
 """

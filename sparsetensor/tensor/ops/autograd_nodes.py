@@ -9,6 +9,7 @@ from ..pattern import Pattern
 from ..storage import PackedStorage
 from ..subclass import SparseTensor
 from ..view import wrap_like
+from .cached_products import CachedProduct, cached_product
 from .lookups import dense_lookup_backward, lookup, lookup_backward
 from .products import (
     MatrixView,
@@ -59,18 +60,22 @@ class Product(torch.autograd.Function):
         x: torch.Tensor,
         weight: SparseTensor,
         bias: torch.Tensor | None,
-        spec: ProductSpec,
+        how: ProductSpec | CachedProduct,
         transposes_weight: bool,
     ) -> torch.Tensor:
         """Compute the product. Its M is `weight.T` if `transposes_weight`, and `weight` if not.
 
         That differs from `spec.transposed` where the weight is itself a transposed view of its buffer.
         """
-        ctx.spec, ctx.transposes_weight = spec, transposes_weight
+        ctx.transposes_weight = transposes_weight
         _, needs_weight_grad, _, _, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if needs_weight_grad else None, weight)
         storage = weight._packed
-        return _writable(product(storage.pattern, storage.values, x, bias, *spec))
+        if isinstance(how, CachedProduct):
+            ctx.spec = how.spec
+            return _writable(how.forward(storage.pattern, storage.values, x, bias))
+        ctx.spec = how
+        return _writable(product(storage.pattern, storage.values, x, bias, *how))
 
     @staticmethod
     @never_compiled
@@ -98,10 +103,13 @@ class Product(torch.autograd.Function):
                 x_grad = dense_product(matrix, grad, None, features_last=spec.features_last)
             elif needs_x_grad or x is not None:
                 storage = weight._packed
-                x_grad, values_grad = product_backward(
-                    storage.pattern, storage.values, grad, x, needs_x_grad, *spec
+                cached = spec.features_last and cached_product(
+                    weight, grad.dtype, transposed=ctx.transposes_weight
                 )
-                if x is not None:
+                x_grad, values_grad = (
+                    cached and cached.backward(storage.values, grad, x, needs_x_grad=needs_x_grad)
+                ) or product_backward(storage.pattern, storage.values, grad, x, needs_x_grad, *spec)
+                if x is not None and values_grad is not None:
                     weight_grad = _packed_gradient(weight, values_grad)
             return x_grad if needs_x_grad else None, weight_grad, bias_grad, None, None
 

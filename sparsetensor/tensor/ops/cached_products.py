@@ -1,94 +1,143 @@
-"""The fast path for a product that is called again and again without gradients, as in generation.
+"""The short way for a layer's product, which is called again and again with the same weight.
 
-A token's product with a small weight takes less time than the checks and choices of `weight_product`. So
-those are made once for each view of a weight and shape of input, and the pattern caches the outcome.
+On a GPU, or with a small weight, the checks and choices of `weight_product` take longer than the product. So
+they are made once for each view of a weight, and the pattern keeps the outcome, with its kernels prepared.
 """
 
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 
-from ...backends import Matrix
-from ...backends.interface import PreparedProduct, ProductKind
-from ...backends.routes import is_forced, product_kernels
-from ...compat.torch_private import has_deferred_op, ops_are_intercepted
+from ...backends import Matrix, backend_for
+from ...backends.interface import MOST_FEW_TOKENS, PreparedCopies, PreparedProduct, ProductKind
+from ...backends.routes import forced_choices, product_kernels, sparse_route_is_forced, takes_sparse_route
+from ...compat.torch_private import materialized, ops_are_intercepted
+from ..pattern import Pattern
 from ..subclass import SparseTensor
-from .products import output_shape, product_spec
-
-# Inputs of more tokens come in ever new shapes, and their products take long enough.
-_MOST_TOKENS = 16
+from .products import ProductSpec, is_plain, matrix_view, output_shape, product
 
 
-class _CachedProduct(NamedTuple):
-    """The kernel that was chosen for one view of a weight and shape of input, and its output's shape."""
+class _FewTokens(NamedTuple):
+    """The kernel that was chosen for one shape of input, and its output's shape."""
 
     run: PreparedProduct
     out_shape: tuple[int, ...]
 
 
-def _is_plain(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
-    """Return whether a CPU kernel may read the tensor's memory as it is."""
-    return (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and tensor.dtype is dtype
-        and tensor.is_cpu
-        and tensor.layout is torch.strided
-        and not tensor.is_nested
-        and tensor.is_contiguous()
-        and not has_deferred_op(tensor)
-    )
+class CachedProduct:
+    """The product `x @ M.T + bias` with one view M of a pattern's matrix, in one dtype.
+
+    It holds neither values nor the pattern, which holds it. So it serves any weight with that mask.
+    """
+
+    def __init__(self, pattern: Pattern, spec: ProductSpec, dtype: torch.dtype) -> None:
+        start, rows, columns, transposed, _ = spec
+        self.spec, self._dtype = spec, dtype
+        self._device, self._device_type = pattern.device, pattern.device_type
+        self._outputs, self._inputs = (columns, rows) if transposed else (rows, columns)
+        self._shape, self._strides = (
+            (self._outputs, self._inputs),
+            (1, columns) if transposed else (columns, 1),
+        )
+        self._bias_shape, self._few_entries = (self._outputs,), MOST_FEW_TOKENS * self._inputs
+        self._few_tokens: dict[torch.Size, _FewTokens | None] = {}
+        # A GPU takes the dense route for all but a few tokens, so that is prepared too.
+        self._scatter = self._gather = None
+        backend = backend_for(pattern.device)
+        if isinstance(backend, PreparedCopies) and not sparse_route_is_forced():
+            self._scatter = backend.prepare_scatter(pattern, start, rows * columns)
+            if rows * columns == pattern.numel:
+                self._gather = backend.prepare_gather(pattern)
+
+    def accepts(self, x: torch.Tensor, bias: torch.Tensor | None) -> bool:
+        """Return whether the operands are plain tensors that fit. Their dtypes are the caller's to check."""
+        return (
+            is_plain(x, self._device)
+            and x.ndim > 0
+            and x.shape[-1] == self._inputs
+            and x.is_contiguous()
+            and (bias is None or (is_plain(bias, self._device) and bias.shape == self._bias_shape))
+        )
+
+    def forward(
+        self, pattern: Pattern, values: torch.Tensor, x: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Compute the product of operands that it accepts, as `product` does."""
+        few = None
+        if 0 < x.numel() <= self._few_entries:
+            if (shape := x.shape) not in self._few_tokens:
+                self._few_tokens[shape] = self._choose_kernel(pattern, values, x)
+            few = self._few_tokens[shape]
+        if few is not None:
+            out = x.new_empty(*few.out_shape)
+            few.run(values, materialized(x), None if bias is None else materialized(bias), out)
+            return out
+        if self._scatter is None:
+            return product(pattern, values, x, bias, *self.spec)
+        matrix = x.new_empty_strided(self._shape, self._strides)
+        self._scatter(values, matrix)
+        return F.linear(x, matrix, bias)
+
+    def _choose_kernel(self, pattern: Pattern, values: torch.Tensor, x: torch.Tensor) -> _FewTokens | None:
+        """Return the kernel for a few tokens, or None if the product should go another way."""
+        start, rows, columns, transposed, _ = self.spec
+        kernels, matrix = product_kernels(pattern.device), Matrix(pattern, values, start, rows, columns)
+        tokens = x.numel() // self._inputs
+        if kernels is None or not takes_sparse_route(
+            kernels, matrix, x.dtype, tokens, ProductKind.PLAIN, transposed=transposed
+        ):
+            return None
+        run = kernels.prepare_product(matrix, x.dtype, tokens, transposed=transposed)
+        return None if run is None else _FewTokens(run, output_shape(x, self.spec))
+
+    def backward(
+        self, values: torch.Tensor, grad: torch.Tensor, x: torch.Tensor | None, *, needs_x_grad: bool
+    ) -> tuple[torch.Tensor | None, torch.Tensor | None] | None:
+        """Return the gradients for x if it needs one, and for the values if x is given, by the dense route.
+
+        It returns None if that route is not prepared, or may not be the best.
+        """
+        scatter, gather = self._scatter, self._gather
+        if scatter is None or gather is None or torch.is_autocast_enabled(self._device_type):
+            return None
+        if x is None and grad.numel() <= MOST_FEW_TOKENS * self._outputs:
+            return None  # The weight is frozen, so a fused product may do all the work.
+        if x is not None and not is_plain(x, self._device):
+            return None
+        x_grad = values_grad = None
+        flat = grad.ndim == 2
+        grads = grad if flat else grad.reshape(-1, self._outputs)
+        if needs_x_grad:
+            matrix = values.new_empty_strided(self._shape, self._strides, dtype=self._dtype)
+            scatter(values, matrix)
+            x_grad = grads.mm(matrix) if flat else grads.mm(matrix).view(*grad.shape[:-1], self._inputs)
+            del matrix  # The dense gradient can take its memory.
+        if x is not None:
+            x = x if flat else x.reshape(-1, self._inputs)
+            dense = x.t().mm(grads) if self.spec.transposed else grads.t().mm(x)
+            values_grad = torch.empty_like(values)
+            gather(dense, values_grad)
+        return x_grad, values_grad
 
 
-def cached_product(
-    x: torch.Tensor, weight: SparseTensor, bias: torch.Tensor | None, *, transposed: bool
-) -> torch.Tensor | None:
-    """Compute `x @ weight.T + bias` or, if `transposed`, `x @ weight + bias`.
+def cached_product(weight: SparseTensor, dtype: torch.dtype, *, transposed: bool) -> CachedProduct | None:
+    """Return the product in this dtype whose M is `weight` or, if `transposed`, `weight.T`.
 
-    It returns None if this path cannot serve the call. The values, the modes and the input's layout can
-    change between calls, so they are checked on each.
+    It returns None if the call must go the long way. The values and the modes can change between calls, so
+    they are checked on each.
     """
     storage = weight._packed
     values, pattern = storage.values, storage.pattern
-    if torch.is_grad_enabled() or not storage.mask_locked or type(values) is not torch.Tensor:
+    if not storage.mask_locked or type(values) is not torch.Tensor or ops_are_intercepted():
         return None
-    if (
-        is_forced()
-        or ops_are_intercepted()
-        or torch.is_autocast_enabled("cpu")
-        or not _is_plain(x, values.dtype)
-    ):
+    if values.shape != (pattern.slots,) or not values.is_contiguous():
         return None
     view = weight._order or (weight.shape, weight.stride(), weight.storage_offset(), weight.dtype)
-    key = view, transposed, x.shape, x.dtype
-    cached = pattern.tables.get(key) or _prepare(key, x, weight, transposed=transposed)
-    if cached is None or not (
-        bias is None or (_is_plain(bias, x.dtype) and bias.shape == cached.out_shape[-1:])
-    ):
-        return None
-    if values.shape[0] != pattern.slots or not values.is_contiguous():
-        return None
-    out = x.new_empty(cached.out_shape)
-    cached.run(values, x, bias, out)
-    return out
-
-
-def _prepare(
-    key: Hashable, x: torch.Tensor, weight: SparseTensor, *, transposed: bool
-) -> _CachedProduct | None:
-    """Choose the kernel and cache it under `key`. Return None unless one for a few tokens is the fastest."""
-    if x.dim() == 0 or not 0 < x.numel() <= _MOST_TOKENS * x.shape[-1] or weight.dim() != 2:
-        return None
-    spec = product_spec(weight, x, None, transposed=transposed, features_last=True)
-    pattern = weight._packed.pattern
-    kernels = product_kernels(pattern.device)
-    if spec is None or kernels is None:
-        return None
-    matrix = Matrix(pattern, weight._packed.values, spec.start, spec.rows, spec.columns)
-    tokens = x.numel() // x.shape[-1]
-    run = kernels.prepare_product(matrix, x.dtype, tokens, transposed=spec.transposed)
-    if run is None or not kernels.sparse_pays(
-        matrix, x.dtype, tokens, ProductKind.PLAIN, transposed=spec.transposed
-    ):
-        return None
-    return pattern.table(key, lambda: _CachedProduct(run, output_shape(x, spec)))
+    key = view, transposed, values.dtype, dtype, forced_choices()
+    cached = pattern.tables.get(key)
+    if cached is None and not values.is_meta and (matrix := matrix_view(weight)) is not None:
+        start, rows, columns, shows_transpose = matrix
+        spec = ProductSpec(start, rows, columns, transposed != shows_transpose, features_last=True)
+        cached = pattern.table(key, lambda: CachedProduct(pattern, spec, dtype))
+    return cached

@@ -78,6 +78,16 @@ def matrix_view(weight: SparseTensor) -> MatrixView | None:
     return None
 
 
+def is_plain(tensor: torch.Tensor, device: torch.device) -> bool:
+    """Return whether this is a strided tensor on the device, and no subclass."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and tensor.device == device
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+    )
+
+
 def is_ordinary(tensor: object, device: torch.device) -> TypeGuard[torch.Tensor]:
     """Return whether a kernel can take this tensor: a plain one on the device, or a tracer's fake of one."""
     if not isinstance(tensor, torch.Tensor):
@@ -184,11 +194,11 @@ def product_backward(
     )
     if x_grad is None and values_grad is None:
         dtype, linear = _vendor_linear(kernels, grad.dtype, short_lived=True)
-        wide_grad = _in_dtype(grad, dtype)
+        wide_grad = in_dtype(grad, dtype)
         if needs_x_grad:
-            x_grad = _in_dtype(_by_dense_copy(kernels, pattern, values, wide_grad, None, spec), grad.dtype)
+            x_grad = in_dtype(_by_dense_copy(kernels, pattern, values, wide_grad, None, spec), grad.dtype)
         if x is not None:
-            wide_x = _in_dtype(x, dtype)
+            wide_x = in_dtype(x, dtype)
             left, right = (wide_x, wide_grad) if transposed else (wide_grad, wide_x)
             with _without_autocast(pattern.device_type):
                 dense = outer_sum(left, right, features_last=features_last, linear=linear)
@@ -265,9 +275,9 @@ def _by_dense_copy(
     if transposed:
         matrix = matrix.t()
     with _without_autocast(pattern.device_type):
-        bias = None if bias is None else _in_dtype(bias, dtype)
-        out = dense_product(matrix, _in_dtype(x, dtype), bias, features_last=features_last, linear=linear)
-    return _in_dtype(out, x.dtype)
+        bias = None if bias is None else in_dtype(bias, dtype)
+        out = dense_product(matrix, in_dtype(x, dtype), bias, features_last=features_last, linear=linear)
+    return in_dtype(out, x.dtype)
 
 
 def _vendor_linear(
@@ -286,7 +296,7 @@ def _without_autocast(device_type: str) -> AbstractContextManager[object]:
     return nullcontext()
 
 
-def _in_dtype(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def in_dtype(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Return `tensor.to(dtype)`, at a tenth of its cost when there is nothing to do."""
     return tensor if tensor.dtype is dtype else tensor.to(dtype)
 

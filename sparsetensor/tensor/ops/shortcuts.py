@@ -15,7 +15,7 @@ from ..tables import override, shortcut
 from .autograd_nodes import Lookup, Product
 from .cached_products import cached_product
 from .lookups import lookup
-from .products import is_ordinary, matrix_view, product, product_spec
+from .products import in_dtype, is_ordinary, matrix_view, product, product_spec
 
 # Autocast leaves tensors of any other dtype as they are.
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -34,10 +34,23 @@ def _shortcut_applies(weight: torch.Tensor) -> bool:
     values = weight._packed.values
     if torch_private.needs_dispatcher(values) and not torch_private.is_fake(values):
         return False  # A mode such as a FLOP counter is watching, and knows only PyTorch's ops.
-    if weight._is_param or not (weight.requires_grad and torch.is_grad_enabled()):
+    return not torch.is_grad_enabled() or _gradient_is_masked(weight)
+
+
+def _gradient_is_masked(weight: SparseTensor) -> bool:
+    if weight._is_param or not weight.requires_grad:
         return True
     base = torch_private.viewed_tensor(weight)
     return isinstance(base, SparseTensor) and base._is_param
+
+
+def _product_dtype(weight: SparseTensor, x: torch.Tensor, bias: torch.Tensor | None) -> torch.dtype | None:
+    """Return the dtype in which PyTorch would multiply these, or None if it would refuse them."""
+    dtype, device = weight._packed.values.dtype, weight._packed.pattern.device_type
+    if device != "meta" and torch.is_autocast_enabled(device) and dtype is not torch.float64:
+        castable = x.dtype in _AUTOCAST_DTYPES and (bias is None or bias.dtype in _AUTOCAST_DTYPES)
+        return torch.get_autocast_dtype(device) if castable else None
+    return dtype if x.dtype is dtype and (bias is None or bias.dtype is dtype) else None
 
 
 def weight_product(
@@ -50,16 +63,9 @@ def weight_product(
     if not _shortcut_applies(weight):
         return None
     spec = product_spec(weight, x, bias, transposed=transposed, features_last=features_last)
-    if spec is None:
+    if spec is None or (dtype := _product_dtype(weight, x, bias)) is None:
         return None
-    dtype, device = weight._packed.values.dtype, weight._packed.pattern.device_type
-    if device != "meta" and torch.is_autocast_enabled(device) and dtype != torch.float64:
-        if any(t is not None and t.dtype not in _AUTOCAST_DTYPES for t in (x, bias)):
-            return None
-        dtype = torch.get_autocast_dtype(device)
-        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
-    elif x.dtype != dtype or (bias is not None and bias.dtype != dtype):
-        return None
+    x, bias = in_dtype(x, dtype), None if bias is None else in_dtype(bias, dtype)
     if torch.is_grad_enabled():
         return _apply_product(x, weight, bias, spec, transposed)
     return product(weight._packed.pattern, weight._packed.values, x, bias, *spec)
@@ -69,8 +75,17 @@ def _times_weight(
     x: torch.Tensor, weight: SparseTensor, bias: torch.Tensor | None, *, transposed: bool
 ) -> torch.Tensor | None:
     """Compute `x @ weight.T + bias` or, if `transposed`, `x @ weight + bias`. None if no shortcut applies."""
-    out = cached_product(x, weight, bias, transposed=transposed)
-    return weight_product(x, weight, bias, transposed=transposed, features_last=True) if out is None else out
+    dtype = _product_dtype(weight, x, bias)
+    cached = None if dtype is None else cached_product(weight, dtype, transposed=transposed)
+    if dtype is None or cached is None or not cached.accepts(x, bias):
+        return weight_product(x, weight, bias, transposed=transposed, features_last=True)
+    if x.dtype is not dtype:
+        x = x.to(dtype)
+    if bias is not None and bias.dtype is not dtype:
+        bias = bias.to(dtype)
+    if not torch.is_grad_enabled():
+        return cached.forward(weight._packed.pattern, weight._packed.values, x, bias)
+    return _apply_product(x, weight, bias, cached, transposed) if _gradient_is_masked(weight) else None
 
 
 def _is_packed_matrix(tensor: object) -> TypeGuard[SparseTensor]:

@@ -63,10 +63,11 @@ def product_by_experts(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tens
     for number, (first, end) in enumerate(ranges):
         if first < end:
             tokens, expert = x[first:end], aten.select.int(experts, 0, number)
-            cached = cached_product(tokens, expert, None, transposed=True)
-            out[first:end] = (
-                matrix_product(aten.mm.default, (tokens, expert), {}) if cached is None else cached
-            )
+            cached = cached_product(expert, x.dtype, transposed=True) if x.dtype is expert.dtype else None
+            if cached is not None and cached.accepts(tokens, None):
+                out[first:end] = cached.forward(expert._packed.pattern, expert._packed.values, tokens, None)
+            else:
+                out[first:end] = matrix_product(aten.mm.default, (tokens, expert), {})
     return out
 
 
