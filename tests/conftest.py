@@ -11,6 +11,7 @@ pytest_plugins = ["tests.marks", "tests.untrained"]
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when the kernels are first imported.
 torch.backends.cudnn.allow_tf32 = False
+torch.backends.cudnn.deterministic = True
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # Tests of threading set their own count.
 

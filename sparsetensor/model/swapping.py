@@ -10,6 +10,7 @@ from torch import nn
 from ..compat import torch_private
 from ..tensor import SparseTensor
 from ..tensor.checkpoint_loads import update_load_hooks
+from ..tensor.discards import report_stale_graphs
 from ..tensor.parameter import become_parameter, change_mask, remove_hooks, repack_gradient
 from ..tensor.pickling import users_attributes
 
@@ -86,6 +87,8 @@ def make_plain(parameter: torch.Tensor, contents: torch.Tensor) -> None:
 
 def _swap(parameter: torch.Tensor, contents: torch.Tensor) -> None:
     """Give the parameter the type and memory of `contents`. It keeps its gradient and attributes."""
+    if isinstance(parameter, SparseTensor):
+        report_stale_graphs(parameter._packed)
     new = nn.Parameter(contents, parameter.requires_grad)
     vars(new).update(users_attributes(parameter))
     with torch_private.no_torch_function():

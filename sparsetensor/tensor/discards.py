@@ -26,6 +26,10 @@ _FROZEN = (
     "never make up for losing them. Nothing was written. Call sparsetensor.densify(model) first, "
     "or multiply the update by parameter.mask()"
 )
+_IN_A_GRAPH = (
+    "a mask that a CUDA graph has captured is being replaced (first for {0}). A replay of that graph would "
+    "read and write freed memory: capture it again"
+)
 # DDP's first broadcast reaches a parameter as an ordinary copy.
 _IF_FROM_DDP = (
     ". If this line makes a DistributedDataParallel, then {0} has a different mask on this rank than on rank "
@@ -79,6 +83,12 @@ def report_regrowth(storage: PackedStorage) -> None:
             "weights that it had pruned. To keep its masks, call sparsetensor.sparsify(model) after loading",
             storage.describe(),
         )
+
+
+def report_stale_graphs(storage: PackedStorage) -> None:
+    """Warn, before the storage's mask and values are replaced, if a CUDA graph has captured that mask."""
+    if storage.pattern.captured:
+        warn(_IN_A_GRAPH, storage.describe())
 
 
 def warn(message: str, subject: str) -> None:

@@ -46,6 +46,7 @@ def remove_hooks(parameter: torch.Tensor) -> None:
 def change_mask(parameter: PackedView, packed: PackedStorage) -> None:
     """Move a pattern and its values into the parameter's storage, where every alias and wrapper sees them."""
     storage = parameter._packed
+    discards.report_stale_graphs(storage)
     storage.pattern, storage.values, storage.dense_load = packed.pattern, packed.values, None
     torch.autograd.graph.increment_version(parameter)
     if parameter._is_param:

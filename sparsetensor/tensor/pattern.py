@@ -230,7 +230,8 @@ def custom_op(signature: str, fake: Callable[..., Any]) -> Callable[[_Function],
 
     def decorate(function: _Function) -> _Function:
         def real(code: torch.Tensor, numel: int, slots: int, *args: Any) -> Any:
-            return function(Pattern.from_code(code, numel, slots - 1), *args)
+            find = _over_code_alone if _is_being_captured(code) else Pattern.from_code
+            return function(find(code, numel, slots - 1), *args)
 
         name = _library.define(
             f"{function.__name__.lstrip('_')}(Tensor code, SymInt numel, SymInt slots, {signature[1:]}"
@@ -250,6 +251,19 @@ def custom_op(signature: str, fake: Callable[..., Any]) -> Callable[[_Function],
         return cast(_Function, call)
 
     return decorate
+
+
+def _is_being_captured(code: torch.Tensor) -> bool:
+    return code.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _over_code_alone(code: torch.Tensor, numel: int, nnz: int) -> Pattern:
+    """Make a pattern for one op of a CUDA graph. It shares nothing with the interned one.
+
+    The compiler replays a graph with whatever its inputs hold then, so the kernels must read only the code,
+    and what the graph itself derives from it. The code may be the compiler's copy, and nothing may wait.
+    """
+    return Pattern(code, numel, nnz, is_bitmask=bitmask_is_smaller(numel, nnz), full=False, digest=b"")
 
 
 def _backend(tensor: torch.Tensor) -> Backend:

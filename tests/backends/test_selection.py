@@ -50,6 +50,31 @@ def test_triton_on_cpu_tensors_names_the_interpreter():
     assert "TRITON_INTERPRET=1" in run_python(source, TRITON_INTERPRET=None)
 
 
+def test_without_a_c_compiler_a_gpu_gets_plain_torch_and_one_warning(tmp_path):
+    pytest.importorskip("triton")
+    source = """
+        import warnings, torch, triton, sparsetensor as st
+        from triton.backends.nvidia import driver
+        from sparsetensor.backends import backend_for, selection, torch_backend
+
+        # NVIDIA's real driver builds its C module before it asks for a GPU.
+        driver.CudaDriver.is_active = staticmethod(lambda: True)
+        driver.library_dirs = lambda: []
+        selection._DEFAULTS["cpu"] = selection.BackendName.TRITON
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for _ in range(2):
+                print(st.SparseTensor.from_dense(torch.ones(4), torch.arange(4) > 1).tolist())
+        assert backend_for(torch.device("cpu")) is torch_backend
+        (warning,) = caught
+        print(warning.message)
+    """
+    empty = str(tmp_path)
+    printed = run_python(source, TRITON_INTERPRET=None, CC=None, PATH=empty, TRITON_CACHE_DIR=empty)
+    assert "[0.0, 0.0, 1.0, 1.0]" in printed
+    assert "'torch' backend" in printed and "Failed to find C compiler" in printed
+
+
 def test_plain_torch_serves_where_triton_and_numba_are_missing():
     source = """
         import sys

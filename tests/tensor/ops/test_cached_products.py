@@ -1,4 +1,4 @@
-"""The fast path for products without gradients caches its choices, and nothing that could go stale."""
+"""The short way for products caches its choices, and nothing that could go stale."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import sparsetensor as st
 from sparsetensor.tensor.ops import shortcuts
-from tests.reference import DTYPES, assert_close, pair
+from tests.reference import BACKENDS, DTYPES, assert_close, pair
 
 
 @pytest.fixture(autouse=True)
@@ -92,3 +92,27 @@ def test_blocks_and_modes_still_apply(dense_copies):
     assert counter.get_total_flops() == 2 * 96 * 128
     with torch.enable_grad():
         assert F.linear(x, ours).requires_grad
+
+
+@pytest.mark.parametrize(("backend", "device"), BACKENDS)
+@pytest.mark.parametrize("shape", [(40,), (3, 40), (20, 40), (2, 11, 40), (0, 40)])
+@pytest.mark.parametrize("autocast", [False, True])
+@torch.enable_grad()
+def test_training_takes_the_short_way_in_both_orientations(backend, device, shape, autocast, general_calls):
+    with st.backend(backend):
+        ours, theirs = (nn.Parameter(weight) for weight in pair((24, 40), 0.5, torch.float32, device))
+        x, bias = (torch.randn(size, device=device, requires_grad=True) for size in (shape, 24))
+        results = []
+        for weight in (ours, theirs):
+            with torch.autocast(device.type, torch.float16, enabled=autocast):
+                out = F.linear(x, weight, bias) @ weight
+            # Backward keeps forward's dtype, whatever autocast says by then.
+            with torch.autocast(device.type, torch.float16, enabled=weight is ours):
+                results.append([out, *torch.autograd.grad(out.sum(), (x, bias, weight), retain_graph=True)])
+            results[-1] += torch.autograd.grad(out.float().square().mean(), (x, bias, weight))
+        for actual, expected in zip(*results):
+            if isinstance(actual, st.SparseTensor):
+                expected = expected * ours.mask()
+            assert actual.dtype == expected.dtype
+            assert_close(actual.to(out.dtype), expected.to(out.dtype))
+    assert not general_calls
