@@ -12,6 +12,7 @@ import triton.language as tl
 from .floats import converted
 from .instructions import count_bits
 from .launch import Launch
+from .tiles import as_matrix, expand_pairs
 
 
 @triton.jit
@@ -53,12 +54,13 @@ def _scatter_kernel(
     """
     block = tl.program_id(0).to(tl.int64) + first_block
     offset = block * BLOCK - start
-    words_ptr = bitmask_ptr.to(tl.pointer_type(tl.int32)) + block * (BLOCK // 32)
-    entries, slots, kept = block_slots(words_ptr, length - offset, BLOCK)
-    contents = tl.load(values_ptr + tl.load(block_starts_ptr + block) + slots, mask=kept, other=0)
-    if HAS_BACKGROUND:
-        contents = tl.where(kept, contents, tl.load(values_ptr + nnz))
-    where = offset + entries
+    words_ptr = bitmask_ptr.to(tl.pointer_type(tl.uint32)) + block * (BLOCK // 32)
+    numbers = tl.arange(0, BLOCK // 32)[None, :]
+    words = tl.load(words_ptr + numbers, mask=numbers * 32 < length - offset, other=0)
+    bits = count_bits(words)
+    first_ptr = values_ptr + tl.load(block_starts_ptr + block) + (tl.cumsum(bits, 1) - bits)
+    even, odd = expand_pairs(first_ptr, words, tl.load(values_ptr + nnz) if HAS_BACKGROUND else 0)
+    contents, where = as_matrix(even, odd).reshape(BLOCK), offset + tl.arange(0, BLOCK)
     tl.store(out_ptr + where, converted(contents, out_ptr), mask=(where >= 0) & (where < length))
 
 

@@ -1,4 +1,4 @@
-"""Reading a tile of a packed matrix by its bitmask, for the fused products.
+"""Reading a tile of a packed matrix by its bitmask, for the fused products and the scatter.
 
 The matrix is row-major, and may start at any entry of its buffer. A tile has ROWS rows, and WORDS words of 32
 columns. One thread serves a whole word. `bitmask.py` describes the bitmask and its `block_starts`.
@@ -17,14 +17,14 @@ def _lowest_bits(count: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_each(element_ptr: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """Load the live elements, and zeros elsewhere, with the last dimension spread over the threads.
+def load_each(element_ptr: tl.tensor, live: tl.tensor, other: tl.tensor = 0) -> tl.tensor:
+    """Load the live elements, and `other` elsewhere, with the last dimension spread over the threads.
 
     For scattered addresses, each version of Triton would choose another dimension. A vector has only one.
     """
     element_ptr, live = tl.broadcast(element_ptr, live)
     addresses = element_ptr.to(tl.int64).reshape(live.numel)  # AMD's backend cannot reshape pointers.
-    elements = tl.load(addresses.to(element_ptr.dtype), mask=live.reshape(live.numel), other=0)
+    elements = tl.load(addresses.to(element_ptr.dtype), mask=live.reshape(live.numel), other=other)
     return elements.reshape(live.shape)
 
 
@@ -69,8 +69,10 @@ def load_words(
 
 
 @triton.jit
-def expand_pairs(first_ptr: tl.tensor, words: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Return a tile's even columns and its odd ones, with zeros where pruned, each as (16, ROWS, WORDS).
+def expand_pairs(
+    first_ptr: tl.tensor, words: tl.tensor, pruned: tl.tensor = 0
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return a tile's even columns and its odd ones, with `pruned` in the gaps, each as (16, ROWS, WORDS).
 
     `first_ptr` points to the first value of each word. One address serves a pair of columns: the odd column's
     value lies there, and the even one's right before.
@@ -78,7 +80,8 @@ def expand_pairs(first_ptr: tl.tensor, words: tl.tensor) -> tuple[tl.tensor, tl.
     even_bit = tl.full((), 1, tl.uint32) << (2 * tl.arange(0, 16)).to(tl.uint32)[:, None, None]
     odd_bit, words = even_bit << 1, words[None]
     odd_ptr = first_ptr[None] + count_bits(words & (odd_bit - 1)).to(tl.uint32)
-    return load_each(odd_ptr - 1, has_bits(words, even_bit)), load_each(odd_ptr, has_bits(words, odd_bit))
+    even = load_each(odd_ptr - 1, has_bits(words, even_bit), pruned)
+    return even, load_each(odd_ptr, has_bits(words, odd_bit), pruned)
 
 
 @triton.jit
