@@ -160,4 +160,6 @@ def run(part: str, seconds: float, *, rehearsal: bool) -> Outcome:
         tables: dict[str, StoredTable] = json.loads(path.read_text()) if path.exists() else {}
     rows = sum(len(table["rows"]) for table in tables.values())
     summary = f"{rows} rows" if tables else ["", *_SUMMARY.findall(output)][-1]
+    if ending is not Ending.CUT and re.fullmatch(r"\d+ skipped(, \d+ warnings?)?", summary):
+        ending = Ending.SKIPPED  # pytest fails when it has skipped every file.
     return Outcome(ending, seconds=time.monotonic() - started, summary=summary, output=output, tables=tables)

@@ -57,6 +57,7 @@ def test_a_cut_benchmark_and_a_failed_part_lose_nothing(monkeypatch, tmp_path):
         "check": "print('FAILED: mark.'); sys.exit(1)",
         "targets": f"json.dump({ROW}, open(sys.argv[1], 'w')); time.sleep(600)",
         "routes": "pass",
+        "libraries": "print('9 skipped in 0.72s'); sys.exit(5)",
     }
 
     def arguments(part, tables, rehearsal):
@@ -64,13 +65,14 @@ def test_a_cut_benchmark_and_a_failed_part_lose_nothing(monkeypatch, tmp_path):
 
     monkeypatch.setattr(parts, "_arguments", arguments)
     options = ["--rehearse", "--out", str(tmp_path), "--seconds", "2", "--only"]
-    assert command.main([*options, "routes", "targets", "check"]) == 1
+    assert command.main([*options, "libraries", "routes", "targets", "check"]) == 1
     sections = results.read(tmp_path / "rehearsal.json")["sections"]
     rows = [section["tables"]["outcome"]["rows"][0] for section in sections.values()]
     assert [(row["Outcome"], row["Summary"]) for row in rows] == [
         (Ending.FAILED, "FAILED: mark."),
         (Ending.CUT, "1 rows"),
         (Ending.PASSED, ""),
+        (Ending.SKIPPED, "9 skipped"),
     ]
     scripts["targets"] = "sys.exit(1)"
     assert command.main([*options, "targets"]) == 1

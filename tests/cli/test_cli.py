@@ -12,6 +12,7 @@ from torch.nn.utils import prune
 
 import sparsetensor as st
 from sparsetensor.cli import main
+from sparsetensor.selfcheck.target import installed_version
 from tests import architectures
 from tests.processes import run_python
 from tests.reference import assert_equal, assert_same_state, twins
@@ -111,6 +112,7 @@ def test_a_folder_with_a_bad_index(index, message, run):
     assert message in run("inspect", ".", status=1)
 
 
+@pytest.mark.skipif(not installed_version("sparsetensor"), reason="the package runs from its source tree")
 def test_the_installed_command(tmp_path):
     st.save(twins(build())[0], tmp_path / "model.safetensors")
     command = [Path(sys.executable).with_name("sparsetensor"), "inspect", tmp_path / "model.safetensors"]

@@ -2,16 +2,15 @@
 
 import importlib.util
 import json
-import warnings
 from unittest import mock
 
 import pytest
 import torch
 
-from sparsetensor.backends import torch_backend
+from sparsetensor.backends import selection, torch_backend
 from sparsetensor.backends.selection import BackendName
 from sparsetensor.cli import main
-from sparsetensor.selfcheck import kernels, procedure, stopwatch, target, timings
+from sparsetensor.selfcheck import kernels, procedure, stopwatch, timings
 from sparsetensor.selfcheck.report import Fallback
 from tests.processes import launch
 from tests.reference import DEVICE
@@ -60,14 +59,15 @@ def test_a_backend_that_fails_is_not_offered(monkeypatch, capsys):
     assert "there is none to fall back to" in capsys.readouterr().out
 
 
-def test_a_device_that_has_lost_its_backend_says_why(monkeypatch, capsys):
-    def fall_back(device):
-        warnings.warn("There is no C compiler.", RuntimeWarning, stacklevel=1)
-        return torch_backend
-
-    monkeypatch.setattr(target, "backend_for", fall_back)
-    assert main(["check", "--only", "count"]) == 0
-    assert "fallen back to the slower 'torch' backend. There is no C compiler." in capsys.readouterr().out
+@needs_triton
+@pytest.mark.filterwarnings("ignore:Triton cannot launch")
+def test_a_device_on_which_triton_cannot_launch_says_so(monkeypatch, capsys):
+    monkeypatch.setattr("sparsetensor.backends.triton_backend.probe", refuse)
+    monkeypatch.setitem(selection._DEFAULTS, "cpu", BackendName.TRITON)
+    monkeypatch.setattr(selection, "_choose", selection._choose.__wrapped__)
+    assert main(["check", "--device", "cpu", "--only", "count"]) == 0
+    printed = capsys.readouterr().out
+    assert "backend 'torch'\nThis device has fallen back" in printed and "no kernel image" in printed
 
 
 def test_a_timing_that_raises_does_not_fail_the_check(monkeypatch, capsys):
