@@ -36,7 +36,7 @@ def _in(folder, *faults):
 TRITON_FAULTS = _in(
     "triton_kernels",
     ("bitmask", "_scatter_kernel", "(where >= 0) & (where < length)", "where < length", "scatter", "bitmask"),
-    ("bitmask", "_scatter_kernel", "mask=kept, other=0", "mask=kept, other=1", "expand"),
+    ("bitmask", "_scatter_kernel", "if HAS_BACKGROUND else 0", "if HAS_BACKGROUND else 1", "expand"),
     ("bitmask", "_gather_kernel", "mask=block == 0", "mask=block < 0", "gather", "bitmask"),
     ("bitmask", "_gather_kernel", "mask=where < length)", "mask=where < length - 1, other=0)", "compress"),
     ("scatter", "_scatter_kernel", "while first < last:", "if first < last:", "scatter", "indices"),
