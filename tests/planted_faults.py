@@ -18,6 +18,7 @@ PRODUCTS, SHORTCUTS = "backends/test_products.py", "tensor/ops/test_shortcuts.py
 SELECTION, PATTERN = "distributed/test_selection.py", "tensor/test_pattern.py"
 FEW_TOKENS, TILED = f"{PRODUCTS}::test_products_of_a_few_tokens", f"{PRODUCTS}::test_tiled_products"
 LARGE = f"{PRODUCTS}::test_large_products_give_the_same_bits_on_any_number_of_threads"
+FUSED = "backends/test_fused_products.py"
 LOOKUPS = f"{PRODUCTS}::test_look_up_and_sum_rows"
 
 # The file, its text, the faulty text, and the tests that must notice.
@@ -41,6 +42,19 @@ FAULTS = [
     ("triton_kernels/bitmask.py", "(tl.cumsum(counts) - counts)", "tl.cumsum(counts)", KERNELS),
     ("triton_kernels/bitmask.py", "(where >= 0) & (where < length)", "where < length", KERNELS),
     ("triton_kernels/bitmask.py", "mask=block == 0", "mask=block == 1", KERNELS),
+    ("triton_kernels/tiles.py", "load_each(odd_ptr - 1,", "load_each(odd_ptr,", FUSED),
+    ("triton_kernels/tiles.py", "left + shift > 32", "left + shift > 33", FUSED),
+    ("triton_kernels/tiles.py", "tl.where(left < 32,", "tl.where(left < 0,", FUSED),
+    ("triton_kernels/tiles.py", "numbers < (within >> 5)", "numbers <= (within >> 5)", FUSED),
+    ("triton_kernels/products.py", "words = tl.where(row[:, None] < rows, words, 0)", "words >>= 1", FUSED),
+    ("triton_kernels/products.py", "while done < rounds:", "while done < rounds - 1:", FUSED),
+    ("triton_kernels/products.py", "(part < parts)", "(part < parts - 1)", FUSED),
+    (
+        "triton_kernels/index_bitmask.py",
+        "tl.arange(0, BLOCK // 32), 0)",
+        "tl.arange(0, BLOCK // 32), 1)",
+        FUSED,
+    ),
     ("triton_kernels/bucket.py", "row_ptr + ENTRIES", "row_ptr + KEPT", KERNELS),
     ("backends/cpu/nonzeros.py", "            words[whole] = 0\n", "", KERNELS),
     ("backends/cpu/scatter.py", "values[mask.nnz] if arguments.has_background else ", "", KERNELS),

@@ -4,8 +4,22 @@ from collections.abc import Callable
 
 import torch
 import triton
+from triton.language import target_info
+
+from .instructions import INTERPRETED
 
 _driver = triton.runtime.driver
+
+
+def compiler_options(warps: int) -> dict[str, int]:
+    """Return the options with which a `Launch` has its kernel compiled, for the current device."""
+    # Triton's pipelining of loads serves only those with regular addresses, and costs registers.
+    options = {"num_warps": warps, "num_stages": 1}
+    if not INTERPRETED and target_info.is_cuda():
+        # Without a limit, NVIDIA's assembler picks a low one so as to fit more warps. It then spills, or
+        # waits for one load before it starts the next. This is the highest: it takes what it needs.
+        options["maxnreg"] = 255
+    return options
 
 
 class Launch:
@@ -51,8 +65,7 @@ class Launch:
     def _bind_and_launch(self, tensors: tuple[torch.Tensor, ...], *, keep: bool) -> None:
         """Launch in Triton's usual way. With `keep`, remember the compiled kernel for the next call."""
         with torch.cuda.device_of(tensors[0]):
-            # Triton's pipelining of loads serves only those with regular addresses, and costs registers.
-            compiled = self.kernel[self.grid](*tensors, **self.arguments, num_warps=self.warps, num_stages=1)
+            compiled = self.kernel[self.grid](*tensors, **self.arguments, **compiler_options(self.warps))
             if tensors[0].is_cuda:
                 self._note_capture()
             if keep and compiled is not None:  # The interpreter compiles nothing.

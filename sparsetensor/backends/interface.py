@@ -156,8 +156,9 @@ class Backend(Protocol):
         """Make one pass of top-k with error feedback.
 
         It sets `residual` to `residual * keep + gradient * gain`, leaving out each term that would make it
-        inf or NaN. It copies the nonzero results whose magnitude reaches the threshold into `found`, in any
-        order. `factors` is (keep, gain, threshold), in the residual's dtype: float32 or float64.
+        inf or NaN. It copies the nonzero results whose magnitude reaches the threshold into `found`, in the
+        order of their indices, until the slots are full.
+        `factors` is (keep, gain, threshold), in the residual's dtype: float32 or float64.
         """
 
     def mark(self, dense: torch.Tensor, bitmask: torch.Tensor) -> None:

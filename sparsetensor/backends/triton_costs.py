@@ -52,17 +52,17 @@ class Tiling(NamedTuple):
 TILINGS = {
     2: (
         Tiling(Kernel.ALONG_ROWS, tokens=1, rows=2, words=32, warps=1, instructions=9.1),
-        Tiling(Kernel.ALONG_ROWS, tokens=16, rows=16, words=4, warps=1, instructions=9.2),
-        Tiling(Kernel.ALONG_KEPT_VALUES, tokens=1, rows=2, words=32, warps=1, instructions=2.3, a_round=0.48),
-        Tiling(Kernel.ACROSS_ROWS, tokens=1, rows=4, words=32, warps=4, instructions=9.5),
-        Tiling(Kernel.ACROSS_ROWS, tokens=16, rows=16, words=16, warps=4, instructions=9.8),
+        Tiling(Kernel.ALONG_ROWS, tokens=16, rows=16, words=4, warps=1, instructions=8.9),
+        Tiling(Kernel.ALONG_KEPT_VALUES, tokens=1, rows=2, words=32, warps=1, instructions=2.2, a_round=0.48),
+        Tiling(Kernel.ACROSS_ROWS, tokens=1, rows=4, words=32, warps=4, instructions=9.2),
+        Tiling(Kernel.ACROSS_ROWS, tokens=16, rows=16, words=16, warps=4, instructions=9.3),
     ),
     4: (
-        Tiling(Kernel.ALONG_ROWS, tokens=1, rows=2, words=32, warps=1, instructions=7.5),
+        Tiling(Kernel.ALONG_ROWS, tokens=1, rows=2, words=32, warps=1, instructions=7.4),
         Tiling(Kernel.ALONG_ROWS, tokens=16, rows=16, words=2, warps=1, instructions=27),
         Tiling(Kernel.ALONG_KEPT_VALUES, tokens=1, rows=2, words=32, warps=1, instructions=2.6, a_round=0.4),
-        Tiling(Kernel.ACROSS_ROWS, tokens=1, rows=4, words=32, warps=4, instructions=8.1),
-        Tiling(Kernel.ACROSS_ROWS, tokens=16, rows=16, words=8, warps=4, instructions=26),
+        Tiling(Kernel.ACROSS_ROWS, tokens=1, rows=4, words=32, warps=4, instructions=7.9),
+        Tiling(Kernel.ACROSS_ROWS, tokens=16, rows=16, words=8, warps=4, instructions=27),
     ),
 }
 

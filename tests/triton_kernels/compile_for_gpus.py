@@ -16,6 +16,7 @@ from benchmarks.idle_driver import TARGETS, idle_gpu
 from sparsetensor.backends.interface import CHUNK
 from sparsetensor.backends.positions import BLOCK
 from sparsetensor.triton_kernels import bitmask, bucket, gather, nonzeros, scatter, threshold_select
+from sparsetensor.triton_kernels.launch import compiler_options
 
 
 class Variant(NamedTuple):
@@ -81,8 +82,12 @@ def _compile(variant, target):
     signature = dict.fromkeys(names, "i64") | pointers | dict.fromkeys(variant.constants, "constexpr")
     assert list(signature) == names
     attributes = {(names.index(name),): [["tt.divisibility", 16]] for name in (*pointers, *variant.aligned)}
+    is_prepared = variant.kernel.module in (bitmask.__name__, scatter.__name__, gather.__name__)
+    options = compiler_options(warps=4) if is_prepared else {}
     return triton.compile(
-        ASTSource(variant.kernel, signature, variant.constants, attributes), target=target
+        ASTSource(variant.kernel, signature, variant.constants, attributes),
+        target=target,
+        options=options,
     ).asm
 
 
