@@ -48,6 +48,7 @@ class IdleDriver:
     Attributes:
         loaded: every kernel that has been compiled for it, in order.
         launches: every launch since this was set to a list. Nothing is recorded while it is None.
+        device: the index of the current device.
         stream: the handle of the current stream.
     """
 
@@ -55,7 +56,7 @@ class IdleDriver:
         self.loaded: list[Loaded] = []
         self.launches: list[Launched] | None = None
         self.stream = 0
-        self._target, self._device = TARGETS[target], list(TARGETS).index(target)
+        self._target, self.device = TARGETS[target], list(TARGETS).index(target)
         self.utils = SimpleNamespace(
             get_device_properties=lambda device: {"max_shared_mem": _SHARED_BYTES},
             load_binary=self._load_binary,
@@ -66,7 +67,7 @@ class IdleDriver:
         return self._target
 
     def get_current_device(self) -> int:
-        return self._device  # Triton keeps its compiled kernels by device, so each target is another.
+        return self.device  # Triton keeps its compiled kernels by device, so each target is another.
 
     def get_current_stream(self, device: int) -> int:
         return self.stream

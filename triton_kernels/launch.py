@@ -8,8 +8,6 @@ from triton.language import target_info
 
 from .instructions import INTERPRETED
 
-_driver = triton.runtime.driver
-
 
 def compiler_options(warps: int) -> dict[str, int]:
     """Return the options with which a `Launch` has its kernel compiled, for the current device."""
@@ -44,8 +42,11 @@ class Launch:
         self.kernel, self.grid, self.warps, self.arguments = kernel, grid, warps, arguments
         self.captured: set[str] | None = None
         self._run: Callable[..., None] | None = None
-        self._device_index = 0
-        self._last_arguments: tuple[int, ...] = ()
+        # These are set together with `_run`.
+        self._last_arguments: tuple[int, ...]
+        self._device_index: int
+        self._current_device: Callable[[], int]
+        self._current_stream: Callable[[int], int]
 
     def __call__(self, *tensors: torch.Tensor) -> None:
         """Launch the kernel on the current stream of the tensors' device."""
@@ -55,9 +56,9 @@ class Launch:
             address_bits |= address
         # Triton compiles other code for addresses that are not multiples of 16.
         aligned = not address_bits & 15
-        if self._run is None or not aligned or _driver.active.get_current_device() != self._device_index:
+        if self._run is None or not aligned or self._current_device() != self._device_index:
             return self._bind_and_launch(tensors, keep=aligned)
-        stream = _driver.active.get_current_stream(self._device_index)
+        stream = self._current_stream(self._device_index)
         self._run(*addresses, *self._last_arguments, stream=stream)
         if stream:  # The default stream cannot be captured.
             self._note_capture()
@@ -71,7 +72,12 @@ class Launch:
             if keep and compiled is not None:  # The interpreter compiles nothing.
                 last = (self.arguments[name] for name in self.kernel.arg_names[len(tensors) :])
                 self._last_arguments = tuple(a.data_ptr() if isinstance(a, torch.Tensor) else a for a in last)
-                self._device_index = _driver.active.get_current_device()
+                driver = triton.runtime.driver.active
+                self._current_device, self._current_stream = (
+                    driver.get_current_device,
+                    driver.get_current_stream,
+                )
+                self._device_index = self._current_device()
                 self._run = compiled[(*self.grid, 1, 1)[:3]]
 
     def _note_capture(self) -> None:

@@ -142,6 +142,12 @@ def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
 
 # Asking what kind of tensor this is, and what else is running.
 
+# Every product asks these, so they are looked up once.
+_count_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+_in_torch_func, _forward_ad = torch._C._are_functorch_transforms_active, torch.autograd.forward_ad
+# `autograd.grad(is_grads_batched=True)` hands a backward such tensors, outside torch.func.
+is_legacy_batch = torch._C._functorch.is_legacy_batchedtensor
+
 
 def is_fake(tensor: torch.Tensor) -> bool:
     """Return whether the tensor is one of a tracer's, which have a shape and no values."""
@@ -150,17 +156,17 @@ def is_fake(tensor: torch.Tensor) -> bool:
 
 def needs_dispatcher(tensor: torch.Tensor) -> bool:
     """Return whether no kernel may be handed this tensor directly: it is a subclass, or a mode is active."""
-    return type(tensor) is not torch.Tensor or torch._C._len_torch_dispatch_stack() > 0
+    return type(tensor) is not torch.Tensor or _count_modes() > 0
 
 
 def ops_are_intercepted() -> bool:
     """Return whether a dispatch mode, torch.jit's tracer, torch.func or forward-mode AD must see each op."""
-    return torch._C._len_torch_dispatch_stack() > 0 or torch.jit.is_tracing() or transforms_active()
+    return _count_modes() > 0 or _is_tracing() or _in_torch_func() or _forward_ad._current_level >= 0
 
 
 def transforms_active() -> bool:
     """Return whether torch.func or forward-mode AD is at work. Neither supports a plain autograd Function."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    return _in_torch_func() or _forward_ad._current_level >= 0
 
 
 # torch.func's reverse-mode transforms turn these hooks off. Below dispatch, nothing else shows that one runs.
@@ -174,7 +180,7 @@ def tensors_in_tree(tree: object) -> Iterator[torch.Tensor]:
 
 def is_batched(grad: torch.Tensor) -> bool:
     """Return whether this gradient stands for several, as in `autograd.grad(is_grads_batched=True)`."""
-    return transforms_active() or torch._C._functorch.is_legacy_batchedtensor(grad)
+    return transforms_active() or is_legacy_batch(grad)
 
 
 def has_deferred_op(tensor: torch.Tensor) -> bool:

@@ -13,8 +13,10 @@ from .optimizer_steps import watch_optimizer_steps
 from .packing import Pack, is_packed_as, mask_of, packed_storage, pattern_in
 from .pattern import Pattern
 from .storage import PackedStorage
+from .tables import getter
 from .view import PackedView, View, plain, wrap_like
 
+_stored_gradient = getter("grad")
 _NO_MEMORY = "a packed parameter has no dense memory: use parameter.to_dense(), or densify the model first"
 
 
@@ -113,6 +115,6 @@ def _mask_gradient(parameter: PackedView, grad: torch.Tensor | None) -> torch.Te
 def repack_gradient(parameter: PackedView) -> None:
     """Pack whatever a user's hook, a copy made by autograd, or a change of mask has left in `.grad`."""
     with no_torch_function():
-        grad = parameter.grad
+        grad = _stored_gradient(parameter)
         if grad is not None and not _is_packed_like(parameter, grad):
             parameter.grad = as_gradient(parameter, grad)

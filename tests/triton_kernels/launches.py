@@ -29,10 +29,9 @@ def check_a_prepared_launch_is_tritons_own():
         bound, prepared, unaligned, on_a_stream = driver.launches
         assert prepared == bound and on_a_stream == bound._replace(stream=7)
         assert unaligned.kernel is not bound.kernel and unaligned.arguments[0] == values.data_ptr() + 4
-    with idle_gpu("sm_80") as other:  # Another device is current, so this device's code must not be launched.
-        other.launches = []
-        scatter(values, out)
-        assert other.launches[0].kernel is not bound.kernel and len(driver.launches) == 4
+        with mock.patch.object(driver, "device", 9):  # Code that one device has loaded cannot run on another.
+            scatter(values, out)
+        assert driver.launches[-1].kernel is not bound.kernel
 
 
 def check_a_layer_binds_nothing_after_its_first_call():

@@ -39,7 +39,7 @@ def _writable(output: torch.Tensor) -> torch.Tensor:
 class _ProductContext(Protocol):
     """What autograd's `ctx` carries from `Product.forward` to its backward."""
 
-    spec: ProductSpec
+    how: ProductSpec | CachedProduct
     transposes_weight: bool
     needs_input_grad: tuple[bool, ...]
     # x is None unless the weight needs a gradient.
@@ -65,16 +65,14 @@ class Product(torch.autograd.Function):
     ) -> torch.Tensor:
         """Compute the product. Its M is `weight.T` if `transposes_weight`, and `weight` if not.
 
-        That differs from `spec.transposed` where the weight is itself a transposed view of its buffer.
+        That differs from the spec's `transposed` where the weight is itself a transposed view of its buffer.
         """
-        ctx.transposes_weight = transposes_weight
+        ctx.how, ctx.transposes_weight = how, transposes_weight
         _, needs_weight_grad, _, _, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if needs_weight_grad else None, weight)
         storage = weight._packed
         if isinstance(how, CachedProduct):
-            ctx.spec = how.spec
             return _writable(how.forward(storage.pattern, storage.values, x, bias))
-        ctx.spec = how
         return _writable(product(storage.pattern, storage.values, x, bias, *how))
 
     @staticmethod
@@ -82,36 +80,50 @@ class Product(torch.autograd.Function):
     def backward(ctx: _ProductContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
         x, weight = ctx.saved_tensors  # Outside the guard: a checkpoint recomputes here.
         with no_torch_function():
-            needs_x_grad, _, needs_bias_grad, _, _ = ctx.needs_input_grad
-            spec = ctx.spec
-            x_grad: torch.Tensor | None = None
-            weight_grad: torch.Tensor | None = None
-            bias_grad: torch.Tensor | None = None
-            if needs_bias_grad:
-                feature_dim = grad.dim() - (1 if spec.features_last else 2)
-                others = [dim for dim in range(grad.dim()) if dim != feature_dim]
-                bias_grad = grad.sum(others) if others else grad
-            by_torch = _needs_torch_ops(grad, weight)
-            if x is not None and (by_torch or weight._packed.gradient_observer is not None):
-                # The weight's gradient is wanted dense. Without x, nothing below computes it again.
-                left, right = (x, grad) if ctx.transposes_weight else (grad, x)
-                weight_grad = outer_sum(left, right, features_last=spec.features_last).reshape(weight.shape)
-                x = None
-            if by_torch and needs_x_grad:
-                matrix = weight.to(grad.dtype).reshape(weight.shape[:2])
-                matrix = matrix if ctx.transposes_weight else matrix.t()
-                x_grad = dense_product(matrix, grad, None, features_last=spec.features_last)
-            elif needs_x_grad or x is not None:
-                storage = weight._packed
-                cached = spec.features_last and cached_product(
-                    weight, grad.dtype, transposed=ctx.transposes_weight
-                )
-                x_grad, values_grad = (
-                    cached and cached.backward(storage.values, grad, x, needs_x_grad=needs_x_grad)
-                ) or product_backward(storage.pattern, storage.values, grad, x, needs_x_grad, *spec)
-                if x is not None and values_grad is not None:
-                    weight_grad = _packed_gradient(weight, values_grad)
-            return x_grad if needs_x_grad else None, weight_grad, bias_grad, None, None
+            how = ctx.how
+            if (
+                type(weight) is SparseTensor
+                and weight._packed.gradient_observer is None
+                and not torch.is_grad_enabled()
+                and isinstance(how, CachedProduct)
+                # The modes, the forced route and the weight's dtype may all have changed since forward.
+                and how is cached_product(weight, grad.dtype, transposed=ctx.transposes_weight)
+            ):
+                for_x, _, for_bias, _, _ = ctx.needs_input_grad
+                if grads := how.backward(weight._packed.values, grad, x, for_x=for_x, for_bias=for_bias):
+                    x_grad, values_grad, bias_grad = grads
+                    weight_grad = None if values_grad is None else _packed_gradient(weight, values_grad)
+                    return x_grad, weight_grad, bias_grad, None, None
+            return *_any_gradients(ctx, grad, x, weight), None, None
+
+
+def _any_gradients(
+    ctx: _ProductContext, grad: torch.Tensor, x: torch.Tensor | None, weight: SparseTensor
+) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]:
+    """Return a `Product`'s gradients for x, the weight and the bias, by any route and for any tensors."""
+    needs_x_grad, _, needs_bias_grad, _, _ = ctx.needs_input_grad
+    spec = ctx.how.spec if isinstance(ctx.how, CachedProduct) else ctx.how
+    x_grad = weight_grad = bias_grad = None
+    if needs_bias_grad:
+        feature_dim = grad.dim() - (1 if spec.features_last else 2)
+        others = [dim for dim in range(grad.dim()) if dim != feature_dim]
+        bias_grad = grad.sum(others) if others else grad
+    by_torch = _needs_torch_ops(grad, weight)
+    if x is not None and (by_torch or weight._packed.gradient_observer is not None):
+        # The weight's gradient is wanted dense. Without x, nothing below computes it again.
+        left, right = (x, grad) if ctx.transposes_weight else (grad, x)
+        weight_grad = outer_sum(left, right, features_last=spec.features_last).reshape(weight.shape)
+        x = None
+    if by_torch and needs_x_grad:
+        matrix = weight.to(grad.dtype).reshape(weight.shape[:2])
+        matrix = matrix if ctx.transposes_weight else matrix.t()
+        x_grad = dense_product(matrix, grad, None, features_last=spec.features_last)
+    elif needs_x_grad or x is not None:
+        storage = weight._packed
+        x_grad, values_grad = product_backward(storage.pattern, storage.values, grad, x, needs_x_grad, *spec)
+        if x is not None:
+            weight_grad = _packed_gradient(weight, values_grad)
+    return x_grad if needs_x_grad else None, weight_grad, bias_grad
 
 
 class _LookupContext(Protocol):

@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from ...backends import Matrix, backend_for
 from ...backends.interface import MOST_FEW_TOKENS, PreparedCopies, PreparedProduct, ProductKind
 from ...backends.routes import forced_choices, product_kernels, sparse_route_is_forced, takes_sparse_route
-from ...compat.torch_private import materialized, ops_are_intercepted
+from ...compat.torch_private import is_legacy_batch, materialized, ops_are_intercepted
 from ..pattern import Pattern
 from ..subclass import SparseTensor
-from .products import ProductSpec, is_plain, matrix_view, output_shape, product
+from .products import PLAIN_TYPES, ProductSpec, is_plain, matrix_view, output_shape, product
 
 
 class _FewTokens(NamedTuple):
@@ -26,14 +26,15 @@ class _FewTokens(NamedTuple):
 
 
 class CachedProduct:
-    """The product `x @ M.T + bias` with one view M of a pattern's matrix, in one dtype.
+    """The product `x @ M.T + bias` with one view M of a pattern's matrix.
 
     It holds neither values nor the pattern, which holds it. So it serves any weight with that mask.
+    All of its calls have the same dtypes.
     """
 
-    def __init__(self, pattern: Pattern, spec: ProductSpec, dtype: torch.dtype) -> None:
+    def __init__(self, pattern: Pattern, spec: ProductSpec) -> None:
         start, rows, columns, transposed, _ = spec
-        self.spec, self._dtype = spec, dtype
+        self.spec = spec
         self._device, self._device_type = pattern.device, pattern.device_type
         self._outputs, self._inputs = (columns, rows) if transposed else (rows, columns)
         self._shape, self._strides = (
@@ -92,24 +93,26 @@ class CachedProduct:
         return None if run is None else _FewTokens(run, output_shape(x, self.spec))
 
     def backward(
-        self, values: torch.Tensor, grad: torch.Tensor, x: torch.Tensor | None, *, needs_x_grad: bool
-    ) -> tuple[torch.Tensor | None, torch.Tensor | None] | None:
-        """Return the gradients for x if it needs one, and for the values if x is given, by the dense route.
+        self, values: torch.Tensor, grad: torch.Tensor, x: torch.Tensor | None, *, for_x: bool, for_bias: bool
+    ) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None] | None:
+        """Return the gradients for x, the values and the bias, by the dense route. The values' needs x.
 
-        It returns None if that route is not prepared, or may not be the best.
+        It returns None if that route is not prepared, cannot take these tensors, or may not be the best.
         """
         scatter, gather = self._scatter, self._gather
         if scatter is None or gather is None or torch.is_autocast_enabled(self._device_type):
             return None
+        if type(grad) is not torch.Tensor or grad.layout is not torch.strided or is_legacy_batch(grad):
+            return None
         if x is None and grad.numel() <= MOST_FEW_TOKENS * self._outputs:
             return None  # The weight is frozen, so a fused product may do all the work.
-        if x is not None and not is_plain(x, self._device):
+        if x is not None and type(x) not in PLAIN_TYPES:
             return None
         x_grad = values_grad = None
         flat = grad.ndim == 2
         grads = grad if flat else grad.reshape(-1, self._outputs)
-        if needs_x_grad:
-            matrix = values.new_empty_strided(self._shape, self._strides, dtype=self._dtype)
+        if for_x:
+            matrix = grad.new_empty_strided(self._shape, self._strides)
             scatter(values, matrix)
             x_grad = grads.mm(matrix) if flat else grads.mm(matrix).view(*grad.shape[:-1], self._inputs)
             del matrix  # The dense gradient can take its memory.
@@ -118,7 +121,7 @@ class CachedProduct:
             dense = x.t().mm(grads) if self.spec.transposed else grads.t().mm(x)
             values_grad = torch.empty_like(values)
             gather(dense, values_grad)
-        return x_grad, values_grad
+        return x_grad, values_grad, grads.sum(0) if for_bias else None
 
 
 def cached_product(weight: SparseTensor, dtype: torch.dtype, *, transposed: bool) -> CachedProduct | None:
@@ -139,5 +142,5 @@ def cached_product(weight: SparseTensor, dtype: torch.dtype, *, transposed: bool
     if cached is None and not values.is_meta and (matrix := matrix_view(weight)) is not None:
         start, rows, columns, shows_transpose = matrix
         spec = ProductSpec(start, rows, columns, transposed != shows_transpose, features_last=True)
-        cached = pattern.table(key, lambda: CachedProduct(pattern, spec, dtype))
+        cached = pattern.table(key, lambda: CachedProduct(pattern, spec))
     return cached

@@ -16,7 +16,7 @@ from ...compat.torch_private import is_fake, materialized
 from ..pattern import Pattern, custom_op
 from ..subclass import SparseTensor
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 # `F.linear`, or a backend's faster form of it.
 Linear = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
@@ -81,7 +81,7 @@ def matrix_view(weight: SparseTensor) -> MatrixView | None:
 def is_plain(tensor: torch.Tensor, device: torch.device) -> bool:
     """Return whether this is a strided tensor on the device, and no subclass."""
     return (
-        type(tensor) in _PLAIN_TYPES
+        type(tensor) in PLAIN_TYPES
         and tensor.device == device
         and tensor.layout is torch.strided
         and not tensor.is_nested
@@ -92,7 +92,7 @@ def is_ordinary(tensor: object, device: torch.device) -> TypeGuard[torch.Tensor]
     """Return whether a kernel can take this tensor: a plain one on the device, or a tracer's fake of one."""
     if not isinstance(tensor, torch.Tensor):
         return False
-    if type(tensor) not in _PLAIN_TYPES and (isinstance(tensor, SparseTensor) or not is_fake(tensor)):
+    if type(tensor) not in PLAIN_TYPES and (isinstance(tensor, SparseTensor) or not is_fake(tensor)):
         return False
     return tensor.device == device and tensor.layout == torch.strided and not tensor.is_nested
 

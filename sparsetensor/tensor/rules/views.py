@@ -15,7 +15,6 @@ from .arguments import map_tensors
 from .fallback import fallback
 
 aten = torch.ops.aten
-_alias = aten.alias.default
 
 
 # These return views without saying so in their schemas.
@@ -34,7 +33,7 @@ def detach(op: OpOverload, args: Args, kwargs: Kwargs) -> SparseTensor:
     """Autograd detaches every gradient that it stores, so this skips working out the order again."""
     (tensor,) = args
     with torch_private.no_torch_dispatch():
-        alias = torch_private.make_subclass(SparseTensor, _alias(tensor))
+        alias = torch_private.make_subclass(SparseTensor, tensor)
     alias._packed, alias._order = tensor._packed, tensor._order
     if tensor._receives_checkpoint:
         alias._receives_checkpoint = True
