@@ -5,8 +5,8 @@ takes its real launch path, down to a driver that launches nothing, and the vend
 """
 
 import copy
-import statistics
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -17,8 +17,6 @@ from .idle_driver import idle_gpu
 from .table import Row, Table, formatted, ratio
 from .timing import Timed, compare
 
-_LAYERS = 16
-_WIDTH = 8
 # More than the fused product takes.
 _MANY_TOKENS = 24
 
@@ -35,8 +33,11 @@ def _forward(tokens: int) -> Job:
 
 def _forward_and_backward(*, autocast: bool) -> Job:
     def job(model: nn.Sequential) -> Timed:
-        x, parameters = torch.zeros(_MANY_TOKENS, _WIDTH, requires_grad=True), list(model.parameters())
-        forward = torch.autocast("cpu", enabled=autocast)(model)
+        x, parameters = (
+            torch.zeros(_MANY_TOKENS, model[0].in_features, requires_grad=True),
+            list(model.parameters()),
+        )
+        forward = torch.autocast("cpu")(model) if autocast else model
         grad = torch.zeros_like(forward(x))
 
         def run() -> None:
@@ -58,51 +59,54 @@ def _update(**kind: bool) -> Job:
     return job
 
 
-_FUSED = "Forward without gradients, one token, fused"
-JOBS = {
-    "Forward and backward": _forward_and_backward(autocast=False),
-    "Forward and backward, autocast": _forward_and_backward(autocast=True),
-    "Forward without gradients, by scatter and GEMM": _forward(_MANY_TOKENS),
-    _FUSED: _forward(1),
-    "AdamW, fused": _update(fused=True),
-    "AdamW, foreach": _update(foreach=True),
+class Case(NamedTuple):
+    """What is timed, on how many layers of which shape. In a stack, they share the cost of `backward()`."""
+
+    job: Job
+    layers: int = 16
+    inputs: int = 8
+    outputs: int = 8
+
+    def twins(self) -> tuple[nn.Sequential, nn.Sequential]:
+        """Return the layers, and a copy of them that is packed at 50%."""
+        dense = nn.Sequential(*(nn.Linear(self.inputs, self.outputs) for _ in range(self.layers)))
+        masks = {
+            f"{name}.weight": torch.rand_like(layer.weight) < 0.5 for name, layer in dense.named_children()
+        }
+        with st.backend("torch"):
+            return dense, st.sparsify(copy.deepcopy(dense), masks)
+
+
+CASES = {
+    "Forward and backward, alone": Case(_forward_and_backward(autocast=False), layers=1),
+    "Forward and backward, in a stack of 16": Case(_forward_and_backward(autocast=False)),
+    "The same under autocast": Case(_forward_and_backward(autocast=True)),
+    "Forward without gradients, by scatter and GEMM": Case(_forward(_MANY_TOKENS)),
+    # A fused product is only chosen for a matrix that fills its tile.
+    "Forward without gradients, one token, fused": Case(_forward(1), inputs=1024, outputs=2),
+    "AdamW, fused": Case(_update(fused=True)),
+    "AdamW, foreach": Case(_update(foreach=True)),
 }
 
 
-def twins(job: str) -> tuple[nn.Sequential, nn.Sequential]:
-    """Return the job's tiny linear layers, and a copy of them that is packed at 50%."""
-    # A fused product is only chosen for a matrix that fills its tile.
-    inputs, outputs = (1024, 2) if job == _FUSED else (_WIDTH, _WIDTH)
-    dense = nn.Sequential(*(nn.Linear(inputs, outputs) for _ in range(_LAYERS)))
-    masks = {f"{layer}.weight": torch.rand(outputs, inputs) < 0.5 for layer in range(_LAYERS)}
-    with st.backend("torch"):
-        return dense, st.sparsify(copy.deepcopy(dense), masks)
-
-
-def _row(name: str, job: Job) -> Row:
-    dense, packed = twins(name)
+def _row(name: str, case: Case) -> Row:
+    dense, packed = case.twins()
     with idle_gpu() as driver:
-        variants = {"Dense": job(dense), "Packed": job(packed)}
-        timings = compare(variants, rounds=41)
-        driver.launches = []
+        variants = {"Dense": case.job(dense), "Packed": case.job(packed)}
+        timings = compare(variants, rounds=101, turn_seconds=0.01)
+        driver.launches = launches = []
         variants["Packed"]()
-        launches = len(driver.launches) / _LAYERS
-    times = {
-        key: formatted("{:.1f} us", statistics.median(t.samples) * 1e6 / _LAYERS)
-        for key, t in timings.items()
-    }
-    over_dense = ratio(timings["Packed"].over(timings["Dense"]))
     return {
         "A linear layer": name,
-        **times,
-        "Packed over dense": over_dense,
-        "Triton launches": f"{launches:g}",
+        **{key: formatted("{:.1f} us", time.median * 1e6 / case.layers) for key, time in timings.items()},
+        "Packed over dense": ratio(timings["Packed"].over(timings["Dense"])),
+        "Triton launches": f"{len(launches) / case.layers:g}",
     }
 
 
 def measure() -> Iterator[Table]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    rows = [_row(name, job) for name, job in JOBS.items()]
+    rows = [_row(name, case) for name, case in CASES.items()]
     torch.set_num_threads(threads)
     yield Table("layer", "Host time on the GPU's route, without a GPU", rows)

@@ -56,7 +56,8 @@ class IdleDriver:
         self.loaded: list[Loaded] = []
         self.launches: list[Launched] | None = None
         self.stream = 0
-        self._target, self.device = TARGETS[target], list(TARGETS).index(target)
+        # Triton keeps its compiled kernels by device, so each target has an index that no real device has.
+        self._target, self.device = TARGETS[target], 100 + list(TARGETS).index(target)
         self.utils = SimpleNamespace(
             get_device_properties=lambda device: {"max_shared_mem": _SHARED_BYTES},
             load_binary=self._load_binary,
@@ -67,7 +68,7 @@ class IdleDriver:
         return self._target
 
     def get_current_device(self) -> int:
-        return self.device  # Triton keeps its compiled kernels by device, so each target is another.
+        return self.device
 
     def get_current_stream(self, device: int) -> int:
         return self.stream
