@@ -84,8 +84,11 @@ class Plan(NamedTuple):
 
 def cheapest_plan(matrix: Matrix, dtype: torch.dtype, tokens: int, *, transposed: bool) -> Plan:
     """Return the plan with the fewest instructions, since those, not the bytes, limit these kernels."""
-    tilings = (tiling for tiling in TILINGS[dtype.itemsize] if tiling.transposed == transposed)
-    return min((plan(tiling, matrix, tokens) for tiling in tilings), key=lambda plan: plan.instructions)
+    plans = [
+        plan(tiling, matrix, tokens) for tiling in TILINGS[dtype.itemsize] if tiling.transposed == transposed
+    ]
+    # A plan in parts needs a second launch, so it must save a tenth.
+    return min(plans, key=lambda plan: plan.instructions * (1 if plan.parts == 1 else 1.1))
 
 
 def plan(tiling: Tiling, matrix: Matrix, tokens: int) -> Plan:
