@@ -38,6 +38,7 @@ class Launched(NamedTuple):
 
     kernel: Loaded
     grid: tuple[int, ...]
+    device: int
     stream: int
     arguments: tuple[int, ...]
 
@@ -79,11 +80,24 @@ class IdleDriver:
         return kernel, kernel, 0, 0, 1024
 
     def launcher_cls(self, source: object, metadata: object) -> Callable[..., None]:
-        def launch(x: int, y: int, z: int, stream: int, kernel: Loaded, *rest: Any) -> None:
+        def launch(
+            x: int,
+            y: int,
+            z: int,
+            stream: int,
+            kernel: Loaded,
+            metadata: object,
+            description: object,
+            enter_hook: Callable[[object], None] | None,
+            exit_hook: Callable[[object], None] | None,
+            *arguments: Any,
+        ) -> None:
+            if enter_hook is not None and exit_hook is not None:
+                enter_hook(description)
+                exit_hook(description)
             if self.launches is not None:
-                # The kernel's arguments follow two kinds of metadata and two hooks.
-                arguments = tuple(one.data_ptr() if hasattr(one, "data_ptr") else one for one in rest[4:])
-                self.launches.append(Launched(kernel, (x, y, z), stream, arguments))
+                integers = tuple(one.data_ptr() if hasattr(one, "data_ptr") else one for one in arguments)
+                self.launches.append(Launched(kernel, (x, y, z), self.device, stream, integers))
 
         return launch
 

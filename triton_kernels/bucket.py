@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from .bitmask import block_slots
+from .launch import compiler_options
 
 
 @triton.jit
@@ -71,7 +72,13 @@ def pack(bucket: torch.Tensor, packed: torch.Tensor, chunks: torch.Tensor, *, ch
     """Copy the bucket's kept entries into `packed`. A row of `chunks` has at most `block` entries of a
     bitmask, or else `chunk` values."""
     _bucket_kernel[(len(chunks),)](
-        bucket_ptr=bucket, packed_ptr=packed, chunks_ptr=chunks, PACK=True, CHUNK=chunk, BLOCK=block
+        bucket_ptr=bucket,
+        packed_ptr=packed,
+        chunks_ptr=chunks,
+        PACK=True,
+        CHUNK=chunk,
+        BLOCK=block,
+        **compiler_options(warps=4),
     )
 
 
@@ -80,5 +87,11 @@ def unpack(
 ) -> None:
     """Copy `packed` back to the bucket's kept entries, and leave the others as they are."""
     _bucket_kernel[(len(chunks),)](
-        bucket_ptr=bucket, packed_ptr=packed, chunks_ptr=chunks, PACK=False, CHUNK=chunk, BLOCK=block
+        bucket_ptr=bucket,
+        packed_ptr=packed,
+        chunks_ptr=chunks,
+        PACK=False,
+        CHUNK=chunk,
+        BLOCK=block,
+        **compiler_options(warps=4),
     )

@@ -1,6 +1,8 @@
 """A launch that is prepared once and run many times."""
 
 from collections.abc import Callable
+from functools import reduce
+from operator import or_
 
 import torch
 import triton
@@ -8,9 +10,15 @@ from triton.language import target_info
 
 from .instructions import INTERPRETED
 
+# A prepared launch calls a compiled kernel's launcher as torch.compile's code does. Triton does not promise
+# that call's form, so versions that the tests have not seen take the usual way.
+_KNOWS_THE_LAUNCHER = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "7"], ["3", "8"])
+_runtime = triton.knobs.runtime
+_address_of = torch.Tensor.data_ptr
+
 
 def compiler_options(warps: int) -> dict[str, int]:
-    """Return the options with which a `Launch` has its kernel compiled, for the current device."""
+    """Return the options with which to compile a kernel of many scattered loads, for the current device."""
     # Triton's pipelining of loads serves only those with regular addresses, and costs registers.
     options = {"num_warps": warps, "num_stages": 1}
     if not INTERPRETED and target_info.is_cuda():
@@ -39,27 +47,23 @@ class Launch:
         warps: int = 4,
         **arguments: torch.Tensor | int,
     ) -> None:
-        self.kernel, self.grid, self.warps, self.arguments = kernel, grid, warps, arguments
+        self.kernel, self.grid, self.warps, self.arguments = kernel, (*grid, 1, 1)[:3], warps, arguments
         self.captured: set[str] | None = None
-        self._run: Callable[..., None] | None = None
-        # These are set together with `_run`.
-        self._last_arguments: tuple[int, ...]
-        self._device_index: int
-        self._current_device: Callable[[], int]
-        self._current_stream: Callable[[int], int]
+        self._launcher: Callable[..., None] | None = None
 
     def __call__(self, *tensors: torch.Tensor) -> None:
         """Launch the kernel on the current stream of the tensors' device."""
-        addresses, address_bits = [], 0
-        for tensor in tensors:
-            addresses.append(address := tensor.data_ptr())
-            address_bits |= address
+        addresses = [*map(_address_of, tensors)]
         # Triton compiles other code for addresses that are not multiples of 16.
-        aligned = not address_bits & 15
-        if self._run is None or not aligned or self._current_device() != self._device_index:
-            return self._bind_and_launch(tensors, keep=aligned)
+        unaligned = reduce(or_, addresses) & 15
+        # A profiler's hook must see every launch.
+        if self._launcher is None or unaligned or getattr(_runtime.launch_enter_hook, "calls", True):
+            return self._bind_and_launch(tensors, keep=not unaligned)
+        if self._current_device() != self._device_index:
+            with torch.cuda.device(self._device_index):
+                return self(*tensors)
         stream = self._current_stream(self._device_index)
-        self._run(*addresses, *self._last_arguments, stream=stream)
+        self._launcher(*self.grid, stream, *self._handles, *addresses, *self._last_arguments)
         if stream:  # The default stream cannot be captured.
             self._note_capture()
 
@@ -69,17 +73,23 @@ class Launch:
             compiled = self.kernel[self.grid](*tensors, **self.arguments, **compiler_options(self.warps))
             if tensors[0].is_cuda:
                 self._note_capture()
-            if keep and compiled is not None:  # The interpreter compiles nothing.
-                last = (self.arguments[name] for name in self.kernel.arg_names[len(tensors) :])
-                self._last_arguments = tuple(a.data_ptr() if isinstance(a, torch.Tensor) else a for a in last)
-                driver = triton.runtime.driver.active
-                self._current_device, self._current_stream = (
-                    driver.get_current_device,
-                    driver.get_current_stream,
-                )
+            if keep and _KNOWS_THE_LAUNCHER and not INTERPRETED:
+                driver, last = triton.runtime.driver.active, self.kernel.arg_names[len(tensors) :]
+                self._current_device: Callable[[], int] = driver.get_current_device
+                self._current_stream: Callable[[int], int] = driver.get_current_stream
                 self._device_index = self._current_device()
-                self._run = compiled[(*self.grid, 1, 1)[:3]]
+                # The last three are for the hooks. Triton unloads a compiled kernel that nothing holds.
+                self._compiled, self._handles = (
+                    compiled,
+                    (compiled.function, compiled.packed_metadata, None, None, None),
+                )
+                self._last_arguments = tuple(_as_integer(self.arguments[name]) for name in last)
+                self._launcher = compiled.run
 
     def _note_capture(self) -> None:
         if self.captured is not None and torch.cuda.is_current_stream_capturing():
             self.captured.add(self.kernel.__name__)
+
+
+def _as_integer(argument: torch.Tensor | int) -> int:
+    return argument.data_ptr() if isinstance(argument, torch.Tensor) else argument

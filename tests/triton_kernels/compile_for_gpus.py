@@ -82,8 +82,8 @@ def _compile(variant, target):
     signature = dict.fromkeys(names, "i64") | pointers | dict.fromkeys(variant.constants, "constexpr")
     assert list(signature) == names
     attributes = {(names.index(name),): [["tt.divisibility", 16]] for name in (*pointers, *variant.aligned)}
-    is_prepared = variant.kernel.module in (bitmask.__name__, scatter.__name__, gather.__name__)
-    options = compiler_options(warps=4) if is_prepared else {}
+    has_defaults = variant.kernel.module in (nonzeros.__name__, threshold_select.__name__)
+    options = {} if has_defaults else compiler_options(warps=4)
     return triton.compile(
         ASTSource(variant.kernel, signature, variant.constants, attributes),
         target=target,

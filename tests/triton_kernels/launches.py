@@ -29,9 +29,16 @@ def check_a_prepared_launch_is_tritons_own():
         bound, prepared, unaligned, on_a_stream = driver.launches
         assert prepared == bound and on_a_stream == bound._replace(stream=7)
         assert unaligned.kernel is not bound.kernel and unaligned.arguments[0] == values.data_ptr() + 4
-        with mock.patch.object(driver, "device", 9):  # Code that one device has loaded cannot run on another.
+        own, driver.device, driver.stream = driver.device, 9, 0
+        with mock.patch("torch.cuda.device", lambda index: mock.patch.object(driver, "device", index)):
             scatter(values, out)
-        assert driver.launches[-1].kernel is not bound.kernel
+        assert driver.launches[-1] == bound and bound.device == own
+
+        driver.device, seen = own, []
+        triton.knobs.runtime.launch_enter_hook.add(seen.append)
+        scatter(values, out)
+        triton.knobs.runtime.launch_enter_hook.remove(seen.append)
+        assert [launch.get()["name"] for launch in seen] == ["_scatter_kernel"]
 
 
 def check_a_layer_binds_nothing_after_its_first_call():

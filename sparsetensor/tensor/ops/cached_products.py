@@ -134,7 +134,7 @@ def cached_product(weight: SparseTensor, dtype: torch.dtype, *, transposed: bool
     values, pattern = storage.values, storage.pattern
     if not storage.mask_locked or type(values) is not torch.Tensor or ops_are_intercepted():
         return None
-    if values.shape != (pattern.slots,) or not values.is_contiguous():
+    if values.numel() != pattern.slots or not values.is_contiguous():
         return None
     view = weight._order or (weight.shape, weight.stride(), weight.storage_offset(), weight.dtype)
     key = view, transposed, values.dtype, dtype, forced_choices()
