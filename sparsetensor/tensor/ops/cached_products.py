@@ -106,8 +106,8 @@ class CachedProduct:
             return None
         if x is None and grad.numel() <= MOST_FEW_TOKENS * self._outputs:
             return None  # The weight is frozen, so a fused product may do all the work.
-        if x is not None and type(x) not in PLAIN_TYPES:
-            return None
+        if x is not None and (type(x) not in PLAIN_TYPES or x.shape[-1] != self._inputs):
+            return None  # The saved input has been replaced since forward.
         x_grad = values_grad = None
         flat = grad.ndim == 2
         grads = grad if flat else grad.reshape(-1, self._outputs)
