@@ -40,6 +40,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import sparsetensor as st
 from sparsetensor.base import staging
+from sparsetensor.compat import torch_private
 
 _Base = torch._C.TensorBase
 _HOST = torch.device("cpu")
@@ -229,6 +230,9 @@ class _Ops(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), op.overloadpacket.__name__
+        if name == "to":  # Inside a rule, a move arrives whole.
+            with self:
+                return op.decompose(*args, **kwargs)
         used = _tensors((args, kwargs))
         source = next((tensor.device for tensor in used if tensor.is_cuda), None)
         if name == "_to_copy" and kwargs.get("device") == _HOST and not _thread.moving:
@@ -362,7 +366,7 @@ def recording_cuda(devices=2):
         (torch.Tensor, _tensor_members()),
         (torch, {"tensor": tensor, "Generator": Generator}),
         # The library must not see the mode, or it would take the route that is meant for tracers.
-        (torch._C, {"_len_torch_dispatch_stack": lambda: 0}),
+        (torch_private, {"_count_modes": lambda: 0}),
         (threading.Thread, {"start": start_covered}),
         *((module, {"make_wrapper": _make_wrapper}) for module in ours if "make_wrapper" in vars(module)),
     ]

@@ -6,7 +6,6 @@ from torch import nn
 
 import sparsetensor as st
 from tests import architectures
-from tests import recording_cuda as recording
 from tests.pattern_work import pattern_work
 from tests.recording_cuda import recording_cuda
 from tests.reference import DEVICE, assert_equal, assert_matches, pair, random_mask, twins
@@ -15,17 +14,7 @@ needs_a_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 
 
 @pytest.fixture
-def cuda(monkeypatch):
-    dispatch = recording._Ops.__torch_dispatch__
-
-    def with_moves(mode, op, types, args=(), kwargs=None):
-        """Inside a rule, a move reaches the stand-in as `to`, which it knows only as `_to_copy`."""
-        if op.overloadpacket is not torch.ops.aten.to:
-            return dispatch(mode, op, types, args, kwargs)
-        with mode:
-            return op.decompose(*args, **(kwargs or {}))
-
-    monkeypatch.setattr(recording._Ops, "__torch_dispatch__", with_moves)
+def cuda():
     with recording_cuda() as cuda:
         yield cuda
 
