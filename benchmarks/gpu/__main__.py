@@ -71,7 +71,10 @@ def _run_parts(args: argparse.Namespace, path: Path, root: Path) -> bool:
         or why_not_record(args.record, measured["hardware"], commit, root)
     ):
         raise ValueError(f"cannot record: {reason}")
-    print("A rehearsal on the CPU. " * args.rehearse + environment.describe(measured["hardware"]))
+    print(
+        "A rehearsal with the CPU's kernels, not Triton's. " * args.rehearse
+        + environment.describe(measured["hardware"])
+    )
     for package, loss in parts.OPTIONAL_PACKAGES.items():
         if not importlib.util.find_spec(package):
             print(f"{package} is missing: {loss}.")
@@ -97,6 +100,8 @@ def _run_parts(args: argparse.Namespace, path: Path, root: Path) -> bool:
             log.write(f"== {part}: {outcome.ending}\n{outcome.output}{tables}\n")
         print(*outcome.output.splitlines()[-_LINES_SHOWN:], tables, sep="\n", flush=True)
     print(markdown([_outcome_row(part, outcome) for part, outcome in outcomes.items()]))
+    if "targets" in outcomes:
+        print("A benchmark's part passes once it has measured. Its tables say which targets are met.")
     print(f"Written to {path} and {path.with_suffix('.log')}")
     return not any(outcome.ending in (Ending.FAILED, Ending.CUT) for outcome in outcomes.values())
 

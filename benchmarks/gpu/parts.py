@@ -46,9 +46,9 @@ _TEST_FILES = [
     ("libraries", ["integrations/*", "project/test_examples.py", "project/test_docs.py"]),
     ("rest", ["*"]),
 ]
+_NO_PYTEST = "no test has run: pip install pytest, or '.[dev]' for all that the tests use"
 # What is lost without each package.
 OPTIONAL_PACKAGES = {
-    "pytest": "all tests are skipped",
     "xdist": "tests run one at a time, so a part may be cut",
     "hypothesis": "the test files that have property tests are skipped",
     "numba": "the tests of the CPU's kernels are skipped",
@@ -145,7 +145,7 @@ def run_limited(command: list[str], environment: dict[str, str], seconds: float)
 def run(part: str, seconds: float, *, rehearsal: bool) -> Outcome:
     """Run a part on the source tree, which need not be installed. A rehearsal sees no GPU."""
     if files_of(part) and not importlib.util.find_spec("pytest"):
-        return Outcome(Ending.SKIPPED, seconds=0, summary="pytest is missing", output="", tables={})
+        return Outcome(Ending.FAILED, seconds=0, summary=_NO_PYTEST, output="", tables={})
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment |= {"PYTHONUNBUFFERED": "1", "OMP_WAIT_POLICY": "PASSIVE"}

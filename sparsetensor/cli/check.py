@@ -12,7 +12,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--backend", choices=[name.value for name in BackendName], help="(default: the device's own)"
     )
     parser.add_argument(
-        "--only", nargs="+", default=[], metavar="NAME", help="just these rows of the table, or timings"
+        "--only",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="just these rows, such as scatter, product, training, timings",
     )
     parser.add_argument("--json", action="store_true", help="print JSON in place of text")
 

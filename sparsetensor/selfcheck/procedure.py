@@ -71,7 +71,8 @@ def check(ranks: Ranks, *, device: str | None, backend: BackendName | None, only
     own, shared = own_cases(), list(between_ranks.cases(ranks))
     names = [*dict.fromkeys(case.name for case in (*own, *shared)), "timings"]
     if unknown := [name for name in only if name not in names]:
-        raise ValueError(f"--only takes {', '.join(names)}, but not {unknown[0]!r}")
+        hint = "" if shared else ". Under torchrun or mpiexec, it also takes hook and channel"
+        raise ValueError(f"--only takes {', '.join(names)}, but not {unknown[0]!r}{hint}")
     wanted = only or names
     with targeting(choose_device(device, backend, ranks.local_rank), backend) as target:
         name = device_name(target.device)

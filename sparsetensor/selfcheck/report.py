@@ -62,7 +62,12 @@ class Report(NamedTuple):
 
     def __str__(self) -> str:
         results = [result for rank in self.ranks for result in rank.results]
-        parts = [self._heading(), [_table(results)], self._timings(), self._verdict(results)]
+        parts = [
+            self._heading(),
+            [_table(results)] if results else [],
+            self._timings(),
+            self._verdict(results),
+        ]
         return "\n\n".join(filter(None, map("\n".join, parts)))
 
     def _labelled_ranks(self) -> Iterator[tuple[str, RankReport]]:
@@ -108,7 +113,10 @@ class Report(NamedTuple):
                     else f"The '{other}' backend fails here too, so there is none to fall back to."
                 )
         failed = dict.fromkeys(result.name for result in results if result.failed)
-        yield f"FAILED: {', '.join(failed)}." if failed else "Passed."
+        if failed:
+            yield f"FAILED: {', '.join(failed)}."
+        else:
+            yield "Passed." if any(one.status is Status.OK for one in results) else "No number was checked."
 
 
 def _cell(results: Sequence[Result]) -> str:

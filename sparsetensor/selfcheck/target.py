@@ -39,7 +39,10 @@ def choose_device(name: str | None, forced: BackendName | None, local_rank: int 
         return torch.device("cpu")
     count = torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
     if (device.index or 0) >= count:
-        raise ValueError(f"--device is {name!r}, but PyTorch sees {count} of that kind")
+        raise ValueError(
+            f"--device is {name!r}, but PyTorch sees {count} of that kind. Check that torch is a build for "
+            "it, that its driver is loaded, and that CUDA_VISIBLE_DEVICES does not hide it"
+        )
     return torch.device(device.type, local_rank % count if device.index is None else device.index)
 
 

@@ -132,3 +132,9 @@ def test_only_a_missing_package_excuses_a_failure(tmp_path):
     ending, output = parts.run_limited([sys.executable, "-c", script, *map(str, options)], variables, 600)
     assert ending is Ending.FAILED and "1 failed, 2 skipped" in output, output
     assert "hypothesis is missing" in output and "timm is missing" in output
+
+
+def test_without_pytest_a_part_of_tests_fails(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pytest", None)
+    outcome = parts.run("kernels", seconds=1, rehearsal=True)
+    assert outcome.ending is Ending.FAILED and "pip install pytest" in outcome.summary

@@ -38,6 +38,12 @@ def test_the_json_has_its_fields(monkeypatch):
     assert [one["name"] for one in report["timings"] if one["seconds"]] == ["scatter", "product", "step"]
 
 
+def test_timings_alone_are_not_called_a_pass(monkeypatch, capsys):
+    monkeypatch.setattr(timings, "sizes_for", lambda target: timings.TINY)
+    assert main(["check", "--backend", "torch", "--only", "timings"]) == 0
+    assert capsys.readouterr().out.endswith("No number was checked.\n")
+
+
 @pytest.mark.slow
 def test_a_kernel_that_raises_is_a_failed_row_and_the_fallback_is_checked(monkeypatch, capsys):
     monkeypatch.setattr(pytest.importorskip("sparsetensor.backends.cpu"), "mark", refuse)
@@ -108,6 +114,7 @@ def test_the_stopwatch_runs_every_call_in_every_round_on_a_gpu(in_graphs):
         (["--device", "cuda:99"], "but PyTorch sees"),
         (["--device", "meta"], "but PyTorch sees 0"),
         (["--only", "scater"], "--only takes scatter, gather"),
+        (["--only", "hook"], "Under torchrun or mpiexec"),
     ],
 )
 def test_wrong_options_are_explained(options, error, capsys):
