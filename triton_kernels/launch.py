@@ -1,8 +1,6 @@
 """A launch that is prepared once and run many times."""
 
 from collections.abc import Callable
-from functools import reduce
-from operator import or_
 
 import torch
 import triton
@@ -14,7 +12,6 @@ from .instructions import INTERPRETED
 # that call's form, so versions that the tests have not seen take the usual way.
 _KNOWS_THE_LAUNCHER = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "7"], ["3", "8"])
 _runtime = triton.knobs.runtime
-_address_of = torch.Tensor.data_ptr
 
 
 def compiler_options(warps: int) -> dict[str, int]:
@@ -53,9 +50,10 @@ class Launch:
 
     def __call__(self, *tensors: torch.Tensor) -> None:
         """Launch the kernel on the current stream of the tensors' device."""
-        addresses = [*map(_address_of, tensors)]
-        # Triton compiles other code for addresses that are not multiples of 16.
-        unaligned = reduce(or_, addresses) & 15
+        addresses, unaligned = [], 0
+        for tensor in tensors:
+            addresses.append(address := tensor.data_ptr())
+            unaligned |= address & 15  # Triton compiles other code for such an address.
         # A profiler's hook must see every launch.
         if self._launcher is None or unaligned or getattr(_runtime.launch_enter_hook, "calls", True):
             return self._bind_and_launch(tensors, keep=not unaligned)

@@ -86,13 +86,11 @@ def as_gradient(parameter: PackedView, grad: torch.Tensor) -> PackedView:
 
 def _is_packed_like(parameter: PackedView, grad: torch.Tensor) -> bool:
     """Tell quickly whether the gradient is as a shortcut leaves it, which is the usual case."""
-    return (
-        isinstance(grad, PackedView)
-        and grad._packed.mask_locked
-        and grad._packed.pattern is parameter._packed.pattern
-        and grad._order is not None
-        and grad._order == parameter._order
-    )
+    if not isinstance(grad, PackedView):
+        return False
+    storage, order = grad._packed, grad._order
+    same_order = order is not None and (order is parameter._order or order == parameter._order)
+    return same_order and storage.mask_locked and storage.pattern is parameter._packed.pattern
 
 
 @never_compiled

@@ -27,8 +27,7 @@ def _packed_gradient(weight: SparseTensor, values: torch.Tensor) -> SparseTensor
 
     For a view of a parameter this is the same view of a whole gradient, which autograd then undoes.
     """
-    storage = PackedStorage(weight._packed.pattern, values, mask_locked=True)
-    return wrap_like(weight, storage)
+    return wrap_like(weight, PackedStorage(weight._packed.pattern, values, mask_locked=True))
 
 
 def _writable(output: torch.Tensor) -> torch.Tensor:

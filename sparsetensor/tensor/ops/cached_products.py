@@ -76,9 +76,14 @@ class CachedProduct:
             return out
         if self._scatter is None:
             return product(pattern, values, x, bias, *self.spec)
-        matrix = x.new_empty_strided(self._shape, self._strides)
-        self._scatter(values, matrix)
-        return F.linear(x, matrix, bias)
+        if bias is not None and x.ndim != 2:
+            matrix = x.new_empty_strided(self._shape, self._strides)
+            self._scatter(values, matrix)
+            return F.linear(x, matrix, bias)
+        # These are the ops that `F.linear` would call, without its view of the matrix.
+        transpose = x.new_empty_strided(self._shape[::-1], self._strides[::-1])
+        self._scatter(values, transpose)
+        return x.matmul(transpose) if bias is None else torch.addmm(bias, x, transpose)
 
     def _choose_kernel(self, pattern: Pattern, values: torch.Tensor, x: torch.Tensor) -> _FewTokens | None:
         """Return the kernel for a few tokens, or None if the product should go another way."""
@@ -111,14 +116,13 @@ class CachedProduct:
         x_grad = values_grad = None
         flat = grad.ndim == 2
         grads = grad if flat else grad.reshape(-1, self._outputs)
+        # This holds M, and then M's gradient, both in the order of the packed buffer.
+        dense = grad.new_empty_strided(self._shape, self._strides)
         if for_x:
-            matrix = grad.new_empty_strided(self._shape, self._strides)
-            scatter(values, matrix)
-            x_grad = grads.mm(matrix) if flat else grads.mm(matrix).view(*grad.shape[:-1], self._inputs)
-            del matrix  # The dense gradient can take its memory.
+            scatter(values, dense)
+            x_grad = grads.mm(dense) if flat else grads.mm(dense).view(*grad.shape[:-1], self._inputs)
         if x is not None:
-            x = x if flat else x.reshape(-1, self._inputs)
-            dense = x.t().mm(grads) if self.spec.transposed else grads.t().mm(x)
+            torch.mm(grads.t(), x if flat else x.reshape(-1, self._inputs), out=dense)
             values_grad = torch.empty_like(values)
             gather(dense, values_grad)
         return x_grad, values_grad, grads.sum(0) if for_bias else None

@@ -46,7 +46,8 @@ def _gradient_is_masked(weight: SparseTensor) -> bool:
 
 def _product_dtype(weight: SparseTensor, x: torch.Tensor, bias: torch.Tensor | None) -> torch.dtype | None:
     """Return the dtype in which PyTorch would multiply these, or None if it would refuse them."""
-    dtype, device = weight._packed.values.dtype, weight._packed.pattern.device_type
+    storage = weight._packed
+    dtype, device = storage.values.dtype, storage.pattern.device_type
     if device != "meta" and torch.is_autocast_enabled(device) and dtype is not torch.float64:
         castable = x.dtype in _AUTOCAST_DTYPES and (bias is None or bias.dtype in _AUTOCAST_DTYPES)
         return torch.get_autocast_dtype(device) if castable else None
@@ -97,7 +98,7 @@ def linear(
     input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None, **options: Any
 ) -> torch.Tensor:
     out = None
-    if _is_packed_matrix(weight) and not options:
+    if type(weight) is SparseTensor and weight.ndim == 2 and not options:
         out = _times_weight(input, weight, bias, transposed=False)
     return F.linear(input, weight, bias, **options) if out is None else out
 
