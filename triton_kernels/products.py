@@ -153,7 +153,7 @@ def across_rows(
     first_column, first_token = _tile_and_tokens(columns, 32 * WORDS, TOKENS)
     words_ptr, x_ptr = bitmask_ptr.to(tl.pointer_type(tl.uint32)), x_ptr + first_token * rows
     begin = tl.program_id(1) * part_length
-    sums = tl.zeros((16, ROWS, WORDS) if TOKENS == 1 else (32 * WORDS, TOKENS), tl.float32)
+    sums = tl.zeros((16, ROWS, WORDS) if TOKENS == 1 else (TOKENS, 32 * WORDS), tl.float32)
     odd_sums = sums
 
     first = begin
@@ -172,12 +172,12 @@ def across_rows(
             odd_sums += odd.to(tl.float32) * x
         else:
             x = _load_tokens(x_ptr, first, rows, tokens - first_token, ROWS, TOKENS)
-            sums = _dot(as_matrix(even, odd).T, x, sums)
+            sums = _dot(x.T, as_matrix(even, odd), sums)
         first += ROWS
 
     if TOKENS == 1:
-        sums = as_matrix(tl.sum(sums, 1, keep_dims=True), tl.sum(odd_sums, 1, keep_dims=True)).T
-    _store(sums, bias_ptr, out_ptr, first_column, columns, first_token, tokens, HAS_BIAS)
+        sums = as_matrix(tl.sum(sums, 1, keep_dims=True), tl.sum(odd_sums, 1, keep_dims=True))
+    _store(sums.T, bias_ptr, out_ptr, first_column, columns, first_token, tokens, HAS_BIAS)
 
 
 @triton.jit
