@@ -2,6 +2,7 @@
 
 `interface.py` says what a backend provides. `cpu/`, `triton_backend.py` and `torch_backend.py` provide it.
 `selection.py` chooses a device's backend, and `routes.py` the way that a product takes through it.
+`overrides.py` holds what each thread forces instead.
 """
 
 from .interface import Backend, BucketPlan, Candidates, Matrix

@@ -2,33 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from enum import StrEnum
 from typing import Literal
 
 import torch
 
 from .interface import Matrix, ProductKind, SparseLookups, SparseProducts
-from .selection import BackendName, forced_backend, lookups_for, products_for
-
-
-class Route(StrEnum):
-    """The routes, by the names that `route` takes."""
-
-    SPARSE = "sparse"
-    DENSE = "dense"
-
-
-# Process-wide, like the backend: backward may run on another thread.
-_forced: Route | None = None
+from .overrides import Choices, Route, forced_choices, forcing
+from .selection import lookups_for, products_for
 
 
 @contextmanager
 def route(name: Literal["sparse", "dense"]) -> Iterator[None]:
-    """Force how products and embedding lookups run, in every thread, while a `with` block runs.
+    """Force how products and embedding lookups run, in this thread, while a `with` block runs.
 
     By default the CPU takes the sparse route for embeddings, and for each product that it estimates to be
     faster that way. A GPU takes it for products of a few tokens. Both routes give the same results up to
     rounding. Backward chooses its route anew, so put it inside the block too. Blocks may nest.
+    A backward pass that starts in the block follows it on autograd's threads too.
 
     Args:
         name: "sparse" for kernels that read the packed weight directly. A call that they cannot serve still
@@ -46,29 +36,20 @@ def route(name: Literal["sparse", "dense"]) -> Iterator[None]:
         >>> layer.weight.grad.nnz == layer.weight.nnz
         True
     """
-    global _forced
     if name not in list(Route):
         raise ValueError(f"unknown route {name!r}: choose 'sparse' or 'dense'")
-    previous, _forced = _forced, Route(name)
-    try:
+    with forcing(Choices(route=Route(name))):
         yield
-    finally:
-        _forced = previous
-
-
-def forced_choices() -> tuple[Route | None, BackendName | None]:
-    """Return the route and the backend that blocks are forcing now."""
-    return _forced, forced_backend()
 
 
 def sparse_route_is_forced() -> bool:
-    return _forced is Route.SPARSE
+    return forced_choices().route is Route.SPARSE
 
 
 def product_kernels(device: torch.device) -> SparseProducts | None:
     """Return the device's sparse products, or None if it has none and the sparse route is not forced."""
     kernels = products_for(device)
-    if kernels is None and _forced is Route.SPARSE:
+    if kernels is None and forced_choices().route is Route.SPARSE:
         raise RuntimeError(
             f"route('sparse') needs the 'cpu' or the 'triton' backend, but {device} is using 'torch'"
         )
@@ -77,7 +58,7 @@ def product_kernels(device: torch.device) -> SparseProducts | None:
 
 def product_kernels_unless_dense(device: torch.device) -> SparseProducts | None:
     """Return `product_kernels`, or None while the dense route is forced."""
-    return None if _forced is Route.DENSE else product_kernels(device)
+    return None if forced_choices().route is Route.DENSE else product_kernels(device)
 
 
 def lookup_kernels(device: torch.device) -> SparseLookups | None:
@@ -95,6 +76,6 @@ def takes_sparse_route(
     transposed: bool,
 ) -> bool:
     """Return whether a product takes the sparse route: as forced, or else as the backend estimates."""
-    if _forced is not None:
-        return _forced is Route.SPARSE
+    if (forced := forced_choices().route) is not None:
+        return forced is Route.SPARSE
     return kernels.sparse_pays(matrix, dtype, tokens, kind, transposed=transposed)

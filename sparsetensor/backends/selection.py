@@ -4,7 +4,6 @@ import importlib.util
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from enum import StrEnum
 from functools import cache
 from typing import Literal
 
@@ -12,30 +11,19 @@ import torch
 
 from . import torch_backend
 from .interface import Backend, SparseLookups, SparseProducts
-
-
-class BackendName(StrEnum):
-    """The backends, by the names that `backend` takes."""
-
-    TRITON = "triton"
-    CPU = "cpu"
-    TORCH = "torch"
-
+from .overrides import BackendName, Choices, forced_choices, forcing
 
 _DEFAULTS = {"cpu": BackendName.CPU, "cuda": BackendName.TRITON}
 _PACKAGES = {BackendName.TRITON: "triton", BackendName.CPU: "numba", BackendName.TORCH: "torch"}
 
-# Process-wide, not per thread: autograd and the collectives run kernels on threads of their own.
-_forced: BackendName | None = None
-
 
 @contextmanager
 def backend(name: Literal["triton", "cpu", "torch"]) -> Iterator[None]:
-    """Force one set of kernels, in every thread, while a `with` block runs.
+    """Force one set of kernels, in this thread, while a `with` block runs.
 
     By default CUDA and ROCm tensors use "triton", and CPU tensors use "cpu". Other devices use "torch", and
     so do those two where Triton or Numba is missing, or where Triton fails its first launch, with a warning.
-    Blocks may nest.
+    Blocks may nest. A backward pass or a send that starts in the block follows it on other threads too.
 
     Args:
         name: "triton" for the GPU kernels, which also run on CPU tensors, slowly, if Python was started with
@@ -53,7 +41,6 @@ def backend(name: Literal["triton", "cpu", "torch"]) -> Iterator[None]:
         ...     packed.to_dense()
         tensor([1., 0.])
     """
-    global _forced
     if name not in list(BackendName):
         raise ValueError(f"unknown backend {name!r}: choose 'triton', 'cpu' or 'torch'")
     chosen = BackendName(name)
@@ -61,31 +48,23 @@ def backend(name: Literal["triton", "cpu", "torch"]) -> Iterator[None]:
         raise RuntimeError(
             f"the {name!r} backend needs {_PACKAGES[chosen]}: install it, or use backend('torch')"
         )
-    previous, _forced = _forced, chosen
-    try:
+    with forcing(Choices(backend=chosen)):
         yield
-    finally:
-        _forced = previous
-
-
-def forced_backend() -> BackendName | None:
-    """Return the backend of the innermost `backend` block, or None outside any."""
-    return _forced
 
 
 def backend_for(device: torch.device) -> Backend:
     """Return the module of kernels that serves a device now."""
-    return _choose(_forced, device)
+    return _choose(forced_choices().backend, device)
 
 
 def products_for(device: torch.device) -> SparseProducts | None:
     """Return the device's backend if it has sparse products, and otherwise None."""
-    return _choose_products(_forced, device)
+    return _choose_products(forced_choices().backend, device)
 
 
 def lookups_for(device: torch.device) -> SparseLookups | None:
     """Return the device's backend if it has sparse lookups, and otherwise None."""
-    return _choose_lookups(_forced, device)
+    return _choose_lookups(forced_choices().backend, device)
 
 
 @cache

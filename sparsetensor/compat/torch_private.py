@@ -4,10 +4,12 @@
 """
 
 import sys
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from enum import Enum
+from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import torch
@@ -21,6 +23,7 @@ from torch.utils._foreach_utils import _foreach_supported_types as _clipping_for
 from torch.utils.module_tracker import ModuleTracker
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Value = TypeVar("_Value")
 
 # The class of `torch.ops.aten.add.Tensor` and its like.
 OpOverload = torch._ops.OpOverload
@@ -47,6 +50,16 @@ can_assign_data = torch._has_compatible_shallow_copy_type
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _library = torch.library.Library("aten", "IMPL")
+# What would change PyTorch for all code waits here, so that the import alone has no effect.
+_deferred: list[Callable[[], None]] = []
+_registering = threading.Lock()
+
+
+def register_deferred() -> None:
+    """Make the registrations that the functions below have put off. Call it before a wrapper can exist."""
+    with _registering:
+        while _deferred:
+            _deferred.pop()()
 
 
 def forbid_raw_access(wrapper: torch.Tensor, message: str) -> None:
@@ -73,7 +86,7 @@ def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) 
         with no_torch_function():
             return op._op_dk(_COMPOSITE, target, source)
 
-    _library.impl(op, kernel, "PythonTLSSnapshot")
+    _deferred.append(partial(_library.impl, op, kernel, "PythonTLSSnapshot"))
 
 
 def convert_flattened_tensors(convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
@@ -82,14 +95,17 @@ def convert_flattened_tensors(convert: Callable[[torch.Tensor], torch.Tensor]) -
     `nn.DataParallel` calls it from C++, and autograd splits it into views before a subclass could see it.
     """
     op = torch.ops.aten.flatten_dense_tensors.default
-    _library.impl(op, lambda tensors: convert(op._op_dk(_COMPOSITE, tensors)), "PythonTLSSnapshot")
+
+    def kernel(tensors: list[torch.Tensor]) -> torch.Tensor:
+        return convert(op._op_dk(_COMPOSITE, tensors))
+
+    _deferred.append(partial(_library.impl, op, kernel, "PythonTLSSnapshot"))
 
 
 def enable_foreach(tensor_type: type[torch.Tensor]) -> None:
     """Add the type to the lists of those for which optimizers and clipping choose their foreach form."""
     for types in (_optimizer_foreach_types, _clipping_foreach_types):
-        if tensor_type not in types:
-            types.append(tensor_type)
+        _deferred.append(partial(types.append, tensor_type))
 
 
 class hideable_static_method(Generic[_Function]):
@@ -208,6 +224,30 @@ _tracker = ModuleTracker()  # It is never entered, so it installs no hook.
 def in_backward() -> bool:
     """Return whether this thread is running a backward pass."""
     return _tracker.is_bw
+
+
+class ThreadStateSlot(Generic[_Value]):
+    """A value that each thread has for itself, and that a backward pass takes along to autograd's threads.
+
+    Neither `threading.local` nor a context variable reaches those, and a GPU's backward runs on them.
+    """
+
+    def __init__(self, key: str, *, default: _Value) -> None:
+        self._key, self._default = key, default
+
+    def get(self) -> _Value:
+        value = torch._C._get_obj_in_tls(self._key) if torch._C._is_key_in_tls(self._key) else None
+        return self._default if value is None else value
+
+    def set(self, value: _Value) -> None:
+        torch._C._stash_obj_in_tls(self._key, value)
+
+    def clear(self) -> None:
+        """Go back to the default, and leave the thread no object to free when it ends."""
+        if hasattr(torch._C, "_remove_obj_from_tls"):
+            torch._C._remove_obj_from_tls(self._key)
+        else:  # Older versions of torch can only overwrite it.
+            torch._C._stash_obj_in_tls(self._key, None)
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from ..backends import Backend, Positions, backend_for, torch_backend
 from ..backends.allocation import allocate, temporary
 from ..backends.positions import bitmask_is_smaller, index_dtype
-from ..compat.torch_private import in_backward, is_fake, materialized, needs_dispatcher
+from ..compat.torch_private import in_backward, is_fake, materialized, needs_dispatcher, register_deferred
 from .encodings import bitmask_from_mask, checksum, indices_from_bitmask, join_pieces, mask_from_indices
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -41,6 +41,7 @@ class Pattern(Positions):
         self, code: torch.Tensor, numel: int, nnz: int, *, is_bitmask: bool, full: bool, digest: bytes
     ) -> None:
         super().__init__(code, numel, nnz, is_bitmask=is_bitmask)
+        register_deferred()  # No SparseTensor can exist before the first pattern.
         self.full = full
         self.slots = nnz if full else nnz + 1
         self.device, self.device_type = code.device, code.device.type

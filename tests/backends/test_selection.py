@@ -17,7 +17,7 @@ def test_the_default_follows_the_device():
     assert backend_for(torch.device("mps")) is torch_backend
 
 
-def test_a_forced_backend_nests_reaches_other_threads_and_ends_with_its_block():
+def test_a_forced_backend_nests_stays_in_its_thread_and_ends_with_its_block():
     seen = []
     with pytest.raises(KeyError), st.backend("torch"):
         with st.backend("cpu"):
@@ -25,8 +25,9 @@ def test_a_forced_backend_nests_reaches_other_threads_and_ends_with_its_block():
         thread = threading.Thread(target=lambda: seen.append(backend_for(CPU)))
         thread.start()
         thread.join()
+        assert backend_for(CPU) is torch_backend
         raise KeyError
-    assert seen == [torch_backend]
+    assert seen == [cpu]
     assert backend_for(CPU) is cpu
 
 

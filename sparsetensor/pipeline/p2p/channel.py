@@ -9,6 +9,7 @@ from typing import Self
 
 import torch
 
+from ...backends.overrides import carrying
 from ...base import staging, text
 from . import envelopes, exits, trees
 from .connection import TransportChoice, connect
@@ -211,7 +212,7 @@ class Channel:
         post = partial(self._encode_and_send, link, outcome, tree, tensors, ready, cache_masks=cache_masks)
         if ready or (self._last_staged is not None and not self._last_staged.done()):
             self._staging_thread.submit(staging.select, self.device)
-            self._last_staged = self._staging_thread.submit(post)
+            self._last_staged = self._staging_thread.submit(carrying(post))
         else:
             post()
         return Request(self, link, outcome, sending=True)

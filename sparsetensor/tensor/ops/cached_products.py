@@ -11,7 +11,8 @@ import torch.nn.functional as F
 
 from ...backends import Matrix, backend_for
 from ...backends.interface import MOST_FEW_TOKENS, PreparedCopies, PreparedProduct, ProductKind
-from ...backends.routes import forced_choices, product_kernels, sparse_route_is_forced, takes_sparse_route
+from ...backends.overrides import forced_choices
+from ...backends.routes import product_kernels, sparse_route_is_forced, takes_sparse_route
 from ...compat.torch_private import is_legacy_batch, materialized, ops_are_intercepted
 from ..pattern import Pattern
 from ..subclass import SparseTensor
