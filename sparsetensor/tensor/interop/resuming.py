@@ -35,7 +35,7 @@ def convert_state(
 
 
 def _per_entry_state(optimizer: Optimizer, parameter: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
-    for key, value in optimizer.state.get(parameter, {}).items():
+    for key, value in (optimizer.state.get(parameter) or {}).items():
         per_entry = isinstance(value, torch.Tensor) and value.shape == parameter.shape and value.dim() > 0
         if per_entry and value.is_floating_point() and value.device == parameter.device:
             yield key, value
@@ -71,8 +71,10 @@ def _after_load(optimizer: Optimizer) -> None:
     if not before:
         return
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    # A sharded optimizer has None for other ranks' state. Taking masks from it would make the ranks differ.
+    may_change = [] if any(state is None for state in optimizer.state.values()) else parameters
     try:
-        restored = [(p, weight) for p in parameters if (weight := _under_runs_mask(optimizer, p)) is not None]
+        restored = [(p, weight) for p in may_change if (weight := _under_runs_mask(optimizer, p)) is not None]
     except MaskError:
         vars(optimizer).update(before)
         raise

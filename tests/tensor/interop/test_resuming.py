@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import sparsetensor as st
 from tests import architectures
@@ -166,3 +167,36 @@ def resume_on_two_ranks(rank, folder):
 
 def test_a_distributed_checkpoint_on_two_ranks(tmp_path):
     run_ranks(resume_on_two_ranks, tmp_path)
+
+
+def _resume_sharded_state(rank):
+    def sharded(parameters):
+        return ZeroRedundancyOptimizer(parameters, torch.optim.AdamW, lr=0.01, eps=1e-3)
+
+    unsharded, first = Run(0.1).train(), Run(0.1, make_optimizer=sharded).train()
+    for owner in range(2):
+        first.optimizer.consolidate_state_dict(to=owner)
+        if owner == rank:
+            stored = first.optimizer_file()
+
+    wider = Run(0.5, make_optimizer=sharded)
+    masks = masks_of(wider.model)
+    wider.model.load_state_dict(first.dense_weights())
+    wider.optimizer.load_state_dict(copy.deepcopy(stored))
+    assert masks_of(wider.model) == masks  # A rank knows only its own share of the run's masks.
+    with pytest.warns(st.SparsityWarning, match="regrow"):
+        wider.train()
+
+    resumed = [Run(0.1, make_optimizer=sharded), Run(0.5, seed=1, make_optimizer=sharded)]
+    unsharded.train()
+    for run, weights in zip(resumed, [first.dense_weights(), first.model.state_dict()]):
+        run.model.load_state_dict(weights)
+        run.optimizer.load_state_dict(copy.deepcopy(stored))
+        assert masks_of(run.train().model) == masks_of(unsharded.model)
+        for ours, theirs in zip(run.model.parameters(), unsharded.model.parameters()):
+            assert_equal(ours, theirs)
+        assert_state_packed(run.optimizer.optim)
+
+
+def test_a_zero_redundancy_optimizer_resumes_on_two_ranks():
+    run_ranks(_resume_sharded_state)
