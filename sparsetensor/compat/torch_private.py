@@ -165,6 +165,10 @@ _in_torch_func, _forward_ad = torch._C._are_functorch_transforms_active, torch.a
 is_legacy_batch = torch._C._functorch.is_legacy_batchedtensor
 
 
+# What `torch.set_printoptions` has set, which says how much of a large tensor is printed.
+print_options = torch._tensor_str.PRINT_OPTS
+
+
 def is_fake(tensor: torch.Tensor) -> bool:
     """Return whether the tensor is one of a tracer's, which have a shape and no values."""
     return type(tensor) is not torch.Tensor and fake_tensor.is_fake(tensor)
@@ -192,6 +196,11 @@ outside_func_grad = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: 
 def tensors_in_tree(tree: object) -> Iterator[torch.Tensor]:
     """Yield the tensors in nested containers, which torch.func lets users register their own kinds of."""
     return (leaf for leaf in _pytree.tree_iter(tree) if isinstance(leaf, torch.Tensor))
+
+
+def map_instances(kind: type[_Value], convert: Callable[[_Value], object], tree: Any) -> Any:
+    """Return nested containers like these, with each instance of `kind` converted."""
+    return _pytree.tree_map_only(kind, convert, tree)
 
 
 def is_batched(grad: torch.Tensor) -> bool:

@@ -1,6 +1,7 @@
 """What torch.compile needs: a SparseTensor as two plain tensors and a description, and back."""
 
 import hashlib
+import sys
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -42,8 +43,18 @@ def _describe(tensor: PackedView) -> Description:
     )
 
 
+def refuse_onnx_export(tensor: PackedView) -> None:
+    """Raise if `torch.onnx.export` is running, since ONNX has no op that unpacks a weight."""
+    if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
+        raise RuntimeError(
+            f"ONNX cannot hold {tensor._packed.describe()}, which is packed: "
+            "call sparsetensor.densify(model) before torch.onnx.export"
+        )
+
+
 def flatten(tensor: PackedView) -> tuple[list[str], Description]:
     """Return the names of the tensor's two inner tensors, and all else that is needed to rebuild it."""
+    refuse_onnx_export(tensor)
     _prepare_compiler()
     return list(_INNER_NAMES), _describe(tensor)
 

@@ -26,6 +26,22 @@ def test_backward_is_recognised_only_while_it_runs():
     assert seen == [True] and not torch_private.in_backward()
 
 
+def test_a_threads_slot_is_set_and_cleared():
+    slot = torch_private.ThreadStateSlot("sparsetensor.test", default=0)
+    slot.set(1)
+    assert slot.get() == 1
+    slot.clear()
+    assert slot.get() == 0
+
+
+def test_the_print_options_are_those_that_torch_uses():
+    torch.set_printoptions(threshold=7, edgeitems=1)
+    try:
+        assert (torch_private.print_options.threshold, torch_private.print_options.edgeitems) == (7, 1)
+    finally:
+        torch.set_printoptions(profile="default")
+
+
 def test_a_wrapper_has_a_geometry_and_no_memory():
     tensor = pair((4, 6))[0]
     with torch_private.no_torch_function(), torch_private.no_torch_dispatch():

@@ -11,7 +11,8 @@ from ...backends.interface import ProductKind
 from ...backends.routes import product_kernels_unless_dense, takes_sparse_route
 from ...compat import torch_private
 from ..subclass import SparseTensor
-from ..tables import shortcut
+from ..tables import override, shortcut
+from ..tracing import refuse_onnx_export
 from .products import is_ordinary
 from .shortcuts import weight_product
 
@@ -118,6 +119,27 @@ def _prefers_sparse_route(weight: SparseTensor) -> bool:
     )
 
 
+def _traced_copy(tensor: SparseTensor) -> torch.Tensor:
+    refuse_onnx_export(tensor)
+    return torch.cat([tensor])
+
+
+def _traced(function: Callable[..., torch.Tensor], *args: object, **kwargs: object) -> torch.Tensor:
+    """Call a convolution so that `torch.jit.trace` records it.
+
+    The tracer only records an op that PyTorch's kernel calls further down, where no packed argument gets. So
+    each is first made dense by an op that is recorded. Otherwise the result would be traced as a constant.
+    """
+    args, kwargs = torch_private.map_instances(SparseTensor, _traced_copy, (args, kwargs))
+    return function(*args, **kwargs)
+
+
+def _register_without_shortcut(function: Callable[..., torch.Tensor]) -> None:
+    @override(function)
+    def convolution(*args: object, **kwargs: object) -> torch.Tensor:
+        return _traced(function, *args, **kwargs) if torch.jit.is_tracing() else function(*args, **kwargs)
+
+
 def _register(function: Callable[..., torch.Tensor], *, dimensions: int) -> None:
     """Register the shortcut for a convolution whose input and weight have this many dimensions."""
 
@@ -131,6 +153,8 @@ def _register(function: Callable[..., torch.Tensor], *, dimensions: int) -> None
         dilation: _Sizes = 1,
         groups: int = 1,
     ) -> torch.Tensor:
+        if torch.jit.is_tracing():
+            return _traced(function, input, weight, bias, stride, padding, dilation, groups)
         out = None
         if (
             isinstance(weight, SparseTensor)
@@ -146,3 +170,5 @@ def _register(function: Callable[..., torch.Tensor], *, dimensions: int) -> None
 _register(F.conv1d, dimensions=3)
 _register(F.conv2d, dimensions=4)
 _register(F.conv3d, dimensions=5)
+for _function in (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d, torch.convolution):
+    _register_without_shortcut(_function)

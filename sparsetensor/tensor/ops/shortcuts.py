@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from ...compat import torch_private
 from ..subclass import SparseTensor
 from ..tables import override, shortcut
+from ..tracing import refuse_onnx_export
 from .autograd_nodes import Lookup, Product
 from .cached_products import cached_product
 from .lookups import lookup
@@ -29,7 +30,10 @@ def _shortcut_applies(weight: torch.Tensor) -> bool:
 
     That holds for a parameter, a view of one, and a tensor that needs no gradient.
     """
-    if not isinstance(weight, SparseTensor) or torch_private.transforms_active() or torch.jit.is_tracing():
+    if not isinstance(weight, SparseTensor) or torch_private.transforms_active():
+        return False
+    if torch.jit.is_tracing():
+        refuse_onnx_export(weight)
         return False
     values = weight._packed.values
     if torch_private.needs_dispatcher(values) and not torch_private.is_fake(values):
