@@ -1,5 +1,6 @@
 """Checks of the kinds of argument that several parts of the library take."""
 
+import math
 from collections.abc import Sequence
 from numbers import Integral, Real
 
@@ -13,7 +14,10 @@ def check_fraction(value: object, name: str = "sparsity") -> None:
 def check_count(value: object, name: str, least: int = 1) -> None:
     """Raise a ValueError that names the argument, unless its value is a whole number from `least` up."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+        message = f"{name} must be a whole number of at least {least}, not {value!r}"
+        if isinstance(value, float) and least <= value < math.inf:
+            message += f". That is a float: write {round(value)}, or put round() around the expression"
+        raise ValueError(message)
 
 
 def check_choice(value: object, name: str, choices: Sequence[str]) -> None:

@@ -6,11 +6,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from ..pruning import Gradual, RigL
 from ..pruning.schedule import check_schedule
+from ..pruning.wrong_callback import ExplainsWrongCallback
 
 __all__ = ["PruningCallback"]
 
 
-class PruningCallback(Callback):
+class PruningCallback(Callback, ExplainsWrongCallback):
     """Steps a pruner under Lightning, after each batch in which an optimizer stepped.
 
     The pruner's state goes into the trainer's checkpoints, so a run resumes from any of them.

@@ -15,6 +15,7 @@ from .assembly import assemble, check_grid, check_loss
 from .batches import LossFunction, LossWeight, Microbatch
 from .grid import Grid, disagreement
 from .layers import Layers, by_name
+from .loss import FinishedLoss
 from .options import PipelineOptions
 from .p2p import Channel
 from .p2p.connection import TransportChoice
@@ -169,7 +170,7 @@ class Pipeline(DistributedModule):
                 rank's optimizer skip its step.
 
         Returns:
-            The batch's mean loss, on every rank.
+            The batch's mean loss, on every rank. Its backward pass has run, so do not call `backward`.
 
         Raises:
             ValueError: on every rank, before any work, if the ranks differ in their call or their batch.
@@ -193,7 +194,7 @@ class Pipeline(DistributedModule):
                     reduction.finish()
             if scaled:
                 norms.agree_on_overflow(grid, list(self.parameters()))
-        return loss
+        return loss.as_subclass(FinishedLoss)
 
     @torch.no_grad()
     def evaluate(self, inputs: Message, targets: Message) -> torch.Tensor:

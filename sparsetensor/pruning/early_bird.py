@@ -14,12 +14,13 @@ from . import channels
 from .budgets import BUDGETS, Budget, Quota
 from .one_shot import Mask, mask_by_magnitude
 from .weights import Selectors, prunable_weights
+from .wrong_callback import ExplainsWrongCallback
 
 _FORMAT_VERSION = 1
 _SET_BITS_IN_BYTE = np.array([byte.bit_count() for byte in range(256)], np.uint8)
 
 
-class EarlyBird:
+class EarlyBird(ExplainsWrongCallback):
     """Watches a dense run, and gives its mask once that has stopped changing: an Early-Bird ticket.
 
     The method is You et al.'s. Call `step` once an epoch, or every so many optimizer steps.
@@ -50,6 +51,10 @@ class EarlyBird:
         >>> st.sparsify(model, mask).weight.nnz
         20
     """
+
+    _callback_advice = (
+        "It is no trainer's callback: call its step() from a callback of your own, once an epoch"
+    )
 
     def __init__(
         self,

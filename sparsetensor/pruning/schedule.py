@@ -15,11 +15,12 @@ from ..tensor import SparseTensor
 from ..tensor.interop.resuming import convert_state
 from ..tensor.pattern import Pattern
 from ..tensor.subclass import pack
+from .wrong_callback import ExplainsWrongCallback
 
 _FORMAT_VERSION = 1
 
 
-class Schedule:
+class Schedule(ExplainsWrongCallback):
     """A pruner that counts optimizer steps, and updates the masks of the named parameters at some of them.
 
     The count is all of its state, since the masks are the model's. Steps are numbered from 1.

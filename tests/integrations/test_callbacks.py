@@ -86,3 +86,21 @@ def test_lightning_trainer(kind, tmp_path):
     unbroken, _ = fit(4)
     assert masks_of(broken) != masks_of(unbroken) and sparsity(unbroken) == pytest.approx(0.8, abs=1e-3)
     assert_same_state(fit(4, checkpoint)[0], unbroken)
+
+
+@pytest.mark.parametrize("mistake", ["bare pruner", "other trainer's callback", "early bird"])
+def test_a_wrong_callback_is_told_what_to_write(mistake, tmp_path):
+    def wrong(model, other):
+        if mistake == "early bird":
+            return st.pruning.EarlyBird(model, 0.5)
+        pruner = PRUNERS["gradual"](model)
+        return pruner if mistake == "bare pruner" else other.PruningCallback(pruner)
+
+    advice = (
+        "a callback of your own" if mistake == "early bird" else r"pass PruningCallback\(pruner\) instead"
+    )
+    model, module = language_model("gpt2"), test_lightning.Module()
+    with pytest.raises(AttributeError, match=advice):
+        Trainer(model, TrainingArguments(tmp_path), train_dataset=DATA, callbacks=[wrong(model, lightning)])
+    with pytest.raises(AttributeError, match=advice):
+        test_lightning.fit(module, tmp_path, 1, callbacks=[wrong(module, huggingface)])

@@ -338,6 +338,7 @@ def test_wrong_uses_are_named_and_change_nothing():
         (lambda: Gradual(layer, 90, end=5), "from 0 to 1"),
         (lambda: Gradual(layer, 0.9, end=5, start=6), "end must be"),
         (lambda: Gradual(layer, 0.5, end=5, initial=0.6), "above the final"),
+        (lambda: Gradual(layer, 0.9, end=0.75 * 100), "not 75.0. That is a float: write 75, or put round"),
         (lambda: RigL(layer, end=500), "pass a sparsity"),
         (lambda: RigL(layer, 0.9, end=50), "an update every 100 steps"),
         (lambda: RigL(layer, 0.9, end=500, regrow="set"), "regrow must be"),

@@ -10,13 +10,14 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from ...pruning import Gradual, RigL
 from ...pruning.schedule import apply_pattern, check_schedule
+from ...pruning.wrong_callback import ExplainsWrongCallback
 from ...tensor import SparseTensor
 from ...tensor.pattern import Pattern
 
 __all__ = ["PruningCallback"]
 
 
-class PruningCallback(TrainerCallback):
+class PruningCallback(TrainerCallback, ExplainsWrongCallback):
     """Steps a pruner under Hugging Face's Trainer, after each optimizer step.
 
     A run resumes from any of its checkpoints, with the masks that it had there.

@@ -30,12 +30,12 @@ def sendable(tensor: torch.Tensor) -> torch.Tensor:
             stride = compact_strides(tensor)
             return wrap(rearrange(tensor.detach(), stride), tensor.shape, stride)  # type: ignore[arg-type]
         tensor = tensor if tensor.is_meta else tensor.to_dense()
-    ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    tensor = tensor.detach()  # A parameter, or a step's loss, becomes a plain tensor.
+    ordinary = type(tensor) is torch.Tensor and tensor.layout == torch.strided
     if not ordinary or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
         raise TypeError(
             "only a SparseTensor, or an ordinary dense tensor with values, can travel between ranks"
         )
-    tensor = tensor.detach()
     return (
         tensor
         if compact_strides(tensor) == tensor.stride() and not has_deferred_op(tensor)
