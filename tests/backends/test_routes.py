@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import sparsetensor as st
 from sparsetensor.backends import Matrix, Positions, cpu
-from sparsetensor.backends.cpu import costs, features, few_token_kernels, vendor
+from sparsetensor.backends.cpu import costs, features, few_token_kernels, tiles, vendor
 from sparsetensor.backends.cpu.features import VectorPath
 from sparsetensor.backends.interface import ProductKind
 from tests.reference import assert_close
@@ -35,10 +35,13 @@ def pretend(monkeypatch):
         monkeypatch.setattr(costs, "PATH", path)
         monkeypatch.setattr(few_token_kernels, "PATH", path)
         monkeypatch.setattr(few_token_kernels, "HAS_BFLOAT16_DOT", features.HAS_BFLOAT16_DOT)
+        monkeypatch.setattr(tiles, "REGISTER_BYTES", 64 if features.HAS_AVX512 else 32)
         costs._vendor_cost.cache_clear()
+        tiles.tile_shape.cache_clear()
 
     yield pretend
     costs._vendor_cost.cache_clear()
+    tiles.tile_shape.cache_clear()
 
 
 def sparse_pays(sparsity, dtype, tokens, kind=ProductKind.PLAIN):
