@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 OLDEST_TORCH := torch==$(shell sed -n 's/^ *"torch>=\(.*\)",/\1/p' pyproject.toml).0
 CPU_TORCH ?= torch==2.13.0+cpu
 
-.PHONY: demo generate finetune test test-quick test-paths test-oldest test-cpu test-openmpi opinfo lint faults untrained bench bench-links bench-topk bench-pipeline bench-text bench-images bench-finetune predictions gpu
+.PHONY: demo generate finetune test test-quick test-paths test-oldest test-cpu test-openmpi compatibility opinfo lint faults untrained bench bench-links bench-topk bench-pipeline bench-text bench-images bench-finetune predictions gpu
 
 # make demo TEXT=book.txt trains on your own file.
 demo: $(READY)
@@ -29,7 +29,7 @@ test: $(READY)-for-dev
 
 # About a minute: a tenth of the examples, and no test marked slow (see tests/marks.py). The paths below are
 # not even imported: their tests need ranks, trainers or a compiler, or take long to shrink a failure.
-NOT_QUICK := benchmarks distributed integrations pipeline triton_kernels \
+NOT_QUICK := benchmarks compatibility distributed integrations pipeline triton_kernels \
 	project/test_docs.py project/test_examples.py tensor/test_state_machine.py
 
 test-quick: $(READY)-for-dev
@@ -53,6 +53,12 @@ test-cpu:
 # The tests that start MPI ranks, under the machine's Open MPI. OPENMPI=/opt/openmpi names one off the PATH.
 test-openmpi: $(READY)-for-dev
 	OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(BIN)/python -m tests.open_mpi $(ARGS)
+
+# Every row of the table in docs/compatibility.md, with the libraries that the suite leaves out. They get a
+# venv of their own, since accelerate acts differently once DeepSpeed is installed.
+compatibility:
+	$(MAKE) .venv-compatibility/.ready-for-compatibility VENV=.venv-compatibility
+	OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= .venv-compatibility/bin/pytest -q tests/compatibility $(ARGS)
 
 # All of PyTorch's operator samples. The suite runs a few of each operator's.
 opinfo: $(READY)-for-dev

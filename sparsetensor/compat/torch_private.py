@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from enum import Enum
 from functools import partial
+from operator import attrgetter
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import torch
@@ -17,7 +18,10 @@ from torch import nn
 from torch._prims_common import suggest_memory_format
 from torch._subclasses import fake_tensor
 from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree
 from torch.utils._foreach_utils import _foreach_supported_types as _clipping_foreach_types
 from torch.utils.module_tracker import ModuleTracker
@@ -45,6 +49,8 @@ with_torch_function = torch._C._EnableTorchFunction
 no_torch_dispatch = torch._C._DisableTorchDispatch
 # Asking is cheaper than detaching every output in case it is a view.
 is_view = torch.Tensor._is_view
+# A view's base tells whether it was cut from a flat buffer.
+base_of = attrgetter("_base")
 # `Module.to` asks this of a parameter and its converted copy, and `__torch_function__` hears the question.
 can_assign_data = torch._has_compatible_shallow_copy_type
 
@@ -341,7 +347,30 @@ def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, attr="none", scalars=[], algorithm="")
 
 
+# Optimizers.
+
+
+def count_step_hooks(optimizer: torch.optim.Optimizer) -> int:
+    """Return how many hooks, global ones included, run before and after this optimizer's step."""
+    own = len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
+    return own + len(_global_optimizer_pre_hooks) + len(_global_optimizer_post_hooks)
+
+
+def set_innermost_step_hooks(
+    optimizer: torch.optim.Optimizer, before: Callable[..., Any], after: Callable[..., None]
+) -> None:
+    """Make these the last hook before the optimizer's step and the first after it. Registering appends."""
+    pre_hooks: Any = optimizer._optimizer_step_pre_hooks
+    post_hooks: Any = optimizer._optimizer_step_post_hooks
+    pre_hooks[_OUR_HOOK], post_hooks[_OUR_HOOK] = before, after
+    pre_hooks.move_to_end(_OUR_HOOK)
+    post_hooks.move_to_end(_OUR_HOOK, last=False)
+
+
 # Modules.
+
+# Both versions of `weight_norm` compute the weight by this function.
+weight_norm = torch._weight_norm
 
 # A module keeps each pre-hook for loading in one of these, so a pickled module names the class.
 WrappedHook = nn.modules.module._WrappedHook
@@ -370,6 +399,12 @@ def rnn_references_dropped(modules: Iterable[nn.Module]) -> Iterator[None]:
     finally:
         for rnn in rnns:
             rnn._init_flat_weights()
+
+
+def normalised_names(module: nn.Module) -> list[str]:
+    """Return the attributes that the hooks of the old `weight_norm` and `spectral_norm` compute."""
+    hooks = module._forward_pre_hooks.values()
+    return [hook.name for hook in hooks if isinstance(hook, WeightNorm | SpectralNorm)]
 
 
 def pruned_names(module: nn.Module) -> list[str]:

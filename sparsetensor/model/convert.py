@@ -14,6 +14,7 @@ from ..errors import MaskError, SparsityWarning
 from ..masks.forms import Masks
 from ..tensor import SparseTensor
 from ..tensor.interop.resuming import convert_state
+from ..tensor.sharing import check_no_process_shares
 from ..tensor.subclass import pack
 from . import sharded
 from .swapping import can_change_mask_in_place, check_swappable, converting, make_packed, make_plain
@@ -50,6 +51,12 @@ def sparsify(
     with converting(model):
         targets = masks.match(model, mask)
         check_swappable((t.name, t.parameter) for t in targets if not can_change_mask_in_place(t.parameter))
+        for target in targets:
+            if (
+                isinstance(old := target.parameter, SparseTensor)
+                and old._packed.pattern is not target.pattern
+            ):
+                check_no_process_shares(old, f"parameter {target.name!r}")
         # All are packed before the first is replaced, so that running out of memory changes nothing.
         packed = [_packed(target) for target in targets]
         if problem := _why_nothing_is_saved(model, targets):

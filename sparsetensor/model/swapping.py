@@ -13,6 +13,7 @@ from ..tensor.checkpoint_loads import update_load_hooks
 from ..tensor.discards import report_stale_graphs
 from ..tensor.parameter import become_parameter, change_mask, remove_hooks, repack_gradient
 from ..tensor.pickling import users_attributes
+from ..tensor.sharing import check_no_process_shares, is_shared
 
 
 def check_model(model: object) -> None:
@@ -29,6 +30,10 @@ def converting(model: nn.Module) -> Iterator[None]:
         torch.no_grad(),
         torch_private.rnn_references_dropped(model.modules()),
     ):
+        for module in model.modules():
+            for name in torch_private.normalised_names(module):
+                # The last result's graph holds the parameters. The next forward pass computes it again.
+                setattr(module, name, getattr(module, name).detach())
         yield
         for module in model.modules():
             update_load_hooks(module)
@@ -54,6 +59,7 @@ def can_change_mask_in_place(parameter: torch.Tensor) -> bool:
 def check_swappable(parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
     """Raise if any of these named parameters is held by something that keeps it from changing type."""
     for name, parameter in parameters:
+        check_no_process_shares(parameter, f"parameter {name!r}")
         if weakref.getweakrefs(parameter) or torch_private.is_held(parameter):
             raise RuntimeError(
                 f"parameter {name!r} is still held by something else, so it cannot change type in place. "
@@ -89,6 +95,9 @@ def _swap(parameter: torch.Tensor, contents: torch.Tensor) -> None:
     """Give the parameter the type and memory of `contents`. It keeps its gradient and attributes."""
     if isinstance(parameter, SparseTensor):
         report_stale_graphs(parameter._packed)
+        parameter._in_module = False  # This swap is meant to change the mask.
+    if is_shared(parameter):
+        contents.share_memory_()
     new = nn.Parameter(contents, parameter.requires_grad)
     vars(new).update(users_attributes(parameter))
     with torch_private.no_torch_function():

@@ -20,10 +20,10 @@ from .view import PackedView
 
 def update_load_hooks(module: nn.Module) -> None:
     """Give the module the hooks if it has a packed parameter of its own, and otherwise take them away."""
-    storages = list(_own_storages(module))
-    for storage in storages:
-        storage.may_lack_load_hooks = False
-    if storages:
+    parameters = [p for p in nn.Module.parameters(module, recurse=False) if isinstance(p, PackedView)]
+    for parameter in parameters:
+        parameter._in_module, parameter._packed.may_lack_load_hooks = True, False
+    if parameters:
         _add_load_hooks(module)
     else:
         torch_private.remove_load_hooks(module, before_load, after_load)
@@ -37,7 +37,7 @@ def watch_new_parameters() -> None:
 
 def _on_new_parameter(module: nn.Module, name: str, parameter: torch.Tensor | None) -> None:
     if isinstance(parameter, PackedView):
-        parameter._packed.may_lack_load_hooks = False
+        parameter._in_module, parameter._packed.may_lack_load_hooks = True, False
         _add_load_hooks(module)
 
 
@@ -64,8 +64,9 @@ def before_load(module: nn.Module, state_dict: Mapping[str, object], *details: o
 
 def after_load(module: nn.Module, *details: object) -> None:
     """Let go of the state dict, also for a parameter that it had no entry for."""
-    for storage in _own_storages(module):
-        storage.awaited_loads = ()
+    for parameter in nn.Module.parameters(module, recurse=False):
+        if isinstance(parameter, PackedView):
+            parameter._in_module, parameter._packed.awaited_loads = True, ()  # The load may have swapped it.
 
 
 def claim_load(target: PackedView, source: torch.Tensor) -> bool:

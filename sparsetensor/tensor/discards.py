@@ -18,8 +18,9 @@ _first_warned_of: dict[tuple[str, str, int], str] = {}
 
 _DROPPED = (
     "a write had nonzeros at pruned positions, and they were dropped (on this line, first for {0}). "
-    "That is harmless when initialising or rewinding, but ruins an average (EMA) of a model whose "
-    "masks change. To keep them, first call sparsetensor.densify on the model that is written to"
+    "Initialising or rewinding needs no more than the rest. But a merged adapter, or an average (EMA) of a "
+    "model whose masks change, is now wrong. To keep them, first call sparsetensor.densify on the model "
+    "that is written to"
 )
 _FROZEN = (
     "this write puts nonzeros at pruned positions of {0}, which is frozen, so training would "

@@ -1,6 +1,6 @@
 """Knowing whether this thread is inside an optimizer's update, from PyTorch's global step hooks.
 
-The update is all of `step` but its closure, which is the user's own code.
+The update is all of `step` but its closure and its hooks, which are the user's own code.
 
 No hook runs when a step raises. So the record of a step travels in the step's arguments, and is only weakly
 held here: it goes when the step's frame does.
@@ -20,11 +20,12 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from ..compat.torch_private import never_compiled
+from ..compat.torch_private import count_step_hooks, never_compiled, set_innermost_step_hooks
 from .tables import Args, Kwargs
 from .view import PackedView
 
 _Result = TypeVar("_Result")
+_OUR_GLOBAL_HOOKS = 2
 
 
 class _Step:
@@ -77,8 +78,21 @@ def watch_optimizer_steps() -> None:
 def _before_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
     if torch.compiler.is_dynamo_compiling():
         return None
+    if count_step_hooks(optimizer) == _OUR_GLOBAL_HOOKS:
+        return _begin_update(optimizer, args, kwargs)
+    # The optimizer's own hooks run after this one, so the update can still be begun after all of them.
+    set_innermost_step_hooks(optimizer, _begin_update, _after_step)
+    return None
+
+
+@never_compiled
+def _begin_update(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+    if torch.compiler.is_dynamo_compiling():
+        return None
     closure = kwargs.get("closure", args[-1] if len(args) == 2 else None)  # After the optimizer itself.
-    if callable(closure) and _has_packed_parameters(optimizer):
+    if callable(closure):
+        if not _has_packed_parameters(optimizer):
+            return None  # Only the closure could write to a packed parameter.
         if "closure" in kwargs:
             kwargs = {**kwargs, "closure": _outside_the_update(closure)}
         else:

@@ -12,6 +12,7 @@ from .geometry import compact_strides
 from .optimizer_steps import watch_optimizer_steps
 from .packing import Pack, is_packed_as, mask_of, packed_storage, pattern_in
 from .pattern import Pattern
+from .sharing import check_no_process_shares, is_shared
 from .storage import PackedStorage
 from .tables import getter
 from .view import PackedView, View, plain, wrap_like
@@ -28,7 +29,7 @@ def become_parameter(parameter: PackedView) -> None:
             f"this SparseTensor holds {storage.background.item()} at its pruned positions, and a parameter "
             "holds zero there: pass x.to_dense(), or SparseTensor.from_dense(x, x.mask())"
         )
-    storage.mask_locked = True
+    storage.mask_locked = storage.of_parameter = True
     storage.frozen = not parameter.requires_grad
     if not torch_private.is_fake(storage.values):
         torch_private.forbid_raw_access(parameter, _NO_MEMORY)
@@ -48,8 +49,15 @@ def remove_hooks(parameter: torch.Tensor) -> None:
 def change_mask(parameter: PackedView, packed: PackedStorage) -> None:
     """Move a pattern and its values into the parameter's storage, where every alias and wrapper sees them."""
     storage = parameter._packed
+    values = packed.values
+    if storage.mask_locked and is_shared(parameter):
+        if packed.pattern is storage.pattern:
+            values = storage.values.copy_(values)
+        else:
+            check_no_process_shares(parameter, storage.describe())
+            values.share_memory_()
     discards.report_stale_graphs(storage)
-    storage.pattern, storage.values, storage.dense_load = packed.pattern, packed.values, None
+    storage.pattern, storage.values, storage.dense_load = packed.pattern, values, None
     torch.autograd.graph.increment_version(parameter)
     if parameter._is_param:
         repack_gradient(parameter)

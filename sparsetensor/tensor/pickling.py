@@ -9,7 +9,9 @@ A mask is copied before it is trusted, so nothing that is filled in later reache
 
 import copy
 import copyreg
+import pickle
 from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -33,7 +35,7 @@ BITMASK_VERSION = 2
 # What pickle is given for an object: a function that rebuilds it, and the arguments.
 _Reduced = tuple[Callable[..., Any], tuple[object, ...]]
 
-_OWN_ATTRIBUTES = ("_packed", "_order", "_is_param", "_receives_checkpoint")
+_OWN_ATTRIBUTES = ("_packed", "_order", "_is_param", "_in_module", "_receives_checkpoint")
 
 
 def users_attributes(tensor: torch.Tensor) -> dict[str, object]:
@@ -49,7 +51,7 @@ def _deepcopy(tensor: SparseTensor, memo: dict[int, Any]) -> torch.Tensor:
     if tensor._is_param:  # Like nn.Parameter: its own memory, and no gradient.
         stride = compact_strides(tensor)
         copied = wrap(_clone(rearrange(tensor, stride)), tensor.shape, stride)
-        return torch.nn.Parameter(copied, tensor.requires_grad)
+        return SparseTensor(copied, requires_grad=tensor.requires_grad)
     if id(storage) not in memo:  # Views of one storage stay so.
         memo[id(storage)] = _clone(storage)
     copied = wrap_like(tensor, memo[id(storage)])
@@ -77,13 +79,20 @@ def _reduce_storage(storage: PackedStorage) -> _Reduced:
 
 
 def _reduce_pattern(pattern: Pattern) -> _Reduced:
-    # Copies, because multiprocessing moves the memory of what it pickles, and kernels hold the address.
     if pattern.is_bitmask and not pattern.code.is_meta:
         bitmask = pattern.bitmask[: (pattern.numel + 7) // 8].clone()
         digest = checksum(pattern.numel, [bitmask])
         return rebuild_pattern, (BITMASK_VERSION, pattern.numel, bitmask, pattern.nnz, digest.hex())
     indices = None if pattern.full else pattern.kept_indices()
     return rebuild_pattern, (FORMAT_VERSION, pattern.numel, indices, pattern.digest.hex())
+
+
+def _reduce_pattern_for_process(pattern: Pattern) -> _Reduced:
+    """Send a mask to another process as bytes, while the values go through shared memory as usual.
+
+    Its tensors are temporary, so their shared memory would be closed before a spawned process starts.
+    """
+    return pickle.loads, (pickle.dumps(pattern),)
 
 
 def rebuild_pattern(version: int, *fields: Any) -> Pattern:
@@ -144,7 +153,7 @@ def rebuild_tensor(version: int, *fields: Any) -> torch.Tensor:
         tensor: torch.Tensor = SparseTensor._over_part(storage, Geometry(size, stride, offset, dtype))
         tensor.requires_grad_(requires_grad)
         if is_parameter:
-            tensor = torch.nn.Parameter(tensor, requires_grad)
+            tensor = SparseTensor(tensor, requires_grad=requires_grad)
             storage.may_lack_load_hooks = True
     vars(tensor).update(attributes)
     return tensor
@@ -178,5 +187,6 @@ def _refusal(problem: str) -> ValueError:
 
 copyreg.pickle(SparseTensor, _reduce_tensor)
 copyreg.pickle(Pattern, _reduce_pattern)
+ForkingPickler.register(Pattern, _reduce_pattern_for_process)
 copyreg.pickle(PackedStorage, _reduce_storage)
 torch.serialization.add_safe_globals([rebuild_pattern, rebuild_storage, rebuild_tensor])

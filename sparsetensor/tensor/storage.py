@@ -7,6 +7,7 @@ from operator import attrgetter
 import torch
 
 from ..backends.interface import bits
+from ..compat.callers import UsersLine
 from ..compat.torch_private import is_fake
 from .pattern import Pattern
 
@@ -34,12 +35,16 @@ class PackedStorage:
         values: the kept values and then the background, which is the value of every pruned position.
         mask_locked: whether this belongs to a parameter or its gradient. The background is then always zero,
             and a write never changes the pattern.
+        of_parameter: whether this belongs to a parameter, and not to its gradient.
+        last_lossy_write: the user's line that last dropped nonzeros here, and did not add an adapter.
         frozen: whether this belongs to a parameter that needs no gradient.
         name: the parameter's name, for messages.
         dense_load: how a dense checkpoint fitted the mask, from its loading until training starts.
         awaited_loads: the state dicts that a running `load_state_dict` is about to copy from.
         may_lack_load_hooks: whether the parameter was unpickled and its module's hooks have not been seen.
         gradient_observer: a function that is shown each gradient dense, before it is masked.
+        is_stack_of_parameters: whether `torch.stack` made this of packed parameters. A leaf over it that is
+            made to require a gradient becomes a parameter.
         is_compiler_input: whether torch.compile is tracing with this as an input. It must then keep its
             values tensor, since the compiler would not notice another in its place.
     """
@@ -52,9 +57,12 @@ class PackedStorage:
         "frozen",
         "gradient_observer",
         "is_compiler_input",
+        "is_stack_of_parameters",
+        "last_lossy_write",
         "mask_locked",
         "may_lack_load_hooks",
         "name",
+        "of_parameter",
         "pattern",
     )
 
@@ -66,7 +74,9 @@ class PackedStorage:
         self._background: torch.Tensor | None = None
         self.mask_locked = mask_locked
         self.name = name
-        self.frozen = self.is_compiler_input = self.may_lack_load_hooks = False
+        self.of_parameter = self.frozen = self.is_stack_of_parameters = False
+        self.is_compiler_input = self.may_lack_load_hooks = False
+        self.last_lossy_write: UsersLine | None = None
         self.dense_load: DenseLoad | None = None
         self.awaited_loads: tuple[Mapping[str, object], ...] = ()
         self.gradient_observer: Callable[[torch.Tensor], None] | None = None

@@ -7,14 +7,14 @@ import torch
 
 from ..compat import torch_private
 from ..compat.torch_private import OpOverload, never_compiled, no_torch_function
-from . import tracing
+from . import swaps, tracing
 from .checks import as_mask, check_packable
 from .func_grad import mask_func_gradients
 from .geometry import compact_strides, flatten_in
 from .packing import Pack, Unpack, indices_of, mask_of, packed_storage, values_of
 from .parameter import become_parameter
 from .pattern import Pattern
-from .storage import PackedStorage
+from .storage import DTYPES, PackedStorage
 from .tables import OVERRIDES, RULES, SHORTCUTS, Args, Kwargs, getter, setter
 from .view import PackedView
 
@@ -37,8 +37,25 @@ class SparseTensor(PackedView):
         ([[2.0, 1.0], [1.0, 5.0]], 2)
     """
 
-    def __new__(cls, *args: object, **kwargs: object) -> "SparseTensor":
-        raise TypeError("make a SparseTensor with SparseTensor.from_dense(dense, mask), or with sparsify")
+    def __new__(  # type: ignore[misc]
+        cls, data: object = None, *args: object, requires_grad: bool | None = None, **kwargs: object
+    ) -> torch.Tensor:
+        """Make a parameter, for libraries that rebuild one by `type(parameter)(data, requires_grad=...)`.
+
+        Packed data keeps its mask. Dense data, such as a weight that was offloaded to disk, keeps its
+        nonzeros, as under `sparsify` without a mask.
+        """
+        if not isinstance(data, torch.Tensor) or requires_grad is None or args or kwargs:
+            raise TypeError("make a SparseTensor with SparseTensor.from_dense(dense, mask), or with sparsify")
+        if not isinstance(data, SparseTensor) and data.dtype in DTYPES and not data.is_meta:
+            data = SparseTensor.from_dense(data.detach(), data != 0)
+        parameter = torch.nn.Parameter(data, requires_grad)
+        if isinstance(parameter, SparseTensor):
+            parameter._in_module = True
+        return parameter
+
+    __class__ = swaps.guarded_class
+    __dict__ = swaps.guarded_dict
 
     @staticmethod
     @never_compiled

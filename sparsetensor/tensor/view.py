@@ -25,6 +25,8 @@ class PackedView(torch.Tensor):
     _is_param: bool
     # Whether a copy into this tensor comes from a distributed checkpoint. Its views inherit the mark.
     _receives_checkpoint = False
+    # Whether this is a parameter that a module holds, which `swaps.py` then guards.
+    _in_module = False
 
     @classmethod
     def _over(

@@ -111,6 +111,28 @@ def test_private_names_are_used_only_in_compat():
     assert outside and not [(p.name, m[0]) for p in outside for m in private.finditer(p.read_text())]
 
 
+def test_innermost_step_hooks():
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    others = torch_private.count_step_hooks(optimizer)
+    optimizer.register_step_post_hook(print)
+    for _ in range(2):
+        optimizer.register_step_pre_hook(print)
+        torch_private.set_innermost_step_hooks(optimizer, min, max)
+    hooks = *optimizer._optimizer_step_pre_hooks.values(), *optimizer._optimizer_step_post_hooks.values()
+    assert (
+        hooks == (print, print, min, max, print) and torch_private.count_step_hooks(optimizer) == others + 5
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_normalised_weights_and_bases():
+    layer = nn.utils.spectral_norm(nn.utils.weight_norm(nn.Linear(2, 2), "bias"))
+    assert torch_private.normalised_names(layer) == ["bias", "weight"]
+    assert torch.equal(torch_private.weight_norm(layer.bias_v, layer.bias_g, 0), layer.bias)
+    flat = torch.ones(4)
+    assert torch_private.base_of(flat[:2]) is flat and torch_private.base_of(flat) is None
+
+
 def test_schemas():
     assert torch_private.op_name(aten.add_.Tensor) == "aten::add_"
     assert torch_private.written_arguments(aten.add.out) == {3: "out"}

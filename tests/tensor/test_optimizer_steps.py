@@ -83,7 +83,7 @@ def test_inner_steps_users_hooks_and_other_threads(weight):
     optimizer.register_step_post_hook(look)
     optimizer.step()
     look()
-    assert seen == [True, True, False, True, False]
+    assert seen == [True, True, False, False, False]
 
 
 def test_an_optimizer_of_dense_parameters_gets_its_own_closure(weight):

@@ -9,6 +9,7 @@ from ...compat import torch_private
 from .. import discards
 from ..checks import check_packable
 from ..geometry import compact_strides, flatten_in
+from ..low_rank_writes import refuse_low_rank_change
 from ..packing import is_packed_as, pattern_in
 from ..parameter import as_gradient, become_parameter, repack_gradient
 from ..pattern import Pattern
@@ -16,6 +17,12 @@ from ..storage import PackedStorage
 from ..subclass import SparseTensor, pack, wrap
 from ..tables import getter, override, setter
 from ..view import PackedView, plain
+
+_NO_ALIAS = (
+    "a packed parameter was given a part of a larger tensor as its .data (first {0}). It took a copy, so "
+    "later writes to either do not reach the other. Use parameter.data.copy_(part) if a copy is all that "
+    "you need, and otherwise call sparsetensor.densify(model) first"
+)
 
 
 @override(getter("grad"))
@@ -53,22 +60,20 @@ def _set_grad(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
     ):
         assert isinstance(tensor, SparseTensor)
         packed = as_gradient(tensor, grad)
-        _report_discards(grad, packed, packed._packed)
+        if _loses_nonzeros(grad, packed):
+            discards.report([packed._packed])
         grad = packed
     tensor.grad = grad
 
 
-def _report_discards(source: torch.Tensor, packed: PackedView, target: PackedStorage) -> None:
-    """Warn or raise if `source` lost nonzeros when it became `packed`, which is meant for `target`."""
+def _loses_nonzeros(source: torch.Tensor, packed: PackedView) -> bool:
+    """Return whether `source` lost nonzeros when it became `packed`, where that is not expected."""
     if packed is source or source.is_meta or discards.dropping_is_expected():
-        return
+        return False
     pattern, stride = packed._packed.pattern, packed.stride()
     if is_packed_as(source, pattern, stride):
-        lost = not source._packed.has_zero_background()
-    else:
-        lost = discards.would_discard(pattern, flatten_in(plain(source).detach().to_dense(), stride))
-    if lost:
-        discards.report([target])
+        return not source._packed.has_zero_background()
+    return discards.would_discard(pattern, flatten_in(plain(source).detach().to_dense(), stride))
 
 
 @override(setter("data"))
@@ -105,8 +110,33 @@ def _under_the_mask_of(tensor: SparseTensor, source: torch.Tensor) -> PackedView
     if is_packed_as(source, pattern, stride) and source._packed.has_zero_background():
         return source
     packed = pack(source, pattern, stride)
-    _report_discards(source, packed, tensor._packed)
+    if tensor._is_param and not discards.dropping_is_expected():
+        _refuse_move_into_buffer(tensor, source, packed)
+    if _loses_nonzeros(source, packed):
+        refuse_low_rank_change(tensor, plain(source).to_dense())
+        discards.report([tensor._packed])
+    is_piece = type(source) is torch.Tensor and source.untyped_storage().nbytes() > source.nbytes
+    if is_piece and tensor._is_param and not discards.dropping_is_expected():
+        discards.warn(_NO_ALIAS, tensor._packed.describe())
     return packed
+
+
+def _refuse_move_into_buffer(parameter: SparseTensor, source: torch.Tensor, packed: PackedView) -> None:
+    """Raise if the new data is a view of a flat buffer and changes no value, so only the alias is wanted."""
+    base = torch_private.base_of(source)
+    if (
+        base is None
+        or base.dim() != 1
+        or not is_packed_as(parameter, packed._packed.pattern, packed.stride())
+    ):
+        return
+    if source.dtype == parameter.dtype and torch.equal(packed._packed.values, parameter._packed.values):
+        raise RuntimeError(
+            f"{parameter._packed.describe()} is packed, so it cannot live in a flat dense buffer, and would "
+            "miss every write to that. Turn off the option that asks for this, such as "
+            "parameters_as_bucket_view, or call sparsetensor.densify(model) first. To load values from a "
+            "buffer, use parameter.data.copy_(view)"
+        )
 
 
 def _as_sparse(source: torch.Tensor) -> SparseTensor:
@@ -143,8 +173,11 @@ def _set_requires_grad(tensor: SparseTensor, requires_grad: bool) -> None:
 
 
 def _note_whether_frozen(tensor: SparseTensor) -> None:
+    storage = tensor._packed
     if tensor._is_param:
-        tensor._packed.frozen = not tensor.requires_grad
+        storage.frozen = not tensor.requires_grad
+    elif storage.is_stack_of_parameters and tensor.requires_grad and tensor.is_leaf:
+        tensor._is_param = storage.has_zero_background()
 
 
 @override(torch.Tensor.register_hook)

@@ -8,13 +8,14 @@ from ...compat.torch_private import OpOverload
 from .. import discards
 from ..checkpoint_loads import claim_load, note_dense_load
 from ..geometry import flatten_in
+from ..low_rank_writes import refuse_low_rank_change
 from ..packing import rearrange
 from ..parameter import change_mask
 from ..pattern import Pattern
 from ..storage import PackedStorage
 from ..subclass import SparseTensor, wrap
 from ..tables import Args, Kwargs, rule
-from ..view import plain, wrap_like
+from ..view import plain, view_in, wrap_like
 from .creation import packed_strides, without_format
 from .fallback import fallback
 
@@ -103,6 +104,8 @@ def _copy_kept_entries(
     buffer = flatten_in(plain(source).to(target.device, target.dtype, non_blocking), target.stride())
     lost_nonzeros = not discards.dropping_is_expected() and discards.would_discard(storage.pattern, buffer)
     if lost_nonzeros:
+        if not loads_checkpoint:
+            refuse_low_rank_change(target, view_in(buffer, target))
         discards.report([storage], loads_checkpoint=loads_checkpoint)
     storage.write(buffer)
     if loads_checkpoint:

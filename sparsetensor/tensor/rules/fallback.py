@@ -7,6 +7,7 @@ import torch
 
 from ...compat.torch_private import OpOverload, op_name
 from .. import discards, tally
+from ..low_rank_writes import refuse_low_rank_change
 from ..storage import PackedStorage
 from ..subclass import SparseTensor
 from ..tables import Args, Kwargs
@@ -61,6 +62,12 @@ class DenseCopies:
         mask_locked = ((storage, buffer) for storage, buffer in self._buffers.items() if storage.mask_locked)
         return [storage for storage, buffer in mask_locked if discards.would_discard(storage.pattern, buffer)]
 
+    def refuse_low_rank_changes(self, storages: list[PackedStorage]) -> None:
+        """Raise if the op has added an adapter to a parameter that lies in one of these storages."""
+        for target, copy in self._targets:
+            if target._packed in storages and copy.shape == target.shape:
+                refuse_low_rank_change(target, copy)
+
     def write_back(self) -> None:
         """Store what the op has written to the copies in the packed targets."""
         for target, copy in self._targets:
@@ -81,7 +88,10 @@ def fallback(op: OpOverload, args: Args, kwargs: Kwargs, *, loads_checkpoint: bo
     if not targets:
         return result
     if not discards.dropping_is_expected():
-        discards.report(copies.storages_dropping_nonzeros(), loads_checkpoint=loads_checkpoint)
+        dropping = copies.storages_dropping_nonzeros()
+        if not loads_checkpoint:
+            copies.refuse_low_rank_changes(dropping)
+        discards.report(dropping, loads_checkpoint=loads_checkpoint)
     copies.write_back()
     if not tensors_in(result):  # Autograd counts a write only for ops that return what they wrote.
         torch.autograd.graph.increment_version(targets)

@@ -1,0 +1,61 @@
+"""Results that PyTorch makes new parameters of. They are packed, so that those parameters have masks.
+
+Removing `weight_norm` makes a parameter of the normalised weight, and `torch.func.stack_module_state` makes
+a leaf of a stack of parameters.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeGuard
+
+import torch
+
+from ...compat import torch_private
+from ..geometry import compact_strides, flatten_in
+from ..packing import Pack, mask_of, pattern_in
+from ..pattern import Pattern
+from ..subclass import SparseTensor
+from ..tables import override
+
+
+def _may_mask_result(tensor: torch.Tensor) -> TypeGuard[SparseTensor]:
+    """Packing a result masks its gradient, which is right only if the tensor's own is masked unseen."""
+    return (
+        isinstance(tensor, SparseTensor)
+        and tensor._is_param
+        and tensor._order is not None
+        and tensor._packed.gradient_observer is None
+        and not tensor.is_meta
+        and not torch_private.ops_are_intercepted()
+    )
+
+
+@override(torch_private.weight_norm)
+def _weight_norm(v: torch.Tensor, g: torch.Tensor, dim: int = 0) -> torch.Tensor:
+    weight = torch_private.weight_norm(v, g, dim)
+    if not _may_mask_result(v):
+        return weight
+    stride = compact_strides(weight)
+    return Pack.apply(weight, pattern_in(v, stride), stride, SparseTensor)
+
+
+@override(torch.stack)
+def _stack(tensors: Sequence[torch.Tensor], *args: Any, **options: Any) -> torch.Tensor:
+    stacked = torch.stack(tuple(tensors), *args, **options)
+    parameters = [tensor for tensor in tensors if _may_mask_result(tensor)]
+    if len(parameters) < len(tensors) or "out" in options:
+        return stacked
+    stride = compact_strides(stacked)
+    # A model may stack its weights in each forward pass, so the first one's pattern remembers the result's.
+    known = parameters[0]._packed.pattern.rearranged
+    key = (
+        args,
+        tuple(options.items()),
+        stride,
+        tuple((p._packed.pattern.digest, p._order) for p in parameters),
+    )
+    if key not in known:
+        mask = torch.stack([mask_of(p) for p in parameters], *args, **options)
+        known[key] = Pattern.from_mask(flatten_in(mask, stride))
+    packed = Pack.apply(stacked, known[key], stride, SparseTensor)
+    packed._packed.is_stack_of_parameters = True
+    return packed

@@ -1,0 +1,57 @@
+"""Stopping `torch.utils.swap_tensors` before it takes the mask from a module's parameter.
+
+A parametrization stores what its `right_inverse` returns by such a swap. No torch function announces one.
+It exchanges first the two tensors' `__class__` and then their `__dict__`, so those assignments are checked.
+
+Only a module's parameter is guarded. The other tensor of a swap is one made for the purpose, and gives up
+its contents freely.
+"""
+
+from typing import Any
+
+import torch
+
+from ..compat.torch_private import no_torch_function
+from ..errors import MaskError
+from .packing import pattern_in
+from .view import PackedView
+
+_class_attribute = vars(object)["__class__"]
+_dict_attribute = next(vars(base)["__dict__"] for base in torch.Tensor.__mro__ if "__dict__" in vars(base))
+
+
+def _is_guarded(tensor: PackedView) -> bool:
+    """A checkpoint that is being loaded may bring another mask, or none."""
+    return tensor._in_module and not tensor._packed.awaited_loads
+
+
+def _refusal(parameter: PackedView) -> MaskError:
+    return MaskError(
+        f"{parameter._packed.describe()} would be swapped for a tensor that lacks its mask, as when a "
+        "parametrization is added, assigned to or removed. Call sparsetensor.densify(model) first, and "
+        "sparsify afterwards"
+    )
+
+
+def _set_class(tensor: PackedView, kind: type) -> None:
+    if _is_guarded(tensor) and not issubclass(kind, PackedView):
+        raise _refusal(tensor)
+    _class_attribute.__set__(tensor, kind)
+
+
+def _set_dict(tensor: PackedView, attributes: dict[str, Any]) -> None:
+    # After a swap of classes, the tensor is not packed yet, and so not guarded.
+    if _is_guarded(tensor) and not attributes.get("_in_module"):
+        order, storage = attributes["_order"], attributes["_packed"]
+        with no_torch_function():
+            if order is None or storage.pattern.numel != tensor.numel():
+                raise _refusal(tensor)
+            if pattern_in(tensor, order.stride).digest != storage.pattern.digest:
+                raise _refusal(tensor)
+        attributes["_in_module"], storage.name = True, tensor._packed.name
+    _dict_attribute.__set__(tensor, attributes)
+
+
+# The getters are built-in functions, so reading either attribute runs no Python.
+guarded_class: Any = property(type, _set_class)
+guarded_dict: Any = property(_dict_attribute.__get__, _set_dict)
