@@ -1,0 +1,127 @@
+"""Types for argparse that read numbers as people type them: 80GB, 7e9, 1,024, 90%.
+
+Each public function returns a parser, as in `parser.add_argument("--limit", type=numbers.size())`.
+"""
+
+import re
+from argparse import ArgumentTypeError
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+
+# A comma only separates thousands, so "0,9" and "1,5" are refused and not misread. The exponent has at most
+# two digits, which keeps every number within a float's range.
+_NUMBER_AND_UNIT = re.compile(
+    r"""\+?(?P<number>
+        ([1-9]\d{0,2}(,\d{3})+ | \d+(_\d+)* | (?=\.\d)) (\.\d*)? ([eE][+-]?0*\d{1,2})?
+    ) \s* (?P<unit>\D*)""",
+    re.VERBOSE,
+)
+_LONGEST = 100
+_DECIMAL = {prefix: 1000**power for power, prefix in enumerate(["", *"kmgtp"])}
+_BINARY = {f"{prefix}i": 1024**power for power, prefix in enumerate("kmgtp", start=1)}
+
+# What each spelling of a unit is worth. A spelling is looked up as it is typed, and then in lower case.
+Units = Mapping[str, int | Fraction]
+
+
+def _with_prefixes(prefixes: Units, *names: str) -> Units:
+    return {prefix + name: worth for prefix, worth in prefixes.items() for name in names if prefix + name}
+
+
+BYTES = _with_prefixes(_DECIMAL | _BINARY, "", "b", "bytes")
+FLOPS = _with_prefixes(_DECIMAL, "", "flops", "flop/s")
+# For a link, a capital B means bytes.
+BITS_A_SECOND: Units = {
+    **_with_prefixes(_DECIMAL, "", "b", "bit", "bps", "b/s", "bit/s"),
+    **{
+        spelling + name: 8 * worth
+        for prefix, worth in (_DECIMAL | _BINARY).items()
+        for spelling in (prefix, prefix.capitalize())
+        for name in ("B", "Bps", "B/s")
+    },
+}
+SECONDS: Units = {
+    "s": 1,
+    "ms": Fraction(1, 10**3),
+    **dict.fromkeys(["us", "\N{MICRO SIGN}s", "\N{GREEK SMALL LETTER MU}s"], Fraction(1, 10**6)),
+    "ns": Fraction(1, 10**9),
+}
+RATIO: Units = {"x": 1, "%": Fraction(1, 100)}
+
+
+def _read(word: str, units: Units, bare: int | Fraction = 1) -> Fraction | None:
+    """Return the word's exact value, or None if it is no such number. No unit stands for `bare`."""
+    match = _NUMBER_AND_UNIT.fullmatch(word.strip()) if len(word) <= _LONGEST else None
+    if match is None:
+        return None
+    unit = match["unit"]
+    worth = units.get(unit, units.get(unit.lower())) if unit else bare
+    return None if worth is None else Fraction(match["number"].replace(",", "")) * worth
+
+
+def size() -> Callable[[str], int]:
+    """Return a parser for a number of bytes. 80GB and 80G are decimal, and 80GiB is binary."""
+
+    def parse(word: str) -> int:
+        value = _read(word, BYTES)
+        if value is None or value < 1:
+            raise ArgumentTypeError(f"must be a size, such as 80GB, 512MiB or 1e9 (bytes), not {word!r}")
+        return round(value)
+
+    return parse
+
+
+def count(most: int, *, k: int = 1000) -> Callable[[str], int]:
+    """Return a parser for a whole number from 1 to `most`, such as 1,024, 4k, 7B or 7e9.
+
+    Args:
+        most: the largest number allowed.
+        k: what the suffix k is worth. It is 1024 where people say 4k for 4096, as of a context.
+    """
+    units = {**_DECIMAL, **_BINARY, "k": k, "b": 10**9}
+
+    def parse(word: str) -> int:
+        value = _read(word, units)
+        if value is None or value.denominator != 1 or not 1 <= value <= most:
+            raise ArgumentTypeError(f"must be a whole number from 1 to {most:,}, not {word!r}")
+        return int(value)
+
+    return parse
+
+
+def fraction() -> Callable[[str], float]:
+    """Return a parser for a fraction that is at least 0 and below 1, such as 0.9 or 90%."""
+
+    def parse(word: str) -> float:
+        value = _read(word, {"%": RATIO["%"]})
+        if value is None or float(value) >= 1:
+            raise ArgumentTypeError(f"must be at least 0 and below 1 (0.9 for 90%, or 90%), not {word!r}")
+        return float(value)
+
+    return parse
+
+
+def amount(units: Units, unit: str, *, plausible: tuple[float, float]) -> Callable[[str], float]:
+    """Return a parser for a positive amount, which it converts to `unit`.
+
+    Args:
+        units: the units that may follow the number.
+        unit: the one that a bare number is in.
+        plausible: the range of a bare number. One outside it was probably meant in another unit, as 80e9
+            for 80 GB, so it is questioned. With its unit written out, it is taken.
+    """
+    worth = units[unit.lower()]
+
+    def parse(word: str) -> float:
+        value = _read(word, units, bare=worth)
+        if value is None or not 1e-12 < value / worth < 1e15:
+            raise ArgumentTypeError(f"must be a positive number, in {unit} or with its unit, not {word!r}")
+        is_bare = _read(word, units={}) is not None
+        if is_bare and not plausible[0] <= value / worth <= plausible[1]:
+            raise ArgumentTypeError(
+                f"a bare number is in {unit}: did you mean {float(value / worth):,.12g} {unit}? "
+                "Write the unit that you mean after the number"
+            )
+        return float(value / worth)
+
+    return parse
