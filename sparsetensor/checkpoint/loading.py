@@ -1,4 +1,4 @@
-"""`load`: filling a model from a packed file. Nothing changes until all has been matched and read."""
+"""`load`: filling a model from a checkpoint. Nothing changes until all has been matched and read."""
 
 import os
 import re
@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from ..base.names import NameIndex
-from ..files import container, packed
+from ..files import sources
 from ..files.contents import Contents, Entry
-from ..files.folders import packed_file
+from ..files.sources import Source
 from ..model import sharded
 from ..model.distributed_module import DistributedModule
 from ..model.swapping import (
@@ -28,6 +28,7 @@ from ..tensor.geometry import compact_strides
 from ..tensor.packing import pattern_in
 from ..tensor.storage import DTYPES
 from ..tensor.subclass import pack
+from .repacking import packed_if_pruned
 from .state import check_storable
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -39,21 +40,27 @@ def load(
     *,
     strict: bool = True,
     device: torch.device | str | None = None,
+    key: str | None = None,
+    variant: str | None = None,
 ) -> Model:
-    """Fill a model from a packed file, in place, and return it.
+    """Fill a model from a checkpoint, in place, and return it.
 
     Each parameter that is packed in the file becomes packed, with the file's mask. Parameters keep their
-    identity, ties, dtype and device. At most one packed weight at a time is dense.
+    identity, ties, dtype and device. At most one packed weight at a time is dense. Any other
+    checkpoint loads as it would after `sparsetensor pack`, and no code from it is run.
 
     Args:
         model: a dense or packed model, which may be on the meta device. For a Pipeline, call this on every
             rank.
-        path: a file from `save` or `sparsetensor pack`, or a folder from the latter.
+        path: a file from `save`, `sparsetensor pack`, `torch.save` or safetensors, or a model's folder.
         strict: whether names that only the file or only the model has are an error.
         device: where parameters and buffers go that are on the meta device. By default, the CPU.
+        key: which state dict to take from a file that holds several, such as "ema".
+        variant: which weights to take from a folder that holds several, such as "fp16".
 
     Raises:
-        ValueError: the file is damaged, foreign or newer, or does not fit the model. Nothing has changed.
+        ValueError: the file is damaged, foreign or newer, holds several models, or does not fit the model.
+            Nothing has changed.
 
     Example:
         >>> model = nn.Linear(10, 10)
@@ -62,6 +69,7 @@ def load(
         10
     """
     check_model(model)
+    path = Source(Path(path), key, variant)
     if isinstance(model, DistributedModule):
         model._load(path, strict)
     else:
@@ -85,16 +93,17 @@ def prepare_load(
     A pipeline's ranks can thus agree that all have read their parts before any of them changes.
 
     Args:
-        model, path, strict, device: as for `load`.
+        model, path, strict, device: as for `load`. A path that is a Source also chooses among models.
         elsewhere: the names that other ranks hold, each with this model's name for the same tensor, or None.
     """
-    path = packed_file(Path(path))
-    with converting(model), container.opened(path) as file:
+    source = path if isinstance(path, Source) else Source(Path(path))
+    with converting(model), sources.opened(source, limit_packed=False) as file:
         sharded.refuse_if_sharded(model, "load the model first")
         state = model.state_dict(keep_vars=True)
         check_storable(state)
-        contents = packed.contents_in(file, path)
-        entries = _match_entries(model, state, contents, path, strict=strict, elsewhere=elsewhere)
+        entries = _match_entries(model, state, file.contents, source.path, strict=strict, elsewhere=elsewhere)
+        if not file.is_packed:
+            entries = {name: list(map(packed_if_pruned, found)) for name, found in entries.items()}
         swapped = [name for name, (first, *_) in entries.items() if _needs_swap(state[name], first)]
         check_swappable((name, state[name]) for name in swapped)
         loaded = {name: _read(name, state[name], found, device) for name, found in entries.items()}

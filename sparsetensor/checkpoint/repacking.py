@@ -27,18 +27,18 @@ def as_packed(contents: Contents, *, check_all: bool = False) -> Contents:
     entries = dict(contents.entries)
     with _progress_bar(contents, "reading") as progress:
         for name, entry in contents.entries.items():
-            tensor = entry.read() if check_all or entry.nnz is None else None
-            if (
-                tensor is not None
-                and entry.nnz is None
-                and looks_pruned(tensor)
-                and not _is_zeros_and_ones(tensor)
-            ):
-                entries[name] = Entry(
-                    entry.spec, int(tensor.count_nonzero()), partial(_read_nonzeros, entry.read)
-                )
+            if check_all and entry.nnz is not None:
+                entry.read()
+            entries[name] = packed_if_pruned(entry)
             progress.update(entry.spec.nbytes)
     return Contents(entries, contents.ties)
+
+
+def packed_if_pruned(entry: Entry) -> Entry:
+    """Return a dense entry that looks pruned as a packed one, and any other as it is."""
+    if entry.nnz is None and looks_pruned(tensor := entry.read()) and not _is_zeros_and_ones(tensor):
+        return Entry(entry.spec, int(tensor.count_nonzero()), partial(_read_nonzeros, entry.read))
+    return entry
 
 
 def _is_zeros_and_ones(tensor: torch.Tensor) -> bool:

@@ -2,18 +2,30 @@
 
 import argparse
 import shutil
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ..base import text
 from ..files import folders, sources
 from ..files.atomic import replacing
 from ..files.contents import Contents
+from ..files.sources import Source
+from . import numbers
 
 
 def add_source(parser: argparse.ArgumentParser) -> None:
-    kinds = "a .safetensors, .pt, .pth, .bin or .ckpt file, or a Hugging Face model folder"
+    kinds = "a file of safetensors, torch.save or pickle, or a Hugging Face model folder"
     parser.add_argument("source", type=Path, help=kinds)
+    parser.add_argument("--key", help="the state dict to read, if the file holds several: such as ema")
+    parser.add_argument("--variant", help="the weights to read, if the folder holds several: such as fp16")
+    parser.add_argument(
+        "--size-limit",
+        type=numbers.size(),
+        metavar="SIZE",
+        help="the most that the source may unpack to, such as 80GB. By default, 10,000 times its size",
+    )
 
 
 def add_target(parser: argparse.ArgumentParser) -> None:
@@ -21,10 +33,23 @@ def add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="replace an existing file")
 
 
+def source_of(options: argparse.Namespace) -> Source:
+    return Source(options.source, options.key, options.variant, options.size_limit)
+
+
+@contextmanager
+def opened(source: Source) -> Iterator[Contents]:
+    """Open the source, and say so if only a part of the file is read."""
+    with sources.opened(source) as checkpoint:
+        if checkpoint.key:
+            _note(f"reading only {checkpoint.key!r} of the checkpoint")
+        yield checkpoint.contents
+
+
 def convert(
-    source: Path, target: Path, write: Callable[[Contents, Path], None], weights_name: str, *, force: bool
+    source: Source, target: Path, write: Callable[[Contents, Path], None], weights_name: str, *, force: bool
 ) -> None:
-    """Write a checkpoint's tensors in another form, and print the result's size.
+    """Write a checkpoint's tensors in another form, and print the result's size and all that is left out.
 
     Args:
         source: a checkpoint file or a model's folder.
@@ -33,24 +58,43 @@ def convert(
         weights_name: the name of that file in a target folder.
         force: whether an existing file may be replaced.
     """
-    to_folder = target.suffix.lower() != ".safetensors"
-    with sources.opened(source) as contents:
-        if to_folder and not source.is_dir():
+    to_folder, from_folder = target.suffix.lower() != ".safetensors", source.path.is_dir()
+    with opened(source) as contents:
+        if to_folder and not from_folder:
             raise ValueError(f"the result is a safetensors file, so {str(target)!r} must end in .safetensors")
         if to_folder and target.exists() and not (target.is_dir() and not any(target.iterdir())):
             raise FileExistsError(f"{str(target)!r} exists and is no empty folder: name a new one")
         if not to_folder and target.exists() and not force:
             raise FileExistsError(f"{str(target)!r} exists: pass --force to replace it")
+        # These are listed before anything is written, since the target may lie within the source.
+        listed = folders.other_paths(source.path, source.weights()) if from_folder else ()
+        others = {
+            path.relative_to(source.path): reason
+            for path, reason in listed
+            if not (path.exists() and target.exists() and path.samefile(target))
+        }
         if to_folder:
             with replacing(target) as draft:
                 draft.mkdir()
                 write(contents, draft / weights_name)
-                for path in folders.non_weight_files(source):
-                    shutil.copyfile(path, draft / path.name)
+                _copy([name for name, reason in others.items() if reason is None], source.path, draft)
         else:
             write(contents, target)
-    print(f"wrote {text.printable(str(target))}: {text.size(_weight_bytes(target))} of weights")
+            others = {name: "the target is one file" for name in others if len(name.parts) == 1}
+    for name, reason in others.items():
+        if reason is not None:
+            _note(f"left out {str(name)!r}: {reason}")
+    written = target / weights_name if to_folder else target
+    print(f"wrote {text.printable(str(target))}: {text.size(written.stat().st_size)} of weights")
 
 
-def _weight_bytes(path: Path) -> int:
-    return sum(file.stat().st_size for file in (folders.weight_files(path) if path.is_dir() else [path]))
+def _copy(names: list[Path], source: Path, target: Path) -> None:
+    for name in names:
+        if (source / name).is_dir():
+            (target / name).mkdir()
+        else:
+            shutil.copyfile(source / name, target / name)
+
+
+def _note(message: str) -> None:
+    print(message, file=sys.stderr)

@@ -5,10 +5,10 @@ import re
 
 from ..base import text
 from ..checkpoint.repacking import as_packed
-from ..files import packed, sources
+from ..files import packed
 from ..files.contents import Entry
 from ..model.summary import Row, Summary
-from .conversion import add_source
+from .conversion import add_source, opened, source_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     """Read and check every tensor of the checkpoint, then print the table and the ties."""
-    with sources.opened(options.source) as contents:
+    with opened(source_of(options)) as contents:
         entries = as_packed(contents, check_all=True).entries
     rows = [_row(name, entries[name]) for name in sorted(entries, key=_layer_order)]
     print(Summary.of(rows, counted="weights in a file"))

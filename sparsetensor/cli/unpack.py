@@ -13,4 +13,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    conversion.convert(options.source, options.target, write_dense, DENSE_WEIGHTS, force=options.force)
+    source = conversion.source_of(options)
+    conversion.convert(source, options.target, write_dense, DENSE_WEIGHTS, force=options.force)

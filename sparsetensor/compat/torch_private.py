@@ -3,6 +3,7 @@
 `tests/compat/test_torch_private.py` fails if one moves. Those of DDP are in `ddp_private.py`.
 """
 
+import re
 import sys
 import threading
 from collections import OrderedDict
@@ -33,6 +34,12 @@ _Value = TypeVar("_Value")
 OpOverload = torch._ops.OpOverload
 # The `ctx` of an autograd Function. It takes any attribute, so PyTorch gives it no type.
 AutogradContext: TypeAlias = Any
+
+# The functions that torch's pickles name for a tensor, a layout and, under `pickle.dump`, a storage. They are
+# recognised in files, and never called. `tests/files/test_sources.py` fails if torch writes others.
+PICKLED_TENSOR = re.compile(r"torch\.\w+\._rebuild_(\w+)")
+PICKLED_LAYOUT = "torch.serialization._get_layout"
+PICKLED_STORAGE = "torch.storage._load_from_bytes"
 
 
 # Making and unmaking a tensor subclass.

@@ -6,6 +6,7 @@ The safetensors library reads it. Writing is done here, since that library needs
 import json
 import math
 import os
+import re
 import shutil
 import sys
 import zipfile
@@ -39,6 +40,8 @@ DTYPES = {
 }
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _METADATA = "__metadata__"
+# The safetensors library reads no longer header.
+_LONGEST_HEADER = 100_000_000
 
 
 class Spec(NamedTuple):
@@ -138,6 +141,12 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
     return flat.view(torch.uint8).numpy().data
 
 
+def check_name(name: str) -> None:
+    """Raise unless a safetensors file can have a tensor of this name."""
+    if name == _METADATA or re.search("[\ud800-\udfff]", name):
+        raise ValueError(f"a safetensors file cannot hold the name {name!r}: rename that tensor")
+
+
 def write(
     path: str | os.PathLike[str],
     specs: Mapping[str, Spec],
@@ -162,7 +171,8 @@ def write(
     # With the widest elements first, every tensor is aligned without padding.
     for name in sorted(specs, key=lambda name: -specs[name].dtype.itemsize):
         spec = specs[name]
-        if spec.dtype not in _CODES or name == _METADATA:
+        check_name(name)
+        if spec.dtype not in _CODES:
             raise ValueError(f"a safetensors file cannot hold {name!r}, of dtype {spec.dtype}")
         cursors[name] = end
         ends[name] = end = end + spec.nbytes
@@ -178,6 +188,8 @@ def write(
         return len(encoded).to_bytes(8, "little") + encoded
 
     start = len(encoded_header())
+    if start > _LONGEST_HEADER:
+        raise ValueError(f"cannot write {os.fspath(path)!r}: its tensors' names take over 100 MB")
     with replacing(path) as draft:
         if start + end > shutil.disk_usage(draft.parent).free > 0:  # Some mounts report no size at all.
             raise OSError(f"cannot write {os.fspath(path)!r}: its disk has no room for {text.size(end)}")

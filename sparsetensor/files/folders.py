@@ -1,17 +1,41 @@
 """Hugging Face model folders: which files hold the weights, and which go along with them."""
 
 import json
+import re
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from .container import unreadable_error
+from .pickles import TORCH_SUFFIXES
 
 # The name differs, so that `from_pretrained` fails on a packed folder and initialises nothing afresh.
 PACKED_WEIGHTS = "model.packed.safetensors"
 DENSE_WEIGHTS = "model.safetensors"
 
 _WEIGHT_FILES = (PACKED_WEIGHTS, DENSE_WEIGHTS, "pytorch_model.bin")
+_SHARD = r"-\d+-of-\d+"
+_VARIANT = r"(?:\.(?P<variant>[\w-]+?))?"
+# A model's weights in any variant, whole or as a shard, and the index of such shards.
+_WEIGHTS = re.compile(rf"(?:pytorch_)?model(?:{_SHARD})?{_VARIANT}(?:{_SHARD})?\.(?:safetensors|bin)")
+_INDEX = re.compile(rf"(?:pytorch_)?model(?:\.packed)?\.(?:safetensors|bin)\.index{_VARIANT}\.json")
 # These hold the same weights for other frameworks.
 _OTHER_FORMATS = (".h5", ".msgpack", ".onnx", ".ot", ".tflite", ".gguf")
+_TOOLS_FOLDERS = (".git", ".cache")
+
+
+class Weights(NamedTuple):
+    """Where a model's weights are.
+
+    Attributes:
+        files: the one file, or all the shards.
+        index_file: the index of the shards, if there is one.
+        names: the tensors that the index promises.
+    """
+
+    files: list[Path]
+    index_file: Path | None = None
+    names: Collection[str] = ()
 
 
 def packed_file(path: Path) -> Path:
@@ -23,39 +47,88 @@ def packed_file(path: Path) -> Path:
     return path / PACKED_WEIGHTS if path.is_dir() else path
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """Return the folder's one weights file, or all its shards. A packed file is preferred to a dense one."""
+def weights_in(folder: Path, variant: str | None = None) -> Weights:
+    """Find a folder's weights. A packed file is preferred to a dense one, and that to the only variant."""
+    if weights := _weights_of_variant(folder, variant):
+        return weights
+    matches = (_WEIGHTS.fullmatch(path.name) or _INDEX.fullmatch(path.name) for path in folder.iterdir())
+    named = sorted({match["variant"] for match in matches if match and match["variant"]})
+    variants = {name: found for name in named if (found := _weights_of_variant(folder, name))}
+    listed = ", ".join(map(repr, variants))
+    if variant is not None:
+        raise unreadable_error(folder, f"the folder has no variant {variant!r}. It has {listed or 'none'}")
+    if len(variants) > 1:
+        raise unreadable_error(
+            folder, f"the folder has the variants {listed}. Choose one with --variant, or variant= in load"
+        )
+    if not variants:
+        raise unreadable_error(
+            folder, f"the folder holds none of {', '.join(_WEIGHT_FILES)}, and no index. {_way_out(folder)}"
+        )
+    return variants.popitem()[1]
+
+
+def _way_out(folder: Path) -> str:
+    """Say what to give in place of a folder that holds no weights under their usual names."""
+    if any(folder.glob("*.distcp")):
+        return "It is a distributed checkpoint: join it with torch's dcp_to_torch_save first"
+    if any(folder.glob("zero_to_fp32.py")):
+        return "It is a DeepSpeed checkpoint: join it with its zero_to_fp32.py first"
+    found = (path for pattern in ("*", "*/*", "*/*/*") for path in sorted(folder.glob(pattern)))
+    files = (path for path in found if path.suffix in (".safetensors", *TORCH_SUFFIXES))
+    likely = dict.fromkeys(path.parent if _WEIGHTS.fullmatch(path.name) else path for path in files)
+    listed = ", ".join([repr(str(path)) for path in likely if path != folder][:3])
+    return "Give the file or the subfolder that holds the weights" + (listed and f", such as {listed}")
+
+
+def _weights_of_variant(folder: Path, variant: str | None) -> Weights | None:
+    """Return the weights that `save_pretrained` would have written for this variant, if they are there."""
+    infix = f".{variant}" if variant else ""
     for name in _WEIGHT_FILES:
-        if (folder / name).is_file():
-            return [folder / name]
-        if (index := folder / f"{name}.index.json").is_file():
-            return [folder / shard for shard in _shards(index)]
-    raise unreadable_error(
-        folder, f"the folder holds none of {', '.join(_WEIGHT_FILES)}, and no index of shards"
-    )
+        stem, _, suffix = name.rpartition(".")
+        if (file := folder / f"{stem}{infix}.{suffix}").is_file():
+            return Weights([file])
+        if (index := folder / f"{name}.index{infix}.json").is_file():
+            return _shards(index)
+    return None
 
 
-def _shards(index: Path) -> list[str]:
-    """Return the file names that an index of shards lists."""
+def _shards(index: Path) -> Weights:
+    """Return the files and the tensors that an index of shards lists."""
     try:
-        shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        weight_map = json.loads(index.read_bytes())["weight_map"]
+        shards = sorted(set(weight_map.values()))
         all_in_folder = all(Path(shard).name == shard for shard in shards)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise unreadable_error(index, "it is not an index of shards") from None
     if not all_in_folder:
         raise unreadable_error(index, "it names a shard outside its folder")
-    return shards
+    if not shards:
+        raise unreadable_error(index, "it names no shard")
+    return Weights([index.parent / shard for shard in shards], index, weight_map)
 
 
-def non_weight_files(folder: Path) -> list[Path]:
-    """Return the folder's files that hold no weights, such as the configuration and the tokenizer."""
+def other_paths(folder: Path, weights: Weights) -> Iterator[tuple[Path, str | None]]:
+    """Yield all that a folder holds beside these weights, each subfolder before its contents.
 
-    def holds_weights(name: str) -> bool:
-        is_pytorch = name.startswith(("model", "pytorch_model")) and name.removesuffix(
-            ".index.json"
-        ).endswith((".safetensors", ".bin"))
-        return is_pytorch or name.endswith(_OTHER_FORMATS)
+    Each path comes with the reason why a converted folder goes without it, or with None.
+    """
+    waiting = [folder]
+    while waiting:
+        for path in sorted(waiting.pop().iterdir()):
+            if path not in weights.files and path != weights.index_file:
+                reason = _reason_to_leave(path, is_top=path.parent == folder)
+                yield path, reason
+                if reason is None and path.is_dir():
+                    waiting.append(path)
 
-    weights = weight_files(folder)
-    files = (path for path in sorted(folder.iterdir()) if path.is_file() and path not in weights)
-    return [path for path in files if not holds_weights(path.name)]
+
+def _reason_to_leave(path: Path, *, is_top: bool) -> str | None:
+    if path.is_dir():
+        if path.is_symlink():
+            return "a link to a folder"
+        return "a tool's own records" if path.name in _TOOLS_FOLDERS else None
+    if not path.is_file():
+        return "not a regular file"
+    is_weights = _WEIGHTS.fullmatch(path.name) or _INDEX.fullmatch(path.name) or path.suffix in _OTHER_FORMATS
+    return "another format or variant of the weights" if is_top and is_weights else None

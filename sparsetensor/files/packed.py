@@ -53,6 +53,8 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
         if name.endswith((_BITMASK, _INDICES)):
             raise ValueError(f"cannot store {name!r}: names that end so are kept for masks")
         specs.update({name + suffix: spec for suffix, spec in _stored_as(entry).items()})
+    for name in contents.ties:
+        container.check_name(name)
     checksums = dict.fromkeys(contents.entries, 0)
 
     def pieces() -> Iterator[tuple[str, torch.Tensor]]:
@@ -84,13 +86,19 @@ def _encode(tensor: torch.Tensor, suffix: str) -> torch.Tensor:
     return tensor.indices() if suffix == _INDICES else tensor.values()
 
 
+def is_packed(file: Container) -> bool:
+    """Return whether a file is in this format. Its masks show that even if its description is lost."""
+    masks = (name for name in file.specs if name.endswith((_BITMASK, _INDICES)))
+    return METADATA_KEY in file.metadata or any(name.rpartition(":")[0] in file.specs for name in masks)
+
+
 def contents_in(file: Container, path: Path) -> Contents:
     """Describe an open packed file, after checking its description against its header.
 
     Each entry checks its own bytes when it is read.
 
     Raises:
-        ValueError: the file is damaged, not a packed one, or of a newer format.
+        ValueError: the file is damaged, or of a newer format.
     """
     description = _description(file, path)
     tensors, ties = description.get("tensors"), description.get("ties")
@@ -108,14 +116,8 @@ def contents_in(file: Container, path: Path) -> Contents:
 
 def _description(file: Container, path: Path) -> dict[str, object]:
     """Return the JSON description in the file's metadata, once its format version has been checked."""
-    if METADATA_KEY not in file.metadata:
-        raise unreadable_error(
-            path,
-            "it is an ordinary safetensors file, not one that sparsetensor wrote. Convert it with "
-            "`sparsetensor pack`, or load it as usual and call sparsify(model)",
-        )
     try:
-        description = json.loads(file.metadata[METADATA_KEY])
+        description = json.loads(file.metadata.get(METADATA_KEY, ""))
     except (ValueError, RecursionError):
         description = None
     version = description.get("version") if isinstance(description, dict) else None

@@ -1,128 +1,112 @@
-"""Files of `torch.save` and `numpy.savez`, read without running anything that they name."""
+"""Files of `torch.save`, `pickle.dump` and `numpy.savez`, read without running anything that they name."""
 
-import pickle
-import re
-import warnings
-import zipfile
-from collections.abc import Callable, Mapping
+import mmap
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from ..base import text
+from . import archives
 from .container import require_file, unreadable_error
+from .limits import Allowance, TooLargeError, plausible_size
+from .rebuilding import Rebuilder, Skipped, array_to_tensor
 
-TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl", ".pickle")
 # Where training scripts and Lightning keep the weights, beside the optimizer's state.
 _WEIGHTS_KEYS = ("state_dict", "model_state_dict", "model")
 
 
-class _Dtype:
-    """This is unpickled in place of NumPy's dtype, whose own state could declare pointers to objects."""
+def read_pickle(path: Path, *, extra_bytes: int = 0) -> object:
+    """Return what a file of `torch.save` or `pickle.dump` holds.
 
-    def __init__(self, code: str, *flags: object) -> None:
-        self.code = code
+    Arrays become tensors, and tensors are memory-mapped where the format allows. Any object that is not a
+    built-in value becomes a Skipped. The file may unpack to `extra_bytes` more than is plausible.
 
-    def __setstate__(self, state: tuple[int, str, *tuple[object, ...]]) -> None:
-        _version, byte_order, *_ = state
-        self.code = byte_order + self.code
-
-
-class _Array:
-    """This is unpickled in place of NumPy's array. It holds only plain numbers, from the file's own bytes."""
-
-    def __init__(self, *arguments: object) -> None:
-        self.tensor = torch.empty(0)
-
-    def __setstate__(self, state: tuple[int, tuple[int, ...], _Dtype, bool, bytes]) -> None:
-        _version, shape, dtype, fortran_order, data = state
-        if not re.fullmatch(r"[<>|=][biuf][1248]", dtype.code):
-            raise ValueError("it holds a NumPy array of something other than numbers")
-        array = np.frombuffer(data, dtype.code).reshape(shape, order="F" if fortran_order else "C")
-        self.tensor = _to_tensor(array)
-
-
-def _plain_dict(factory: object = None) -> dict[object, object]:
-    """This is unpickled in place of a defaultdict, such as a sparsifier's state, and of its factory."""
-    return {}
-
-
-# What is unpickled in place of each of these names.
-_SAFE_SUBSTITUTES: list[Callable[..., object] | tuple[Callable[..., object], str]] = [
-    (_plain_dict, "collections.defaultdict"),
-    (_plain_dict, "builtins.dict"),
-    (_Dtype, "numpy.dtype"),
-    (_Array, "numpy.ndarray"),
-    (_Array, "numpy.core.multiarray._reconstruct"),
-    (_Array, "numpy._core.multiarray._reconstruct"),
-]
+    Raises:
+        ValueError: the file is damaged, holds only a Skipped, or declares far more data than it has.
+    """
+    require_file(path)
+    if not (size := path.stat().st_size):
+        raise unreadable_error(path, "it is empty")
+    allowance = Allowance(plausible_size(size) + extra_bytes)
+    with open(path, "rb") as file:
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        try:
+            # zipfile needs a real file. A pickle is read from the map, which allocates no more than it has.
+            stream = file if mapped[:2] == b"PK" else mapped
+            stored = Rebuilder(allowance).value(archives.parse(stream, memoryview(mapped), allowance))
+        except (TooLargeError, archives.UnsupportedError) as error:
+            raise unreadable_error(path, str(error)) from None
+        except Exception as error:  # A damaged pickle can raise anything.
+            raise unreadable_error(
+                path, f"it is damaged, or neither torch.save nor safetensors wrote it ({_cause(error)})"
+            ) from None
+    if isinstance(stored, Skipped):
+        raise skipped_error(path, "it", stored)
+    return stored
 
 
-def _to_tensor(array: np.ndarray) -> torch.Tensor:
-    """Copy an array of any byte order and memory order into a contiguous tensor."""
-    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+def skipped_error(path: Path, what: str, skipped: Skipped) -> ValueError:
+    """Return the error to raise if `what`, which is needed from the file, has been skipped."""
+    return unreadable_error(
+        path,
+        f"{what} needs {text.printable(skipped.name)}, and unpickling that could run code. If you trust the "
+        "file, load it yourself and save only plain tensors, such as a model's state_dict()",
+    )
 
 
 def read_torch(path: Path) -> Mapping[str, object]:
-    """Return the dict of weights or masks in a `torch.save` file, or in a training checkpoint.
-
-    Its keys and values are not checked. Its tensors are memory-mapped, where the format allows.
+    """Return the dict of masks in a `torch.save` file, or in a training checkpoint. It may be nested.
 
     Raises:
-        ValueError: the file is damaged, holds no dict, or names something that could run code.
+        ValueError: as for `read_pickle`, or it holds no dict, or a value could be made only by running code.
     """
-    require_file(path)
-    try:
-        with torch.serialization.safe_globals(_SAFE_SUBSTITUTES), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Detected pickle protocol")
-            loaded = torch.load(
-                str(path), map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)
-            )
-        stored = _arrays_to_tensors(loaded)
-    except PermissionError:
-        raise
-    except Exception as error:  # A damaged pickle can raise anything.
-        if isinstance(error, pickle.UnpicklingError) and (named := re.search(r"GLOBAL (\S+)", str(error))):
-            raise unreadable_error(
-                path,
-                f"it names {text.printable(named[1])}, and unpickling that could run code. If you trust "
-                "the file, load it yourself and save only its tensors",
-            ) from None
-        raise unreadable_error(
-            path, f"it is damaged, or torch.save did not write it ({_cause(error)})"
-        ) from None
+    stored = read_pickle(path)
     if not isinstance(stored, Mapping):
         raise unreadable_error(path, f"it holds a {type(stored).__name__}, not a dict of tensors")
     is_training_state = any(not isinstance(value, Mapping | torch.Tensor | None) for value in stored.values())
     for key in _WEIGHTS_KEYS:
         # "model" could also be a module's name in a nested mask.
         is_wrapper = key != "model" or is_training_state or "optimizer" in stored
-        if is_wrapper and isinstance(stored.get(key), Mapping):
-            return stored[key]
-    return stored
-
-
-def _arrays_to_tensors(value: object) -> object:
-    """Replace each unpickled array in nested dicts with its tensor."""
-    if isinstance(value, Mapping):
-        return {key: _arrays_to_tensors(item) for key, item in value.items()}
-    return value.tensor if isinstance(value, _Array) else value
+        if is_wrapper and isinstance(inner := stored.get(key), Mapping):
+            stored = inner
+            break
+    # A few dicts that each hold the next twice are very many masks. An honest key takes a byte of the file.
+    waiting, keys_left = [stored], max(path.stat().st_size, 100_000)
+    while waiting:
+        if (keys_left := keys_left - len(waiting[-1])) < 0:
+            raise unreadable_error(
+                path, "its nested dicts repeat each other far more often than a model's do"
+            )
+        for name, value in waiting.pop().items():
+            if isinstance(value, Skipped):
+                raise skipped_error(path, repr(name), value)
+            if isinstance(value, Mapping):
+                waiting.append(value)
+    return stored  # The caller checks the keys.
 
 
 def read_npz(path: Path) -> dict[str, torch.Tensor]:
     """Return the arrays of a `numpy.savez` file as tensors, by name."""
     require_file(path)
-    try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-            return {name: _to_tensor(arrays[name]) for name in arrays.files}
-    except PermissionError:
-        raise
-    except Exception as error:
-        raise unreadable_error(path, f"it is no .npz file of plain numbers ({_cause(error)})") from None
+    with open(path, "rb") as file:
+        try:
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
+                assert arrays.zip is not None
+                if sum(info.file_size for info in arrays.zip.infolist()) > plausible_size(
+                    path.stat().st_size
+                ):
+                    raise ValueError("it declares far more data than it has")
+                # NumPy stops short of the checksum if a shape has shrunk.
+                if damaged := arrays.zip.testzip():
+                    raise ValueError(f"{damaged} does not match its checksum")
+                return {name: array_to_tensor(arrays[name]) for name in arrays.files}
+        except Exception as error:
+            raise unreadable_error(path, f"it is no .npz file of plain numbers ({_cause(error)})") from None
 
 
 def _cause(error: Exception) -> str:
-    """Describe an error in one short line, without torch's advice to turn the protection off."""
-    message = "" if isinstance(error, pickle.UnpicklingError) else str(error).partition("\n")[0][:200]
-    return text.printable(message or type(error).__name__)
+    """Describe an error in one short line."""
+    return text.printable(str(error).partition("\n")[0][:200] or type(error).__name__)

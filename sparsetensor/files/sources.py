@@ -1,67 +1,134 @@
 """Opening any checkpoint: packed, safetensors, torch's own, or a Hugging Face folder of one of these."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from ..errors import MaskError
 from ..tensor import SparseTensor
 from ..tensor.checks import as_mask
-from . import container, folders, packed, pickles
-from .container import unreadable_error
+from ..tensor.storage import DTYPES
+from . import container, folders, packed, pickles, state_dicts
+from .container import Spec, unreadable_error
 from .contents import Contents, Entry, contents_of
+from .limits import Allowance, TooLargeError, plausible_size
 
-# Stored as indices, a mask can declare any size. A real checkpoint is not pruned beyond 99.99% as a whole.
-_LARGEST_RATIO = 10_000
-_ALWAYS_PLAUSIBLE = 2**26
+
+@dataclass(frozen=True)
+class Source:
+    """The path of a checkpoint, with the choice of one model in it. It can be used as a path.
+
+    Attributes:
+        path: a file or a folder.
+        key: the dotted key of the state dict in a training checkpoint.
+        variant: the variant of a folder's weights, such as "fp16".
+        size_limit: the most bytes that the model may unpack to. By default, what its files make plausible.
+    """
+
+    path: Path
+    key: str | None = None
+    variant: str | None = None
+    size_limit: int | None = None
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def weights(self) -> folders.Weights:
+        """Return the files that hold the model's weights."""
+        if self.path.is_dir():
+            return folders.weights_in(self.path, self.variant)
+        container.require_file(self.path)
+        if self.variant is not None:
+            raise unreadable_error(self.path, "only a folder has variants, and it is a file")
+        return folders.Weights([self.path])
+
+
+class Checkpoint(NamedTuple):
+    """An open checkpoint.
+
+    Attributes:
+        contents: its model's tensors.
+        key: the dotted key under which they were found, or nothing.
+        is_packed: whether it is in the packed format, which says of each tensor whether it is pruned.
+    """
+
+    contents: Contents
+    key: str = ""
+    is_packed: bool = False
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Contents]:
+def opened(source: Source, *, limit_packed: bool = True) -> Iterator[Checkpoint]:
     """Open a checkpoint file or folder of any supported kind, and describe its tensors.
 
     Entries can be read until the block ends. A parameter that `torch.nn.utils.prune` has split into a weight
     and a mask comes as one packed entry.
 
+    Args:
+        source: what to open.
+        limit_packed: whether the size limit holds for a packed file too. A caller that checks each shape
+            against a model does not need it.
+
     Raises:
-        ValueError: it is damaged, holds no state dict, or declares far more data than it has.
+        ValueError: it is damaged, holds no state dict or several, or declares far more data than it has.
     """
-    files = folders.weight_files(path) if path.is_dir() else [path]
-    contents = Contents({}, {})
+    weights = source.weights()
+    contents, names = Contents({}, {}), set[str]()
     with ExitStack() as stack:
-        for file in files:
-            entries, ties = _contents_in(file, stack)
-            declared = sum(entry.spec.nbytes for entry in entries.values())
-            if declared > max(_ALWAYS_PLAUSIBLE, _LARGEST_RATIO * file.stat().st_size):
-                raise unreadable_error(
-                    file, f"it declares {declared:,} bytes of tensors, which it cannot back"
-                )
-            if repeated := entries.keys() & contents.entries.keys():
+        shards = [_open_file(file, source, stack) for file in weights.files]
+        for file, shard in zip(weights.files, shards):
+            entries, ties = shard.contents
+            if repeated := names & {*entries, *ties}:
                 raise unreadable_error(file, f"{min(repeated)!r} is in another shard too")
+            names.update(entries, ties)
             contents.entries.update(entries)
             contents.ties.update(ties)
-        yield _with_prune_pairs_joined(contents)
+        if absent := set(weights.names) - names:
+            raise unreadable_error(source.path, f"its index names {min(absent)!r}, which no shard holds")
+        is_packed = all(shard.is_packed for shard in shards)
+        if limit_packed or not is_packed:
+            unpacked = sum(contents.entries[contents.ties.get(name, name)].spec.nbytes for name in names)
+            plausible = plausible_size(sum(file.stat().st_size for file in weights.files))
+            try:
+                Allowance(plausible if source.size_limit is None else source.size_limit).spend(unpacked)
+            except TooLargeError as error:
+                raise unreadable_error(source.path, str(error)) from None
+            contents = _with_prune_pairs_joined(contents)
+        yield Checkpoint(contents, shards[0].key, is_packed)
 
 
-def _contents_in(path: Path, stack: ExitStack) -> Contents:
-    """Describe one file. If it has to stay open to be read, `stack` closes it."""
-    if path.suffix.lower() in pickles.TORCH_SUFFIXES and not container.is_safetensors(path):
-        state = {}
-        for name, value in pickles.read_torch(path).items():
-            if not (isinstance(name, str) and isinstance(value, torch.Tensor)):
-                raise unreadable_error(path, f"it is no state dict: {name!r} is a {type(value).__name__}")
-            state[name] = value
-        return contents_of(state)
+def _open_file(path: Path, source: Source, stack: ExitStack) -> Checkpoint:
+    """Describe one file, whose first bytes give its format. If it has to stay open, `stack` closes it."""
+    if not container.is_safetensors(path):
+        stored: object
+        if path.suffix.lower() == ".npz":
+            stored = pickles.read_npz(path)
+        else:
+            stored = pickles.read_pickle(path, extra_bytes=source.size_limit or 0)
+        found = state_dicts.find(stored, path, source.key)
+        return Checkpoint(_contents_of_pickled(found.tensors), found.key)
+    if source.key is not None:
+        raise unreadable_error(path, "a safetensors file holds one model, so leave the key out")
     file = stack.enter_context(container.opened(path))
-    if packed.METADATA_KEY in file.metadata:
-        return packed.contents_in(file, path)
-    return Contents(
-        {name: Entry(file.specs[name], None, partial(file.read, name)) for name in sorted(file.specs)}, {}
-    )
+    if packed.is_packed(file):
+        return Checkpoint(packed.contents_in(file, path), is_packed=True)
+    entries = {name: Entry(file.specs[name], None, partial(file.read, name)) for name in sorted(file.specs)}
+    return Checkpoint(Contents(entries, {}))
+
+
+def _contents_of_pickled(tensors: Mapping[str, torch.Tensor]) -> Contents:
+    """Describe a pickle's tensors. A weight in one of torch's own sparse layouts is read as a dense one."""
+    sparse = {name: t for name, t in tensors.items() if t.layout != torch.strided and t.dtype in DTYPES}
+    contents = contents_of({name: tensor for name, tensor in tensors.items() if name not in sparse})
+    for name, tensor in sparse.items():
+        contents.entries[name] = Entry(Spec(tensor.dtype, tuple(tensor.shape)), None, tensor.to_dense)
+    return contents
 
 
 def names_split_by_prune(keys: Collection[str]) -> list[str]:

@@ -73,7 +73,7 @@ def _read_file(path: Path) -> Mapping[str, object]:
             return pickles.read_npz(path)
         if suffix in (".safetensors", *pickles.TORCH_SUFFIXES):
             with container.opened(path) as file:
-                if packed.METADATA_KEY not in file.metadata:
+                if not packed.is_packed(file):
                     return {name: file.read(name) for name in file.specs}
                 entries = packed.contents_in(file, path).entries
                 tensors = {name: entry.read() for name, entry in entries.items() if entry.nnz is not None}

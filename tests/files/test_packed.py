@@ -105,17 +105,13 @@ def test_a_wrong_file_is_refused_with_the_model_untouched(fields, message, tmp_p
 
 
 def test_foreign_files_are_refused(tmp_path):
-    safetensors.torch.save_model(blank(), tmp_path / "dense")
-    torch.save(blank().state_dict(), tmp_path / "pickle")
+    (tmp_path / "text").write_text("These are not weights.")
     (tmp_path / "empty").touch()
-    with pytest.raises(ValueError, match=r"ordinary safetensors file.*sparsetensor pack"):
-        st.load(blank(), tmp_path / "dense")
-    for name in ("pickle", "empty"):
-        with pytest.raises(ValueError, match="not a safetensors file"):
+    for name, message in (("text", r"neither torch\.save nor safetensors wrote it"), ("empty", "is empty")):
+        with pytest.raises(ValueError, match=message):
             st.load(blank(), tmp_path / name)
-    for path in (tmp_path, tmp_path / "pickle"):
-        with pytest.raises(ValueError, match="`sparsetensor pack`"):
-            st.load(blank(), path)
+    with pytest.raises(ValueError, match="the folder holds none of"):
+        st.load(blank(), tmp_path)
     with pytest.raises(TypeError, match=r"nn\.Module"):
         st.load("file", blank())
 
@@ -125,7 +121,7 @@ def test_a_size_that_the_file_cannot_back_is_refused_without_a_model(command, tm
     path = write_by_hand(tmp_path / "file", indices(1, 2).long(), shape=[2**16, 2**16])
     target = [str(tmp_path / "out.safetensors")] if command == "unpack" else []
     assert main([command, str(path), *target]) == 1
-    assert "cannot back" in capsys.readouterr().err and list(tmp_path.iterdir()) == [path]
+    assert "higher --size-limit" in capsys.readouterr().err and list(tmp_path.iterdir()) == [path]
 
 
 def try_damaged_files(rank, folder, examples):

@@ -1,0 +1,170 @@
+"""Making the tensors, arrays and dicts that a parsed pickle describes. All other objects are skipped."""
+
+import io
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..compat import torch_private
+from ..tensor import SparseTensor, pickling
+from . import archives
+from .archives import Storage
+from .limits import Allowance
+from .opcodes import Call, Global
+
+_TORCH_CONSTANTS = {
+    f"torch.{name}": value
+    for name, value in vars(torch).items()
+    if type(value) in (torch.dtype, torch.layout)
+}
+# These check all their arguments, since `torch.load` may call them too.
+_PACKED = {
+    f"{function.__module__}.{function.__name__}": function
+    for function in (pickling.rebuild_pattern, pickling.rebuild_storage, pickling.rebuild_tensor)
+}
+_DICTS = ("collections.OrderedDict", "collections.defaultdict")
+# The first argument of each of these is the tensor, as it is on the CPU.
+_WRAPPERS = ("parameter", "parameter_with_state", "device_tensor_from_cpu_tensor")
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """An object that was not made, because making it could run code.
+
+    Attributes:
+        name: the class or function that the file names for it.
+        has_weights: whether it is a module with parameters, or a tensor of a kind that cannot be read.
+    """
+
+    name: str
+    has_weights: bool = False
+
+
+def array_to_tensor(array: np.ndarray) -> torch.Tensor:
+    """Copy an array of any byte order and memory order into a contiguous tensor."""
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+
+
+class Rebuilder:
+    """Turns the result of `archives.parse` into values. A malformed one can raise any exception."""
+
+    def __init__(self, allowance: Allowance) -> None:
+        self.allowance = allowance
+        # Each node is kept beside its value, so that its id is not used again.
+        self.made: dict[int, tuple[object, object]] = {}
+
+    def value(self, node: Any) -> Any:
+        """Return a node's value. Each is made once, and one that contains itself is cut there."""
+        if isinstance(node, Global):
+            return _TORCH_CONSTANTS.get(node.name, Skipped(node.name))
+        if not isinstance(node, Call | dict | list | tuple):
+            return node
+        if id(node) not in self.made:
+            self.made[id(node)] = node, Skipped("a reference to itself")
+            if isinstance(node, Call):
+                value = self._result(node)
+            elif isinstance(node, dict):
+                value = {key: self.value(item) for key, item in node.items()}
+            else:
+                value = type(node)(map(self.value, node))
+            self.made[id(node)] = node, value
+        return self.made[id(node)][1]
+
+    def _result(self, call: Call) -> object:
+        name, arguments = call.name.replace("numpy._core.", "numpy.core."), call.arguments
+        if rebuilds := torch_private.PICKLED_TENSOR.fullmatch(name):
+            return self._tensor(rebuilds[1], call)
+        if name in _PACKED:
+            fields = self.value(arguments)
+            self.allowance.spend(sum(field.nbytes for field in fields if type(field) is torch.Tensor))
+            packed = _PACKED[name](*fields)
+            if isinstance(packed, SparseTensor) and packed.dtype != packed._packed.values.dtype:
+                raise ValueError("a packed tensor's dtype is not that of its values")
+            return packed
+        if call.items or name in _DICTS:
+            match arguments:
+                case [list(pairs)] if not call.items:  # Python 2 stored an OrderedDict so.
+                    self.allowance.spend(1000 * len(pairs))
+                    return {key: self.value(item) for key, item in pairs if isinstance(key, str)}
+            return self.value(call.items)
+        match name, arguments:
+            case "torch.Size", [size]:
+                return self.value(size)
+            case torch_private.PICKLED_LAYOUT, [str(layout)]:
+                return _TORCH_CONSTANTS[layout]
+            case torch_private.PICKLED_STORAGE, [data]:
+                data = self._bytes(data)
+                return archives.parse(io.BytesIO(data), memoryview(data), self.allowance)
+            case "numpy.core.multiarray._reconstruct", [Global("numpy.ndarray"), *_]:
+                match call.state:
+                    case [1, shape, dtype, int(is_fortran), data]:
+                        return self._array(data, dtype, shape, "F" if is_fortran else "C")
+            case "numpy.core.numeric._frombuffer", [data, dtype, shape, order]:
+                return self._array(data, dtype, shape, order)
+        return Skipped(name, has_weights=self._has_parameters(call.state))
+
+    def _has_parameters(self, state: object) -> bool:
+        """Return whether this is the state of a module with parameters. A loss function has none."""
+        match state:
+            case {"_parameters": parameters, "_modules": children}:
+                members = (*self.value(parameters).values(), *self.value(children).values())
+                return any(m.has_weights if isinstance(m, Skipped) else m is not None for m in members)
+        return False
+
+    def _tensor(self, kind: str, call: Call) -> object:
+        """Return what torch's function `_rebuild_KIND` would, by public means that check every bound."""
+        if kind == "from_type_v2":
+            function, tensor_type, arguments, _attributes = call.arguments
+            if tensor_type.name in ("torch.Tensor", "torch.nn.parameter.Parameter"):
+                return self.value(Call(function.name, arguments))
+            return Skipped(tensor_type.name, has_weights=True)
+        match kind, self.value(call.arguments):
+            case _, [tensor, *_] if kind in _WRAPPERS:
+                return tensor
+            case "device_tensor_from_numpy", [torch.Tensor() as tensor, torch.dtype() as dtype, *_]:
+                self.allowance.spend(tensor.numel() * dtype.itemsize)
+                return tensor.to(dtype)
+            case "tensor" | "tensor_v2" | "tensor_v3", [Storage(dtype, _, data), offset, size, stride, *rest]:
+                dtype = rest[2] if kind == "tensor_v3" else dtype
+                assert data is not None
+                whole = data[: len(data) // dtype.itemsize * dtype.itemsize]
+                flat = whole.view(dtype) if len(whole) else torch.empty(0, dtype=dtype)
+                tensor = flat.as_strided(size, stride, offset)
+                self.allowance.spend(math.prod(tensor.shape) * dtype.itemsize)
+                flags = rest[-1] if rest and isinstance(rest[-1], dict) else {}
+                tensor = tensor.conj() if flags.get("conj") else tensor
+                return -tensor if flags.get("neg") else tensor
+            case "sparse_tensor", [torch.sparse_coo, [indices, values, size, *_]]:
+                self.allowance.spend(indices.nbytes + values.nbytes)
+                return torch.sparse_coo_tensor(indices, values, size, check_invariants=True)
+            case "sparse_tensor", [layout, [starts, indices, values, size]]:
+                self.allowance.spend(starts.nbytes + indices.nbytes + values.nbytes)
+                return torch.sparse_compressed_tensor(
+                    starts, indices, values, size, layout=layout, check_invariants=True
+                )
+            case "meta_tensor_no_storage", [dtype, size, *_]:
+                return torch.empty(size, dtype=dtype, device="meta")
+        return Skipped(call.name, has_weights=True)
+
+    def _array(self, data: object, dtype: Call, shape: tuple[int, ...], order: Any) -> object:
+        """Return a NumPy array as a tensor, if it holds plain numbers."""
+        code, *_ = dtype.arguments
+        _version, byte_order, *_ = dtype.state
+        if not (isinstance(code, str) and re.fullmatch(r"[<>|=][biuf][1248]", byte_order + code)):
+            return Skipped("numpy.ndarray")
+        return array_to_tensor(
+            np.frombuffer(self._bytes(data), byte_order + code).reshape(shape, order=order)
+        )
+
+    def _bytes(self, node: Any) -> bytearray:
+        """Return a copy of stored bytes. Protocol 2 has no instruction for them, and stores a string."""
+        if isinstance(node, Call) and node.name.endswith((".encode", ".bytes", ".bytearray")):
+            node = node.arguments[0] if node.arguments else b""
+        if not isinstance(node, str | bytes | bytearray):
+            raise ValueError("an array has no data")
+        self.allowance.spend(len(node))
+        return bytearray(node.encode("latin-1") if isinstance(node, str) else node)
