@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 OLDEST_TORCH := torch==$(shell sed -n 's/^ *"torch>=\(.*\)",/\1/p' pyproject.toml).0
 CPU_TORCH ?= torch==2.13.0+cpu
 
-.PHONY: demo generate finetune test test-quick test-paths test-oldest test-cpu test-openmpi compatibility opinfo lint faults untrained bench bench-links bench-topk bench-pipeline bench-text bench-images bench-finetune predictions gpu
+.PHONY: demo generate finetune test test-quick test-paths test-oldest test-cpu test-openmpi compatibility opinfo fuzz lint faults untrained bench bench-links bench-topk bench-pipeline bench-text bench-images bench-finetune predictions gpu
 
 # make demo TEXT=book.txt trains on your own file.
 demo: $(READY)
@@ -63,6 +63,10 @@ compatibility:
 # All of PyTorch's operator samples. The suite runs a few of each operator's.
 opinfo: $(READY)-for-dev
 	$(BIN)/python -m tests.opinfo $(ARGS)
+
+# Mutated files for every reader, with a new seed. The suite tries a few hundred. ARGS="--cases N --seed N".
+fuzz: $(READY)-for-dev
+	$(BIN)/python -m tests.files.fuzz $(ARGS)
 
 lint: $(READY)-for-dev
 	$(BIN)/ruff check .
