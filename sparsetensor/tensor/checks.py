@@ -6,11 +6,12 @@ from ..errors import MaskError
 from .storage import DTYPES
 
 
-def check_packable(tensor: torch.Tensor, what: str) -> None:
+def check_packable(tensor: torch.Tensor, what: str, if_wrong_dtype: str = "") -> None:
     """Raise MaskError, which calls the tensor `what`, unless it has values of a dtype that can be packed."""
     if tensor.dtype not in DTYPES:
         raise MaskError(
             f"{what} is {tensor.dtype}: only float64, float32, float16 and bfloat16 can be packed"
+            + if_wrong_dtype
         )
     if tensor.layout != torch.strided or tensor.is_nested:
         raise MaskError(f"{what} is not an ordinary dense tensor: convert it to one first")

@@ -7,7 +7,7 @@ import torch
 
 from ..compat import torch_private
 from ..compat.torch_private import OpOverload, never_compiled, no_torch_function
-from . import swaps, tracing
+from . import discards, swaps, tracing
 from .checks import as_mask, check_packable
 from .func_grad import mask_func_gradients
 from .geometry import compact_strides, flatten_in
@@ -20,6 +20,10 @@ from .view import PackedView
 
 # PyTorch's own accessors, which come to `__torch_function__` if that is on.
 _read_grad, _write_grad = getter("grad"), setter("grad")
+_NO_ZEROS = (
+    "a packed parameter is being replaced by dense data that has no zeros (first {0}), so nothing in it is "
+    "pruned any more. To prune it, call sparsetensor.sparsify(model, mask) again"
+)
 
 
 class SparseTensor(PackedView):
@@ -49,6 +53,8 @@ class SparseTensor(PackedView):
             raise TypeError("make a SparseTensor with SparseTensor.from_dense(dense, mask), or with sparsify")
         if not isinstance(data, SparseTensor) and data.dtype in DTYPES and not data.is_meta:
             data = SparseTensor.from_dense(data.detach(), data != 0)
+            if data._packed.pattern.full:
+                discards.warn(_NO_ZEROS, f"one of shape {tuple(data.shape)}")
         parameter = torch.nn.Parameter(data, requires_grad)
         if isinstance(parameter, SparseTensor):
             parameter._in_module = True

@@ -5,9 +5,10 @@ from functools import partial
 
 import torch
 
+import sparsetensor as st
 from tests.reference import assert_close, masks_of, twins
 
-from .row import Row, inputs, train
+from .row import DENSIFY_FIRST, Row, Verdict, inputs, network, train
 
 
 def offload(how, model, reference, row):
@@ -41,10 +42,58 @@ def offload_language_model(model, reference, row):
             assert_close(logits(model), logits(reference.model), ulps=4)
 
 
+def load_checkpoint(model, reference, row):
+    import accelerate
+
+    masks = masks_of(model)
+    with tempfile.TemporaryDirectory() as folder:
+        accelerate.Accelerator(cpu=True).save_model(model, folder)
+        accelerate.load_checkpoint_and_dispatch(model, folder, device_map={"": "cpu"})
+        assert masks_of(model) == masks
+        train(model, reference)
+
+
+def load_unpruned_checkpoint(model, reference, row):
+    import accelerate
+
+    unpruned = network()
+    with tempfile.TemporaryDirectory() as folder:
+        accelerate.Accelerator(cpu=True).save_model(unpruned, folder)
+        with row.attempt(model):
+            accelerate.load_checkpoint_in_model(model, folder, device_map={"": "cpu"})
+        assert_close(model(inputs()), unpruned(inputs()))
+
+
+def cast_layerwise(dtype, model, reference, row):
+    from accelerate.big_modeling import attach_layerwise_casting_hooks
+
+    with row.attempt(model):
+        attach_layerwise_casting_hooks(model, dtype, torch.float64)
+    if row.verdict is Verdict.REFUSED:
+        attach_layerwise_casting_hooks(st.densify(model), dtype, torch.float64)
+    attach_layerwise_casting_hooks(reference.model, dtype, torch.float64)
+    assert_close(model(inputs()), reference.model(inputs()))
+
+
 _BY_NONZEROS = "The disk holds dense weights, so a kept weight that is exactly zero comes back pruned"
 ROWS = [
     Row("accelerate", "`cpu_offload`", partial(offload, "cpu_offload")),
     Row("accelerate", "`disk_offload`", partial(offload, "disk_offload"), note=_BY_NONZEROS),
     Row("accelerate", "`dispatch_model`", partial(offload, "dispatch_model")),
     Row("accelerate", "offloading a bfloat16 language model with a tied head", offload_language_model),
+    Row("accelerate", "`load_checkpoint_and_dispatch` of its own pruned weights", load_checkpoint),
+    Row(
+        "accelerate",
+        "the same with weights that were never pruned",
+        load_unpruned_checkpoint,
+        Verdict.WARNS,
+        "call sparsetensor.sparsify(model, mask) again",
+    ),
+    Row("accelerate", "layerwise casting to bfloat16", partial(cast_layerwise, torch.bfloat16)),
+    Row(
+        "accelerate",
+        "layerwise casting to float8",
+        partial(cast_layerwise, torch.float8_e4m3fn),
+        *DENSIFY_FIRST,
+    ),
 ]

@@ -13,11 +13,12 @@ from ..low_rank_writes import refuse_low_rank_change
 from ..packing import is_packed_as, pattern_in
 from ..parameter import as_gradient, become_parameter, repack_gradient
 from ..pattern import Pattern
-from ..storage import PackedStorage
+from ..storage import DTYPES, PackedStorage
 from ..subclass import SparseTensor, pack, wrap
 from ..tables import getter, override, setter
 from ..view import PackedView, plain
 
+_DENSIFY_FIRST = ". Call sparsetensor.densify(model) first"
 _NO_ALIAS = (
     "a packed parameter was given a part of a larger tensor as its .data (first {0}). It took a copy, so "
     "later writes to either do not reach the other. Use parameter.data.copy_(part) if a copy is all that "
@@ -82,6 +83,9 @@ def _set_data(tensor: SparseTensor, source: torch.Tensor) -> None:
     if not isinstance(source, torch.Tensor):
         raise TypeError(f"Variable data has to be a tensor, but got {type(source).__name__}")
     old = tensor._packed
+    if not old.mask_locked and not tensor.requires_grad and source.dtype not in DTYPES:
+        torch.utils.swap_tensors(tensor, source.detach())  # It has no mask to keep, so it becomes plain.
+        return
     new = _under_the_mask_of(tensor, source) if old.mask_locked else _as_sparse(source)
     tensor.data = new
     tensor._packed, tensor._order = new._packed, new._order
@@ -104,7 +108,7 @@ def _under_the_mask_of(tensor: SparseTensor, source: torch.Tensor) -> PackedView
             f"cannot give {tensor._packed.describe()}, of shape {tuple(tensor.shape)}, data of shape "
             f"{tuple(source.shape)}: its mask would not fit. Call sparsetensor.densify(model) first"
         )
-    check_packable(source, f"the new data for {tensor._packed.describe()}")
+    check_packable(source, f"the new data for {tensor._packed.describe()}", _DENSIFY_FIRST)
     stride = compact_strides(source)
     pattern = pattern_in(tensor, stride).to(source.device)
     if is_packed_as(source, pattern, stride) and source._packed.has_zero_background():
@@ -142,7 +146,7 @@ def _refuse_move_into_buffer(parameter: SparseTensor, source: torch.Tensor, pack
 def _as_sparse(source: torch.Tensor) -> SparseTensor:
     if isinstance(source, SparseTensor):
         return source
-    check_packable(source, "the new data")
+    check_packable(source, "the new data", _DENSIFY_FIRST)
     stride = compact_strides(source)
     pattern = Pattern.all_kept(source.numel(), source.device)
     return wrap(PackedStorage(pattern, flatten_in(source.detach(), stride)), source.shape, stride)

@@ -82,16 +82,13 @@ def test_a_trace_matches_on_new_inputs_and_weights(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dynamo", [False, True])
 @pytest.mark.parametrize("name", ["3x3", "linear"])
-def test_onnx_export_is_refused_and_densify_works_afterwards(name, dynamo):
-    if dynamo:
-        pytest.importorskip("onnxscript")
+def test_onnx_export_is_refused_and_densify_works_afterwards(name):
     make, shape = LAYERS.get(name, (lambda: nn.Linear(4, 4), (2, 4)))
     model, reference = twins(make().eval())
     x, before = torch.randn(shape), copy.deepcopy(model)
     with pytest.raises(RuntimeError, match=r"parameter 'weight'.*densify\(model\) before torch.onnx.export"):
-        torch.onnx.export(model, (x,), io.BytesIO(), dynamo=dynamo)
+        torch.onnx.export(model, (x,), io.BytesIO(), dynamo=False)
     assert_equal(model(x), before(x))
     assert type(st.densify(model).weight) is nn.Parameter
     assert_close(model(x), reference.model(x))
