@@ -12,7 +12,7 @@ from torch.optim import swa_utils
 import sparsetensor as st
 from tests.reference import assert_close, masks_of, sgd, step, twins
 
-from .row import Row, Verdict, inputs
+from .row import DENSIFY_FIRST, Row, Verdict, inputs
 
 
 def x():
@@ -64,15 +64,28 @@ def pruned_further(model):
     return fit(model)
 
 
-def sparsified_by_torch(model):
+def torchs_sparsifier(model):
     from torch.ao.pruning import WeightNormSparsifier
 
     sparsifier = WeightNormSparsifier(0.5, (1, 4), 2)
     sparsifier.prepare(model, [{"tensor_fqn": "0.weight"}])
     sparsifier.step()
-    fit(model)
-    sparsifier.squash_mask()
-    return model
+    return sparsifier
+
+
+def sparsified_by_torch(model):
+    torchs_sparsifier(model)
+    return fit(model)
+
+
+def squashed(model, reference, row):
+    ours, theirs = torchs_sparsifier(model.float()), torchs_sparsifier(reference.model.float())
+    with row.attempt(model):
+        ours.squash_mask()
+    st.densify(model)
+    ours.squash_mask()
+    theirs.squash_mask()
+    assert_close(model(x()), reference.model(x()))
 
 
 def clipped(model):
@@ -201,6 +214,7 @@ ROWS = [
     Row("torch", "the same as an EMA", _converts(averaged, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.9))),
     Row("torch", "`nn.utils.prune` on a packed weight", _converts(pruned_further)),
     Row("torch", "`ao.pruning.WeightNormSparsifier` on a packed weight", _converts(sparsified_by_torch)),
+    Row("torch", "its `squash_mask`", squashed, *DENSIFY_FIRST),
     Row("torch", "`clip_grad_value_` and `clip_grad_norm_`", _converts(clipped)),
     Row("torch", "an optimizer that steps in backward", _converts(stepped_in_backward)),
     Row("torch", "a second-order step through `func.functional_call`", _converts(meta_learned)),
