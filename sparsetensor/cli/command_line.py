@@ -28,7 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         arguments: the words after the program's name. By default, those of `sys.argv`.
 
     Returns:
-        The exit status: 0, or 1 after an error or a failed check that has been printed, or 130 after Ctrl-C.
+        The exit status: 0, or 130 after Ctrl-C, or 1 after an error, a failed check or a plan that does not
+        fit, which has been printed.
 
     Raises:
         SystemExit: the arguments are wrong, or ask for help or for the version.

@@ -2,14 +2,14 @@
 
 import argparse
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeVar
 
 from ..base import text
 from ..files.atomic import replacing
 from ..planning import costs
 from ..planning.costs import Cluster, Job, Plan
+from . import numbers
 
 # The number of layers and the width of each size of GPT-3.
 MODELS = {
@@ -23,51 +23,41 @@ MODELS = {
     "175B": (96, 12288),
 }
 PARTS = ("compute", "p2p", "bubble", "collectives")
-_MOST_PASSES = 2_000_000
-
-_Number = TypeVar("_Number", int, float)
-
-
-def _number_parser(
-    kind: type[_Number], meaning: str, allowed: Callable[[_Number], bool]
-) -> Callable[[str], _Number]:
-    """Return a parser for argparse that takes only `allowed` numbers. Its error says `meaning`."""
-
-    def parse(word: str) -> _Number:
-        try:
-            if allowed(value := kind(word)):
-                return value
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"must be {meaning}, not {word!r}")
-
-    return parse
+# A batch of more tokens than this was probably meant as a number of tokens.
+_MOST_USUAL_TOKENS = 10**8
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the command's flags to its parser."""
-    count = _number_parser(int, "a whole number from 1 to a billion", lambda n: 0 < n <= 10**9)
-    layers = _number_parser(int, "a whole number from 1 to 1000", lambda n: 0 < n <= 1000)
-    amount = _number_parser(float, "a positive number, without a unit", lambda x: 1e-9 < x < 1e12)
-    fraction = _number_parser(float, "at least 0 and below 1 (0.9 for 90%)", lambda x: 0 <= x < 1)
+    count, layers = numbers.count(10**9, k=1024), numbers.count(1000)
+    memory = numbers.amount(numbers.BYTES, "GB", plausible=(0, 4000))
+    flops = numbers.amount(numbers.FLOPS, "TFLOP/s", plausible=(0, 1e6))
+    ratio = numbers.amount(numbers.RATIO, "x", plausible=(0, 50))
+    link = numbers.amount(numbers.BITS_A_SECOND, "Gbit/s", plausible=(0, 1e6))
+    latency = numbers.amount(numbers.SECONDS, "us", plausible=(0.001, 1e7))
     job, cluster = map(parser.add_argument_group, ("the model and its batch", "the cluster"))
-    job.add_argument("--model", type=str.upper, choices=MODELS, help="one of GPT-3's shapes")
+    job.add_argument(
+        "--model",
+        type=numbers.count(10**13),
+        metavar="SIZE",
+        help=f"the number of parameters, such as 7B or 7e9. These have GPT-3's shapes: {', '.join(MODELS)}",
+    )
     cluster.add_argument("--gpus", type=count, required=True, metavar="N", help="how many in all")
     for group, flag, kind, default, meaning in (
         (job, "layers", layers, None, "transformer blocks; it overrides --model's"),
         (job, "width", count, None, "the hidden size; it overrides --model's"),
-        (job, "sparsity", fraction, 0.9, "the fraction of weights that is pruned"),
-        (job, "vocabulary", count, 50257, "tokens"),
+        (job, "sparsity", numbers.fraction(), 0.9, "the fraction of weights that is pruned"),
+        (job, "vocabulary", numbers.count(10**9), 50257, "tokens"),
         (job, "context", count, 2048, "tokens a sequence"),
         (job, "batch", count, 512, "sequences a step, on all GPUs together"),
         (job, "microbatch", count, 1, "sequences a microbatch"),
-        (cluster, "memory", amount, 80, "GB on each GPU"),
-        (cluster, "tflops", amount, 400, "TFLOP/s that one GPU sustains on the dense model"),
-        (cluster, "sparse-speed", amount, 0.91, "the sparse model's speed on one GPU, over the dense one's"),
+        (cluster, "memory", memory, 80, "GB on each GPU"),
+        (cluster, "tflops", flops, 400, "TFLOP/s that one GPU sustains on the dense model"),
+        (cluster, "sparse-speed", ratio, 0.91, "the sparse model's speed on one GPU, over the dense one's"),
         (cluster, "gpus-per-node", count, 8, "GPUs in one machine"),
-        (cluster, "link", amount, 100, "Gbit/s between machines, for each GPU and direction"),
-        (cluster, "node-link", amount, 1600, "Gbit/s inside a machine, for each GPU and direction"),
-        (cluster, "latency", amount, 20, "microseconds a message"),
+        (cluster, "link", link, 100, "Gbit/s between machines, for each GPU and direction"),
+        (cluster, "node-link", link, 1600, "Gbit/s inside a machine, for each GPU and direction"),
+        (cluster, "latency", latency, 20, "microseconds a message"),
         (cluster, "stages", count, None, "predict for this many, and not for the fewest that fit"),
     ):
         meaning += "" if default is None else f" (default: {default})"
@@ -77,9 +67,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw it, as .png, .svg or .pdf")
 
 
+def _layers_and_width(parameters: int, table_rows: int) -> tuple[int, int]:
+    """Return GPT-3's shape of this size, or else the nearest one's layers with a width that gives the size.
+
+    `table_rows` is the number of embedded tokens and positions.
+    """
+    shapes = {numbers.count(10**13)(name): shape for name, shape in MODELS.items()}
+    if parameters in shapes:
+        return shapes[parameters]
+    layers, _ = shapes[min(shapes, key=lambda size: abs(math.log(size / parameters)))]
+    # This solves `Job.parameters` for the width.
+    width = (math.sqrt(table_rows**2 + 48 * layers * parameters) - table_rows) / (24 * layers)
+    if width < 8:
+        raise ValueError(f"--model counts parameters, and {parameters:,} are too few: 7B is seven billion")
+    return layers, round(width)
+
+
 def _job_and_cluster(options: argparse.Namespace) -> tuple[Job, Cluster]:
     """Convert the flags to the planner's units: bytes, seconds and operations."""
-    layers, width = MODELS.get(options.model, (None, None))
+    table_rows = options.vocabulary + options.context
+    layers, width = _layers_and_width(options.model, table_rows) if options.model else (None, None)
     layers, width = options.layers or layers, options.width or width
     if not (layers and width):
         raise ValueError("give the transformer's size: --model, or --layers and --width")
@@ -115,17 +122,17 @@ def _dense_and_sparse_plans(options: argparse.Namespace) -> tuple[Plan, Plan]:
 
     def plan(sparsity: float | None) -> Plan:
         stages = options.stages or costs.fewest_stages(job, cluster, sparsity) or possible[-1]
-        if math.ceil(job.batch * stages / cluster.gpus / job.microbatch) * stages > _MOST_PASSES:
-            raise ValueError(
-                "that is too many microbatches to simulate: --batch counts sequences, not tokens"
-            )
         return costs.predict(job, cluster, stages, sparsity)
 
     return plan(sparsity=None), plan(options.sparsity)
 
 
-def run(options: argparse.Namespace) -> None:
-    """Print the dense and the sparse model's predictions side by side, and draw them if asked."""
+def run(options: argparse.Namespace) -> int:
+    """Print the dense and the sparse model's predictions side by side, and draw them if asked.
+
+    Returns:
+        The exit status, which is 1 if the sparse model does not fit.
+    """
     job, cluster = _job_and_cluster(options)
     plans = dict(zip(("dense", f"{100 * options.sparsity:g}% sparse"), _dense_and_sparse_plans(options)))
     title = f"{job.parameters / 1e9:,.3g}B parameters on {cluster.gpus} x {options.memory:g} GB"
@@ -147,6 +154,9 @@ def run(options: argparse.Namespace) -> None:
         print(f"The sparse model trains at {dense.step / sparse.step:.2f} times the dense one's speed.")
     if max(plan.replicas for plan in plans.values()) * job.microbatch > job.batch:
         print("The batch is too small to give every replica a whole microbatch: raise --batch.")
+    if (tokens := job.batch * job.context) > _MOST_USUAL_TOKENS:
+        print(f"A step has {tokens:,} tokens: --batch counts sequences, not tokens.")
+    return 0 if costs.fits(cluster, sparse.memory) else 1
 
 
 def _draw(plans: Mapping[str, Plan], too_large: list[str], title: str, path: Path) -> None:

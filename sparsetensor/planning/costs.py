@@ -197,8 +197,8 @@ def predict(job: Job, cluster: Cluster, stages: int, sparsity: float | None) -> 
 
     def link_before(stage: int) -> float:
         """Return the speed of the link into this stage, in the replica where it is slowest."""
-        ranks = range(stage, min(cluster.gpus, stages * cluster.gpus_per_node), stages)
-        return cluster.link if any(rank % cluster.gpus_per_node == 0 for rank in ranks) else cluster.node_link
+        node_starts = range(0, cluster.gpus, cluster.gpus_per_node)[:stages]
+        return cluster.link if any(rank % stages == stage for rank in node_starts) else cluster.node_link
 
     transfers = [tokens * job.width * job.activation_bytes / link_before(s) for s in range(1, stages)]
     compute = count * (1 + backward) * max(forwards)

@@ -6,11 +6,17 @@ from collections.abc import Sequence
 
 from ..pipeline.schedule import Pass, Progress, default_in_flight
 
+# About how many passes are simulated of a batch that has more.
+_PASSES = 10_000
+
 
 def makespan(
     passes: Sequence[dict[Pass, float]], transfers: Sequence[float], latency: float, microbatches: int
 ) -> float:
     """Return the seconds from the start of a batch until its last pass ends.
+
+    Once the pipeline is full, each further microbatch adds the same time. So a long batch is extrapolated
+    from two shorter ones.
 
     Args:
         passes: the seconds of each stage's passes.
@@ -18,6 +24,20 @@ def makespan(
         latency: the seconds before a message starts to arrive.
         microbatches: how many the batch has.
     """
+    window = default_in_flight(len(passes))
+    short = window * max(2, _PASSES // (6 * len(passes) * window))
+    if microbatches <= 4 * short:
+        return simulate(passes, transfers, latency, microbatches)
+    # The schedule repeats with each window of microbatches, so all three batches end alike in one.
+    first = short + microbatches % window
+    seconds, longer = (simulate(passes, transfers, latency, count) for count in (first, first + short))
+    return seconds + (longer - seconds) * (microbatches - first) / short
+
+
+def simulate(
+    passes: Sequence[dict[Pass, float]], transfers: Sequence[float], latency: float, microbatches: int
+) -> float:
+    """Return what `makespan` does, by running every pass."""
     stages = len(passes)
     progress = [
         Progress(microbatches, default_in_flight(stages), is_first=stage == 0, is_last=stage == stages - 1)

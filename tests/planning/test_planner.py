@@ -12,9 +12,10 @@ from torch.utils.flop_counter import FlopCounterMode
 import sparsetensor as st
 from examples.byte_gpt import GPT
 from sparsetensor.cli import main
+from sparsetensor.cli.plan import MODELS
 from sparsetensor.pipeline.schedule import Pass
 from sparsetensor.planning import costs
-from sparsetensor.planning.simulation import makespan
+from sparsetensor.planning.simulation import makespan, simulate
 
 JOB = costs.Job(
     layers=32,
@@ -90,16 +91,64 @@ def test_the_command_prints_and_draws(tmp_path, capsys):
     assert (tmp_path / "plan.PNG").read_bytes().startswith(b"\x89PNG")
 
 
+def planned(capsys, arguments, status=0):
+    assert main(["plan", *arguments.split()]) == status
+    return capsys.readouterr().out
+
+
+def test_the_status_says_whether_the_sparse_model_fits(capsys):
+    assert "90% sparse model does not fit" in planned(capsys, "--model 175B --gpus 1", status=1)
+    assert "90% sparse model does not fit" in planned(capsys, "--model 175B --gpus 8 --stages 1", status=1)
+
+
+def test_numbers_are_read_as_people_type_them(capsys):
+    plain = (
+        "--model 13B --gpus 1024 --sparsity 0.8 --vocabulary 32000 --context 4096 --batch 2048 --memory 40 "
+        "--tflops 1200 --sparse-speed 0.5 --link 200 --node-link 2400 --latency 1500"
+    )
+    typed = (
+        "--model 13e9 --gpus 1,024 --sparsity 80% --vocabulary 32k --context 4k --batch 2K --memory 40GB "
+        "--tflops 1.2PFLOP/s --sparse-speed 50% --link 200Gbps --node-link 300GB/s --latency 1.5ms"
+    )
+    assert planned(capsys, typed) == planned(capsys, plain)
+
+
+def test_a_model_has_the_size_that_is_asked_for(capsys):
+    for size, printed in {"7e9": "7B", "7b": "7B", "70B": "70B", "500M": "0.5B"}.items():
+        assert planned(capsys, f"--model {size} --gpus 8 --batch 8").startswith(f"{printed} parameters")
+    for name, (layers, width) in MODELS.items():
+        shaped = planned(capsys, f"--layers {layers} --width {width} --gpus 8 --batch 8")
+        assert planned(capsys, f"--model {name} --gpus 8 --batch 8") == shaped
+
+
+def test_a_huge_batch_is_predicted_and_questioned(capsys):
+    printed = planned(capsys, "--model 13B --gpus 8 --batch 900000000")
+    assert re.search(r"microbatches +450000000 +112500000", printed) and "sequences, not tokens" in printed
+
+
+@pytest.mark.parametrize(
+    ("last", "transfer", "latency"), [(1, 0, 0), (1.3, 0.2, 0.1), (1, 5, 0), (1, 0.1, 9)]
+)
+def test_a_long_batch_is_extrapolated_closely(last, transfer, latency):
+    passes = [PASSES] * 7 + [{kind: last * seconds for kind, seconds in PASSES.items()}]
+    arguments = passes, [transfer] * 7, latency, 1003
+    assert makespan(*arguments) == pytest.approx(simulate(*arguments), rel=0.002)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("--layers 4", "--model, or --layers and --width"),
         ("--model 1.3B --sparsity 90", "0.9 for 90%"),
-        ("--model 1.3B --memory 16GB", "without a unit"),
+        ("--model 7", "7B is seven billion"),
+        ("--model 1.3B --memory 80e9", "did you mean 80,000,000,000 GB?"),
+        ("--model 1.3B --tflops 4e14", "a bare number is in TFLOP/s"),
+        ("--model 1.3B --link 100e9", "a bare number is in Gbit/s"),
+        ("--model 1.3B --latency 2e-5", "a bare number is in us"),
+        ("--model 1.3B --sparse-speed 91", "did you mean 91 x?"),
         ("--model 1.3B --link nan", "a positive number"),
         ("--model 1.3B --stages 3", "one of [1, 2, 4, 8]"),
         ("--model 1.3B --plot plan.txt", "must end in .png"),
-        ("--model 1.3B --batch 900000000", "sequences, not tokens"),
     ],
 )
 def test_a_wrong_argument_is_named(arguments, message, capsys):

@@ -48,7 +48,8 @@ def test_the_command_keeps_its_subcommands_and_flags():
     for subcommand, arguments in json.loads((RELEASE / "command.json").read_text()).items():
         for name, old in arguments.items():
             new = current[subcommand][name]
-            assert set(old.pop("choices")) <= set(new.pop("choices")) and new == old, (subcommand, name)
+            choices, allowed = old.pop("choices"), new.pop("choices")
+            assert set(choices) <= set(allowed or choices) and new == old, (subcommand, name)
         added = current[subcommand].keys() - arguments.keys()
         assert not [name for name in added if current[subcommand][name]["required"]], subcommand
 
