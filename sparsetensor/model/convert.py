@@ -15,7 +15,7 @@ from ..masks.forms import Masks
 from ..tensor import SparseTensor
 from ..tensor.interop.resuming import convert_state
 from ..tensor.sharing import check_no_process_shares
-from ..tensor.subclass import pack
+from ..tensor.subclass import repack
 from . import sharded
 from .swapping import can_change_mask_in_place, check_swappable, converting, make_packed, make_plain
 
@@ -66,7 +66,7 @@ def sparsify(
                 live.remove()
             make_packed(target.name, target.parameter, contents)
             convert_state(
-                optimizer, target.parameter, partial(pack, pattern=target.pattern, stride=target.stride)
+                optimizer, target.parameter, partial(repack, pattern=target.pattern, stride=target.stride)
             )
     return model
 
@@ -106,7 +106,7 @@ def check_optimizer(optimizer: object) -> None:
 def _packed(target: masks.Target) -> SparseTensor:
     """Return the target's weight packed under its pattern, unless the mask looks inverted."""
     weight = target.weight()
-    packed = pack(weight, target.pattern, target.stride)
+    packed = repack(weight, target.pattern, target.stride)
     if target.pattern.nnz and not packed._packed.values.any() and weight.any():
         raise MaskError(
             f"the mask for parameter {target.name!r} keeps only zeros and prunes every nonzero weight. True "

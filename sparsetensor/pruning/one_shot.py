@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 from torch import nn
@@ -16,7 +16,7 @@ from .selection import key_dtype_for, sort_keys
 from .weights import Selectors, ids_of_transposed_weights, prunable_weights
 
 Mask = dict[str, torch.Tensor]
-# Computes the named weight's scores, in its shape. Only their magnitudes count.
+# Computes the named weight's scores, in its shape, plain or packed. Only their magnitudes count.
 Scorer = Callable[[str], torch.Tensor]
 
 
@@ -174,8 +174,8 @@ def wanda(
     squared_norms = calibration.squared_input_norms(model, weights, batches)
 
     def scores_of(name: str) -> torch.Tensor:
-        weight = weights[name].to_dense()
-        return weight * squared_norms[name] ** (power / 2) if name in squared_norms else weight
+        weight = weights[name]
+        return weight.to_dense() * squared_norms[name] ** (power / 2) if name in squared_norms else weight
 
     if budget == "row":
         return _mask_by_output(weights, scores_of, sparsity, ids_of_transposed_weights(model))
@@ -213,14 +213,14 @@ def n_of_m(
                 f"parameter {name!r} has {weight.shape[input_dim]} inputs, which is no multiple of {m}: "
                 "name it in exclude"
             )
-        keys = _weight_keys(name, weight, lambda name: weights[name].to_dense(), key_dtype_for([weight]))
+        keys = _weight_keys(name, weight, lambda name: weights[name], key_dtype_for([weight]))
         keys = keys.view(weight.shape).movedim(input_dim, -1)
         mask[name] = _keep_highest_in_rows(keys.reshape(-1, m), n).view(keys.shape).movedim(-1, input_dim)
     return mask
 
 
 def mask_by_magnitude(weights: Mapping[str, torch.Tensor], quota: Quota) -> Mask:
-    return _mask_by_scores(weights, lambda name: weights[name].to_dense(), quota)
+    return _mask_by_scores(weights, lambda name: weights[name], quota)
 
 
 def random_scores(weight: torch.Tensor, *seeds: int) -> torch.Tensor:
@@ -241,7 +241,11 @@ def _checked_quota(model: nn.Module, sparsity: float, budget: Budget) -> Quota:
 def _weight_keys(name: str, weight: torch.Tensor, scores_of: Scorer, key_dtype: torch.dtype) -> torch.Tensor:
     """Return the weight's flat sort keys. Entries that are pruned already come lowest, below a kept zero."""
     keys = sort_keys(scores_of(name), key_dtype, f"the score of parameter {name!r}").add_(1)
-    return keys.mul_(weight.mask().reshape(-1)) if isinstance(weight, SparseTensor) else keys
+    if isinstance(weight, SparseTensor) and weight.numel():
+        pieces = min(32, weight.numel() // 2**20 + 1)  # So the whole mask never stands beside the keys.
+        for rows, weight_rows in zip(keys.view(weight.shape).chunk(pieces), weight.detach().chunk(pieces)):
+            rows.masked_fill_(cast(SparseTensor, weight_rows).mask().logical_not_(), 0)
+    return keys
 
 
 def _mask_by_scores(weights: Mapping[str, torch.Tensor], scores_of: Scorer, quota: Quota) -> Mask:

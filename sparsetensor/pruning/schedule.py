@@ -14,7 +14,7 @@ from ..model.swapping import make_packed
 from ..tensor import SparseTensor
 from ..tensor.interop.resuming import convert_state
 from ..tensor.pattern import Pattern
-from ..tensor.subclass import pack
+from ..tensor.subclass import repack
 from .wrong_callback import ExplainsWrongCallback
 
 _FORMAT_VERSION = 1
@@ -136,7 +136,7 @@ def apply_pattern(
     Entries that both masks keep hold on to their values and their state. Newly kept ones start at zero.
     """
     if pattern is not weight._packed.pattern:
-        repack = partial(pack, pattern=pattern, stride=weight.stride())
-        make_packed(name, weight, repack(weight))
+        convert = partial(repack, pattern=pattern, stride=weight.stride())
+        make_packed(name, weight, convert(weight))
         for optimizer in optimizers:
-            convert_state(optimizer, weight, repack)
+            convert_state(optimizer, weight, convert)

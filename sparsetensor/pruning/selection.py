@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 import torch
 
+from ..tensor import SparseTensor
+
 _DIGIT_BITS = 16
 # Scores looked at in one go, which bounds the temporaries however large a layer is.
 _CHUNK = 2**22
@@ -29,7 +31,7 @@ def sort_keys(scores: torch.Tensor, key_dtype: torch.dtype, what: str) -> torch.
     Raises:
         ValueError: a score is NaN. The message calls the scores `what`.
     """
-    magnitudes = scores.abs()
+    magnitudes = scores.to_dense().abs_() if isinstance(scores, SparseTensor) else scores.abs()
     check_no_nan(magnitudes, what)
     return _bits_of(magnitudes, key_dtype)
 
@@ -64,6 +66,7 @@ def drop_lowest(layers: Sequence[KeyReader], count: int, key_dtype: torch.dtype)
                 tied = (chunk == threshold).nonzero().view(-1)[:ties_to_drop]
                 kept[tied] = False
                 ties_to_drop -= len(tied)
+        del keys, chunk  # They would last while the next layer's are computed.
         yield keep
 
 
@@ -81,6 +84,7 @@ def _radix_select(layers: Sequence[KeyReader], count: int, key_bits: int) -> tup
                 if shift + _DIGIT_BITS < key_bits:
                     digits = digits[digits >> _DIGIT_BITS == prefix] & (2**_DIGIT_BITS - 1)
                 histogram += torch.bincount(digits, minlength=2**_DIGIT_BITS).cpu()
+            del chunk  # It would keep all these keys while the next ones are computed.
         digit = int((histogram.cumsum(0) < count).sum())
         count -= int(histogram[:digit].sum())
         prefix = prefix << _DIGIT_BITS | digit

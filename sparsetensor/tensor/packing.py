@@ -4,12 +4,15 @@ A pattern numbers the entries of a buffer, so one mask has a different pattern i
 function takes `stride`, those are compact strides that name the order.
 """
 
+import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import TypeGuard
 
 import torch
 import torch.nn.functional as F
 
+from ..backends.positions import PIECE
 from ..compat.torch_private import (
     AutogradContext,
     is_batched,
@@ -17,6 +20,7 @@ from ..compat.torch_private import (
     no_torch_function,
     transforms_active,
 )
+from .encodings import join_pieces
 from .geometry import flatten_in, format_strides, order_of
 from .pattern import Pattern
 from .storage import PackedStorage
@@ -101,6 +105,20 @@ def packed_storage(tensor: torch.Tensor, pattern: Pattern, stride: Sequence[int]
     storage = PackedStorage(pattern, tensor._packed.values.clone())
     storage.background.zero_()
     return storage
+
+
+def repacked_storage(tensor: torch.Tensor, pattern: Pattern, stride: Sequence[int]) -> PackedStorage:
+    """Do as `packed_storage` does, with no whole dense copy of a large packed tensor. It waits for a GPU."""
+    old = tensor._packed if isinstance(tensor, PackedView) else None
+    is_large = pattern.numel > PIECE and not tensor.is_meta
+    if old is None or old.pattern is pattern or not (is_large and is_packed_as(tensor, old.pattern, stride)):
+        return packed_storage(tensor, pattern, stride)
+    count = min(64, math.ceil(pattern.numel / PIECE))
+    bounds = pairwise(pattern.numel * number // count for number in range(count + 1))
+    pieces = (
+        old.pattern.scatter(old.values, start, stop)[pattern.mask(start, stop)] for start, stop in bounds
+    )
+    return PackedStorage(pattern, join_pieces(pieces, old.values.new_zeros(pattern.slots)))
 
 
 def rearrange(tensor: PackedView, stride: Sequence[int]) -> PackedStorage:

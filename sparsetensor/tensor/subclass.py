@@ -11,7 +11,7 @@ from . import discards, swaps, tracing
 from .checks import as_mask, check_packable
 from .func_grad import mask_func_gradients
 from .geometry import compact_strides, flatten_in
-from .packing import Pack, Unpack, indices_of, mask_of, packed_storage, values_of
+from .packing import Pack, Unpack, indices_of, mask_of, packed_storage, repacked_storage, values_of
 from .parameter import become_parameter
 from .pattern import Pattern
 from .storage import DTYPES, PackedStorage
@@ -243,6 +243,11 @@ def pack(tensor: torch.Tensor, pattern: Pattern, stride: Sequence[int]) -> Spars
     The pattern is one for the memory order that these compact strides give. Autograd does not see this.
     """
     return wrap(packed_storage(tensor, pattern, stride), tensor.shape, stride)
+
+
+def repack(tensor: torch.Tensor, pattern: Pattern, stride: Sequence[int]) -> SparseTensor:
+    """Do as `pack` does, in less memory if the tensor is packed already. It may wait for a GPU."""
+    return wrap(repacked_storage(tensor, pattern, stride), tensor.shape, stride)
 
 
 torch_private.enable_foreach(SparseTensor)
