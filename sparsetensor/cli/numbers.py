@@ -4,6 +4,7 @@ Each public function returns a parser, as in `parser.add_argument("--limit", typ
 """
 
 import re
+import sys
 from argparse import ArgumentTypeError
 from collections.abc import Callable, Mapping
 from fractions import Fraction
@@ -108,7 +109,7 @@ def amount(units: Units, unit: str, *, plausible: tuple[float, float]) -> Callab
         units: the units that may follow the number.
         unit: the one that a bare number is in.
         plausible: the range of a bare number. One outside it was probably meant in another unit, as 80e9
-            for 80 GB, so it is questioned. With its unit written out, it is taken.
+            for 80 GB, so a question is printed. It is taken all the same.
     """
     worth = units[unit.lower()]
 
@@ -118,9 +119,10 @@ def amount(units: Units, unit: str, *, plausible: tuple[float, float]) -> Callab
             raise ArgumentTypeError(f"must be a positive number, in {unit} or with its unit, not {word!r}")
         is_bare = _read(word, units={}) is not None
         if is_bare and not plausible[0] <= value / worth <= plausible[1]:
-            raise ArgumentTypeError(
-                f"a bare number is in {unit}: did you mean {float(value / worth):,.12g} {unit}? "
-                "Write the unit that you mean after the number"
+            print(
+                f"{word.strip()} has no unit, so it is read as {float(value / worth):,.12g} {unit}. Did you "
+                "mean that? If not, write the unit after the number.",
+                file=sys.stderr,
             )
         return float(value / worth)
 

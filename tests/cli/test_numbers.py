@@ -39,9 +39,8 @@ def test_what_could_be_misread_is_refused(parse):
 
 
 @pytest.mark.parametrize(("parse", "word"), [(MEMORY, "80e9"), (MEMORY, "81920"), (LATENCY, "2e-5")])
-def test_a_bare_number_in_another_unit_is_questioned(parse, word):
-    with pytest.raises(ArgumentTypeError, match="did you mean"):
-        parse(word)
+def test_a_bare_number_in_another_unit_is_questioned(parse, word, capsys):
+    assert parse(word) == float(word) and "Did you mean that?" in capsys.readouterr().err
 
 
 @given(s.integers(1, 10**12), s.floats(1e-30, 1, exclude_max=True))
@@ -56,4 +55,4 @@ def test_any_word_is_read_or_refused(word):
         try:
             assert parse(word) >= 0
         except ArgumentTypeError as error:
-            assert repr(word) in str(error) or "did you mean" in str(error)
+            assert repr(word) in str(error)

@@ -113,6 +113,25 @@ def test_numbers_are_read_as_people_type_them(capsys):
     assert planned(capsys, typed) == planned(capsys, plain)
 
 
+@pytest.mark.parametrize(
+    ("flag", "bare", "unit", "read"),
+    [
+        ("--memory", "80e9", "GB", "80,000,000,000 GB"),
+        ("--tflops", "4e8", "TFLOP/s", "400,000,000 TFLOP/s"),
+        ("--link", "100e9", "Gbit/s", "100,000,000,000 Gbit/s"),
+        ("--latency", "2e-5", "us", "2e-05 us"),
+        ("--sparse-speed", "91", "x", "91 x"),
+    ],
+)
+def test_an_unlikely_bare_number_keeps_its_meaning_and_is_questioned(flag, bare, unit, read, capsys):
+    printed = []
+    for word in (bare, bare + unit):
+        assert main(["plan", "--model", "1.3B", "--gpus", "8", "--batch", "8", flag, word]) == 0
+        printed.append(capsys.readouterr())
+    questioned, plain = printed
+    assert questioned.out == plain.out and f"read as {read}." in questioned.err and not plain.err
+
+
 def test_a_model_has_the_size_that_is_asked_for(capsys):
     for size, printed in {"7e9": "7B", "7b": "7B", "70B": "70B", "500M": "0.5B"}.items():
         assert planned(capsys, f"--model {size} --gpus 8 --batch 8").startswith(f"{printed} parameters")
@@ -141,11 +160,6 @@ def test_a_long_batch_is_extrapolated_closely(last, transfer, latency):
         ("--layers 4", "--model, or --layers and --width"),
         ("--model 1.3B --sparsity 90", "0.9 for 90%"),
         ("--model 7", "7B is seven billion"),
-        ("--model 1.3B --memory 80e9", "did you mean 80,000,000,000 GB?"),
-        ("--model 1.3B --tflops 4e14", "a bare number is in TFLOP/s"),
-        ("--model 1.3B --link 100e9", "a bare number is in Gbit/s"),
-        ("--model 1.3B --latency 2e-5", "a bare number is in us"),
-        ("--model 1.3B --sparse-speed 91", "did you mean 91 x?"),
         ("--model 1.3B --link nan", "a positive number"),
         ("--model 1.3B --stages 3", "one of [1, 2, 4, 8]"),
         ("--model 1.3B --plot plan.txt", "must end in .png"),
