@@ -90,5 +90,5 @@ def test_the_tests_mirror_the_package():
         return {path.parent.relative_to(root) for path in root.rglob("__init__.py")}
 
     extra = folders(ROOT / "tests") - {path.parent.relative_to(PACKAGE) for path in source_files()}
-    assert {path.parts[0] for path in extra} <= {"project", "benchmarks"}
+    assert {path.parts[0] for path in extra} <= {"project", "benchmarks", "compatibility"}
     assert {path.name for path in (ROOT / "tests").glob("test_*.py")} == set()

@@ -328,7 +328,7 @@ def test_a_dense_average_follows_rigl_and_a_packed_one_is_warned_of():
         dense.update_parameters(layer)
         history.append(layer.weight.detach().to_dense())
     torch.testing.assert_close(dense.module.weight, torch.stack(history).mean(0))
-    with pytest.warns(st.SparsityWarning, match="ruins an average"):
+    with pytest.warns(st.SparsityWarning, match="an average .* is now wrong"):
         packed.update_parameters(layer)
 
 
