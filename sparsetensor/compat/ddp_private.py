@@ -19,7 +19,7 @@ _DDP_NAMES = (
     "_build_params_for_reducer",  # It lists the reduced parameters, in the order of the reducer's indices.
     "_build_debug_param_to_name_mapping",  # It gives the names that the reducer's errors use.
     "_ddp_init_helper",  # It builds a reducer over any tensors, with the options that DDP was given.
-    "_comm_hooks",  # Only this list shows whether DDP has a hook already.
+    "_comm_hooks",  # This list of hooks is pickled with DDP, though a copy runs none of them.
     "_has_rebuilt_buckets",  # A new reducer must regroup its buckets after its first step too.
     "_delay_all_reduce_params",  # These parameters bypass the reducer.
     "_use_python_reducer",  # With this, all parameters bypass it.
@@ -60,7 +60,13 @@ def why_buckets_stay_dense(ddp: DistributedDataParallel) -> str | None:
 
 def has_comm_hook(ddp: DistributedDataParallel) -> bool:
     """Return whether a communication hook is registered. Replacing the reducer would drop it in silence."""
-    return bool(getattr(ddp, "_comm_hooks", None))
+    # Only the logger knows. A copy of the wrapper still lists the hooks that its new reducer does not run.
+    return bool(ddp._get_ddp_logging_data().get("comm_hook"))
+
+
+def list_comm_hook(ddp: DistributedDataParallel, hook: Callable[..., object], state: object) -> None:
+    """Make DDP list this hook in place of the one that it runs, which `torch.save(ddp)` could not store."""
+    ddp._comm_hooks[:] = [(hook, state)]
 
 
 def running_ddp() -> DistributedDataParallel | None:

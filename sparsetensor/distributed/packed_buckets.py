@@ -71,6 +71,7 @@ def install(ddp: DistributedDataParallel, state: HookState, hook: Hook) -> None:
     ddp_private.scale_default_bucket_size(ddp, sum(tensor.numel() for tensor in reduced) / dense_size)
     new = PackedReducer(ddp_private.replace_reducer(ddp, reduced), proxies, accumulators, state, hook)
     ddp.register_comm_hook(state, _finishing_hook(weakref.ref(new), hook))
+    ddp_private.list_comm_hook(ddp, hook, state)
     ddp.reducer = new  # type: ignore[assignment]
     if old is None:
         ddp.register_forward_pre_hook(_follow_masks)

@@ -1,5 +1,7 @@
 """Each private name of DDP and GradScaler still does what the library needs of it."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -44,6 +46,7 @@ def test_a_communication_hook_is_noticed(one_rank):
     assert not ddp_private.has_comm_hook(ddp)
     ddp.register_comm_hook(None, allreduce_hook)
     assert ddp_private.has_comm_hook(ddp)
+    assert not ddp_private.has_comm_hook(copy.deepcopy(ddp))  # A copy has a new reducer, which runs none.
 
 
 def test_a_model_finds_its_wrapper_only_during_the_forward_pass(one_rank):

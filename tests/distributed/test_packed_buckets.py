@@ -17,11 +17,21 @@ from torch.utils.checkpoint import checkpoint
 import sparsetensor as st
 from examples.byte_gpt import GPT
 from sparsetensor.compat import ddp_private
-from sparsetensor.distributed import PackedState, register_comm_hook
+from sparsetensor.distributed import PackedState, TopKState, register_comm_hook
 from tests import architectures
 from tests.distributed.test_ddp import Branches, Reversed, train_on_shards, wrapped
 from tests.processes import run_ranks
-from tests.reference import DEVICE, Reference, assert_close, assert_matches, random_mask, step, twins
+from tests.reference import (
+    DEVICE,
+    Reference,
+    assert_close,
+    assert_matches,
+    assert_same_state,
+    random_mask,
+    step,
+    through_a_file,
+    twins,
+)
 
 
 def _gpt_29m(rank):
@@ -193,3 +203,25 @@ def _wrapped_twice(rank):
 @pytest.mark.equivalence
 def test_a_bare_model_follows_each_wrapper_and_its_copies_do_not():
     run_ranks(_wrapped_twice)
+
+
+def _saved_wrapper(rank):
+    for way in ("buckets", "late", "hook"):
+        model, make_inputs = architectures.build("linear")
+        model, reference = twins(model)
+        ddp, state = wrapped(model, way)
+        train_on_shards(ddp, reference, make_inputs, steps=1)
+        loaded = through_a_file(ddp, weights_only=False)
+        train_on_shards(loaded, reference, make_inputs, steps=1)
+        loaded = through_a_file(loaded, weights_only=False)
+        new_state, sent = register_comm_hook(loaded), state.bytes_sent
+        train_on_shards(loaded, reference, make_inputs)
+        assert state.bytes_sent == sent and 0 < new_state.bytes_sent < 0.6 * new_state.bytes_dense
+    ddp, _ = wrapped(model, state=TopKState(0.5))
+    ddp(make_inputs()).sum().backward()
+    assert_same_state(through_a_file(ddp, weights_only=False), ddp)
+
+
+@pytest.mark.equivalence
+def test_a_saved_wrapper_trains_on_and_takes_a_new_hook():
+    run_ranks(_saved_wrapper)
