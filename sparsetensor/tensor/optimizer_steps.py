@@ -1,6 +1,7 @@
 """Knowing whether this thread is inside an optimizer's update, from PyTorch's global step hooks.
 
-The update is all of `step` but its closure and its hooks, which are the user's own code.
+The update is all of `step` but its closure and its hooks, which are the user's own code. The hook before a
+step also makes the optimizer's packed state follow a change of memory format.
 
 No hook runs when a step raises. So the record of a step travels in the step's arguments, and is only weakly
 held here: it goes when the step's frame does.
@@ -20,9 +21,15 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from ..compat.torch_private import count_step_hooks, never_compiled, set_innermost_step_hooks
+from ..compat.torch_private import (
+    count_step_hooks,
+    never_compiled,
+    no_torch_function,
+    set_innermost_step_hooks,
+)
+from .packing import rearrange
 from .tables import Args, Kwargs
-from .view import PackedView
+from .view import PackedView, wrap_like
 
 _Result = TypeVar("_Result")
 _OUR_GLOBAL_HOOKS = 2
@@ -78,6 +85,7 @@ def watch_optimizer_steps() -> None:
 def _before_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
     if torch.compiler.is_dynamo_compiling():
         return None
+    _follow_memory_formats(optimizer)
     if count_step_hooks(optimizer) == _OUR_GLOBAL_HOOKS:
         return _begin_update(optimizer, args, kwargs)
     # The optimizer's own hooks run after this one, so the update can still be begun after all of them.
@@ -109,6 +117,21 @@ def _after_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
     if not torch.compiler.is_dynamo_compiling():
         step = getattr(args, "step", None) or getattr(kwargs, "step", None)
         _steps.begun = tuple(reference for reference in _steps.begun if reference() is not step)
+
+
+def _follow_memory_formats(optimizer: Optimizer) -> None:
+    """Put packed state into its parameter's memory order. Otherwise every update would make dense copies.
+
+    The two differ after `model.to(memory_format=...)`, or a resume from a run in another format.
+    """
+    for parameter, state in getattr(optimizer, "state", {}).items():
+        if not (isinstance(parameter, PackedView) and parameter._order and isinstance(state, dict)):
+            continue
+        for key, value in state.items():
+            if isinstance(value, PackedView) and value._order and value._order != parameter._order:
+                with no_torch_function():
+                    if value.shape == parameter.shape and not value.requires_grad:
+                        state[key] = wrap_like(parameter, rearrange(value, parameter.stride()))
 
 
 def _has_packed_parameters(optimizer: Optimizer) -> bool:

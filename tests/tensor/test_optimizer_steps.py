@@ -10,6 +10,7 @@ from torch import nn
 import sparsetensor as st
 from sparsetensor.tensor.optimizer_steps import in_optimizer_update
 from tests.processes import run_python
+from tests.reference import DEVICE, adamw, assert_matches, assert_state_packed, step, twins
 
 
 class Scripted(torch.optim.Optimizer):
@@ -105,3 +106,14 @@ def test_no_global_hook_exists_before_the_first_packed_parameter():
         print(sum(map(len, hooks)))
     """
     assert run_python(source).split() == ["0", "2"]
+
+
+def test_state_follows_a_change_of_memory_format():
+    model, reference = twins(nn.Conv2d(3, 4, 2).to(DEVICE, torch.float64))
+    runs = (model, adamw(model.parameters())), (reference.model, reference.optimizer(adamw))
+    for memory_format in (torch.contiguous_format, torch.channels_last, torch.contiguous_format):
+        images = torch.randn(2, 3, 4, 4).to(model.bias)
+        for module, optimizer in runs:
+            step(module.to(memory_format=memory_format), optimizer, images)
+        assert_matches(model, reference)
+        assert assert_state_packed(runs[0][1]) == 1
