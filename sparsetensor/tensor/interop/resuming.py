@@ -123,7 +123,10 @@ def _under_runs_mask(optimizer: Optimizer, parameter: torch.Tensor) -> SparseTen
 
 
 def _packed_like(parameter: SparseTensor, state: torch.Tensor) -> torch.Tensor:
-    """Pack dense state. State that has a mask keeps it, since its weights may be loaded next."""
-    if isinstance(state, SparseTensor) and not state._packed.pattern.full:
+    """Pack dense state. State that has a mask keeps it, since its weights may be loaded next.
+
+    So does state whose mask keeps everything, unless the weights have come already, and without a mask.
+    """
+    if isinstance(state, SparseTensor) and not (state._packed.pattern.full and parameter._packed.dense_load):
         return state
     return pack(state, *gradient_layout(parameter))

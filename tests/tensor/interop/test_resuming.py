@@ -116,8 +116,9 @@ def test_dense_optimizer_state_is_packed_as_it_loads():
     second.assert_goes_on_as(first)
 
 
-def test_the_optimizer_may_load_before_packed_weights():
-    first, second = Run(0.1).train(), Run(0.5, seed=1)
+@pytest.mark.parametrize("density", [0.1, 1])
+def test_the_optimizer_may_load_before_packed_weights(density):
+    first, second = Run(density).train(), Run(0.5, seed=1)
     second.optimizer.load_state_dict(first.optimizer_file())
     second.model.load_state_dict(first.model.state_dict())
     second.assert_goes_on_as(first)
