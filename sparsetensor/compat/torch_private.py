@@ -383,6 +383,12 @@ weight_norm = torch._weight_norm
 WrappedHook = nn.modules.module._WrappedHook
 
 
+def add_load_hooks(module: nn.Module, before: Callable[..., None], after: Callable[..., None]) -> None:
+    """Register hooks around `load_state_dict`. A TorchScript module hides these methods, but runs hooks."""
+    nn.Module._register_load_state_dict_pre_hook(module, before, with_module=True)
+    nn.Module.register_load_state_dict_post_hook(module, after)
+
+
 def has_load_post_hook(module: nn.Module, hook: Callable[..., None]) -> bool:
     """Return whether the hook is registered. A copied or unpickled module has its hooks, but no handles."""
     return hook in module._load_state_dict_post_hooks.values()

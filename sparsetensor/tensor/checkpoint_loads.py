@@ -43,8 +43,7 @@ def _on_new_parameter(module: nn.Module, name: str, parameter: torch.Tensor | No
 
 def _add_load_hooks(module: nn.Module) -> None:
     if not torch_private.has_load_post_hook(module, after_load):
-        module.register_load_state_dict_pre_hook(before_load)
-        module.register_load_state_dict_post_hook(after_load)
+        torch_private.add_load_hooks(module, before_load, after_load)
 
 
 def _own_storages(module: nn.Module) -> Iterator[PackedStorage]:
@@ -76,6 +75,19 @@ def claim_load(target: PackedView, source: torch.Tensor) -> bool:
         storage.awaited_loads = storage.awaited_loads[1:]
         return True
     return target._receives_checkpoint
+
+
+def note_unannounced_copy(parameter: PackedView, source: PackedStorage) -> None:
+    """Remember that a packed tensor with another mask was copied into the parameter, which kept its own.
+
+    That is all that a load into a TorchScript module shows of itself, since scripting drops the hooks. If the
+    source has pruned what the parameter keeps, the next backward pass says that it will regrow.
+    """
+    storage = parameter._packed
+    if storage.of_parameter and not storage.values.is_meta and source.has_zero_background():
+        kept = storage.pattern.gather(source.pattern.to(storage.values.device).mask().to(torch.bfloat16))
+        if not kept[: storage.pattern.nnz].all():
+            storage.dense_load = DenseLoad.WAS_SPARSER_THAN_THE_MASK
 
 
 def note_dense_load(parameter: PackedView, *, lost_nonzeros: bool) -> None:

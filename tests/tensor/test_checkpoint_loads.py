@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 import sparsetensor as st
 from sparsetensor.compat.torch_private import remove_load_hooks
 from sparsetensor.tensor.checkpoint_loads import after_load, before_load
-from tests.reference import assert_same_state, masks_of, through_a_file
+from tests.reference import assert_close, assert_same_state, masks_of, through_a_file
 
 WIDE, NARROW = torch.ones(4, 4).triu(), torch.eye(4)
 
@@ -117,3 +117,19 @@ def test_a_model_that_was_pickled_without_hooks_says_so_and_can_be_given_them():
         copy.copy(model).load_state_dict(other.state_dict())
     st.sparsify(model).load_state_dict(wide := packed(WIDE).state_dict())
     assert masks_of(model) == {"weight": wide["weight"].mask().tolist()}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("script", [torch.jit.script, lambda layer: torch.jit.trace(layer, torch.ones(4))])
+def test_a_torchscript_module_says_that_it_kept_its_mask_and_can_be_given_the_hooks(script):
+    with torch.no_grad():
+        narrow, wide, model = script(packed(NARROW)), script(packed(WIDE)), script(packed(WIDE))
+    with pytest.warns(st.SparsityWarning, match="dropped"):
+        narrow.load_state_dict(packed(WIDE).state_dict())
+    wide.load_state_dict(packed(NARROW).state_dict())
+    with pytest.warns(st.SparsityWarning, match=r"regrow.*sparsify\(model\)"):
+        wide(torch.ones(4)).sum().backward()
+    other = packed(NARROW)
+    st.sparsify(model).load_state_dict(other.state_dict())
+    assert_same_state(model, other)
+    assert_close(model(torch.ones(4)), other(torch.ones(4)))

@@ -6,7 +6,7 @@ import torch
 
 from ...compat.torch_private import OpOverload
 from .. import discards
-from ..checkpoint_loads import claim_load, note_dense_load
+from ..checkpoint_loads import claim_load, note_dense_load, note_unannounced_copy
 from ..geometry import flatten_in
 from ..low_rank_writes import refuse_low_rank_change
 from ..packing import rearrange
@@ -80,6 +80,8 @@ def _copy_packed(
             "before it, and the model will take the checkpoint's masks",
             storage.describe(),
         )
+    elif not (loads_checkpoint or storage.is_compiler_input or discards.dropping_is_expected()):
+        note_unannounced_copy(target, packed)
     return False
 
 
