@@ -12,8 +12,8 @@ from ..tensor import SparseTensor
 from ..tensor.checkpoint_loads import update_load_hooks
 from ..tensor.discards import report_stale_graphs
 from ..tensor.parameter import become_parameter, change_mask, remove_hooks, repack_gradient
-from ..tensor.pickling import users_attributes
 from ..tensor.sharing import check_no_process_shares, is_shared
+from ..tensor.view import users_attributes
 
 
 def check_model(model: object) -> None:

@@ -27,7 +27,8 @@ def become_parameter(parameter: PackedView) -> None:
     if not storage.has_zero_background():
         raise ValueError(
             f"this SparseTensor holds {storage.background.item()} at its pruned positions, and a parameter "
-            "holds zero there: pass x.to_dense(), or SparseTensor.from_dense(x, x.mask())"
+            "holds zero there: pass x.to_dense(), or SparseTensor.from_dense(x, x.mask()). If it comes "
+            "from a parametrization, call sparsetensor.densify(model) first"
         )
     storage.mask_locked = storage.of_parameter = True
     storage.frozen = not parameter.requires_grad

@@ -26,7 +26,7 @@ from .pattern import Pattern
 from .storage import DTYPES, PackedStorage
 from .subclass import SparseTensor, wrap
 from .tables import override
-from .view import wrap_like
+from .view import OWN_ATTRIBUTES, users_attributes, wrap_like
 
 FORMAT_VERSION = 1
 # A pattern that is a bitmask is stored in this version. Any other is stored in version 1.
@@ -34,13 +34,6 @@ BITMASK_VERSION = 2
 
 # What pickle is given for an object: a function that rebuilds it, and the arguments.
 _Reduced = tuple[Callable[..., Any], tuple[object, ...]]
-
-_OWN_ATTRIBUTES = ("_packed", "_order", "_is_param", "_in_module", "_receives_checkpoint")
-
-
-def users_attributes(tensor: torch.Tensor) -> dict[str, object]:
-    """Return the attributes that the user, or another library, has set on the tensor."""
-    return {key: value for key, value in vars(tensor).items() if key not in _OWN_ATTRIBUTES}
 
 
 @override(torch.Tensor.__deepcopy__)
@@ -148,7 +141,7 @@ def rebuild_tensor(version: int, *fields: Any) -> torch.Tensor:
     available = storage.pattern.numel * storage.values.element_size()
     _require(length == 0 or (offset + length) * dtype.itemsize <= available, "its shape exceeds its storage")
     for key in attributes:
-        _require(key not in _OWN_ATTRIBUTES and not hasattr(SparseTensor, key), f"it redefines {key!r}")
+        _require(key not in OWN_ATTRIBUTES and not hasattr(SparseTensor, key), f"it redefines {key!r}")
     with no_torch_function():
         tensor: torch.Tensor = SparseTensor._over_part(storage, Geometry(size, stride, offset, dtype))
         tensor.requires_grad_(requires_grad)

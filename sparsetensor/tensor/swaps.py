@@ -1,7 +1,8 @@
-"""Stopping `torch.utils.swap_tensors` before it takes the mask from a module's parameter.
+"""Keeping `torch.utils.swap_tensors` from taking the mask, or anything else, from a module's parameter.
 
 A parametrization stores what its `right_inverse` returns by such a swap. No torch function announces one.
 It exchanges first the two tensors' `__class__` and then their `__dict__`, so those assignments are checked.
+A dense parameter is not swapped, and so keeps its gradient, hooks and attributes. Here they are handed over.
 
 Only a module's parameter is guarded. The other tensor of a swap is one made for the purpose, and gives up
 its contents freely.
@@ -11,11 +12,16 @@ from typing import Any
 
 import torch
 
-from ..compat.torch_private import no_torch_function
+from ..compat.torch_private import HookKind, no_torch_function
 from ..errors import MaskError
 from .packing import pattern_in
-from .view import PackedView
+from .parameter import become_parameter
+from .tables import getter
+from .view import PackedView, users_attributes
 
+# Between the two assignments of a swap, a guarded parameter's old `__dict__` holds it under this key.
+_FORMER_OWNER = "_former_owner"
+_stored_gradient = getter("grad")
 _class_attribute = vars(object)["__class__"]
 _dict_attribute = next(vars(base)["__dict__"] for base in torch.Tensor.__mro__ if "__dict__" in vars(base))
 
@@ -48,8 +54,25 @@ def _set_dict(tensor: PackedView, attributes: dict[str, Any]) -> None:
                 raise _refusal(tensor)
             if pattern_in(tensor, order.stride).digest != storage.pattern.digest:
                 raise _refusal(tensor)
-        attributes["_in_module"], storage.name = True, tensor._packed.name
+        attributes.update(users_attributes(tensor) | attributes, _in_module=True)
+        storage.name, storage.gradient_observer = tensor._packed.name, tensor._packed.gradient_observer
+        vars(tensor)[_FORMER_OWNER] = tensor
+    elif (parameter := attributes.pop(_FORMER_OWNER, None)) is not None and tensor._is_param:
+        _hand_over(parameter, tensor)
     _dict_attribute.__set__(tensor, attributes)
+
+
+def _hand_over(parameter: PackedView, successor: PackedView) -> None:
+    """Give the parameter's hooks and gradient to the tensor whose place in autograd it is about to take."""
+    with no_torch_function():
+        for kind in HookKind:
+            setattr(successor, kind.value, getattr(parameter, kind.value))
+        become_parameter(successor)
+        grad = _stored_gradient(parameter)
+        if grad is None:
+            return
+        if (grad.shape, grad.dtype, grad.device) == (successor.shape, successor.dtype, successor.device):
+            successor.grad = grad
 
 
 # The getters are built-in functions, so reading either attribute runs no Python.

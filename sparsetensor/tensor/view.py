@@ -63,6 +63,13 @@ class PackedView(torch.Tensor):
 
 View = TypeVar("View", bound=PackedView)
 
+OWN_ATTRIBUTES = ("_packed", "_order", "_is_param", "_in_module", "_receives_checkpoint", "_former_owner")
+
+
+def users_attributes(tensor: torch.Tensor) -> dict[str, object]:
+    """Return the attributes that the user, or another library, has set on the tensor."""
+    return {key: value for key, value in vars(tensor).items() if key not in OWN_ATTRIBUTES}
+
 
 def update_order(tensor: PackedView) -> None:
     """Work the tensor's order out again, after its geometry has changed."""
