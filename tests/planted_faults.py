@@ -13,7 +13,7 @@ from tests.processes import ROOT
 from tests.selfcheck.faults import NUMBA_FAULTS
 
 KERNELS, CHAINS = "backends/test_kernels.py", "tensor/rules/test_op_chains.py"
-TRAINING = "model/test_training.py"
+TRAINING, SEQUENCES = "model/test_training.py", "model/test_state_machine.py"
 PRODUCTS, SHORTCUTS = "backends/test_products.py", "tensor/ops/test_shortcuts.py"
 SELECTION, PATTERN = "distributed/test_selection.py", "tensor/test_pattern.py"
 FEW_TOKENS, TILED = f"{PRODUCTS}::test_products_of_a_few_tokens", f"{PRODUCTS}::test_tiled_products"
@@ -111,6 +111,9 @@ FAULTS = [
     ),
     ("tensor/storage.py", "return torch.equal(", "return True or torch.equal(", CHAINS),
     ("tensor/parameter.py", "= grad.to_dense()\n", "= grad.to_dense()\n    grad = grad * 1.001\n", TRAINING),
+    ("tensor/parameter.py", "if parameter._is_param:", "if False:", SEQUENCES),
+    ("tensor/swaps.py", "successor.grad = grad", "pass", SEQUENCES),
+    ("tensor/optimizer_steps.py", "    _follow_memory_formats(optimizer)\n", "", SEQUENCES),
 ]
 
 
