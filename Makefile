@@ -58,7 +58,7 @@ test-openmpi: $(READY)-for-dev
 # venv of their own, since accelerate acts differently once DeepSpeed is installed.
 compatibility:
 	$(MAKE) .venv-compatibility/.ready-for-compatibility VENV=.venv-compatibility
-	OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= .venv-compatibility/bin/pytest -q tests/compatibility $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= ALL_COMPATIBILITY_ROWS=1 .venv-compatibility/bin/pytest -q tests/compatibility $(ARGS)
 
 # All of PyTorch's operator samples. The suite runs a few of each operator's.
 opinfo: $(READY)-for-dev

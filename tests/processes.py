@@ -113,7 +113,8 @@ def _mpi_rank_main(call):
         MPI.COMM_WORLD.Abort(1)
 
 
-def _rank_main(rank, world, folder, select_gpu, function, args):
+def start_rank(rank, world, folder, select_gpu=True):
+    """Make this process a rank of the group that meets in `folder`."""
     _prepare_rank()
     nccl = torch.cuda.device_count() >= world
     if nccl and select_gpu:
@@ -121,6 +122,10 @@ def _rank_main(rank, world, folder, select_gpu, function, args):
     timeout = datetime.timedelta(seconds=120)
     store = Path(folder, "store").as_uri()
     dist.init_process_group("cpu:gloo,cuda:nccl" if nccl else "gloo", store, timeout, world, rank)
+
+
+def _rank_main(rank, world, folder, select_gpu, function, args):
+    start_rank(rank, world, folder, select_gpu)
     function(rank, *args)
     dist.barrier()
     dist.destroy_process_group()

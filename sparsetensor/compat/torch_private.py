@@ -63,6 +63,7 @@ can_assign_data = torch._has_compatible_shallow_copy_type
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _library = torch.library.Library("aten", "IMPL")
+_collectives = torch.library.Library("c10d", "IMPL")
 # What would change PyTorch for all code waits here, so that the import alone has no effect.
 _deferred: list[Callable[[], None]] = []
 _registering = threading.Lock()
@@ -73,6 +74,16 @@ def register_deferred() -> None:
     with _registering:
         while _deferred:
             _deferred.pop()()
+
+
+def defer(registration: Callable[[], Any]) -> None:
+    """Put a registration with PyTorch off until the first wrapper is made."""
+    _deferred.append(registration)
+
+
+def was_written_to(tensor: torch.Tensor) -> bool:
+    """Return whether an op has written to the tensor since it was made. Only its version counter tells."""
+    return not tensor.is_inference() and tensor._version > 0
 
 
 def forbid_raw_access(wrapper: torch.Tensor, message: str) -> None:
@@ -113,6 +124,23 @@ def convert_flattened_tensors(convert: Callable[[torch.Tensor], torch.Tensor]) -
         return convert(op._op_dk(_COMPOSITE, tensors))
 
     _deferred.append(partial(_library.impl, op, kernel, "PythonTLSSnapshot"))
+
+
+def dispatch_on_nested_lists(
+    op: OpOverload, kind: type[torch.Tensor], handle: Callable[[OpOverload, Any, Any], Any]
+) -> None:
+    """Have `handle(op, args, kwargs)` run a collective that has a `kind` only in a list of lists.
+
+    The dispatcher does not look into those, so C++ would be handed a tensor without memory.
+    """
+    key = torch._C.DispatchKey.BackendSelect  # Every call passes it, even in inference mode.
+
+    def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(tensor, kind) for tensor in tensors_in_tree(args)):
+            return handle(op, args, kwargs)
+        return op.redispatch(keys.remove(key), *args, **kwargs)
+
+    _deferred.append(partial(_collectives.impl, op, kernel, key.name, with_keyset=True))
 
 
 def enable_foreach(tensor_type: type[torch.Tensor]) -> None:

@@ -64,6 +64,8 @@ def fully_shard(module: Modules, **options: Any) -> Modules:
             for name, parameter in list(owner.named_parameters(recurse=False, remove_duplicate=False)):
                 if parameter in unsharded:
                     bare_values.strip(owner, name)
+    for root in roots:
+        root.register_load_state_dict_pre_hook(bare_values.check_checkpoint)
     return stock_fully_shard(module, **options)  # type: ignore[return-value]
 
 

@@ -18,6 +18,7 @@ from ..tensor.parameter import gradient_layout
 from ..tensor.pattern import Pattern
 from ..tensor.storage import PackedStorage
 from ..tensor.subclass import pack, wrap
+from .digests import Digest, other_mask_error
 from .swapping import make_plain
 
 _LAYOUTS, _LAYOUT, _DIGEST = "_packed_layouts", "_packed_layout", "_mask_digest"
@@ -84,7 +85,8 @@ def strip(module: nn.Module, name: str) -> None:
         return
     layout = getattr(parameter, _LAYOUT)
     if not layouts_of(module):
-        module.register_load_state_dict_pre_hook(_check_digests)
+        module.register_load_state_dict_pre_hook(check_checkpoint)
+        module.register_state_dict_post_hook(_guard_digests)
     vars(module).setdefault(_LAYOUTS, {})[name] = layout
     module.register_buffer(name + _DIGEST, _digest(layout).to(parameter.device))
     module.__class__ = _with_attribute(type(module), name)  # type: ignore[arg-type]
@@ -121,12 +123,26 @@ def _digest(layout: Layout) -> torch.Tensor:
     return torch.tensor(list(layout.pattern.digest_of_indices()), dtype=torch.uint8, device="cpu")
 
 
-def _check_digests(module: nn.Module, state: dict[str, torch.Tensor], prefix: str, *_: object) -> None:
-    """Refuse values that were saved under another mask. With an equal count they would load as nonsense."""
-    for name, layout in layouts_of(module).items():
-        stored = state.get(prefix + name + _DIGEST)
-        if stored is not None and not torch.equal(stored.cpu(), _digest(layout)):
-            raise MaskError(
-                f"the checkpoint holds {prefix + name!r} under another mask than the model's. Keep the masks "
-                "with sparsetensor.save, and restore them with sparsetensor.load before fully_shard"
-            )
+def _guard_digests(module: nn.Module, state: dict[str, torch.Tensor], prefix: str, *_: object) -> None:
+    """Put a `Digest` in the state dict for each of the module's checksums."""
+    for name in layouts_of(module):
+        key = prefix + name
+        state[key + _DIGEST] = Digest.entry(state[key + _DIGEST].clone(), key)
+
+
+def check_checkpoint(module: nn.Module, state: dict[str, torch.Tensor], prefix: str, *_: object) -> None:
+    """Refuse whole weights, and values that were saved under another mask, which would load as nonsense.
+
+    This is a hook for `load_state_dict`. It checks the module's descendants too, so that none is loaded.
+    """
+    for path, owner in module.named_modules(prefix=prefix.removesuffix("."), remove_duplicate=False):
+        for name, layout in layouts_of(owner).items():
+            key = f"{path}.{name}".removeprefix(".")
+            stored = state.get(key + _DIGEST)
+            if key in state and state[key].shape == layout.shape != _registered(owner, name).shape:
+                raise MaskError(
+                    f"the checkpoint holds {key!r} as a whole weight, and the model shards its packed "
+                    "values. Load the checkpoint before fully_shard"
+                )
+            if stored is not None and not torch.equal(stored.cpu(), _digest(layout)):
+                raise other_mask_error(key)

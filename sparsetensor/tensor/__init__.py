@@ -14,6 +14,7 @@ from .interop import (
     exporting,
     module_conversion,
     resuming,
+    stock_dtensor,
     stock_fsdp,
 )
 from .ops import convolutions, recurrent, shortcuts
@@ -34,5 +35,6 @@ __all__ = [
     "resuming",
     "rules",
     "shortcuts",
+    "stock_dtensor",
     "stock_fsdp",
 ]

@@ -32,6 +32,7 @@ class Row(NamedTuple):
         way_out: words of the warning or the refusal, which the table quotes.
         note: what else the table says.
         needs: a package that only `make compatibility` installs.
+        slow: whether only `make compatibility` runs the row, because it takes long or repeats another test.
     """
 
     library: str
@@ -41,6 +42,7 @@ class Row(NamedTuple):
     way_out: str = ""
     note: str = ""
     needs: str = ""
+    slow: bool = False
 
     @contextmanager
     def attempt(self, model):

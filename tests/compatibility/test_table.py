@@ -1,19 +1,29 @@
 """What other libraries do to a packed parameter: each row works, or is refused and names its way out."""
 
+import os
+
 import pytest
 
 from tests.reference import twins
 
-from . import table
+from . import ranks, table
 from .row import Verdict, network
 
 ROWS = table.all_rows()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def shared_ranks():
+    yield
+    ranks.stop()
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*weight_norm", "ignore:.*fork", "ignore:.*torch.jit")
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: f"{row.library}: {row.action}")
 def test_a_row_has_its_verdict(row):
+    if row.slow and "ALL_COMPATIBILITY_ROWS" not in os.environ:
+        pytest.skip("`make compatibility` runs this row")
     if row.needs:
         pytest.importorskip(row.needs, reason="`make compatibility` runs this row")
     # The check is left out, since ranks get the row by pickle.

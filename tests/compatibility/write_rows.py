@@ -6,10 +6,9 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from tests.processes import run_ranks
-from tests.reference import assert_equal, sgd, train_both, twins
+from tests.reference import assert_equal, sgd
 
-from .row import DENSIFY_FIRST, Row, Verdict, inputs, network
+from .row import DENSIFY_FIRST, Row, Verdict
 
 
 def from_vector(model, reference, row):
@@ -17,20 +16,6 @@ def from_vector(model, reference, row):
     with row.attempt(model):
         nn.utils.vector_to_parameters(vector, model.parameters())
     assert_equal(nn.utils.parameters_to_vector(model.parameters()), vector)
-
-
-def zero_on_a_rank(rank, row):
-    from torch.distributed.optim import ZeroRedundancyOptimizer
-
-    model, reference = twins(network())
-    make = partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.SGD, lr=0.1)
-    with row.attempt(model):
-        make(model.parameters(), parameters_as_bucket_view=True)
-    train_both(model, reference, inputs, make)
-
-
-def zero_with_bucket_views(model, reference, row):
-    run_ranks(zero_on_a_rank, row)
 
 
 STEP_HOOKS = [
@@ -58,13 +43,6 @@ def write_around_a_step(model, reference, row, *, frozen):
 
 ROWS = [
     Row("torch", "`vector_to_parameters`", from_vector, Verdict.WARNS, "Use parameter.data.copy_(part)"),
-    Row(
-        "torch",
-        "`ZeroRedundancyOptimizer(parameters_as_bucket_view=True)`",
-        zero_with_bucket_views,
-        Verdict.REFUSED,
-        "Turn off the option",
-    ),
     Row(
         "torch",
         "a lossy write to a frozen weight in a closure or step hook",

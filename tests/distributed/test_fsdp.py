@@ -154,7 +154,7 @@ def _resume(rank, folder, first):
     assert_saves_as(model, reference, folder / "end.safetensors", copy.deepcopy(blank))
     flipped = {name: keep.flip(0) for name, keep in zip(("embed", "mix"), reference.masks.values())}
     other = fully_shard(st.sparsify(blank, flipped))
-    with pytest.raises(st.MaskError, match=r"'embed\.weight' under another mask"):
+    with pytest.raises(dcp.CheckpointException, match=r"'embed\.weight' under another mask"):
         restore(other, by_ndim(other.parameters()))
 
 

@@ -17,13 +17,9 @@ from ..storage import DTYPES, PackedStorage
 from ..subclass import SparseTensor, pack, wrap
 from ..tables import getter, override, setter
 from ..view import PackedView, plain
+from . import flat_buffers
 
 _DENSIFY_FIRST = ". Call sparsetensor.densify(model) first"
-_NO_ALIAS = (
-    "a packed parameter was given a part of a larger tensor as its .data (first {0}). It took a copy, so "
-    "later writes to either do not reach the other. Use parameter.data.copy_(part) if a copy is all that "
-    "you need, and otherwise call sparsetensor.densify(model) first"
-)
 
 
 @override(getter("grad"))
@@ -60,6 +56,7 @@ def _set_grad(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
         and (grad.shape, grad.device) == (tensor.shape, tensor.device)
     ):
         assert isinstance(tensor, SparseTensor)
+        flat_buffers.refuse_gradient_buffer(tensor, grad)
         packed = as_gradient(tensor, grad)
         if _loses_nonzeros(grad, packed):
             discards.report([packed._packed])
@@ -106,7 +103,8 @@ def _under_the_mask_of(tensor: SparseTensor, source: torch.Tensor) -> PackedView
             return source  # It brings its own mask.
         raise RuntimeError(
             f"cannot give {tensor._packed.describe()}, of shape {tuple(tensor.shape)}, data of shape "
-            f"{tuple(source.shape)}: its mask would not fit. Call sparsetensor.densify(model) first"
+            f"{tuple(source.shape)}: its mask would not fit. Call sparsetensor.densify(model) first. To "
+            "shard a packed model, use sparsetensor.distributed.fully_shard"
         )
     check_packable(source, f"the new data for {tensor._packed.describe()}", _DENSIFY_FIRST)
     stride = compact_strides(source)
@@ -115,32 +113,13 @@ def _under_the_mask_of(tensor: SparseTensor, source: torch.Tensor) -> PackedView
         return source
     packed = pack(source, pattern, stride)
     if tensor._is_param and not discards.dropping_is_expected():
-        _refuse_move_into_buffer(tensor, source, packed)
+        flat_buffers.refuse_move_into_buffer(tensor, source, packed)
     if _loses_nonzeros(source, packed):
         refuse_low_rank_change(tensor, plain(source).to_dense())
         discards.report([tensor._packed])
-    is_piece = type(source) is torch.Tensor and source.untyped_storage().nbytes() > source.nbytes
-    if is_piece and tensor._is_param and not discards.dropping_is_expected():
-        discards.warn(_NO_ALIAS, tensor._packed.describe())
+    if tensor._is_param and not discards.dropping_is_expected():
+        flat_buffers.warn_of_lost_alias(tensor, source)
     return packed
-
-
-def _refuse_move_into_buffer(parameter: SparseTensor, source: torch.Tensor, packed: PackedView) -> None:
-    """Raise if the new data is a view of a flat buffer and changes no value, so only the alias is wanted."""
-    base = torch_private.base_of(source)
-    if (
-        base is None
-        or base.dim() != 1
-        or not is_packed_as(parameter, packed._packed.pattern, packed.stride())
-    ):
-        return
-    if source.dtype == parameter.dtype and torch.equal(packed._packed.values, parameter._packed.values):
-        raise RuntimeError(
-            f"{parameter._packed.describe()} is packed, so it cannot live in a flat dense buffer, and would "
-            "miss every write to that. Turn off the option that asks for this, such as "
-            "parameters_as_bucket_view, or call sparsetensor.densify(model) first. To load values from a "
-            "buffer, use parameter.data.copy_(view)"
-        )
 
 
 def _as_sparse(source: torch.Tensor) -> SparseTensor:

@@ -9,10 +9,13 @@ import torch
 
 from ...compat import torch_private
 from ..subclass import SparseTensor
+from .flat_buffers import Origin, note_origin
 
 
 def _with_memory(flat: torch.Tensor) -> torch.Tensor:
-    return flat.to_dense() if isinstance(flat, SparseTensor) else flat
+    flat = flat.to_dense() if isinstance(flat, SparseTensor) else flat
+    note_origin(flat, Origin.FLATTEN_DENSE_TENSORS)
+    return flat
 
 
 torch_private.convert_flattened_tensors(_with_memory)

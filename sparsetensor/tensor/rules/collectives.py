@@ -7,11 +7,16 @@ from typing import Any
 
 import torch
 
-from ...compat.torch_private import OpOverload, op_name
+from ...compat.torch_private import (
+    OpOverload,
+    dispatch_on_nested_lists,
+    map_instances,
+    op_name,
+    tensors_in_tree,
+)
 from .. import discards
 from ..subclass import SparseTensor
 from ..tables import Args, Kwargs
-from .arguments import map_tensors, tensors_in
 from .fallback import DenseCopies
 
 
@@ -20,12 +25,13 @@ def collective(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     name = op_name(op)
     filled, *_ = args
     # The schemas do not say so, but an op named like an in-place one fills its first argument.
-    targets = [t for t in tensors_in(filled) if isinstance(t, SparseTensor)] if name.endswith("_") else []
+    targets = [t for t in tensors_in_tree(filled) if isinstance(t, SparseTensor) and name.endswith("_")]
     if targets and name.startswith("c10d::recv"):
         # Waiting for it here would deadlock two ranks that each post a receive and then send.
         raise RuntimeError("cannot receive into a SparseTensor: receive into a dense one, then copy_ it")
     copies = DenseCopies(op, targets)
-    result = copies.call(map_tensors(copies.dense_for, args), map_tensors(copies.dense_for, kwargs))
+    # Unlike ATen's ops, `scatter` and `all_gather` take lists of lists.
+    result = copies.call(*map_instances(torch.Tensor, copies.dense_for, (args, kwargs)))
     if targets:
         boxed = result[-1] if isinstance(result, tuple) else result
         if (work := torch.distributed.Work.unbox(boxed)) is not None:
@@ -33,4 +39,9 @@ def collective(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         if not discards.dropping_is_expected():
             discards.report(copies.storages_dropping_nonzeros())
         copies.write_back()
-    return map_tensors(copies.original, result)
+    return map_instances(torch.Tensor, copies.original, result)
+
+
+if torch.distributed.is_available():
+    for _name in ("scatter_", "gather_", "allgather_", "reduce_scatter_"):
+        dispatch_on_nested_lists(getattr(torch.ops.c10d, _name).default, SparseTensor, collective)

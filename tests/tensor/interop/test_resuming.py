@@ -170,7 +170,9 @@ def test_a_distributed_checkpoint_on_two_ranks(tmp_path):
     run_ranks(resume_on_two_ranks, tmp_path)
 
 
-def _resume_sharded_state(rank):
+def resume_sharded_state(rank):
+    """A row of the compatibility table runs this on two ranks."""
+
     def sharded(parameters):
         return ZeroRedundancyOptimizer(parameters, torch.optim.AdamW, lr=0.01, eps=1e-3)
 
@@ -197,7 +199,3 @@ def _resume_sharded_state(rank):
         for ours, theirs in zip(run.model.parameters(), unsharded.model.parameters()):
             assert_equal(ours, theirs)
         assert_state_packed(run.optimizer.optim)
-
-
-def test_a_zero_redundancy_optimizer_resumes_on_two_ranks():
-    run_ranks(_resume_sharded_state)

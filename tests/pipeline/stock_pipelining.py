@@ -1,12 +1,10 @@
-"""Sparse stages under torch.distributed.pipelining."""
+"""Sparse stages under torch.distributed.pipelining. A row of the compatibility table runs this."""
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from tests.processes import run_ranks
 from tests.reference import adamw, assert_close, assert_packed_like, assert_state_packed, twins
 
 
@@ -29,8 +27,3 @@ def train(rank):
                 optimizer.step()
                 optimizer.zero_grad()
         assert assert_state_packed(optimizers[0]) == 2
-
-
-@pytest.mark.equivalence
-def test_gpipe_and_1f1b_match_one_process():
-    run_ranks(train)
