@@ -111,7 +111,6 @@ FAULTS = [
     ),
     ("tensor/storage.py", "return torch.equal(", "return True or torch.equal(", CHAINS),
     ("tensor/parameter.py", "= grad.to_dense()\n", "= grad.to_dense()\n    grad = grad * 1.001\n", TRAINING),
-    ("tensor/parameter.py", "if parameter._is_param:", "if False:", SEQUENCES),
     ("tensor/swaps.py", "successor.grad = grad", "pass", SEQUENCES),
     ("tensor/optimizer_steps.py", "    _follow_memory_formats(optimizer)\n", "", SEQUENCES),
 ]

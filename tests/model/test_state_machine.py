@@ -6,6 +6,7 @@ the comparison that follows every rule also shows that it changed nothing.
 
 import copy
 import pickle
+import sys
 import tempfile
 import warnings
 from contextlib import contextmanager
@@ -170,12 +171,12 @@ class Twins(RuleBasedStateMachine):
         return run.model.get_parameter(self.name(layer))
 
     def draw_masks(self, densities):
-        """Every row keeps its first entry, since `weight_norm` divides by the rows' norms."""
+        """Every row keeps an entry, since `weight_norm` divides by its norm. Memory formats move that one."""
         masks = {}
         for layer, density in zip(LAYERS, densities):
             if density is not None:
                 keep = torch.rand(self.weight(self.theirs, layer).shape) < density
-                keep.flatten(1)[:, 0] = True
+                keep.flatten(1)[:, 1] = True
                 masks[layer] = keep.to(DEVICE)
         return masks
 
@@ -269,8 +270,10 @@ class Twins(RuleBasedStateMachine):
 
         self.on_both(cast)
 
-    @rule(memory_format=s.sampled_from([torch.channels_last, torch.contiguous_format]))
-    def change_memory_format(self, memory_format):
+    @rule()
+    def change_memory_format(self):
+        is_contiguous = self.weight(self.theirs, "conv").is_contiguous()
+        memory_format = torch.channels_last if is_contiguous else torch.contiguous_format
         self.on_both(lambda run: run.model.to(memory_format=memory_format))
 
     @rule()
@@ -457,6 +460,13 @@ class Twins(RuleBasedStateMachine):
     def make_a_packed_weight_orthogonal(self):
         with pytest.raises(st.MaskError, match="densify"):
             parametrizations.orthogonal(self.ours.model.linear)
+
+    def teardown(self):
+        """End a sequence that has passed with a step, since much damage shows only in training."""
+        if sys.exception() is None and hasattr(self, "ours"):
+            self.freeze_or_thaw("", trainable=True)
+            self.train(batches=1, zero=None)
+            self.the_two_agree()
 
     @invariant()
     def the_two_agree(self):
