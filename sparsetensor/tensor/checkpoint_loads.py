@@ -15,7 +15,7 @@ from torch import nn
 
 from ..compat import torch_private
 from .storage import DenseLoad, PackedStorage
-from .view import PackedView
+from .view import PackedView, dense_copy
 
 
 def update_load_hooks(module: nn.Module) -> None:
@@ -88,6 +88,20 @@ def note_unannounced_copy(parameter: PackedView, source: PackedStorage) -> None:
         kept = storage.pattern.gather(source.pattern.to(storage.values.device).mask().to(torch.bfloat16))
         if not kept[: storage.pattern.nnz].all():
             storage.dense_load = DenseLoad.WAS_SPARSER_THAN_THE_MASK
+
+
+def note_broadcast(tensor: PackedView) -> None:
+    """Remember that the other ranks have received this tensor without its mask."""
+    if not tensor._packed.of_parameter:
+        tensor._packed.unclaimed_broadcasts += 1
+
+
+def as_other_ranks_have_it(entry: torch.Tensor) -> torch.Tensor:
+    """Return a checkpoint's entry dense if it was broadcast, so that no rank takes a mask from it alone."""
+    if not isinstance(entry, PackedView) or not entry._packed.unclaimed_broadcasts:
+        return entry
+    entry._packed.unclaimed_broadcasts -= 1
+    return dense_copy(entry)
 
 
 def note_dense_load(parameter: PackedView, *, lost_nonzeros: bool) -> None:

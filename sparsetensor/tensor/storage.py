@@ -41,6 +41,7 @@ class PackedStorage:
         name: the parameter's name, for messages.
         dense_load: how a dense checkpoint fitted the mask, from its loading until training starts.
         awaited_loads: the state dicts that a running `load_state_dict` is about to copy from.
+        unclaimed_broadcasts: how many dense copies of this went to other ranks, and have not been loaded.
         may_lack_load_hooks: whether the parameter was unpickled and its module's hooks have not been seen.
         gradient_observer: a function that is shown each gradient dense, before it is masked.
         is_stack_of_parameters: whether `torch.stack` made this of packed parameters. A leaf over it that is
@@ -64,6 +65,7 @@ class PackedStorage:
         "name",
         "of_parameter",
         "pattern",
+        "unclaimed_broadcasts",
     )
 
     def __init__(
@@ -79,6 +81,7 @@ class PackedStorage:
         self.last_lossy_write: UsersLine | None = None
         self.dense_load: DenseLoad | None = None
         self.awaited_loads: tuple[Mapping[str, object], ...] = ()
+        self.unclaimed_broadcasts = 0
         self.gradient_observer: Callable[[torch.Tensor], None] | None = None
 
     @property

@@ -86,6 +86,8 @@ def distributed_copy(model, reference, row):
         for source in (0, None):
             spread = distribute_tensor(model[0].weight, mesh(), [placement], src_data_rank=source)
             assert_equal(spread.full_tensor(), reference.model[0].weight)
+            with pytest.raises(RuntimeError, match="without its mask"):
+                model[0].weight = torch.nn.Parameter(spread)
     assert_still_trains(model, reference)
 
 
@@ -153,6 +155,26 @@ def resume(model, reference, row, *, wrap, compare):
         compare(resumed, reference)
 
 
+def broadcast_under_a_narrower_mask(model, reference, row):
+    """Rank 0 alone reads the checkpoint's masks. If it took them, the ranks would drift apart."""
+    masks = {f"{index}.weight": model[index].weight.mask() for index in (0, 2)}
+    pruned = st.sparsify(copy.deepcopy(model), {name: keep.triu() for name, keep in masks.items()})
+    train(DDP(pruned), optimizer := adamw(pruned.parameters()))
+    saved = through_a_file(get_state_dict(pruned, optimizer, options=WHOLE))
+    weights, state = ({}, {}) if dist.get_rank() else saved
+    ours = adamw(model.parameters())
+    with row.attempt(model):
+        set_model_state_dict(model, weights, options=FROM_RANK_0)
+        set_optimizer_state_dict(model, ours, state, options=FROM_RANK_0)
+        assert_equal(model[0].weight, pruned[0].weight)
+        train(DDP(model), ours)
+    for name, keep in masks.items():
+        weight = model.get_parameter(name)
+        dist.broadcast(first := weight.detach().to_dense(), 0)
+        assert_equal(weight, first)
+        assert torch.equal(weight.mask(), keep)
+
+
 def whole_weights_into_shards(model, reference, row):
     doubled = {key: 2 * value for key, value in reference.model.state_dict().items()}
     packed = copy.deepcopy(model).state_dict()
@@ -206,7 +228,7 @@ ROWS = [
     entry(
         "`distribute_tensor`",
         on_ranks(distributed_copy),
-        note="The result has the values, and cannot replace the parameter",
+        note="The result has the values and no mask, and assigning it in the parameter's place is refused",
     ),
     entry("`scatter`, `gather`, `all_gather` and `reduce_scatter`", on_ranks(collectives_over_lists)),
     entry("`pipelining`, with GPipe and 1F1B", calling(pipelining)),
@@ -217,6 +239,13 @@ ROWS = [
     entry(
         "resuming our `fully_shard` and its optimizer from full state dicts",
         on_ranks(resume, wrap=sharded, compare=assert_gathers_as),
+    ),
+    entry(
+        "`broadcast_from_rank0` of a checkpoint that has narrower masks",
+        on_ranks(broadcast_under_a_narrower_mask),
+        Verdict.WARNS,
+        "regrow",
+        note="Masks do not travel, so every rank keeps its own. To take the checkpoint's, load it on each",
     ),
     entry(
         "`save_pretrained` of a full state dict after our `fully_shard`",

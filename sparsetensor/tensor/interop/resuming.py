@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from ...compat import callers
 from ...errors import MaskError
 from .. import discards
+from ..checkpoint_loads import as_other_ranks_have_it
 from ..packing import pattern_in
 from ..parameter import change_mask, gradient_layout
 from ..storage import DenseLoad
@@ -71,6 +72,9 @@ def _after_load(optimizer: Optimizer) -> None:
     if not before:
         return
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    for parameter in parameters:
+        if isinstance(parameter, SparseTensor):
+            convert_state(optimizer, parameter, as_other_ranks_have_it)
     # A sharded optimizer has None for other ranks' state. Taking masks from it would make the ranks differ.
     may_change = [] if any(state is None for state in optimizer.state.values()) else parameters
     try:

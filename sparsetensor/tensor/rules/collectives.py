@@ -15,6 +15,7 @@ from ...compat.torch_private import (
     tensors_in_tree,
 )
 from .. import discards
+from ..checkpoint_loads import note_broadcast
 from ..subclass import SparseTensor
 from ..tables import Args, Kwargs
 from .fallback import DenseCopies
@@ -39,6 +40,9 @@ def collective(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         if not discards.dropping_is_expected():
             discards.report(copies.storages_dropping_nonzeros())
         copies.write_back()
+    if name == "c10d::broadcast_":
+        for target in targets:
+            note_broadcast(target)
     return map_instances(torch.Tensor, copies.original, result)
 
 

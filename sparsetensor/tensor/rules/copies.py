@@ -6,7 +6,7 @@ import torch
 
 from ...compat.torch_private import OpOverload
 from .. import discards
-from ..checkpoint_loads import claim_load, note_dense_load, note_unannounced_copy
+from ..checkpoint_loads import as_other_ranks_have_it, claim_load, note_dense_load, note_unannounced_copy
 from ..geometry import flatten_in
 from ..low_rank_writes import refuse_low_rank_change
 from ..packing import rearrange
@@ -47,6 +47,8 @@ def copy_(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
     if not isinstance(target, SparseTensor):
         return fallback(op, args, kwargs)
     loads_checkpoint = claim_load(target, source)
+    if loads_checkpoint:
+        source = as_other_ranks_have_it(source)
     if target._order is not None and source.shape == target.shape:
         is_packed = isinstance(source, SparseTensor) and source._order is not None
         if is_packed and _copy_packed(target, source, options, loads_checkpoint=loads_checkpoint):

@@ -57,6 +57,12 @@ def in_place_view(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
     """Change the tensor's own geometry. It can neither grow nor take other memory."""
     tensor, *rest = args
     name = op_name(op)
+    if name == "aten::set_" and isinstance(tensor, SparseTensor) and tensor._is_param:
+        raise RuntimeError(
+            f"{tensor._packed.describe()} is packed, so set_ cannot move it into dense memory, as ZeRO does. "
+            "Shard with sparsetensor.distributed.fully_shard, or call sparsetensor.densify(model) first. To "
+            "load values, use copy_"
+        )
     if name == "aten::set_":
         raise RuntimeError(
             "set_ cannot share memory with a SparseTensor: use copy_, assign to .data, or use "
