@@ -55,12 +55,29 @@ def test_two_python_threads_share_the_workqueue_pool():
     assert run(source, NUMBA_THREADING_LAYER="workqueue").split() == ["True", "workqueue"]
 
 
-def test_a_second_process_loads_kernels_from_disk(tmp_path):
-    source = """
+def cache_hits(folder, before=""):
+    """Run the kernels with this cache, and return whether it held the scatter and the threaded loop."""
+    source = f"""
+        {before}
         import numpy as np
         from sparsetensor.backends.cpu.scatter import _scatter_kernel
         assert round_trip()
-        print(_scatter_kernel(np.int32, np.int32).cache_hits, len(launch._all_parts.stats.cache_hits))
+        print(_scatter_kernel(np.int32, np.int32).cache_hits, len(launch._threaded_loop().stats.cache_hits))
     """
-    cold, warm = (run(source, NUMBA_CACHE_DIR=str(tmp_path)) for _ in range(2))
-    assert (cold.split(), warm.split()) == (["0", "0"], ["1", "1"])
+    return [int(hits) for hits in run(source, NUMBA_CACHE_DIR=str(folder)).split()]
+
+
+def test_cut_files_are_replaced_and_the_next_process_loads_kernels_from_disk(tmp_path):
+    assert cache_hits(tmp_path) == [0, 0]
+    (index,), (code,) = tmp_path.rglob("*_all_parts*.nbi"), tmp_path.rglob("*_scatter_kernel*.nbc")
+    os.truncate(index, 0)
+    os.truncate(code, code.stat().st_size // 2)
+    assert cache_hits(tmp_path) == [0, 0]
+    assert cache_hits(tmp_path) == [1, 1]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a limit on the size of files")
+def test_kernels_run_when_the_cache_has_no_room(tmp_path):
+    no_room = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"
+    assert cache_hits(tmp_path, f"import sys; sys.dont_write_bytecode = True; {no_room}") == [0, 0]
+    assert not list(tmp_path.rglob("*.nb*"))

@@ -13,7 +13,7 @@ import os
 import threading
 from array import array
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache, partial
 from itertools import chain
 from pathlib import Path
@@ -39,6 +39,7 @@ class CompiledKernel(Protocol):
 # Below this many entries a thread, waking it costs more than it saves.
 GRAIN = 32768
 
+_SIGNATURE = "void(int64, int64, int64)"
 _WORKQUEUE_LOCK = threading.Lock()
 _forked = False
 
@@ -53,11 +54,19 @@ if hasattr(os, "register_at_fork"):
 
 
 def _cached(decorator: Callable[..., Any], function: Callable[..., Any]) -> Any:
-    """Apply one of Numba's decorators, with its disk cache if that can be written."""
+    """Apply a Numba decorator that compiles at once, with the disk cache if that works.
+
+    A damaged entry is replaced. A full or read-only disk means compiling once in each process.
+    """
     try:
         return decorator(cache=True)(function)
-    except RuntimeError:  # No writable folder for the cache: compile once a process.
-        return decorator()(function)
+    except (OSError, RuntimeError):  # Numba raises the second if no folder can be written.
+        pass
+    except Exception:  # Unpickling a damaged file can raise anything.
+        with suppress(Exception):
+            numba.njit(function, cache=True).recompile()  # This only empties the function's index.
+            return decorator(cache=True)(function)
+    return decorator()(function)  # An error in the function itself is raised from here.
 
 
 @cache
@@ -93,15 +102,20 @@ def kernel(specialise: Callable[..., KernelBody]) -> Callable[..., CompiledKerne
         # watches only the kernel's own source, so the name also stands for its helpers'.
         names = [getattr(one, "__name__", str(one)) for one in (*constants, *chain(*flags.items()))]
         body.__qualname__ = "_".join([specialise.__name__, _source_digest(), *names])
-        return _cached(partial(numba.cfunc, "void(int64, int64, int64)", error_model="numpy"), body)
+        return _cached(partial(numba.cfunc, _SIGNATURE, error_model="numpy"), body)
 
     return compiled
 
 
-@partial(_cached, partial(numba.njit, parallel=True, nogil=True))
 def _all_parts(kernel_at: int, arguments_at: int, parts: int) -> None:
     for part in prange(parts):
         call_kernel(kernel_at, arguments_at, part, parts)
+
+
+@cache
+def _threaded_loop() -> Callable[[int, int, int], None]:
+    """Return `_all_parts` compiled. This starts Numba's threads, so `_thread_pool` must come first."""
+    return _cached(partial(numba.njit, _SIGNATURE, parallel=True, nogil=True), _all_parts)
 
 
 def thread_count(work: int) -> int:
@@ -126,7 +140,7 @@ def launch(compiled: CompiledKernel, arguments: tuple[int, ...], *, threads: int
         if users_count != threads:
             numba.set_num_threads(threads)
         try:
-            _all_parts(compiled.address, arguments_at, threads)
+            _threaded_loop()(compiled.address, arguments_at, threads)
         finally:
             if users_count != threads:
                 numba.set_num_threads(users_count)
