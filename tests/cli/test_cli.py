@@ -1,8 +1,10 @@
 """The `sparsetensor` command."""
 
 import json
+import os
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -14,7 +16,7 @@ import sparsetensor as st
 from sparsetensor.cli import main
 from sparsetensor.selfcheck.target import installed_version
 from tests import architectures
-from tests.processes import run_python
+from tests.processes import ROOT, run_python
 from tests.reference import assert_equal, assert_same_state, twins
 
 
@@ -117,6 +119,22 @@ def test_the_installed_command(tmp_path):
     st.save(twins(build())[0], tmp_path / "model.safetensors")
     command = [Path(sys.executable).with_name("sparsetensor"), "inspect", tmp_path / "model.safetensors"]
     assert "head.weight is tied to embed.weight" in subprocess.check_output(command, text=True)
+
+
+@pytest.mark.skipif(not installed_version("sparsetensor"), reason="every other test runs so")
+def test_the_command_in_a_checkout_that_is_not_installed(tmp_path):
+    """The interpreter sees links to all installed packages but this one, and a checkout without metadata."""
+    packages, checkout = tmp_path / "packages", tmp_path / "checkout"
+    packages.mkdir()
+    checkout.mkdir()
+    for path in Path(sysconfig.get_path("purelib")).iterdir():
+        if "sparsetensor" not in path.name:
+            (packages / path.name).symlink_to(path)
+    (checkout / "sparsetensor").symlink_to(ROOT / "sparsetensor")
+    command = [sys.executable, "-S", "-m", "sparsetensor", "--version"]
+    environment = {**os.environ, "PYTHONPATH": str(packages)}
+    printed = subprocess.check_output(command, cwd=checkout, env=environment, text=True)
+    assert printed == "sparsetensor from a source tree\n"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
