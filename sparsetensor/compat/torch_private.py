@@ -37,7 +37,7 @@ AutogradContext: TypeAlias = Any
 
 # The functions that torch's pickles name for a tensor, a layout and, under `pickle.dump`, a storage. They are
 # recognised in files, and never called. `tests/files/test_sources.py` fails if torch writes others.
-PICKLED_TENSOR = re.compile(r"torch\.\w+\._rebuild_(\w+)")
+PICKLED_TENSOR = re.compile(r"torch\.(?:_utils|_tensor|tensor)\._rebuild_(\w+)")
 PICKLED_LAYOUT = "torch.serialization._get_layout"
 PICKLED_STORAGE = "torch.storage._load_from_bytes"
 

@@ -29,9 +29,9 @@ _STORAGE_DTYPES = {
     "torch.CharStorage": torch.int8,
     "torch.ByteStorage": torch.uint8,
     "torch.BoolStorage": torch.bool,
-    "torch.QInt8Storage": torch.int8,
-    "torch.QUInt8Storage": torch.uint8,
-    "torch.QInt32Storage": torch.int32,
+    "torch.QInt8Storage": torch.qint8,
+    "torch.QUInt8Storage": torch.quint8,
+    "torch.QInt32Storage": torch.qint32,
     "torch.storage.UntypedStorage": torch.uint8,
 }
 

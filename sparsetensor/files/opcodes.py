@@ -59,7 +59,10 @@ def parse(stream: Any, persistent: Callable[[Any], object]) -> Any:
             (result,) = stack
         elif opcode.name == "BINPERSID":
             stack.append(persistent(stack.pop()))
-        elif opcode.name not in ("PROTO", "FRAME"):
+        elif opcode.name == "PROTO":
+            if stack or below_marks:
+                raise ValueError("unexpected PROTO in its pickle")
+        elif opcode.name != "FRAME":
             count, marked = len(opcode.stack_before), []
             if pickletools.markobject in opcode.stack_before:
                 count = opcode.stack_before.index(pickletools.markobject)
@@ -78,7 +81,8 @@ def _result(opcode: pickletools.OpcodeInfo, argument: Any, operands: list[Any]) 
         case "STACK_GLOBAL", [str(module), str(name)]:
             return Global(f"{module[:200]}.{name[:200]}")
         case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX", [function, tuple(arguments), *_]:
-            return Call(function.name, arguments)
+            is_named = isinstance(function, Global)  # Otherwise it is the result of another call.
+            return Call(function.name if is_named else f"{function.name[:400]}()", arguments)
         case "BUILD", [Call() as call, state]:
             call.state = state
             return call

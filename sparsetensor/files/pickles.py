@@ -99,6 +99,9 @@ def read_npz(path: Path) -> dict[str, torch.Tensor]:
                     path.stat().st_size
                 ):
                     raise ValueError("it declares far more data than it has")
+                # NumPy writes no comment. A damaged length makes one of the entries that follow.
+                if any(info.comment.startswith(b"PK") for info in arrays.zip.infolist()):
+                    raise ValueError("its list of arrays is damaged")
                 # NumPy stops short of the checksum if a shape has shrunk.
                 if damaged := arrays.zip.testzip():
                     raise ValueError(f"{damaged} does not match its checksum")

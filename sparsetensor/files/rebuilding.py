@@ -29,6 +29,9 @@ _PACKED = {
 _DICTS = ("collections.OrderedDict", "collections.defaultdict")
 # The first argument of each of these is the tensor, as it is on the CPU.
 _WRAPPERS = ("parameter", "parameter_with_state", "device_tensor_from_cpu_tensor")
+# How many arguments may follow a tensor's strides. Any other number means that a part of the file is lost.
+_FURTHER_ARGUMENTS = {"tensor": (0,), "tensor_v2": (2, 3), "tensor_v3": (3, 4)}
+_QUANTIZED = (torch.qint8, torch.quint8, torch.qint32)
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,8 @@ class Rebuilder:
                 case [list(pairs)] if not call.items:  # Python 2 stored an OrderedDict so.
                     self.allowance.spend(1000 * len(pairs))
                     return {key: self.value(item) for key, item in pairs if isinstance(key, str)}
+                case [_, _, *_] if name in _DICTS:
+                    raise ValueError("a dict is malformed")
             return self.value(call.items)
         match name, arguments:
             case "torch.Size", [size]:
@@ -129,6 +134,8 @@ class Rebuilder:
                 self.allowance.spend(tensor.numel() * dtype.itemsize)
                 return tensor.to(dtype)
             case "tensor" | "tensor_v2" | "tensor_v3", [Storage(dtype, _, data), offset, size, stride, *rest]:
+                if len(rest) not in _FURTHER_ARGUMENTS[kind] or dtype in _QUANTIZED:
+                    raise ValueError("a tensor is malformed")
                 dtype = rest[2] if kind == "tensor_v3" else dtype
                 assert data is not None
                 whole = data[: len(data) // dtype.itemsize * dtype.itemsize]

@@ -45,6 +45,8 @@ class Mutation(enum.Enum):
 def assert_equal(tensor, expected, name):
     """Check values and shapes, in the dtype of what was read."""
     pair = [t.detach().to_dense().to(tensor.dtype).to(torch.complex128) for t in (tensor, expected)]
+    assert tensor.shape == expected.shape, f"wrong read of the shape of {name!r}"
+    pair = [t.flatten() for t in pair]  # A mutated shape can have more dimensions than torch compares.
     torch.testing.assert_close(*pair, rtol=0, atol=0, equal_nan=True, msg=f"wrong read of {name!r}")
 
 

@@ -6,6 +6,7 @@ import enum
 import json
 import os
 import pickle
+import re
 import tarfile
 import zipfile
 from functools import partial
@@ -284,6 +285,45 @@ def test_damage_that_would_read_as_other_weights_is_refused(assert_refused):
         Path("lost.safetensors").read_bytes().replace(b"sparset", b"sparse_")
     )
     assert_refused("lost.safetensors", "damaged")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda data: data.replace(b"FloatStorage", b"QInt32Storage"),
+        lambda data: data.replace(b"torch._utils", b"torch._other"),
+        # The second tensor's function becomes a BUILD, which takes its name and leaves the first tensor.
+        lambda data: re.sub(rb"(?s)(0\.biasq.)h.", rb"\1b", data, count=1),
+        # All is lost from within one tensor's arguments to within the next one's.
+        lambda data: re.sub(rb"(?s)\x89h(.)\)Rq.tq.Rq.X.{4}1\.weight.*?\x89", b"\x89\x89\x89", data, count=1),
+        lambda data: data.replace(b"0.biasq", b"0.bia\0\x80"),
+    ],
+    ids=["dtype", "function", "name", "arguments", "protocol"],
+)
+def test_a_pickle_that_torch_would_not_read_so_is_refused(change, assert_refused):
+    save_compressed(weights(), "model.pt", change)
+    assert_refused("model.pt", "damaged|could run code")
+
+
+def test_damage_that_would_lose_a_mask_is_refused():
+    masks = {"0.weight": np.eye(12, 10, dtype=bool), "1.weight": np.ones(12, dtype=bool)}
+    np.savez("masks.npz", **masks)
+    data = bytearray(Path("masks.npz").read_bytes())
+    data[data.index(b"PK\1\2") + 32] = 200  # This is the length of the first entry's comment.
+    Path("masks.npz").write_bytes(data)
+    dump(masks | {"1.weight": Payload(collections.OrderedDict, 1, 2, 3)}, "masks.pkl")
+    for path in ("masks.npz", "masks.pkl"):
+        with pytest.raises(ValueError, match="damaged"):
+            st.sparsify(blank(), path)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+def test_a_quantized_tensor_is_named_among_the_weights_and_passed_over_beside_them(assert_refused):
+    quantized = torch.quantize_per_tensor(torch.ones(3), 0.1, 0, torch.qint8)
+    torch.save({"model": weights(), "scale": 1, "extra": {"q": quantized, "a": 1, "b": 2}}, "beside.pt")
+    assert_read("beside.pt", key="model")
+    torch.save(weights() | {"q": quantized}, "within.pt")
+    assert_refused("within.pt", "'q' needs .*qtensor")
 
 
 def write_folder(variant="", seed=0, *, sharded=False):
