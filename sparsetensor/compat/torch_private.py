@@ -76,11 +76,6 @@ def register_deferred() -> None:
             _deferred.pop()()
 
 
-def defer(registration: Callable[[], Any]) -> None:
-    """Put a registration with PyTorch off until the first wrapper is made."""
-    _deferred.append(registration)
-
-
 def was_written_to(tensor: torch.Tensor) -> bool:
     """Return whether an op has written to the tensor since it was made. Only its version counter tells."""
     return not tensor.is_inference() and tensor._version > 0

@@ -14,7 +14,6 @@ from .interop import (
     exporting,
     module_conversion,
     resuming,
-    stock_dtensor,
     stock_fsdp,
 )
 from .ops import convolutions, recurrent, shortcuts
@@ -35,6 +34,5 @@ __all__ = [
     "resuming",
     "rules",
     "shortcuts",
-    "stock_dtensor",
     "stock_fsdp",
 ]

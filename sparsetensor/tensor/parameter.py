@@ -13,6 +13,7 @@ from .optimizer_steps import watch_optimizer_steps
 from .packing import Pack, is_packed_as, mask_of, packed_storage, pattern_in
 from .pattern import Pattern
 from .sharing import check_no_process_shares, is_shared
+from .stock_dtensor import watch_for_dtensors
 from .storage import PackedStorage
 from .tables import getter
 from .view import PackedView, View, plain, wrap_like
@@ -39,6 +40,7 @@ def become_parameter(parameter: PackedView) -> None:
     set_first_hook(parameter, HookKind.AFTER_ACCUMULATION, repack_gradient)
     watch_optimizer_steps()
     watch_new_parameters()
+    watch_for_dtensors()
 
 
 def remove_hooks(parameter: torch.Tensor) -> None:

@@ -1,12 +1,12 @@
 """Stopping stock tensor parallelism, which would put plain shards in a packed parameter's place."""
 
 import sys
+from functools import cache
 
 import torch
 from torch import nn
 
-from ...compat import torch_private
-from ..subclass import SparseTensor
+from .view import PackedView
 
 
 def _refuse_replacement(module: nn.Module, name: str, new: torch.Tensor | None) -> None:
@@ -18,7 +18,7 @@ def _refuse_replacement(module: nn.Module, name: str, new: torch.Tensor | None) 
     if not isinstance(new, getattr(dtensors, "DTensor", ())):
         return
     old = dict(nn.Module.named_parameters(module, recurse=False, remove_duplicate=False)).get(name)
-    if isinstance(old, SparseTensor):
+    if isinstance(old, PackedView):
         raise RuntimeError(
             f"{old._packed.describe()} would be replaced by a DTensor, which would train without its mask. "
             "Shard the model with sparsetensor.distributed.fully_shard, or call sparsetensor.densify(model) "
@@ -26,6 +26,7 @@ def _refuse_replacement(module: nn.Module, name: str, new: torch.Tensor | None) 
         )
 
 
-torch_private.defer(
-    lambda: nn.modules.module.register_module_parameter_registration_hook(_refuse_replacement)
-)
+@cache
+def watch_for_dtensors() -> None:
+    """From now on, refuse to let a DTensor replace a packed parameter."""
+    nn.modules.module.register_module_parameter_registration_hook(_refuse_replacement)
