@@ -21,6 +21,12 @@ def size(nbytes: int) -> str:
     return f"{nbytes} B"
 
 
+def some_names(names: Sequence[str], most: int = 5) -> str:
+    """List names in quotes, for a message. Of many, it gives the first few and how many more there are."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
+
+
 def printable(name: str) -> str:
     """Escape and quote a name that holds control characters, so that it cannot disturb a terminal."""
     return name if name.isprintable() else repr(name)

@@ -23,7 +23,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 from torch.utils._foreach_utils import _foreach_supported_types as _clipping_foreach_types
 from torch.utils.module_tracker import ModuleTracker
 
@@ -32,6 +32,8 @@ _Value = TypeVar("_Value")
 
 # The class of `torch.ops.aten.add.Tensor` and its like.
 OpOverload = torch._ops.OpOverload
+# Sees every ATen op in a `with` block. PyTorch's manual documents it under this private path.
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
 # The `ctx` of an autograd Function. It takes any attribute, so PyTorch gives it no type.
 AutogradContext: TypeAlias = Any
 

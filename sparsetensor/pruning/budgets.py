@@ -23,7 +23,7 @@ class Quota(NamedTuple):
     """How much to prune in all, and the rule that shares the kept weights out among layers."""
 
     sparsity: float
-    budget: Budget
+    budget: Budget | Literal["row"]
 
 
 class Ranking(NamedTuple):
@@ -59,9 +59,13 @@ def keep_best(ranking: Ranking, quota: Quota) -> Iterator[tuple[str, torch.Tenso
     if quota.budget == "global":
         yield from _keep_best_across_layers(ranking, quota.sparsity)
         return
-    count_kept = uniform_counts if quota.budget == "uniform" else _erk_counts
-    for name, count in count_kept(ranking.shapes, quota.sparsity).items():
+    for name, count in layer_counts(ranking.shapes, quota).items():
         yield name, keep_highest(ranking.keys_of(name), count)
+
+
+def layer_counts(shapes: Mapping[str, torch.Size], quota: Quota) -> dict[str, int]:
+    """Return how many weights each layer keeps, under a budget that settles this without their scores."""
+    return (_erk_counts if quota.budget == "erk" else uniform_counts)(shapes, quota.sparsity)
 
 
 def _kept_count(size: int, sparsity: float) -> int:

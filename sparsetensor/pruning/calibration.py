@@ -1,118 +1,109 @@
 """What SNIP and Wanda learn from running a few batches. The model and the generators stay as they were."""
 
-import inspect
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
-from ..compat.torch_private import uncompiled
-from .weights import is_huggingface_conv1d
+from ..base import text
+from ..compat.callers import users_line
+from ..errors import SparsityWarning
+from .batches import Batch, call_model, each_batch, without_padding
+from .layer_inputs import channel_rows, watching_inputs
+from .layouts import Kind, Layout
+from .undisturbed import evaluating, undisturbed, unwrapped
 
-Batch = TypeVar("Batch")
+# The gradient that SNIP gives what no batch reaches. Such weights go first, in the order of their magnitudes.
+_FAINT_GRADIENT = 1e-30
 
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+def warn_of_unreached(names: Sequence[str], consequence: str) -> None:
+    if names:
+        warnings.warn(
+            f"no batch reaches {text.some_names(names)}, so {consequence}. Add batches that do, or name "
+            "those layers in exclude",
+            SparsityWarning,
+            stacklevel=users_line().stack_level,
+        )
 
 
-def _call_model(model: nn.Module, batch: object) -> object:
-    """Call the model with a dict as keywords, a tuple or list as arguments, or anything else as it is."""
-    if isinstance(batch, Mapping):
-        return model(**batch)
-    if not isinstance(batch, tuple | list):
-        return model(batch)
-    try:
-        inspect.signature(model.forward).bind(*batch)
-    except TypeError:
-        raise TypeError(
-            f"a batch has {len(batch)} parts, which the model's forward does not take. If one is the labels, "
-            "give wanda `(x for x, _ in loader)`, and snip a loss_fn(model, batch)"
-        ) from None
-    except ValueError:  # Its forward has no signature.
-        pass
-    return model(*batch)
+def unreached_names(name: str, layout: Layout, reached: torch.Tensor) -> list[str]:
+    """Return the weight's name if nothing of it was reached, or else a name for each expert that was not."""
+    if not reached.any():
+        return [name]
+    missed = reached.logical_not().nonzero().flatten().tolist() if layout.kind is Kind.EXPERTS else []
+    return [f"{name}[{expert}]" for expert in missed]
+
+
+@torch.inference_mode(mode=False)
+@torch.no_grad()
+def squared_input_norms(
+    model: nn.Module,
+    weights: Mapping[str, torch.Tensor],
+    layouts: Mapping[int, Layout],
+    batches: Iterable[object],
+) -> dict[str, torch.Tensor]:
+    """Return the sum of squares of each input feature over the batches, by the name of the layer's weight.
+
+    Each has a shape that broadcasts to the weight. Only linear layers, convolutions and fused experts have
+    one. It is all ones for a layer or an expert that no batch reaches.
+    """
+    watched = {name: weight for name, weight in weights.items() if layouts[id(weight)].has_inputs}
+    sums, reached = {}, {}
+    for name, weight in watched.items():
+        layout = layouts[id(weight)]
+        shape = layout.groups, weight.shape[layout.input_dim]
+        dtype = torch.promote_types(weight.dtype, torch.float32)
+        sums[name] = torch.zeros(shape, dtype=dtype, device=weight.device)
+        reached[name] = torch.zeros(layout.groups, dtype=torch.bool, device="cpu")
+
+    def add_squares(name: str, groups: slice, x: torch.Tensor) -> None:
+        rows = channel_rows(layouts[id(watched[name])], x).to(sums[name].dtype)
+        sums[name][groups] += torch.linalg.vector_norm(rows, dim=1) ** 2
+        reached[name][groups] = True
+
+    model = unwrapped(model)
+    watch = {name: (weight, layouts[id(weight)]) for name, weight in watched.items()}
+    with undisturbed(model), evaluating(model):
+        for batch in each_batch(batches):
+            for piece in without_padding(model, batch):
+                with watching_inputs(watch, add_squares):
+                    call_model(model, piece)
+    unreached = []
+    for name, (weight, layout) in watch.items():
+        unreached += unreached_names(name, layout, reached[name])
+        sums[name][~reached[name]] = 1
+        sums[name] = _broadcastable(sums[name], layout, weight.shape)
+    warn_of_unreached(unreached, "those weights are ranked by magnitude")
+    return sums
+
+
+def _broadcastable(by_group: torch.Tensor, layout: Layout, shape: torch.Size) -> torch.Tensor:
+    """Reshape a number for each group and input, so that it broadcasts to a weight of this shape."""
+    if layout.kind is Kind.CONVOLUTION or (layout.kind is Kind.LINEAR and layout.groups > 1):
+        by_output = by_group.repeat_interleave(shape[0] // len(by_group), 0)
+        return by_output.view(*by_output.shape, *[1] * (len(shape) - 2))
+    by_group = by_group[:, None] if layout.kind is Kind.EXPERTS else by_group
+    return by_group.movedim(-1, layout.input_dim)
 
 
 def _own_loss(model: nn.Module, batch: object) -> object:
     """Return the loss of a model that computes its own: its output, or the `loss` in that."""
-    output = _call_model(model, batch)
+    output = call_model(model, batch)
     return output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
-
-
-def _run_batches(
-    model: nn.Module, batches: Iterable[Batch], run: Callable[[nn.Module, Batch], object]
-) -> None:
-    """Call `run` on each batch, outside DDP and compilation. Then restore the buffers and the generators."""
-    if isinstance(batches, torch.Tensor | Mapping) or not isinstance(batches, Iterable):
-        raise TypeError(
-            f"batches must be a list or a loader of batches, not a {type(batches).__name__}: pass [batch]"
-        )
-    while isinstance(model := uncompiled(model), DistributedDataParallel):
-        model = model.module
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
-    devices = {parameter.device for parameter in model.parameters() if not parameter.is_cpu}
-    device_type = next((device.type for device in devices), "cuda")
-    count = 0
-    try:
-        with torch.random.fork_rng(devices, device_type=device_type):
-            for batch in batches:
-                run(model, batch)
-                count += 1
-    finally:
-        for buffer, before in buffers:
-            if buffer.shape == before.shape and not torch.equal(buffer, before):
-                buffer.detach().copy_(before)
-    if not count:
-        raise ValueError("batches is empty, or an iterator that has been used up")
-
-
-@torch.no_grad()
-def squared_input_norms(
-    model: nn.Module, weights: Mapping[str, torch.Tensor], batches: Iterable[object]
-) -> dict[str, torch.Tensor]:
-    """Return the sum of squares of each input feature over the batches, by the name of the layer's weight.
-
-    Each has a shape that broadcasts to the weight. Only linear layers and convolutions that ran have one.
-    """
-    names = {id(weight): name for name, weight in weights.items()}
-    sums: dict[str, torch.Tensor] = {}
-
-    def add_squares(
-        module: nn.Module, args: tuple[torch.Tensor, ...], kwargs: dict[str, torch.Tensor]
-    ) -> None:
-        name = names[id(module.weight)]
-        weight = weights[name]
-        x, *_ = *args, *kwargs.values()
-        x = x.to(torch.promote_types(weight.dtype, torch.float32))
-        if isinstance(module, _CONVOLUTIONS):
-            x = x.movedim(1 - weight.dim(), -1)
-        squares = torch.linalg.vector_norm(x.reshape(-1, x.shape[-1]), dim=0) ** 2
-        if isinstance(module, _CONVOLUTIONS):
-            squares = squares.view(module.groups, -1).repeat_interleave(len(weight) // module.groups, 0)
-            squares = squares.view(*squares.shape, *[1] * (weight.dim() - 2))
-        sums[name] = sums.get(name, 0) + (squares[:, None] if is_huggingface_conv1d(module) else squares)
-
-    with ExitStack() as stack:
-        for module in model.modules():
-            stack.callback(setattr, module, "training", module.training)
-            is_linear = isinstance(module, (nn.Linear, *_CONVOLUTIONS)) or is_huggingface_conv1d(module)
-            if is_linear and id(module.weight) in names:
-                stack.callback(module.register_forward_pre_hook(add_squares, with_kwargs=True).remove)
-        model.eval()
-        _run_batches(model, batches, _call_model)
-    return sums
 
 
 @contextmanager
 def summed_gradients(
     model: nn.Module,
     weights: Mapping[str, torch.Tensor],
+    layouts: Mapping[int, Layout],
     batches: Iterable[Batch],
     loss_fn: Callable[[nn.Module, Batch], torch.Tensor] | None,
 ) -> Iterator[Callable[[str], torch.Tensor]]:
@@ -122,6 +113,13 @@ def summed_gradients(
     """
     with tempfile.TemporaryDirectory() as folder:
         files = {name: Path(folder, f"{number}.npy") for number, name in enumerate(weights)}
+        # Whether each expert, or else the whole weight, has had a gradient.
+        reached = {
+            name: torch.zeros(
+                len(w) if layouts[id(w)].kind is Kind.EXPERTS else 1, dtype=torch.bool, device="cpu"
+            )
+            for name, w in weights.items()
+        }
 
         def read(name: str) -> torch.Tensor:
             weight = weights[name]
@@ -134,7 +132,15 @@ def summed_gradients(
         def add_to_file(name: str, weight: torch.Tensor) -> None:
             grad, weight.grad = weight.grad, None
             if grad is not None:
-                np.save(files[name], read(name).add_(grad.to_dense()).cpu().numpy())
+                total = read(name).add_(grad.to_dense())
+                is_fused = layouts[id(weight)].kind is Kind.EXPERTS
+                reached[name] |= total.flatten(1).any(1).cpu() if is_fused else True
+                np.save(files[name], total.cpu().numpy())
+
+        def read_filled(name: str) -> torch.Tensor:
+            gradient = read(name)
+            gradient[~reached[name].expand(len(gradient))] = _FAINT_GRADIENT
+            return gradient
 
         def differentiate(model: nn.Module, batch: Batch) -> None:
             loss = (loss_fn or _own_loss)(model, batch)
@@ -150,5 +156,12 @@ def summed_gradients(
                 stack.callback(setattr, weight, "grad", weight.grad)
                 weight.requires_grad_().grad = None
                 stack.callback(weight.register_post_accumulate_grad_hook(partial(add_to_file, name)).remove)
-            _run_batches(model, batches, differentiate)
-        yield read
+            model = unwrapped(model)
+            with undisturbed(model):
+                for batch in each_batch(batches):
+                    differentiate(model, batch)
+        unreached = (unreached_names(name, layouts[id(w)], reached[name]) for name, w in weights.items())
+        warn_of_unreached(
+            [name for names in unreached for name in names], "those weights are the first to go"
+        )
+        yield read_filled

@@ -9,7 +9,7 @@ from torch import nn
 
 from .budgets import Quota, Ranking, keep_best, shapes_of
 from .selection import key_dtype_for, sort_keys
-from .weights import Selectors, prunable_weights
+from .weights import Selectors, selected_parameters
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _LAYERS_WITH_FILTERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -21,7 +21,7 @@ def selected_scales(model: nn.Module, include: Selectors, exclude: Selectors) ->
     scales = {name: norm.weight for name, norm in norms.items() if norm.weight is not None}
     if not scales:
         raise ValueError("score='batchnorm' needs BatchNorm layers with scales, and the model has none")
-    selected_ids = set(map(id, prunable_weights(model, include, exclude, min_dims=0).values()))
+    selected_ids = set(map(id, selected_parameters(model, include, exclude).values()))
     selected: dict[str, torch.Tensor] = {name: s for name, s in scales.items() if id(s) in selected_ids}
     if not selected:
         raise ValueError("include and exclude leave no BatchNorm layer")

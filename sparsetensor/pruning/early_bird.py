@@ -12,8 +12,8 @@ from ..base.formats import check_version
 from ..model.distributed_module import DistributedModule
 from . import channels
 from .budgets import BUDGETS, Budget, Quota
-from .one_shot import Mask, mask_by_magnitude
-from .weights import Selectors, prunable_weights
+from .from_scores import Mask, mask_by_scores, reviving_nothing
+from .weights import Selectors, prunable_weights, reusable, selected_parameters
 from .wrong_callback import ExplainsWrongCallback
 
 _FORMAT_VERSION = 1
@@ -80,7 +80,11 @@ class EarlyBird(ExplainsWrongCallback):
         self._model, self._sparsity, self._budget = model, float(sparsity), budget
         self._tolerance, self._distance, self._score = tolerance, distance, score
         select = channels.selected_scales if score == "batchnorm" else prunable_weights
+        include, exclude = reusable(include), reusable(exclude)
         self._sizes = {name: tensor.numel() for name, tensor in select(model, include, exclude).items()}
+        # Earlier releases also pruned gains and tables. A history of theirs goes on as it began.
+        selected = selected_parameters(model, include, exclude)
+        self._earlier_sizes = {name: tensor.numel() for name, tensor in selected.items() if tensor.dim() >= 2}
         self._history: deque[torch.Tensor] = deque(maxlen=int(window))
         self.distances: list[list[float]] = []
 
@@ -95,7 +99,8 @@ class EarlyBird(ExplainsWrongCallback):
             scales = {name: self._model.get_submodule(name).get_parameter("weight") for name in self._sizes}
             mask = channels.kept_channels(scales, quota)
         else:
-            mask = mask_by_magnitude({name: self._model.get_parameter(name) for name in self._sizes}, quota)
+            weights = {name: self._model.get_parameter(name) for name in self._sizes}
+            mask = mask_by_scores(weights, weights.__getitem__, quota)
         bits = np.concatenate([np.packbits(keep.cpu().numpy()) for keep in mask.values()])
         # Replacing one kept entry flips two bits.
         most_flips = 2 * _count_set(bits) if self._distance == "kept" else sum(self._sizes.values())
@@ -105,14 +110,15 @@ class EarlyBird(ExplainsWrongCallback):
         # Equal masks are close even under a tolerance of zero.
         if len(distances) != self._history.maxlen or (max(distances) >= self._tolerance and any(distances)):
             return None
-        return channels.parameter_masks(self._model, mask) if self._score == "batchnorm" else mask
+        mask = channels.parameter_masks(self._model, mask) if self._score == "batchnorm" else mask
+        return reviving_nothing({name: self._model.get_parameter(name) for name in mask}, mask)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the distances and the window's masks, at one bit a weight and mask, for `torch.save`."""
         distances = [list(row) for row in self.distances]
         return {
             "version": _FORMAT_VERSION,
-            "of": self._settings(),
+            "of": self._settings(self._sizes),
             "masks": list(self._history),
             "distances": distances,
         }
@@ -127,17 +133,19 @@ class EarlyBird(ExplainsWrongCallback):
             ValueError: it is damaged, or was made with other layers, another score or another sparsity.
         """
         check_version(state, _FORMAT_VERSION, "EarlyBird")
-        if state.get("of") != self._settings():
+        choices = self._sizes, getattr(self, "_earlier_sizes", self._sizes)
+        sizes = next((sizes for sizes in choices if state.get("of") == self._settings(sizes)), None)
+        if sizes is None:
             raise ValueError("this is not the state of an EarlyBird with these layers, score and sparsity")
-        length = sum((size + 7) // 8 for size in self._sizes.values())
+        length = sum((size + 7) // 8 for size in sizes.values())
         if any((bits.shape, bits.dtype) != ((length,), torch.uint8) for bits in state["masks"]):
             raise ValueError("this EarlyBird's stored masks are damaged")
-        self.distances = [list(row) for row in state["distances"]]
+        self._sizes, self.distances = sizes, [list(row) for row in state["distances"]]
         self._history = deque((bits.cpu() for bits in state["masks"]), self._history.maxlen)
 
-    def _settings(self) -> list[object]:
+    def _settings(self, sizes: dict[str, int]) -> list[object]:
         """Return what a stored history must have in common with this object, to be comparable."""
-        return [self._score, self._sparsity, list(self._sizes.values())]
+        return [self._score, self._sparsity, list(sizes.values())]
 
 
 def _count_set(bits: np.ndarray) -> int:

@@ -1,28 +1,26 @@
 """Masks that are computed once. Each function returns what `sparsify` takes, and changes no model."""
 
+import math
 import zlib
-from collections.abc import Callable, Iterable, Mapping
-from typing import Literal, cast
+from collections.abc import Callable, Iterable
+from typing import Literal
 
 import torch
 from torch import nn
 
-from ..base.arguments import check_choice, check_count, check_fraction
-from ..tensor import SparseTensor
+from ..base.arguments import check_choice, check_count
 from . import calibration
-from .budgets import Budget, Quota, Ranking, check_budget, keep_best, shapes_of, uniform_counts
-from .calibration import Batch
-from .selection import key_dtype_for, sort_keys
-from .weights import Selectors, ids_of_transposed_weights, prunable_weights
-
-Mask = dict[str, torch.Tensor]
-# Computes the named weight's scores, in its shape, plain or packed. Only their magnitudes count.
-Scorer = Callable[[str], torch.Tensor]
+from .batches import Batch
+from .budgets import BUDGETS, Budget, Quota, check_budget
+from .from_scores import Mask, choose_mask
+from .layouts import layouts_of
+from .sparsities import NOfM, parse_sparsity
+from .weights import Selectors, prunable_weights
 
 
 def magnitude(
     model: nn.Module,
-    sparsity: float,
+    sparsity: float | str,
     *,
     budget: Budget = "global",
     include: Selectors = None,
@@ -30,16 +28,19 @@ def magnitude(
 ) -> Mask:
     """Return a mask that prunes the weights of smallest magnitude.
 
-    Exactly `round(sparsity * n)` of n weights are pruned. Entries that are pruned already go first, and of
-    equal magnitudes the earlier ones. Below a sparsity of 1, every layer keeps a weight.
+    Exactly `round(sparsity * n)` of n weights are pruned. Of equal magnitudes the earlier go first. Below a
+    sparsity of 1, every layer keeps a weight. Entries that are pruned already go first and stay pruned, with
+    a warning if that leaves fewer than were asked for.
 
     Args:
         model: a dense or packed model. It is not changed.
-        sparsity: the fraction to prune, from 0 to 1.
+        sparsity: the fraction to prune, from 0 to 1, or "n:m", such as "2:4", which keeps n of every m
+            consecutive weights along each layer's inputs, and takes no notice of `budget`.
         budget: how layers share the kept weights. "global" compares weights across all layers, "uniform"
             prunes that fraction of each layer, and "erk" leaves small layers denser.
-        include: the parameters to prune, as names or shell patterns of parameters or modules, module types,
-            or modules. By default, all. Only floating-point ones of two or more dimensions are pruned.
+        include: the parameters to prune, as names or shell patterns of parameters or modules, "re:" and a
+            regular expression, module types or their names, or modules. By default, the matrices of all
+            products and embeddings, but no gain, bias, position table or adapter.
         exclude: the parameters to leave alone, in the same forms. It wins over `include`.
 
     Returns:
@@ -56,12 +57,13 @@ def magnitude(
         >>> model = st.sparsify(model, mask)
     """
     quota = _checked_quota(model, sparsity, budget)
-    return mask_by_magnitude(prunable_weights(model, include, exclude), quota)
+    weights = prunable_weights(model, include, exclude)
+    return choose_mask(weights, layouts_of(model), weights.__getitem__, quota)
 
 
 def random(
     model: nn.Module,
-    sparsity: float,
+    sparsity: float | str,
     *,
     budget: Budget = "uniform",
     seed: int = 0,
@@ -72,7 +74,7 @@ def random(
 
     Args:
         model: a dense or packed model. It is not changed.
-        sparsity: the fraction to prune, from 0 to 1.
+        sparsity: the fraction to prune, from 0 to 1, or "n:m" as for `magnitude`.
         budget: how layers share the kept weights, as for `magnitude`.
         seed: decides the mask. PyTorch's generators play no part, so every rank gets the same one.
         include: the parameters to prune, as for `magnitude`.
@@ -86,12 +88,14 @@ def random(
     quota = _checked_quota(model, sparsity, budget)
     weights = prunable_weights(model, include, exclude)
     numbers = {name: number for number, name in enumerate(weights)}
-    return _mask_by_scores(weights, lambda name: random_scores(weights[name], seed, numbers[name]), quota)
+    return choose_mask(
+        weights, layouts_of(model), lambda name: random_scores(weights[name], seed, numbers[name]), quota
+    )
 
 
 def snip(
     model: nn.Module,
-    sparsity: float,
+    sparsity: float | str,
     batches: Iterable[Batch],
     loss_fn: Callable[[nn.Module, Batch], torch.Tensor] | None = None,
     *,
@@ -103,7 +107,7 @@ def snip(
 
     Args:
         model: a dense or packed model. It is run, and then left as it was.
-        sparsity: the fraction to prune, from 0 to 1.
+        sparsity: the fraction to prune, from 0 to 1, or "n:m" as for `magnitude`.
         batches: a list or loader of batches on the model's device. The loss is summed over them.
         loss_fn: `loss_fn(model, batch)` gives a batch's loss. By default the model is called as in `wanda`,
             and the loss is its output or that output's `.loss`.
@@ -127,13 +131,16 @@ def snip(
         raise TypeError(
             "loss_fn takes the model and a batch: `lambda model, batch: loss(model(batch[0]), batch[1])`"
         )
-    with calibration.summed_gradients(model, weights, batches, loss_fn) as gradient_of:
-        return _mask_by_scores(weights, lambda name: gradient_of(name).mul_(weights[name].to_dense()), quota)
+    layouts = layouts_of(model)
+    with calibration.summed_gradients(model, weights, layouts, batches, loss_fn) as gradient_of:
+        return choose_mask(
+            weights, layouts, lambda name: gradient_of(name).mul_(weights[name].to_dense()), quota
+        )
 
 
 def wanda(
     model: nn.Module,
-    sparsity: float,
+    sparsity: float | str,
     batches: Iterable[object],
     *,
     budget: Literal["uniform", "erk", "row"] = "uniform",
@@ -143,13 +150,15 @@ def wanda(
 ) -> Mask:
     """Return a mask that keeps the largest `|weight| * norm ** power`, which is Wanda (Sun et al.).
 
-    The norm is that of the input feature that the weight multiplies, over all batches. A weight whose input
-    is not seen, such as an embedding, is ranked by magnitude. The defaults give torchao's masks, and the
-    paper's own rule is `budget="row", power=1`.
+    The norm is that of the input feature that the weight multiplies, over all batches, without the
+    padding that an `attention_mask` marks. An expert is scored by its own tokens. A weight without inputs,
+    such as an embedding, is ranked by magnitude, and so, with a warning, is one that no batch reaches. The
+    defaults give torchao's masks, and the paper's own rule is `budget="row", power=1`. For a pretrained
+    model, `sparsetensor.prune` is far more accurate.
 
     Args:
         model: a dense or packed model. It is run in eval mode, and then left as it was.
-        sparsity: the fraction to prune, from 0 to 1.
+        sparsity: the fraction to prune, from 0 to 1, or "n:m" as for `magnitude`.
         batches: a list or loader of inputs on the model's device. A dict is passed as `model(**batch)`, a
             tuple or list as `model(*batch)`, and anything else as `model(batch)`.
         budget: "uniform" and "erk" are as for `magnitude`. "row" keeps equally many weights for each of a
@@ -166,20 +175,19 @@ def wanda(
         >>> mask["weight"].sum(dim=1).tolist()
         [5, 5, 5]
     """
-    check_fraction(sparsity)
+    parsed = parse_sparsity(sparsity)
     check_choice(budget, "budget", ("uniform", "erk", "row"))
-    if isinstance(power, bool) or not isinstance(power, int | float) or not 0 < power < float("inf"):
+    if isinstance(power, bool) or not isinstance(power, int | float) or not 0 < power < math.inf:
         raise ValueError(f"power must be a positive number, not {power!r}")
-    weights = prunable_weights(model, include, exclude)
-    squared_norms = calibration.squared_input_norms(model, weights, batches)
+    weights, layouts = prunable_weights(model, include, exclude), layouts_of(model)
+    squared_norms = calibration.squared_input_norms(model, weights, layouts, batches)
 
     def scores_of(name: str) -> torch.Tensor:
         weight = weights[name]
         return weight.to_dense() * squared_norms[name] ** (power / 2) if name in squared_norms else weight
 
-    if budget == "row":
-        return _mask_by_output(weights, scores_of, sparsity, ids_of_transposed_weights(model))
-    return _mask_by_scores(weights, scores_of, Quota(sparsity, budget))
+    quota = parsed if isinstance(parsed, NOfM) else Quota(parsed, budget)
+    return choose_mask(weights, layouts, scores_of, quota, ranked_apart=squared_norms)
 
 
 def n_of_m(
@@ -203,24 +211,7 @@ def n_of_m(
     """
     check_count(n, "n")
     check_count(m, "m", least=n)
-    weights = prunable_weights(model, include, exclude)
-    transposed = ids_of_transposed_weights(model)
-    mask = {}
-    for name, weight in weights.items():
-        input_dim = 0 if id(weight) in transposed else 1
-        if weight.shape[input_dim] % m:
-            raise ValueError(
-                f"parameter {name!r} has {weight.shape[input_dim]} inputs, which is no multiple of {m}: "
-                "name it in exclude"
-            )
-        keys = _weight_keys(name, weight, lambda name: weights[name], key_dtype_for([weight]))
-        keys = keys.view(weight.shape).movedim(input_dim, -1)
-        mask[name] = _keep_highest_in_rows(keys.reshape(-1, m), n).view(keys.shape).movedim(-1, input_dim)
-    return mask
-
-
-def mask_by_magnitude(weights: Mapping[str, torch.Tensor], quota: Quota) -> Mask:
-    return _mask_by_scores(weights, lambda name: weights[name], quota)
+    return magnitude(model, f"{n}:{m}", include=include, exclude=exclude)
 
 
 def random_scores(weight: torch.Tensor, *seeds: int) -> torch.Tensor:
@@ -231,57 +222,10 @@ def random_scores(weight: torch.Tensor, *seeds: int) -> torch.Tensor:
     return bits.random_(2**24, 2**30, generator=generator).view(torch.float32).to(weight.device)
 
 
-def _checked_quota(model: nn.Module, sparsity: float, budget: Budget) -> Quota:
-    check_fraction(sparsity)
+def _checked_quota(model: nn.Module, sparsity: float | str, budget: Budget) -> Quota | NOfM:
+    parsed = parse_sparsity(sparsity)
+    if isinstance(parsed, NOfM):
+        check_choice(budget, "budget", BUDGETS)
+        return parsed
     check_budget(budget, model)
-    return Quota(sparsity, budget)
-
-
-@torch.no_grad()
-def _weight_keys(name: str, weight: torch.Tensor, scores_of: Scorer, key_dtype: torch.dtype) -> torch.Tensor:
-    """Return the weight's flat sort keys. Entries that are pruned already come lowest, below a kept zero."""
-    keys = sort_keys(scores_of(name), key_dtype, f"the score of parameter {name!r}").add_(1)
-    if isinstance(weight, SparseTensor) and weight.numel():
-        pieces = min(32, weight.numel() // 2**20 + 1)  # So the whole mask never stands beside the keys.
-        for rows, weight_rows in zip(keys.view(weight.shape).chunk(pieces), weight.detach().chunk(pieces)):
-            rows.masked_fill_(cast(SparseTensor, weight_rows).mask().logical_not_(), 0)
-    return keys
-
-
-def _mask_by_scores(weights: Mapping[str, torch.Tensor], scores_of: Scorer, quota: Quota) -> Mask:
-    key_dtype = key_dtype_for(weights.values())
-
-    def keys_of(name: str) -> torch.Tensor:
-        return _weight_keys(name, weights[name], scores_of, key_dtype)
-
-    ranking = Ranking(shapes_of(weights), keys_of, key_dtype)
-    return {name: keep.view(weights[name].shape) for name, keep in keep_best(ranking, quota)}
-
-
-def _mask_by_output(
-    weights: Mapping[str, torch.Tensor], scores_of: Scorer, sparsity: float, transposed: set[int]
-) -> Mask:
-    """Keep equally many weights for each output. The first outputs keep one more, to make a layer's count."""
-    mask = {}
-    for name, count in uniform_counts(shapes_of(weights), sparsity).items():
-        weight = weights[name]
-        output_dim = 1 if id(weight) in transposed else 0
-        keys = _weight_keys(name, weight, scores_of, key_dtype_for([weight])).view(weight.shape)
-        keys = keys.transpose(0, output_dim)
-        per_output, remainder = divmod(count, max(1, len(keys)))
-        counts = per_output + (torch.arange(len(keys), device=keys.device) < remainder)
-        keep = _keep_highest_in_rows(keys.flatten(1), counts[:, None])
-        mask[name] = keep.view(keys.shape).transpose(0, output_dim)
-    return mask
-
-
-def _keep_highest_in_rows(keys: torch.Tensor, counts: torch.Tensor | int) -> torch.Tensor:
-    """Return a mask of each row's highest keys. `counts` is one number, or a column with one for each row."""
-    keep = torch.empty_like(keys, dtype=torch.bool, memory_format=torch.contiguous_format)
-    row_count, length = keys.shape
-    columns = torch.arange(length, device=keys.device)
-    counts = torch.as_tensor(counts, device=keys.device).expand(row_count, 1)
-    at_once = 2**20 // max(1, length) + 1  # Sorting a few rows at a time bounds the temporaries.
-    for rows, count, kept in zip(keys.split(at_once), counts.split(at_once), keep.split(at_once)):
-        kept.scatter_(1, rows.argsort(dim=1, stable=True), columns >= length - count)
-    return keep
+    return Quota(parsed, budget)

@@ -20,7 +20,7 @@ from .eager import uncompiled_code
 from .regrowth import TruncatedGradient, initialize_grown_state
 from .schedule import Schedule, apply_pattern
 from .selection import check_no_nan, keep_highest, key_dtype_for, sort_keys, top_positions
-from .weights import Selectors, prunable_weights
+from .weights import Selectors, prunable_weights, reusable
 
 
 class RigL(Schedule):
@@ -84,6 +84,7 @@ class RigL(Schedule):
         check_choice(regrow, "regrow", ("gradient", "random"))
         if isinstance(model, DistributedModule):
             raise TypeError("RigL does not work on a Pipeline: use Gradual, or find the mask first")
+        include, exclude = reusable(include), reusable(exclude)
         weights = prunable_weights(model, include, exclude)
         chosen = [name for name, w in weights.items() if sparsity is not None or isinstance(w, SparseTensor)]
         if not any(weights[name].requires_grad for name in chosen):

@@ -51,6 +51,24 @@ def keep_highest(keys: torch.Tensor, count: int) -> torch.Tensor:
     return next(drop_lowest([lambda: keys], max(0, len(keys) - count), keys.dtype))
 
 
+def keep_highest_in_rows(keys: torch.Tensor, counts: torch.Tensor | int) -> torch.Tensor:
+    """Return a mask of each row's highest keys. `counts` is one number, or a column with one for each row."""
+    keep = torch.empty_like(keys, dtype=torch.bool, memory_format=torch.contiguous_format)
+    row_count, length = keys.shape
+    columns = torch.arange(length, device=keys.device)
+    counts = torch.as_tensor(counts, device=keys.device).expand(row_count, 1)
+    at_once = 2**20 // max(1, length) + 1  # Sorting a few rows at a time bounds the temporaries.
+    for rows, count, kept in zip(keys.split(at_once), counts.split(at_once), keep.split(at_once)):
+        kept.scatter_(1, rows.argsort(dim=1, stable=True), columns >= length - count)
+    return keep
+
+
+def even_shares(count: int, parts: int) -> torch.Tensor:
+    """Return `parts` whole numbers that add up to `count`. The first few may be one more than the rest."""
+    share, remainder = divmod(count, max(1, parts))
+    return share + (torch.arange(parts, device="cpu") < remainder)
+
+
 def drop_lowest(layers: Sequence[KeyReader], count: int, key_dtype: torch.dtype) -> Iterator[torch.Tensor]:
     """Yield a flat mask for each layer. Together they are false at exactly the `count` lowest sort keys.
 

@@ -1,6 +1,7 @@
 """Which of a model's parameters a method prunes."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 
 import torch
@@ -11,16 +12,46 @@ from ..masks.live import live_masks
 from ..model import sharded
 from ..model.distributed_module import DistributedModule
 from ..model.swapping import check_model
+from ..tensor import SparseTensor
 from ..tensor.checks import check_packable
+from .layouts import Kind, layouts_of
 
 _Selector = str | type[nn.Module] | nn.Module
 Selectors = _Selector | Iterable[_Selector] | None
 
 
-def prunable_weights(
-    model: nn.Module, include: Selectors, exclude: Selectors, *, min_dims: int = 2
-) -> dict[str, torch.Tensor]:
-    """Return, by name, the floating-point parameters of `min_dims` or more dimensions that are selected.
+def prunable_weights(model: nn.Module, include: Selectors, exclude: Selectors) -> dict[str, torch.Tensor]:
+    """Return, by name, the matrices of products and embeddings that are selected, and any packed parameter.
+
+    A selector in `include` that covers none of those brings in the other parameters that it covers, if they
+    have two or more dimensions. So a gain or an adapter is pruned only if it is asked for.
+    """
+    include = reusable(include)
+    selected = selected_parameters(model, include, exclude)
+    layouts = layouts_of(model)
+    matrices = {key for key, layout in layouts.items() if layout.kind is not Kind.NO_MATRIX}
+    allowed = set(matrices)
+    for covered in _covered_ids(model, include, "include"):
+        if not covered & matrices:
+            allowed |= covered
+    weights = {
+        name: parameter
+        for name, parameter in selected.items()
+        if parameter.dim() >= 2 and (id(parameter) in allowed or isinstance(parameter, SparseTensor))
+    }
+    for name, weight in weights.items():
+        check_packable(weight, f"parameter {name!r}")
+    if not weights and not isinstance(model, DistributedModule):
+        among = "" if include is None and exclude is None else " among those that include and exclude leave"
+        raise ValueError(
+            f"the model has no floating-point parameter of two or more dimensions to prune{among}. Gains, "
+            "position tables and adapters count only if include names them"
+        )
+    return weights
+
+
+def selected_parameters(model: nn.Module, include: Selectors, exclude: Selectors) -> dict[str, torch.Tensor]:
+    """Return, by name, the floating-point parameters of any shape that `include` and `exclude` leave.
 
     A tied parameter is included, or excluded, if any of its names is.
     """
@@ -30,38 +61,38 @@ def prunable_weights(
         raise ValueError(
             f"PyTorch's pruning is still masking {live.name!r}: call sparsetensor.sparsify(model) first"
         )
-    included = None if include is None else _selected_ids(model, include, "include")
-    excluded = set() if exclude is None else _selected_ids(model, exclude, "exclude")
-    weights: dict[str, torch.Tensor] = {}
+    included = set[int]().union(*_covered_ids(model, include, "include"))
+    excluded = set[int]().union(*_covered_ids(model, exclude, "exclude"))
+    selected: dict[str, torch.Tensor] = {}
     for name, parameter in model.named_parameters():
-        if id(parameter) in excluded or (included is not None and id(parameter) not in included):
+        if id(parameter) in excluded or (include is not None and id(parameter) not in included):
             continue
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"parameter {name!r} is lazy and has no values yet: run one forward pass first")
-        if parameter.dim() >= min_dims and parameter.is_floating_point():
-            check_packable(parameter, f"parameter {name!r}")
-            weights[name] = parameter
-    if not weights and not isinstance(model, DistributedModule):
-        among = "" if include is None and exclude is None else " among those that include and exclude leave"
-        raise ValueError(
-            f"the model has no floating-point parameter of two or more dimensions to prune{among}"
-        )
-    return weights
+        if parameter.is_floating_point():
+            selected[name] = parameter
+    return selected
 
 
-def _selected_ids(model: nn.Module, selectors: object, argument: str) -> set[int]:
-    """Return the ids of the parameters that the selectors cover. Errors call them `argument`."""
+def reusable(selectors: Selectors) -> Selectors:
+    """Return selectors that can be read more than once, which a generator of them cannot."""
+    return list(selectors) if isinstance(selectors, Iterator) else selectors
+
+
+def _covered_ids(model: nn.Module, selectors: object, argument: str) -> Iterator[set[int]]:
+    """Yield, for each selector, the ids of the parameters that it covers. Errors call them `argument`."""
+    if selectors is None:
+        return
     if isinstance(selectors, str | type | nn.Module) or not isinstance(selectors, Iterable):
         selectors = [selectors]
     modules = dict(model.named_modules(remove_duplicate=False))
     named: dict[str, nn.Module | torch.Tensor] = dict(modules)
     named.update(model.named_parameters(remove_duplicate=False))
-    chosen: set[int] = set()
     for selector in selectors:
         if isinstance(selector, str):
-            found = [one for name, one in named.items() if _matches(name, selector)]
+            found = [one for name, one in named.items() if _matches(name, one, selector, argument)]
             if not _found_anywhere(model, bool(found)):
-                advice = NameIndex(named).suggestion(selector)
+                advice = "" if selector.startswith("re:") else NameIndex(named).suggestion(selector)
                 raise ValueError(f"{argument} names {selector!r}, which the model lacks{advice}")
         elif isinstance(selector, type) and issubclass(selector, nn.Module):
             found = [module for module in modules.values() if isinstance(module, selector)]
@@ -71,9 +102,7 @@ def _selected_ids(model: nn.Module, selectors: object, argument: str) -> set[int
             raise TypeError(
                 f"{argument} takes names, module types and modules of the model, not {selector!r}"
             )
-        for one in found:
-            chosen.update(map(id, one.parameters() if isinstance(one, nn.Module) else [one]))
-    return chosen
+        yield {id(p) for one in found for p in (one.parameters() if isinstance(one, nn.Module) else [one])}
 
 
 def _found_anywhere(model: nn.Module, found_here: bool) -> bool:
@@ -81,18 +110,16 @@ def _found_anywhere(model: nn.Module, found_here: bool) -> bool:
     return model._on_any_rank(found_here) if isinstance(model, DistributedModule) else found_here
 
 
-def _matches(name: str, glob: str) -> bool:
-    """Return whether the shell pattern matches the whole name or its last parts, with or without wrappers."""
+def _matches(name: str, named: nn.Module | torch.Tensor, selector: str, argument: str) -> bool:
+    """Return whether a shell pattern, a class's name, or "re:" and a regex means this module or parameter."""
     forms = name, without_wrappers(name)
-    return any(fnmatchcase(form, glob) or fnmatchcase(form, f"*.{glob}") for form in forms)
-
-
-def ids_of_transposed_weights(model: nn.Module) -> set[int]:
-    """Return the ids of the weights whose inputs lie along dimension 0, and their outputs along 1."""
-    transposed = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-    return {id(m.weight) for m in model.modules() if isinstance(m, transposed) or is_huggingface_conv1d(m)}
-
-
-def is_huggingface_conv1d(module: nn.Module) -> bool:
-    """Recognise Hugging Face's `Conv1D`, a linear layer with a transposed weight, without importing it."""
-    return any(base.__name__ == "Conv1D" for base in type(module).__mro__) and hasattr(module, "weight")
+    if selector.startswith("re:"):
+        try:
+            return any(re.match(selector.removeprefix("re:"), form) for form in forms)
+        except re.error as error:
+            raise ValueError(
+                f"{argument} has {selector!r}, which is no regular expression: {error}"
+            ) from None
+    if isinstance(named, nn.Module) and any(base.__name__ == selector for base in type(named).__mro__):
+        return True
+    return any(fnmatchcase(form, selector) or fnmatchcase(form, f"*.{selector}") for form in forms)

@@ -105,6 +105,7 @@ METHODS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:no batch reaches 'experts")  # They are used through an einsum.
 @pytest.mark.parametrize("architecture", architectures.NAMES)
 @pytest.mark.parametrize("method", METHODS)
 def test_each_method_prunes_a_dense_and_then_a_sparse_model_and_changes_nothing(method, architecture):

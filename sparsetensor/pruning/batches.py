@@ -1,0 +1,132 @@
+"""Batches as users give them: calling a model with one, and cutting one into its examples."""
+
+import inspect
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from ..compat.callers import users_line
+from ..compat.torch_private import map_instances, tensors_in_tree
+from ..errors import SparsityWarning
+
+Batch = TypeVar("Batch")
+
+# The label that Hugging Face's collators give to padding.
+_IGNORED_LABEL = -100
+
+
+def each_batch(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Yield the batches, and raise if that is a single batch, or none."""
+    if isinstance(batches, torch.Tensor | Mapping | str) or not isinstance(batches, Iterable):
+        raise TypeError(
+            f"batches must be a list or a loader of batches, not a {type(batches).__name__}: pass [batch]"
+        )
+    count = 0
+    for count, batch in enumerate(batches, start=1):  # noqa: B007
+        yield batch
+    if not count:
+        raise ValueError("batches is empty, or an iterator that has been used up")
+
+
+def call_model(model: nn.Module, batch: object) -> object:
+    """Call the model with a dict as keywords, a tuple or list as arguments, or anything else as it is."""
+    if isinstance(batch, Mapping):
+        return model(**batch)
+    if not isinstance(batch, tuple | list):
+        return model(batch)
+    _names_of_parts(model, batch)
+    return model(*batch)
+
+
+def as_keywords(model: nn.Module, batch: object) -> object:
+    """Return the batch as a plain dict, if the model's forward names all its parts. Otherwise return it."""
+    if isinstance(batch, Mapping):
+        return dict(batch)
+    parts = batch if isinstance(batch, tuple | list) else [batch]
+    names = _names_of_parts(model, parts)
+    return dict(zip(names, parts)) if len(names) == len(parts) else batch
+
+
+def _names_of_parts(model: nn.Module, parts: tuple[object, ...] | list[object]) -> list[str]:
+    """Return the names that the model's forward has for these arguments, as far as it has any."""
+    try:
+        signature = inspect.signature(model.forward)
+        bound = signature.bind(*parts).arguments
+    except TypeError:
+        raise TypeError(
+            f"a batch has {len(parts)} parts, which the model's forward does not take. If one is the labels, "
+            "give wanda or prune `(x for x, _ in loader)`, and snip a loss_fn(model, batch)"
+        ) from None
+    except ValueError:  # Its forward has no signature.
+        return []
+    return [
+        name for name in bound if signature.parameters[name].kind is inspect.Parameter.POSITIONAL_OR_KEYWORD
+    ]
+
+
+def example_count(batch: object) -> int | None:
+    """Return the length that all the batch's tensors share along dimension 0, or None if they share none."""
+    lengths = {len(tensor) for tensor in tensors_in_tree(batch) if tensor.dim()}
+    return lengths.pop() if len(lengths) == 1 else None
+
+
+def examples(batch: object, rows: slice | torch.Tensor) -> Any:
+    """Return a batch of these examples alone."""
+    return map_instances(torch.Tensor, lambda tensor: tensor[rows] if tensor.dim() else tensor, batch)
+
+
+def without_padding(model: nn.Module, batch: object) -> Iterator[object]:
+    """Yield a padded batch as batches of examples of one length, with their padding cut off.
+
+    So padding reaches no layer, however the model flattens or routes its tokens. It is what an
+    `attention_mask` marks or, for a decoder, a `decoder_attention_mask` or ignored labels.
+    """
+    named = as_keywords(model, batch)
+    masks = _padding_masks(model, named) if isinstance(named, dict) else {}
+    if all(mask.all() for mask in masks.values()):
+        yield dict(batch) if isinstance(batch, Mapping) else batch
+        return
+    if example_count(named) is None:
+        warnings.warn(
+            "a batch is padded, but its tensors differ in their first dimension, so it cannot be cut into "
+            "examples, and the padding counts. Give batches of one example, without padding",
+            SparsityWarning,
+            stacklevel=users_line().stack_level,
+        )
+        yield named
+        return
+    _, shapes = torch.cat(list(dict.fromkeys(masks.values())), 1).unique(dim=0, return_inverse=True)
+    for shape in dict.fromkeys(shapes.tolist()):
+        rows = (shapes == shape).nonzero().flatten().cpu()
+        piece = examples(named, rows)
+        if all(mask[rows[0]].any() for mask in masks.values()):
+            yield piece | {name: piece[name][:, mask[rows[0]]] for name, mask in masks.items()}
+
+
+def _padding_masks(model: nn.Module, batch: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """Return, for each part of the batch that runs along a padded sequence, where its real tokens are."""
+    tensors = {
+        name: part for name, part in batch.items() if isinstance(part, torch.Tensor) and part.dim() >= 2
+    }
+    has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    of_decoder = {
+        name for name in tensors if name.startswith("decoder_") or (has_decoder and name == "labels")
+    }
+    decoder_mask = tensors.get("decoder_attention_mask")
+    if decoder_mask is None and "labels" in of_decoder:
+        # Only labels at the end are padding. Earlier ones hide a prompt from the loss.
+        decoder_mask = (tensors["labels"] != _IGNORED_LABEL).flip(1).cumsum(1).flip(1)
+    masks = {}
+    for mask, names in (
+        (tensors.get("attention_mask"), tensors.keys() - of_decoder),
+        (decoder_mask, of_decoder),
+    ):
+        if mask is not None and mask.dim() == 2:
+            along = [name for name in tensors if name in names and tensors[name].shape[:2] == mask.shape]
+            # A mask that fits no input, as Whisper's, marks padding that the model needs.
+            if any(not name.endswith("attention_mask") for name in along):
+                masks.update(dict.fromkeys(along, mask != 0))
+    return masks

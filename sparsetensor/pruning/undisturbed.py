@@ -1,0 +1,55 @@
+"""Running a model to learn about it, and leaving it as it was."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..compat.torch_private import uncompiled
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Return the model without DDP and compilation around it."""
+    while isinstance(model := uncompiled(model), DistributedDataParallel):
+        model = model.module
+    return model
+
+
+@contextmanager
+def undisturbed(model: nn.Module) -> Iterator[None]:
+    """Restore the model's buffers, and PyTorch's generators, after the block."""
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    try:
+        with own_generators(model):
+            yield
+    finally:
+        for buffer, before in buffers:
+            if buffer.shape == before.shape and not torch.equal(buffer, before):
+                buffer.detach().copy_(before)
+
+
+@contextmanager
+def own_generators(model: nn.Module) -> Iterator[None]:
+    """Restore the generators of the host and of the model's devices after the block."""
+    devices = {parameter.device for parameter in model.parameters() if not parameter.is_cpu}
+    with torch.random.fork_rng(devices, device_type=next((device.type for device in devices), "cuda")):
+        yield
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put the model in eval mode for the block, and take no gradients.
+
+    The fused attention op and inference mode are turned off, since each hides products.
+    """
+    with ExitStack() as stack:
+        for module in model.modules():
+            stack.callback(setattr, module, "training", module.training)
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        stack.enter_context(torch.inference_mode(mode=False))
+        stack.enter_context(torch.no_grad())
+        model.eval()
+        yield
