@@ -9,6 +9,7 @@ from .errors import MaskError, SparsityWarning
 from .model.convert import densify, sparsify
 from .model.fallbacks import fallbacks
 from .model.summary import summary
+from .pruning.blockwise import prune
 from .tensor import SparseTensor
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "load",
     "optim",
     "pipeline",
+    "prune",
     "pruning",
     "route",
     "save",

@@ -67,7 +67,7 @@ def match(model: nn.Module, masks: Masks | None) -> list[Target]:
     first_keys: dict[int, str] = {}
     for key, name, mask in named_masks:
         parameter, what = parameters[name], f"parameter {name!r}"
-        _check_convertible(parameter, what)
+        check_convertible(parameter, what)
         if isinstance(mask, DeferredMask):
             check_mask_shape(mask.tensor.shape, parameter.shape, what)
             mask = mask.tensor.mask()
@@ -83,7 +83,8 @@ def match(model: nn.Module, masks: Masks | None) -> list[Target]:
     return list(targets.values())
 
 
-def _check_convertible(parameter: torch.Tensor, what: str) -> None:
+def check_convertible(parameter: torch.Tensor, what: str) -> None:
+    """Raise a MaskError, which calls the parameter `what`, unless it can be packed."""
     _check_has_values(parameter, what)
     if type(parameter) not in (nn.Parameter, SparseTensor):
         raise MaskError(

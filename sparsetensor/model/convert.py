@@ -10,12 +10,15 @@ from torch import nn
 
 from .. import masks
 from ..base import text
+from ..base.interrupts import uninterrupted
 from ..errors import MaskError, SparsityWarning
 from ..masks.forms import Masks
 from ..tensor import SparseTensor
+from ..tensor.geometry import compact_strides, flatten_in
 from ..tensor.interop.resuming import convert_state
+from ..tensor.pattern import Pattern
 from ..tensor.sharing import check_no_process_shares
-from ..tensor.subclass import repack
+from ..tensor.subclass import pack, repack
 from . import sharded
 from .swapping import can_change_mask_in_place, check_swappable, converting, make_packed, make_plain
 
@@ -96,6 +99,29 @@ def densify(model: Model, optimizer: torch.optim.Optimizer | None = None) -> Mod
             make_plain(parameter, parameter.to_dense())
             convert_state(optimizer, parameter, lambda state: state.to_dense())
     return model
+
+
+def replace_with_packed(
+    module: nn.Module,
+    parameters: Mapping[str, torch.Tensor],
+    values: Mapping[str, torch.Tensor],
+    keep: Mapping[str, torch.Tensor],
+) -> None:
+    """Give each of the module's parameters that `keep` names new values, packed under that mask.
+
+    All of them change or none does, also under Ctrl-C. The values and masks may be on any device.
+    """
+    with converting(module):
+        check_swappable((n, parameters[n]) for n in keep if not can_change_mask_in_place(parameters[n]))
+        packed = {}
+        for name, mask in keep.items():
+            parameter, stride = parameters[name], compact_strides(parameters[name])
+            check_no_process_shares(parameter, f"parameter {name!r}")
+            pattern = Pattern.from_mask(flatten_in(mask.to(parameter.device), stride))
+            packed[name] = pack(values[name].to(parameter.device, parameter.dtype), pattern, stride)
+        with uninterrupted():
+            for name, contents in packed.items():
+                make_packed(name, parameters[name], contents)
 
 
 def check_optimizer(optimizer: object) -> None:

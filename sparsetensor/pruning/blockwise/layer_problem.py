@@ -1,0 +1,84 @@
+"""The least-squares problem of pruning one matrix, and what its solvers share."""
+
+from typing import NamedTuple
+
+import torch
+
+from ..selection import even_shares, keep_highest, keep_highest_in_rows, key_dtype_for, sort_keys
+from ..sparsities import NOfM
+
+# How many entries of a matrix to keep, or the pattern that they must follow.
+Kept = int | NOfM
+
+
+class LayerProblem(NamedTuple):
+    """Find a sparse V for which `X @ V.T` is closest to `Z @ weight.T`.
+
+    The rows of X are the layer's inputs in the pruned model, and those of Z the same in the dense model.
+
+    Attributes:
+        weight: the dense matrix, (outputs, inputs).
+        gram: `X.T @ X`, which is half the Hessian. Wanda has only its diagonal, and magnitude has ones.
+        drift: `(Z - X).T @ X`, or None to take X for Z.
+        allowed: where V may be nonzero, or None for anywhere.
+    """
+
+    weight: torch.Tensor
+    gram: torch.Tensor
+    drift: torch.Tensor | None = None
+    allowed: torch.Tensor | None = None
+
+
+class Solution(NamedTuple):
+    """A matrix, and its mask. It is zero where that is false."""
+
+    weight: torch.Tensor
+    mask: torch.Tensor
+
+
+def keep_best_scores(scores: torch.Tensor, kept: Kept, allowed: torch.Tensor | None) -> torch.Tensor:
+    """Return a mask of the scores of largest magnitude, among the allowed ones."""
+    keys = _keys(scores, allowed)
+    mask = (
+        keep_highest_in_rows(keys.view(-1, kept.m), kept.n)
+        if isinstance(kept, NOfM)
+        else keep_highest(keys, kept)
+    )
+    return _within(mask.view(scores.shape), allowed)
+
+
+def by_magnitude(problem: LayerProblem, kept: Kept) -> Solution:
+    """Keep the largest weights, as they are."""
+    mask = keep_best_scores(problem.weight, kept, problem.allowed)
+    return Solution(problem.weight * mask, mask)
+
+
+def by_wanda(problem: LayerProblem, kept: Kept) -> Solution:
+    """Keep, for each output, the largest weights times their inputs' norms (Sun et al.), as they are."""
+    scores = problem.weight * problem.gram.sqrt()
+    if isinstance(kept, NOfM):
+        mask = keep_best_scores(scores, kept, problem.allowed)
+    else:
+        keys = _keys(scores, problem.allowed).view(scores.shape)
+        mask = _within(keep_highest_in_rows(keys, even_shares(kept, len(keys))[:, None]), problem.allowed)
+    return Solution(problem.weight * mask, mask)
+
+
+def _keys(scores: torch.Tensor, allowed: torch.Tensor | None) -> torch.Tensor:
+    keys = sort_keys(scores, key_dtype_for([scores]), "a score").add_(1)
+    return keys if allowed is None else keys.mul_(allowed.flatten())
+
+
+def _within(mask: torch.Tensor, allowed: torch.Tensor | None) -> torch.Tensor:
+    return mask if allowed is None else mask & allowed
+
+
+def damped_factor(gram: torch.Tensor, damping: float) -> torch.Tensor:
+    """Return the Cholesky factor of `gram + damping * I`, with more damping if rounding calls for it."""
+    while True:
+        damped = gram.clone()
+        damped.diagonal().add_(damping)
+        factor, failed = torch.linalg.cholesky_ex(damped)
+        if not failed:
+            return factor  # type: ignore[no-any-return]
+        damping *= 10

@@ -1,0 +1,65 @@
+"""Cutting the user's batches into pieces, each of which is one step of tuning."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...compat.torch_private import map_instances, tensors_in_tree
+from ..batches import as_keywords, each_batch, example_count, examples, without_padding
+
+# A piece has about this many tokens, unless one example has more, or that would give too few pieces.
+_TOKENS_A_PIECE = 512
+_FEWEST_PIECES = 32
+
+
+def unpadded_batches(model: nn.Module, batches: Iterable[object]) -> list[Any]:
+    """Return the batches without their padding, on the device of the model's first parameter."""
+    device, result = next(model.parameters()).device, []
+    for batch in each_batch(batches):
+        named = as_keywords(model, batch)
+        if next(tensors_in_tree(named), None) is None:
+            raise TypeError(
+                f"a batch must hold tensors, and this {type(batch).__name__} has none. Tokenize text first, "
+                'with return_tensors="pt"'
+            )
+        if isinstance(named, dict) and "use_cache" in named:
+            named["use_cache"] = False
+        result += without_padding(model, map_instances(torch.Tensor, lambda t: t.detach().to(device), named))
+    if not result:
+        raise ValueError("the batches hold nothing but padding")
+    return result
+
+
+def pieces_of(batches: list[Any]) -> list[Any]:
+    """Regroup the examples, so that the result does not depend on how they were batched."""
+    alike: dict[Hashable, list[Any]] = defaultdict(list)
+    for number, batch in enumerate(batches):
+        alike[_shapes_of_an_example(batch) or number].append(batch)
+    total, pieces = sum(example_count(batch) or 1 for batch in batches), []
+    for batch, *others in alike.values():
+        if others:
+            batch = {name: torch.cat([one[name] for one in (batch, *others)]) for name in batch}
+        if not (count := example_count(batch)):
+            pieces.append(batch)
+            continue
+        size = max(1, min(total // _FEWEST_PIECES, _TOKENS_A_PIECE // _tokens_an_example(batch)))
+        pieces += [examples(batch, slice(first, first + size)) for first in range(0, count, size)]
+    return pieces
+
+
+def _shapes_of_an_example(batch: object) -> Hashable:
+    """Return what batches must have in common to be joined, or None if this one cannot be joined."""
+    if not isinstance(batch, dict) or example_count(batch) is None:
+        return None
+    if all(isinstance(part, torch.Tensor) and part.dim() for part in batch.values()):
+        return tuple((name, part.shape[1:], part.dtype) for name, part in batch.items())
+    return None
+
+
+def _tokens_an_example(batch: object) -> int:
+    """Estimate how many rows an example gives a layer: one for each integer, or each vector of floats."""
+    counts = (t.shape[1 : -1 if t.is_floating_point() else None].numel() for t in tensors_in_tree(batch))
+    return max(1, *counts)

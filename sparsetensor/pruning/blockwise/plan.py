@@ -1,0 +1,100 @@
+"""Deciding what `prune` will do, and refusing what it cannot, before anything changes."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from ...masks.matching import check_convertible
+from ...model.swapping import can_change_mask_in_place, check_swappable, converting
+from ..batches import call_model
+from ..layouts import Layout
+from ..sparsities import NOfM
+from .blocks import Block, default_weights, find_blocks, survey, weights_by_block, without_the_ends
+from .pieces import pieces_of, unpadded_batches
+from .replay import can_replay, output_dtypes
+
+
+class Plan(NamedTuple):
+    """The work to do.
+
+    Attributes:
+        blocks: each block in running order, up to the last that is pruned, with its weights by name.
+        loose: weights outside those blocks, which are pruned by magnitude.
+        unreached: the names of weights in blocks that no batch reaches.
+        pieces: the batches, regrouped.
+        is_regular: whether each block runs once.
+        can_replay: whether a `Replay` finds the blocks' arguments.
+        output_dtypes: those of each block's output tensors.
+    """
+
+    blocks: dict[Block, dict[str, torch.Tensor]]
+    loose: dict[str, torch.Tensor]
+    unreached: list[str]
+    pieces: list[object]
+    is_regular: bool
+    can_replay: bool
+    output_dtypes: dict[Block, list[torch.dtype]]
+
+
+def make_plan(
+    model: nn.Module,
+    weights: dict[str, torch.Tensor],
+    layouts: Mapping[int, Layout],
+    batches: Iterable[object],
+    *,
+    by_default: bool,
+) -> Plan:
+    """Plan to prune these weights or, `by_default`, those of them that a user is likely to mean."""
+    for name, weight in weights.items():
+        check_convertible(weight, f"parameter {name!r}")
+    candidates = default_weights(model, weights, layouts) if by_default else weights
+    # The head is found by its place among all layers, also if `exclude` has named it already.
+    layers = [layout.layer for layout in layouts.values() if layout.has_inputs]
+    blocks = find_blocks(model, layers)
+    pieces = _pieces(model, batches)
+    seen = survey(model, blocks, pieces)
+    shares = weights_by_block([*seen.blocks, *blocks], candidates, layouts)
+    meant = set(without_the_ends(seen.blocks, layouts) if by_default else seen.blocks)
+    order = [block for block in seen.blocks if block.is_stacked or (block in meant and shares[block])]
+    planned = {block: shares[block] if block in meant else {} for block in order}
+    while order and not planned[order[-1]]:
+        del planned[order.pop()]
+    unreached = [name for block in blocks if block not in seen.blocks for name in shares[block]]
+    owned = {name for share in shares.values() for name in share}
+    loose = {name: weight for name, weight in candidates.items() if name not in owned}
+    if not (planned or loose):
+        raise ValueError(
+            f"no batch reaches the layers to prune, such as {unreached[0]!r}"
+            if unreached
+            else "there is nothing to prune: by default, prune takes linear layers, convolutions and "
+            "experts, but not the output head. Name others in include"
+        )
+    replays = bool(order) and seen.is_regular and can_replay(model, order, seen.piece)
+    return Plan(
+        planned, loose, unreached, pieces, seen.is_regular, replays, output_dtypes(model, order, seen.piece)
+    )
+
+
+def check_plan(model: nn.Module, plan: Plan, layouts: Mapping[int, Layout], sparsity: float | NOfM) -> None:
+    """Raise now whatever would otherwise stop the work halfway."""
+    weights = plan.loose | {name: weight for share in plan.blocks.values() for name, weight in share.items()}
+    for name, weight in weights.items():
+        if isinstance(sparsity, NOfM):
+            sparsity.check_fits(name, weight.shape[layouts[id(weight)].input_dim])
+        if not weight.detach().isfinite().all():
+            raise ValueError(f"parameter {name!r} holds NaN or infinity, so it cannot be pruned")
+    with converting(model):
+        check_swappable((name, w) for name, w in weights.items() if not can_change_mask_in_place(w))
+
+
+def _pieces(model: nn.Module, batches: Iterable[object]) -> list[object]:
+    """Return the batches' examples in pieces, or the batches whole, if the model takes no part of one."""
+    whole = unpadded_batches(model, batches)
+    pieces = pieces_of(whole)
+    try:
+        call_model(model, pieces[0])
+    except (RuntimeError, ValueError, IndexError, AssertionError):
+        return whole  # Dimension 0 does not count examples, as in a graph. A wrong batch will fail again.
+    return pieces

@@ -1,0 +1,165 @@
+"""Finding a block's arguments for every piece, without running the blocks before it again.
+
+The model's own forward runs up to the block, so masks, rotary positions and whatever else it computes between
+blocks are right for each. The earlier blocks do no work: each returns what the latest block of its stack
+gave. That is right if a block depends on the earlier ones only through the latest, which `can_replay` tests.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ...compat.torch_private import map_instances, tensors_in_tree
+from ..batches import call_model
+from .blocks import Block
+
+
+class Call(NamedTuple):
+    """The arguments that a block got for the piece of this number."""
+
+    piece: int
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Finished(BaseException):
+    """Leaves a forward pass that has shown all that was wanted. No `except Exception` in a model stops it."""
+
+
+class Replay:
+    """The pieces on their way through the blocks, with the latest output of each stack."""
+
+    def __init__(self, model: nn.Module, blocks: Sequence[Block], pieces: Sequence[object]) -> None:
+        self._model, self._blocks, self._pieces = model, list(blocks), pieces
+        self._outputs: list[dict[int, object]] = [{} for _ in pieces]
+
+    def calls(self, block: Block) -> list[Call]:
+        """Return the block's call for each piece that reaches it. Earlier blocks must have been passed."""
+        position, calls = self._blocks.index(block), []
+        copies: dict[int, object] = {}
+
+        def stored_output(stack: int, /, *args: object, **kwargs: object) -> object:
+            if stack not in copies:  # The model may write into what it gets.
+                copies[stack] = map_instances(torch.Tensor, torch.clone, self._outputs[number][stack])
+            return copies[stack]
+
+        def capture(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            if module is block.module:
+                calls.append(Call(number, args, kwargs))
+            raise Finished
+
+        with ExitStack() as stack:
+            for earlier in self._blocks[:position]:
+                stack.enter_context(_forward_replaced(earlier.module, partial(stored_output, earlier.stack)))
+            for later in self._blocks[position:]:
+                stack.enter_context(_before_each_call(later.module, capture))
+            for number, piece in enumerate(self._pieces):  # noqa: B007
+                copies.clear()
+                with suppress(Finished):
+                    call_model(self._model, piece)
+        return calls
+
+    def passed(self, block: Block, calls: Sequence[Call], outputs: Sequence[object]) -> None:
+        """Store what the block gave for these calls."""
+        for call, output in zip(calls, outputs, strict=True):
+            self._outputs[call.piece][block.stack] = output
+
+
+def calls_in_full_runs(
+    model: nn.Module, block: Block, pieces: Sequence[object], *, is_once: bool
+) -> list[Call]:
+    """Return all calls of the block, from running the model as it is. One that runs once ends the pass."""
+    calls = []
+
+    def capture(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        calls.append(Call(number, *map_instances(torch.Tensor, torch.clone, (args, kwargs))))
+        if is_once:
+            raise Finished
+
+    with _before_each_call(block.module, capture):
+        for number, piece in enumerate(pieces):  # noqa: B007
+            with suppress(Finished):
+                call_model(model, piece)
+    return calls
+
+
+def output_dtypes(model: nn.Module, blocks: Sequence[Block], piece: object) -> dict[Block, list[torch.dtype]]:
+    """Return the dtypes of the tensors that each block returns for this piece."""
+    dtypes: dict[Block, list[torch.dtype]] = defaultdict(list)
+
+    def note(block: Block, module: nn.Module, args: object, output: object) -> None:
+        dtypes[block] = [tensor.dtype for tensor in tensors_in_tree(output)]
+
+    with ExitStack() as stack:
+        for block in blocks:
+            stack.callback(block.module.register_forward_hook(partial(note, block)).remove)
+        call_model(model, piece)
+    return dtypes
+
+
+def can_replay(model: nn.Module, blocks: Sequence[Block], piece: object) -> bool:
+    """Return whether a replay of this piece gives every block the arguments that a real run gives it."""
+    expected = {}
+
+    def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        expected[module] = _fingerprint((args, kwargs))
+        if module is blocks[-1].module:
+            raise Finished
+
+    with ExitStack() as stack, suppress(Finished):
+        for block in blocks:
+            stack.enter_context(_before_each_call(block.module, note))
+        call_model(model, piece)
+    replay = Replay(model, blocks, [piece])
+    try:
+        for block in blocks:
+            (call,) = replay.calls(block)
+            if not torch.allclose(_fingerprint((call.args, call.kwargs)), expected[block.module], rtol=1e-5):
+                return False
+            replay.passed(block, [call], [block.module(*call.args, **call.kwargs)])
+    except Exception:  # The real run has just worked, so the model needs what the skipped blocks do.
+        return False
+    return True
+
+
+def _fingerprint(tree: object) -> torch.Tensor:
+    """Return a few norms of each tensor, of which some depend on the order of its entries."""
+    norms = [0.0]
+    for tensor in tensors_in_tree(tree):
+        flat = tensor.flatten().nan_to_num(posinf=0, neginf=0).abs().cpu().double()
+        norms += [flat[first::3].norm().item() for first in range(3)]
+    return torch.tensor(norms, dtype=torch.float64, device="cpu")
+
+
+@contextmanager
+def _before_each_call(module: nn.Module, hook: Callable[..., None]) -> Iterator[None]:
+    with module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True):
+        yield
+
+
+@contextmanager
+def _forward_replaced(module: nn.Module, forward: Callable[..., object]) -> Iterator[None]:
+    own = vars(module).get("forward")
+    try:
+        module.forward = forward
+        yield
+    finally:
+        vars(module).pop("forward", None)
+        if own is not None:
+            module.forward = own
+
+
+@contextmanager
+def without_caches(model: nn.Module) -> Iterator[None]:
+    """Keep a Hugging Face model from storing keys and values, which a block that runs twice would add to."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            if getattr(config := getattr(module, "config", None), "use_cache", False):
+                stack.callback(setattr, config, "use_cache", config.use_cache)  # type: ignore[union-attr]
+                config.use_cache = False  # type: ignore[union-attr]
+        yield

@@ -1,0 +1,185 @@
+"""The walk through a model's blocks, which prunes each in turn."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from ...base import text
+from ...compat.torch_private import map_instances
+from ...model.convert import replace_with_packed
+from ...tensor import SparseTensor
+from ..budgets import Quota, uniform_counts
+from ..calibration import unreached_names, warn_of_unreached
+from ..from_scores import choose_mask, warn_of_sparser
+from ..layouts import Layout
+from ..sparsities import NOfM
+from . import owl
+from .blocks import Block
+from .moments import Needs
+from .one_block import BlockPruner, Method
+from .plan import Plan
+from .replay import Call, Replay, calls_in_full_runs
+from .tuning import tune_block
+from .working_copy import WorkingCopy
+
+
+class Settings(NamedTuple):
+    """The checked options of `prune`."""
+
+    method: Method
+    epochs: int
+    device: torch.device | None
+    progress: bool
+
+
+class Walk:
+    """Takes the pieces through the blocks twice: as the dense model would, and as the pruned one does."""
+
+    def __init__(
+        self, model: nn.Module, plan: Plan, layouts: Mapping[int, Layout], settings: Settings
+    ) -> None:
+        self._model, self._plan, self._layouts, self._settings = model, plan, layouts, settings
+        self._left_dense, self._by_magnitude, self._sparser = list(plan.unreached), list[str](), list[str]()
+
+    def owl_sparsities(self, sparsity: float) -> dict[Block, float]:
+        """Return a sparsity for each block with weights to prune, from one pass through the dense model."""
+        replay, shares = self._replay(), {}
+        for block in self._with_progress("measuring"):
+            calls, copy = self._calls(replay, block), self._working_copy(block)
+            if weights := self._plan.blocks[block]:
+                shares[block] = owl.outlier_share(
+                    BlockPruner(copy, weights, self._layouts).wanda_scores(calls)
+                )
+            if replay is not None:
+                replay.passed(block, calls, self._outputs(block, copy, copy.dense, calls))
+        sizes = [self._size(block) for block in shares]
+        return dict(zip(shares, owl.block_sparsities(shares.values(), sizes, sparsity))) if shares else {}
+
+    def prune_loose_weights(self, sparsity: float | NOfM) -> None:
+        """Prune by magnitude what lies in no block, such as an embedding that `include` names."""
+        weights, quota = (
+            self._plan.loose,
+            sparsity if isinstance(sparsity, NOfM) else Quota(sparsity, "uniform"),
+        )
+        for name, weight in weights.items():
+            mask = choose_mask({name: weight}, self._layouts, weights.__getitem__, quota)
+            replace_with_packed(self._model, {name: weight}, {name: weight}, mask)
+
+    def prune_blocks(self, sparsities: Mapping[Block, float | NOfM]) -> None:
+        settings = self._settings
+        needs_calls = settings.epochs or settings.method.needs is not Needs.NOTHING
+        needs_dense_calls = settings.epochs or settings.method.needs is Needs.GRAM_AND_DRIFT
+        replay, dense_replay = (
+            self._replay() if needs_calls else None,
+            self._replay() if needs_dense_calls else None,
+        )
+        for block in self._with_progress("pruning"):
+            calls = self._calls(replay, block) if needs_calls else []
+            self._prune_block(block, sparsities[block], calls, replay, dense_replay)
+
+    def _prune_block(
+        self,
+        block: Block,
+        sparsity: float | NOfM,
+        calls: list[Call],
+        replay: Replay | None,
+        dense_replay: Replay | None,
+    ) -> None:
+        weights, copy, epochs = self._plan.blocks[block], self._working_copy(block), self._settings.epochs
+        # Without a replay the dense model's activations are gone, so the dense block on ours stands for them.
+        dense_calls = calls if dense_replay is None else dense_replay.calls(block)
+        if [call.piece for call in dense_calls] != [call.piece for call in calls]:
+            dense_calls = calls  # Pruning has changed which pieces take this branch.
+        pruner = BlockPruner(copy, weights, self._layouts)
+        pruner.prune(sparsity, self._settings.method, calls, dense_calls)
+        if dense_replay is not None or (epochs and pruner.masks):
+            targets = self._outputs(block, copy, copy.dense, dense_calls)
+            if dense_replay is not None:
+                dense_replay.passed(block, dense_calls, targets)
+            del dense_calls
+            if epochs and pruner.masks:
+                tune_block(copy, pruner.masks, calls, targets, epochs)
+        for name in pruner.masks:
+            rounded = copy.pruned[name].to(weights[name].dtype)
+            if not rounded.isfinite().all():
+                raise ValueError(
+                    f"the repaired weights of {name!r} overflow {rounded.dtype}: use a wider dtype"
+                )
+            copy.pruned[name].copy_(rounded)
+        if replay is not None:
+            replay.passed(block, calls, self._outputs(block, copy, copy.pruned, calls))
+        self._take_notes(weights, pruner, sparsity)
+        replace_with_packed(block.module, weights, copy.pruned, pruner.masks)
+
+    def warn(self) -> None:
+        """Name what was not pruned as asked."""
+        warn_of_unreached(self._left_dense, "those weights are left as they were")
+        warn_of_unreached(self._by_magnitude, "those experts are pruned by magnitude")
+        if self._sparser:
+            warn_of_sparser(self._sparser)
+
+    def _take_notes(
+        self, weights: Mapping[str, torch.Tensor], pruner: BlockPruner, sparsity: float | NOfM
+    ) -> None:
+        for name, reached in pruner.reached.items():
+            notes = self._by_magnitude if name in pruner.masks else self._left_dense
+            notes += unreached_names(name, self._layouts[id(weights[name])], reached)
+        for name, mask in pruner.masks.items():
+            if isinstance(weights[name], SparseTensor):
+                fraction = 1 - sparsity.n / sparsity.m if isinstance(sparsity, NOfM) else sparsity
+                if mask.count_nonzero() < uniform_counts({name: mask.shape}, fraction)[name]:
+                    self._sparser.append(name)
+
+    def _replay(self) -> Replay | None:
+        return (
+            Replay(self._model, list(self._plan.blocks), self._plan.pieces) if self._plan.can_replay else None
+        )
+
+    def _calls(self, replay: Replay | None, block: Block) -> list[Call]:
+        if replay is not None:
+            return replay.calls(block)
+        return calls_in_full_runs(self._model, block, self._plan.pieces, is_once=self._plan.is_regular)
+
+    def _working_copy(self, block: Block) -> WorkingCopy:
+        return WorkingCopy(block.module, self._plan.blocks[block], self._settings.device or self._home(block))
+
+    def _home(self, block: Block) -> torch.device:
+        """Return the device that holds the block or, if it has no parameter, the model."""
+        return next(block.module.parameters(), next(self._model.parameters())).device
+
+    def _outputs(
+        self, block: Block, copy: WorkingCopy, weights: Mapping[str, torch.Tensor], calls: Sequence[Call]
+    ) -> list[object]:
+        """Return the block's outputs as the model would have them: on its device, and in its dtypes."""
+        home = self._home(block)
+
+        def stored(output: object) -> object:
+            dtypes = iter(self._plan.output_dtypes[block])
+
+            def narrowed(tensor: torch.Tensor) -> torch.Tensor:
+                dtype = next(dtypes, tensor.dtype)
+                return tensor.to(
+                    home, dtype if dtype.is_floating_point == tensor.is_floating_point() else None
+                )
+
+            return map_instances(torch.Tensor, narrowed, output)
+
+        return [stored(copy.run(weights, call)) for call in calls]
+
+    def _size(self, block: Block) -> int:
+        return sum(weight.numel() for weight in self._plan.blocks[block].values())
+
+    def _with_progress(self, verb: str) -> Iterable[Block]:
+        """Yield the blocks that have to run, under a bar that counts their weights."""
+        blocks = [block for block, weights in self._plan.blocks.items() if weights or self._plan.can_replay]
+        layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
+        with tqdm(
+            total=sum(map(self._size, blocks)), bar_format=layout, disable=not self._settings.progress
+        ) as bar:
+            for block in blocks:
+                bar.set_description_str(f"{verb} {text.printable(block.name)}")
+                yield block
+                bar.update(self._size(block))

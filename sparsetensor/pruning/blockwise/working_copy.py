@@ -1,0 +1,52 @@
+"""A block's parameters in full precision on the working device, so that the block itself stays as it is."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...compat.torch_private import map_instances
+from .replay import Call
+
+
+class WorkingCopy:
+    """Runs a block with copies of its parameters and buffers, of which those being pruned exist twice.
+
+    Attributes:
+        dense: the weights to prune as the block has them, by their names in the model.
+        pruned: the same weights, to be changed in place.
+    """
+
+    def __init__(self, block: nn.Module, weights: Mapping[str, torch.Tensor], device: torch.device) -> None:
+        self._block, self._device = block, device
+        tensors = dict(block.named_parameters()) | dict(block.named_buffers())
+        self._tensors = {
+            name: self.widened(tensor.detach().to(device).to_dense()) for name, tensor in tensors.items()
+        }
+        local_names = {id(tensor): name for name, tensor in tensors.items()}
+        self._local_names = {name: local_names[id(weight)] for name, weight in weights.items()}
+        self.dense = {name: self._tensors[local] for name, local in self._local_names.items()}
+        self.pruned = {name: weight.clone() for name, weight in self.dense.items()}
+        self._in_bfloat16 = multiplies_bfloat16(device)
+
+    def widened(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return a copy on the working device, which is in float32 if the tensor has fewer bits."""
+        dtype = torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else None
+        return tensor.to(self._device, dtype, copy=True)
+
+    def run(self, weights: Mapping[str, torch.Tensor], call: Call) -> Any:
+        """Return the block's output with these weights, which are `dense` or `pruned`."""
+        tensors = self._tensors | {self._local_names[name]: weight for name, weight in weights.items()}
+        args, kwargs = map_instances(torch.Tensor, self.widened, (call.args, call.kwargs))
+        with torch.autocast(self._device.type, torch.bfloat16, self._in_bfloat16, cache_enabled=False):
+            return torch.func.functional_call(self._block, tensors, args, kwargs)
+
+
+def multiplies_bfloat16(device: torch.device) -> bool:
+    """Return whether products are faster in bfloat16 there. Its rounding is small beside pruning's harm."""
+    if device.type == "cpu":
+        from ...backends.cpu.vendor import dense_dtype  # This loads Numba.
+
+        return dense_dtype(torch.bfloat16) is torch.bfloat16
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
