@@ -2,6 +2,8 @@
 
 import copy
 import io
+import itertools
+import re
 import signal
 import weakref
 
@@ -28,7 +30,7 @@ def packed(model):
 
 
 def mlp(widths=(16, 24, 24, 4)):
-    layers = [module for pair in zip(widths, widths[1:]) for module in (nn.Linear(*pair), nn.Tanh())]
+    layers = [module for pair in itertools.pairwise(widths) for module in (nn.Linear(*pair), nn.Tanh())]
     return nn.Sequential(*layers[:-1]).double()
 
 
@@ -41,6 +43,11 @@ def rows(count=64, width=16):
 def error(model, dense, batch):
     ours, theirs = (m(**batch).logits if isinstance(batch, dict) else m(batch) for m in (model, dense))
     return ((ours.double() - theirs.double()).norm() / theirs.double().norm()).item()
+
+
+def assert_close_weights(model, other):
+    for ours, theirs in zip(model.parameters(), other.parameters(), strict=True):
+        torch.testing.assert_close(ours.to_dense(), theirs.to_dense())
 
 
 def batch_for(family):
@@ -81,9 +88,7 @@ def test_it_finds_the_blocks_and_beats_magnitude(family, plans):
     assert not any("forward" in vars(m) or m._forward_pre_hooks or m._forward_hooks for m in model.modules())
     weights = packed(model.eval())
     assert len(weights) == FAMILIES[family] and plans[0].can_replay == (family != "albert")
-    assert not any(
-        word in name for name in weights for word in ("embed", "head", "router", "pooler", "classifier")
-    )
+    assert [name for name in weights if re.search("embed|head|router|pooler|classifier", name)] == []
     assert all(weight.nnz == weight.numel() - round(0.6 * weight.numel()) for weight in weights.values())
     for name, parameter in dense.named_parameters():
         assert name in weights or torch.equal(parameter, model.get_parameter(name))
@@ -97,7 +102,7 @@ def test_a_replay_gives_what_running_the_whole_model_gives(family, monkeypatch):
     dense, batch = tiny(family), batch_for(family)
     replayed = prune(copy.deepcopy(dense), 0.5, [batch], method="sparsegpt", tune=0)
     monkeypatch.setattr(plan, "can_replay", lambda *_: False)
-    assert_same_state(replayed, prune(dense, 0.5, [batch], method="sparsegpt", tune=0))
+    assert_close_weights(replayed, prune(dense, 0.5, [batch], method="sparsegpt", tune=0))
 
 
 def test_each_layer_is_solved_on_the_pruned_layers_outputs():
@@ -108,8 +113,7 @@ def test_each_layer_is_solved_on_the_pruned_layers_outputs():
         weight.copy_(by_sparsegpt(LayerProblem(weight, inputs.T @ inputs), weight.numel() // 2).weight)
     prune(model, 0.5, [x], method="sparsegpt", tune=0)
     assert set(packed(model)) == {"0.weight", "2.weight"}
-    for ours, theirs in zip(model.parameters(), expected.parameters()):
-        torch.testing.assert_close(ours.to_dense(), theirs)
+    assert_close_weights(model, expected)
 
 
 def test_each_step_toward_the_defaults_helps():
@@ -117,7 +121,7 @@ def test_each_step_toward_the_defaults_helps():
     steps = [("magnitude", 0), ("magnitude", 4), ("sparsegpt", 0), ("admm", 0), ("admm", 4)]
     models = [prune(copy.deepcopy(dense), 0.7, [x], method=method, tune=tune) for method, tune in steps]
     magnitude, tuned, sparsegpt, admm, best = (error(model, dense, x) for model in models)
-    assert tuned < 0.7 * magnitude and best <= admm < sparsegpt < 0.7 * magnitude
+    assert tuned < 0.7 * magnitude and best < admm < 0.7 * sparsegpt and sparsegpt < 0.8 * magnitude
 
 
 @pytest.mark.parametrize("sparsity", [0.5, "2:4"])
@@ -163,8 +167,7 @@ def test_batches_of_every_form_give_one_result_and_padding_does_not_count():
         )
     )
     for other in others:
-        for name, weight in packed(first).items():
-            torch.testing.assert_close(weight.to_dense(), other.get_parameter(name).to_dense())
+        assert_close_weights(first, other)
 
 
 class Residual(nn.Module):

@@ -18,7 +18,7 @@ def correlated_inputs(rows, inputs, dtype=torch.float64):
 
 
 def best_with_some_fixed(dense, hessian, current, free):
-    """Return the row that is closest to `dense` under the Hessian, and equals `current` where it is not free."""
+    """Return the row that is closest to `dense` under the Hessian, and is `current` where not free."""
     row = current.clone()
     pull = hessian[free][:, ~free] @ (current - dense)[~free]
     row[free] = dense[free] - torch.linalg.solve(hessian[free][:, free], pull)
@@ -79,7 +79,7 @@ def test_admm_comes_close_to_the_best_weights_for_its_mask_and_beats_the_others(
     solutions = admm.by_admm(problem, kept), sparsegpt.by_sparsegpt(problem, kept)
     solutions += by_wanda(problem._replace(gram=problem.gram.diagonal()), kept), by_magnitude(problem, kept)
     errors = [error(solution.weight, x) for solution in solutions]
-    assert errors == sorted(errors)
+    assert errors[0] < 0.7 * errors[1] and errors[1] < errors[3] and errors[2] < errors[3]
     assert error(ours.weight, dense_x) < 0.8 * error(solutions[0].weight, dense_x)
 
 

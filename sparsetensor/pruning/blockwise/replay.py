@@ -41,12 +41,15 @@ class Replay:
     def calls(self, block: Block) -> list[Call]:
         """Return the block's call for each piece that reaches it. Earlier blocks must have been passed."""
         position, calls = self._blocks.index(block), []
-        copies: dict[int, object] = {}
+        latest = {earlier.stack: earlier for earlier in self._blocks[:position]}
+        scraps: dict[int, object] = {}
 
-        def stored_output(stack: int, /, *args: object, **kwargs: object) -> object:
-            if stack not in copies:  # The model may write into what it gets.
-                copies[stack] = map_instances(torch.Tensor, torch.clone, self._outputs[number][stack])
-            return copies[stack]
+        def stored_output(earlier: Block, /, *args: object, **kwargs: object) -> object:
+            # The model may write into what it gets. Those blocks whose outputs do not count share one copy.
+            if earlier is latest[earlier.stack] or earlier.stack not in scraps:
+                stored = self._outputs[number][earlier.stack]
+                scraps[earlier.stack] = map_instances(torch.Tensor, torch.clone, stored)
+            return scraps[earlier.stack]
 
         def capture(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             if module is block.module:
@@ -55,11 +58,11 @@ class Replay:
 
         with ExitStack() as stack:
             for earlier in self._blocks[:position]:
-                stack.enter_context(_forward_replaced(earlier.module, partial(stored_output, earlier.stack)))
+                stack.enter_context(_forward_replaced(earlier.module, partial(stored_output, earlier)))
             for later in self._blocks[position:]:
                 stack.enter_context(_before_each_call(later.module, capture))
             for number, piece in enumerate(self._pieces):  # noqa: B007
-                copies.clear()
+                scraps.clear()
                 with suppress(Finished):
                     call_model(self._model, piece)
         return calls
@@ -131,7 +134,7 @@ def _fingerprint(tree: object) -> torch.Tensor:
     """Return a few norms of each tensor, of which some depend on the order of its entries."""
     norms = [0.0]
     for tensor in tensors_in_tree(tree):
-        flat = tensor.flatten().nan_to_num(posinf=0, neginf=0).abs().cpu().double()
+        flat = tensor.flatten().cpu().to(torch.complex128).abs().nan_to_num(posinf=0)
         norms += [flat[first::3].norm().item() for first in range(3)]
     return torch.tensor(norms, dtype=torch.float64, device="cpu")
 
