@@ -10,9 +10,10 @@ from collections.abc import Sequence
 
 from ..base import text
 from ..selfcheck.target import installed_version
-from . import check, inspect, pack, plan, unpack
+from . import check, inspect, pack, plan, prune, unpack
 
 _COMMANDS = {
+    "prune": (prune, "prune a language model on some text, and write it as a packed folder"),
     "inspect": (inspect, "show each tensor's density, and its bytes in a packed and in a dense file"),
     "pack": (pack, "convert a dense pruned checkpoint to a packed one, for sparsetensor.load"),
     "unpack": (unpack, "convert a packed checkpoint to ordinary dense safetensors"),
@@ -51,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "sparsetensor",
-        description="Inspect, pack and unpack pruned checkpoints, plan a pipeline, and check this machine.",
+        description="Prune models, inspect and convert checkpoints, plan a pipeline, and check this machine.",
     )
     version = installed_version("sparsetensor") or "from a source tree"
     parser.add_argument("--version", action="version", version=f"sparsetensor {version}")

@@ -62,8 +62,8 @@ def convert(
     with opened(source) as contents:
         if to_folder and not from_folder:
             raise ValueError(f"the result is a safetensors file, so {str(target)!r} must end in .safetensors")
-        if to_folder and target.exists() and not (target.is_dir() and not any(target.iterdir())):
-            raise FileExistsError(f"{str(target)!r} exists and is no empty folder: name a new one")
+        if to_folder:
+            check_new_folder(target)
         if not to_folder and target.exists() and not force:
             raise FileExistsError(f"{str(target)!r} exists: pass --force to replace it")
         # These are listed before anything is written, since the target may lie within the source.
@@ -86,6 +86,12 @@ def convert(
             _note(f"left out {str(name)!r}: {reason}")
     written = target / weights_name if to_folder else target
     print(f"wrote {text.printable(str(target))}: {text.size(written.stat().st_size)} of weights")
+
+
+def check_new_folder(target: Path) -> None:
+    """Raise if a folder written there would replace anything."""
+    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+        raise FileExistsError(f"{str(target)!r} exists and is no empty folder: name a new one")
 
 
 def _copy(names: list[Path], source: Path, target: Path) -> None:

@@ -65,14 +65,8 @@ def prune(
         >>> model[0].weight.nnz, type(model[2].weight).__name__  # The head stays dense.
         (256, 'Parameter')
     """
+    check_options(sparsity, method=method, tune=tune, budget=budget, device=device)
     parsed = parse_sparsity(sparsity)
-    check_choice(method, "method", list(METHODS))
-    check_count(tune, "tune, a number of epochs,", least=0)
-    check_choice(budget, "budget", ("uniform", "owl"))
-    if budget == "owl" and isinstance(parsed, NOfM):
-        raise ValueError(
-            f"budget='owl' gives each block a sparsity of its own, which \"{parsed}\" does not allow"
-        )
     if isinstance(model, DistributedModule):
         raise TypeError("prune needs the whole model: prune it before it goes into the Pipeline")
     weights = prunable_weights(model, include, exclude)
@@ -93,6 +87,21 @@ def prune(
                 pass
     walk.warn()
     return model
+
+
+def check_options(
+    sparsity: float | str, *, method: str, tune: int, budget: str, device: torch.device | str | None
+) -> None:
+    """Raise if these arguments of `prune` are wrong, whatever the model."""
+    parsed = parse_sparsity(sparsity)
+    check_choice(method, "method", list(METHODS))
+    check_count(tune, "tune, a number of epochs,", least=0)
+    check_choice(budget, "budget", ("uniform", "owl"))
+    if budget == "owl" and isinstance(parsed, NOfM):
+        raise ValueError(
+            f"budget='owl' gives each block a sparsity of its own, which \"{parsed}\" does not allow"
+        )
+    _usable(device)
 
 
 def _usable(device: torch.device | str | None) -> torch.device | None:
