@@ -13,7 +13,7 @@ from .dense_baseline import FASTEST, Call, Product
 from .timing import DEVICE, Timed
 
 
-def _peak_bytes_so_far() -> int:
+def peak_bytes_so_far() -> int:
     if DEVICE.type == "cuda":
         return torch.cuda.max_memory_allocated()
     if sys.platform == "linux":  # Its ru_maxrss would include the parent's peak.
@@ -24,11 +24,11 @@ def _peak_bytes_so_far() -> int:
 
 def _measure(build: Callable[[], Timed], fastest: dict[Call, Product]) -> float:
     FASTEST.update(fastest)  # Timing the dense products again would take memory.
-    start_up = _peak_bytes_so_far()
+    start_up = peak_bytes_so_far()
     run = build()
     for _ in range(2):
         run()
-    return (_peak_bytes_so_far() - start_up) / 1e6
+    return (peak_bytes_so_far() - start_up) / 1e6
 
 
 def peak_megabytes(build: Callable[[], Timed]) -> float:

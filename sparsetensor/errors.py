@@ -9,5 +9,6 @@ class SparsityWarning(UserWarning):
     """Something worked, but probably not as it was meant to.
 
     A write dropped nonzeros, a resumed run would regrow pruned weights, a mask would empty a layer or saves
-    nothing, a run ends before its pruning does, or a mask changes under a CUDA graph.
+    nothing, no batch reaches a layer, a run ends before its pruning does, or a mask changes under a CUDA
+    graph.
     """

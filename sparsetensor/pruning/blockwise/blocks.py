@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from ...compat.torch_private import tensors_in_tree
 from ..batches import call_model
 from ..layouts import CONVOLUTIONS, Layout
 
@@ -38,11 +39,13 @@ class Survey(NamedTuple):
         blocks: those that ran, in the order of their first calls.
         is_regular: whether each runs once, and in one order.
         piece: the piece that reaches the most of them.
+        output_dtypes: those of the tensors that each returns.
     """
 
     blocks: list[Block]
     is_regular: bool
     piece: object
+    output_dtypes: dict[Block, list[torch.dtype]]
 
 
 def find_blocks(model: nn.Module, layers: Sequence[nn.Module]) -> list[Block]:
@@ -102,11 +105,16 @@ def survey(model: nn.Module, blocks: Sequence[Block], pieces: Sequence[object]) 
     """Run pieces through the model until every block has been reached, or none is left."""
     calls: list[Block] = []
     reached: dict[Block, None] = {}
-    longest, piece_of_longest = [], pieces[0]
+    longest, piece_of_longest = list[Block](), pieces[0]
+    dtypes: dict[Block, list[torch.dtype]] = {}
+
+    def note(block: Block, module: nn.Module, args: object, output: object) -> None:
+        calls.append(block)
+        dtypes[block] = [tensor.dtype for tensor in tensors_in_tree(output)]
+
     with ExitStack() as stack:
         for block in blocks:
-            hook = partial(lambda block, *_: calls.append(block), block)
-            stack.callback(block.module.register_forward_pre_hook(hook).remove)
+            stack.callback(block.module.register_forward_hook(partial(note, block)).remove)
         for piece in pieces:
             call_model(model, piece)
             reached.update(dict.fromkeys(calls))
@@ -119,7 +127,7 @@ def survey(model: nn.Module, blocks: Sequence[Block], pieces: Sequence[object]) 
     shared = {block for block, count in Counter(longest).items() if count > 1 and not _size(block.module)}
     longest = [block for block in longest if block not in shared]
     ordered = [block for block in dict.fromkeys([*longest, *reached]) if block not in shared]
-    return Survey(ordered, is_regular=ordered == longest, piece=piece_of_longest)
+    return Survey(ordered, is_regular=ordered == longest, piece=piece_of_longest, output_dtypes=dtypes)
 
 
 def weights_by_block(

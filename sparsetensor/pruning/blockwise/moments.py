@@ -85,7 +85,7 @@ class MomentCollector:
                 last_input = address
         if others := [name for name in self._layouts if name not in self._regular]:
             stages.append(others)
-        merged = defaultdict(list)
+        merged: dict[int, list[str]] = defaultdict(list)
         for number, names in enumerate(stages):
             merged[number * _MOST_STAGES // len(stages)] += names
         return list(merged.values())

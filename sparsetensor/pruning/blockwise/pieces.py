@@ -17,7 +17,7 @@ _FEWEST_PIECES = 32
 
 def unpadded_batches(model: nn.Module, batches: Iterable[object]) -> list[Any]:
     """Return the batches without their padding, on the device of the model's first parameter."""
-    device, result = next(model.parameters()).device, []
+    device, result = next(model.parameters()).device, list[Any]()
     for batch in each_batch(batches):
         named = as_keywords(model, batch)
         if next(tensors_in_tree(named), None) is None:

@@ -13,7 +13,7 @@ from ..layouts import Layout
 from ..sparsities import NOfM
 from .blocks import Block, default_weights, find_blocks, survey, weights_by_block, without_the_ends
 from .pieces import pieces_of, unpadded_batches
-from .replay import can_replay, output_dtypes
+from .replay import can_replay
 
 
 class Plan(NamedTuple):
@@ -72,9 +72,7 @@ def make_plan(
             "experts, but not the output head. Name others in include"
         )
     replays = bool(order) and seen.is_regular and can_replay(model, order, seen.piece)
-    return Plan(
-        planned, loose, unreached, pieces, seen.is_regular, replays, output_dtypes(model, order, seen.piece)
-    )
+    return Plan(planned, loose, unreached, pieces, seen.is_regular, replays, seen.output_dtypes)
 
 
 def check_plan(model: nn.Module, plan: Plan, layouts: Mapping[int, Layout], sparsity: float | NOfM) -> None:

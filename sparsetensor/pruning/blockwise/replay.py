@@ -5,7 +5,6 @@ blocks are right for each. The earlier blocks do no work: each returns what the 
 gave. That is right if a block depends on the earlier ones only through the latest, which `can_replay` tests.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -89,20 +88,6 @@ def calls_in_full_runs(
             with suppress(Finished):
                 call_model(model, piece)
     return calls
-
-
-def output_dtypes(model: nn.Module, blocks: Sequence[Block], piece: object) -> dict[Block, list[torch.dtype]]:
-    """Return the dtypes of the tensors that each block returns for this piece."""
-    dtypes: dict[Block, list[torch.dtype]] = defaultdict(list)
-
-    def note(block: Block, module: nn.Module, args: object, output: object) -> None:
-        dtypes[block] = [tensor.dtype for tensor in tensors_in_tree(output)]
-
-    with ExitStack() as stack:
-        for block in blocks:
-            stack.callback(block.module.register_forward_hook(partial(note, block)).remove)
-        call_model(model, piece)
-    return dtypes
 
 
 def can_replay(model: nn.Module, blocks: Sequence[Block], piece: object) -> bool:

@@ -8,8 +8,9 @@ from ...compat.torch_private import tensors_in_tree
 from .replay import Call
 from .working_copy import WorkingCopy
 
-# Adam's largest step, as a share of a layer's mean kept magnitude.
-_PEAK_RATE = 0.03
+# Adam's largest step, as a share of a layer's mean kept magnitude. It is scaled by the square of the
+# sparsity, since a smaller error needs finer steps.
+_PEAK_RATE = 0.04
 _WARM_UP = 0.1
 # Tuning is undone unless it lowers the loss of this many calls.
 _CALLS_TO_JUDGE_BY = 4
@@ -25,8 +26,10 @@ def tune_block(
     """Change `copy.pruned` under these masks, by one step of Adam for each call and epoch."""
     weights = {name: copy.pruned[name] for name in masks}
 
+    emphasis = _emphasis(copy, targets)
+
     def loss_of(number: int) -> torch.Tensor:
-        return _loss(copy, copy.run(copy.pruned, calls[number]), targets[number])
+        return _loss(copy, copy.run(copy.pruned, calls[number]), targets[number], emphasis)
 
     def judged_loss() -> float:
         return sum(loss_of(n).item() for n in range(0, len(calls), max(1, len(calls) // _CALLS_TO_JUDGE_BY)))
@@ -34,9 +37,7 @@ def tune_block(
     before, untuned = judged_loss(), {name: weight.clone() for name, weight in weights.items()}
     if not before > 0:
         return
-    rates = [
-        _PEAK_RATE * (w.abs().sum() / masks[name].sum().clamp(min=1)).item() for name, w in weights.items()
-    ]
+    rates = [_peak_rate(weight, masks[name]) for name, weight in weights.items()]
     optimizer = torch.optim.Adam([{"params": [w]} for w in weights.values()], eps=1e-12, fused=True)
     generator, steps = torch.Generator().manual_seed(0), epochs * len(calls)
     order = torch.cat([torch.randperm(len(calls), generator=generator, device="cpu") for _ in range(epochs)])
@@ -63,22 +64,41 @@ def tune_block(
             weight.copy_(untuned[name])
 
 
-def _loss(copy: WorkingCopy, output: object, target: object) -> torch.Tensor:
+def _peak_rate(weight: torch.Tensor, mask: torch.Tensor) -> float:
+    kept = max(1, int(mask.count_nonzero()))
+    return _PEAK_RATE * (1 - kept / max(1, mask.numel())) ** 2 * weight.abs().sum().item() / kept
+
+
+def _loss(copy: WorkingCopy, output: object, target: object, emphasis: torch.Tensor | float) -> torch.Tensor:
     """Return the mean, over tokens, of the squared error as a share of the target's mean square.
 
-    So the few tokens with huge activations count no more than the others, as under the next norm layer. The
-    block's result is its first floating-point tensor, and any other of that shape.
+    So the few tokens with huge activations count no more than the others, as under the next norm layer.
     """
-    pairs = [
-        pair for pair in zip(tensors_in_tree(output), tensors_in_tree(target)) if pair[0].is_floating_point()
-    ]
     loss = torch.zeros((), device="cpu")
-    for ours, stored in pairs:
-        if ours.shape == stored.shape == pairs[0][0].shape and ours.numel():
+    for ours, stored in zip(_results(output), _results(target)):
+        if ours.shape == stored.shape:
             goal = copy.widened(stored)
-            squares = goal.square().mean(-1)
-            floor = (
-                0.1 * squares.median() + 1e-4 * squares.mean() + 1e-30
-            )  # A ReLU's output can be all zeros.
-            loss = loss + ((ours - goal).square().mean(-1) / (squares + floor)).mean()
+            loss = loss + ((ours - goal).square() * (emphasis / _token_squares(goal))).mean()
     return loss
+
+
+def _emphasis(copy: WorkingCopy, targets: Sequence[object]) -> torch.Tensor | float:
+    """Return a factor for each feature's squared error, so that a few large features do not rule the loss."""
+    goals = [result for target in targets for result in _results(target)]
+    if len({goal.shape[-1] for goal in goals}) != 1:
+        return 1.0
+    shares = (goal.square() / _token_squares(goal) for goal in map(copy.widened, goals))
+    means = torch.stack([share.reshape(-1, share.shape[-1]).mean(0) for share in shares]).mean(0)
+    return (means + 0.01 * means.median() + 1e-4).rsqrt()
+
+
+def _token_squares(goal: torch.Tensor) -> torch.Tensor:
+    """Return each token's mean square, plus a little, since a ReLU's output can be all zeros."""
+    squares = goal.square().mean(-1, keepdim=True)
+    return squares + (0.1 * squares.median() + 1e-5 * squares.mean() + 1e-30)
+
+
+def _results(output: object) -> list[torch.Tensor]:
+    """Return what a block has computed: its first floating-point tensor, and any other of that shape."""
+    tensors = [t for t in tensors_in_tree(output) if t.is_floating_point() and t.dim() and t.numel()]
+    return [tensor for tensor in tensors if tensor.shape == tensors[0].shape]
