@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _CONTEXT = 512
 _DTYPES = ("auto", "bfloat16", "float16", "float32")
+_SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 class _Figures(NamedTuple):
@@ -71,7 +72,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="layers to leave alone, such as 'layers.0'; repeatable",
     )
-    add("--dtype", choices=_DTYPES, default="auto", help="default: that of the checkpoint")
+    add(
+        "--dtype",
+        type=lambda word: _SHORT_DTYPES.get(word, word),
+        choices=_DTYPES,
+        default="auto",
+        help="default: that of the checkpoint",
+    )
     add("--device", help="where to work (default: cuda if there is one, and else cpu)")
     add("--offload", action="store_true", help="keep the model on the host, and move one block at a time")
 
@@ -127,6 +134,8 @@ def _tokenizer_and_context(options: argparse.Namespace) -> tuple["PreTrainedToke
     """Return the model's tokenizer, and the length of a row. Neither needs the weights."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer
 
+    if options.model.startswith((".", "/")) and not Path(options.model).is_dir():
+        raise FileNotFoundError(f"there is no folder {options.model!r}")
     if Path(options.model, PACKED_WEIGHTS).exists():
         raise ValueError(f"{options.model!r} is packed already: prune the dense model that it came from")
     try:

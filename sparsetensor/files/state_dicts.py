@@ -58,7 +58,9 @@ def find(stored: object, path: Path, key: str | None) -> StateDict:
             raise skipped_error(path, repr(name), value)
         if not isinstance(value, torch.Tensor):
             advice = (
-                "Name that with --key, or key= in load" if _is_model(value) else "Save it with only tensors"
+                "Name that with --key, or key= in load"
+                if _is_model(value)
+                else "Save only tensors, by their names"
             )
             raise unreadable_error(
                 path, f"it is no state dict: {name!r} is a {type(value).__name__}. {advice}"

@@ -21,8 +21,11 @@ _IGNORED_LABEL = -100
 def each_batch(batches: Iterable[Batch]) -> Iterator[Batch]:
     """Yield the batches, and raise if that is a single batch, or none."""
     if isinstance(batches, torch.Tensor | Mapping | str) or not isinstance(batches, Iterable):
+        advice = (
+            "wrap it in a DataLoader" if isinstance(batches, torch.utils.data.Dataset) else "pass [batch]"
+        )
         raise TypeError(
-            f"batches must be a list or a loader of batches, not a {type(batches).__name__}: pass [batch]"
+            f"batches must be a list or a loader of batches, not a {type(batches).__name__}: {advice}"
         )
     count = 0
     for count, batch in enumerate(batches, start=1):  # noqa: B007
@@ -47,7 +50,18 @@ def as_keywords(model: nn.Module, batch: object) -> object:
         return dict(batch)
     parts = batch if isinstance(batch, tuple | list) else [batch]
     names = _names_of_parts(model, parts)
-    return dict(zip(names, parts)) if len(names) == len(parts) else batch
+    named = dict(zip(names, parts))
+    mask = named.get("attention_mask")
+    if isinstance(mask, torch.Tensor) and not _could_be_a_mask(mask):
+        raise TypeError(
+            f"part {names.index('attention_mask') + 1} of a batch would be the model's attention_mask, "
+            "which it is not. If it is the labels, pass `(x for x, _ in loader)`, or use dicts"
+        )
+    return named if len(names) == len(parts) else batch
+
+
+def _could_be_a_mask(part: torch.Tensor) -> bool:
+    return part.dim() >= 2 and (part.is_floating_point() or bool(((part == 0) | (part == 1)).all()))
 
 
 def _names_of_parts(model: nn.Module, parts: tuple[object, ...] | list[object]) -> list[str]:

@@ -1,6 +1,8 @@
 """`EarlyBird`: the moment in dense training at which the mask has settled."""
 
 from collections import deque
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, Literal
 
 import numpy as np
@@ -13,10 +15,12 @@ from ..model.distributed_module import DistributedModule
 from . import channels
 from .budgets import BUDGETS, Budget, Quota
 from .from_scores import Mask, mask_by_scores, reviving_nothing
+from .selection import check_no_nan
 from .weights import Selectors, prunable_weights, reusable, selected_parameters
 from .wrong_callback import ExplainsWrongCallback
 
-_FORMAT_VERSION = 1
+# Version 2 has averaged scores. A history without them is stored as version 1.
+_PLAIN_VERSION, _AVERAGED_VERSION = 1, 2
 _SET_BITS_IN_BYTE = np.array([byte.bit_count() for byte in range(256)], np.uint8)
 
 
@@ -34,6 +38,9 @@ class EarlyBird(ExplainsWrongCallback):
         tolerance: the distance below which two masks are close.
         distance: "kept" is the fraction of kept entries that were replaced. "all", the original, is the
             fraction of all entries that differ. From 95% sparsity up, that is at most 0.1 for any two masks.
+        average: rank by a running average of the scores, in which each `step` keeps this share of the old
+            one. With 0.8, a mask settles although the learning rate is still high. It costs a float32 for
+            each weight.
         include: the parameters to prune, as for `magnitude`.
         exclude: the parameters to leave alone, as for `magnitude`.
 
@@ -56,6 +63,11 @@ class EarlyBird(ExplainsWrongCallback):
         "It is no trainer's callback: call its step() from a callback of your own, once an epoch"
     )
 
+    # An object that an earlier release pickled lacks these.
+    _average = 0.0
+    _averages: Mapping[str, torch.Tensor] = MappingProxyType({})
+    _earlier_sizes: dict[str, int] | None = None
+
     def __init__(
         self,
         model: nn.Module,
@@ -66,11 +78,15 @@ class EarlyBird(ExplainsWrongCallback):
         window: int = 4,
         tolerance: float = 0.1,
         distance: Literal["kept", "all"] = "kept",
+        average: float = 0.0,
         include: Selectors = None,
         exclude: Selectors = None,
     ) -> None:
         check_fraction(sparsity)
         check_fraction(tolerance, "tolerance")
+        check_fraction(average, "average")
+        if average == 1:
+            raise ValueError("average must be below 1, or the scores would never change")
         check_count(window, "window")
         check_choice(score, "score", ("magnitude", "batchnorm"))
         check_choice(budget, "budget", BUDGETS)
@@ -79,6 +95,7 @@ class EarlyBird(ExplainsWrongCallback):
             raise TypeError("EarlyBird does not work on a Pipeline, whose stages settle apart: use Gradual")
         self._model, self._sparsity, self._budget = model, float(sparsity), budget
         self._tolerance, self._distance, self._score = tolerance, distance, score
+        self._average = float(average)
         select = channels.selected_scales if score == "batchnorm" else prunable_weights
         include, exclude = reusable(include), reusable(exclude)
         self._sizes = {name: tensor.numel() for name, tensor in select(model, include, exclude).items()}
@@ -97,10 +114,10 @@ class EarlyBird(ExplainsWrongCallback):
         quota = Quota(self._sparsity, self._budget)
         if self._score == "batchnorm":
             scales = {name: self._model.get_submodule(name).get_parameter("weight") for name in self._sizes}
-            mask = channels.kept_channels(scales, quota)
+            mask = channels.kept_channels(self._averaged(scales), quota)
         else:
             weights = {name: self._model.get_parameter(name) for name in self._sizes}
-            mask = mask_by_scores(weights, weights.__getitem__, quota)
+            mask = mask_by_scores(weights, self._averaged(weights).__getitem__, quota)
         bits = np.concatenate([np.packbits(keep.cpu().numpy()) for keep in mask.values()])
         # Replacing one kept entry flips two bits.
         most_flips = 2 * _count_set(bits) if self._distance == "kept" else sum(self._sizes.values())
@@ -113,15 +130,34 @@ class EarlyBird(ExplainsWrongCallback):
         mask = channels.parameter_masks(self._model, mask) if self._score == "batchnorm" else mask
         return reviving_nothing({name: self._model.get_parameter(name) for name in mask}, mask)
 
+    @torch.no_grad()
+    def _averaged(self, weights: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
+        """Take the weights' magnitudes into the running averages, if there are any, and return the scores."""
+        if not self._average:
+            return weights
+        for name, weight in weights.items():
+            check_no_nan(weight, f"parameter {name!r}")
+        averages = self._averages = dict(self._averages)
+        for name, weight in weights.items():
+            size = weight.to_dense().abs().float()
+            averages[name] = (
+                size.lerp_(averages[name].to(size.device), self._average) if name in averages else size
+            )
+        return averages
+
     def state_dict(self) -> dict[str, Any]:
-        """Return the distances and the window's masks, at one bit a weight and mask, for `torch.save`."""
-        distances = [list(row) for row in self.distances]
-        return {
-            "version": _FORMAT_VERSION,
+        """Return the distances, the window's masks at a bit a weight, and any averages, for `torch.save`."""
+        state = {
+            "version": _PLAIN_VERSION,
             "of": self._settings(self._sizes),
             "masks": list(self._history),
-            "distances": distances,
+            "distances": [list(row) for row in self.distances],
         }
+        if self._averages:
+            state.update(
+                version=_AVERAGED_VERSION, averages=[scores.cpu() for scores in self._averages.values()]
+            )
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Continue from a stored history.
@@ -132,14 +168,21 @@ class EarlyBird(ExplainsWrongCallback):
         Raises:
             ValueError: it is damaged, or was made with other layers, another score or another sparsity.
         """
-        check_version(state, _FORMAT_VERSION, "EarlyBird")
-        choices = self._sizes, getattr(self, "_earlier_sizes", self._sizes)
+        is_plain = isinstance(state, dict) and state.get("version") == _PLAIN_VERSION
+        check_version(state, _PLAIN_VERSION if is_plain else _AVERAGED_VERSION, "EarlyBird")
+        if not (is_plain or self._average):
+            raise ValueError("this state has averaged scores: make the EarlyBird with the same `average`")
+        choices = self._sizes, self._earlier_sizes or self._sizes
         sizes = next((sizes for sizes in choices if state.get("of") == self._settings(sizes)), None)
         if sizes is None:
             raise ValueError("this is not the state of an EarlyBird with these layers, score and sparsity")
         length = sum((size + 7) // 8 for size in sizes.values())
         if any((bits.shape, bits.dtype) != ((length,), torch.uint8) for bits in state["masks"]):
             raise ValueError("this EarlyBird's stored masks are damaged")
+        averages = [] if is_plain else state["averages"]
+        if not is_plain and [scores.numel() for scores in averages] != list(sizes.values()):
+            raise ValueError("this EarlyBird's stored averages are damaged")
+        self._averages = dict(zip(sizes, averages))
         self._sizes, self.distances = sizes, [list(row) for row in state["distances"]]
         self._history = deque((bits.cpu() for bits in state["masks"]), self._history.maxlen)
 

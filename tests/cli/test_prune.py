@@ -81,7 +81,7 @@ def test_it_writes_what_the_call_gives_and_measures_it(run, source, tmp_path, ca
 def test_text_as_windows_saves_it_gives_the_same_model(run, tmp_path):
     assert run("--dtype", "float32") == 0
     (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
-    assert run("--dtype", "float32", "--offload", folder="other") == 0
+    assert run("--dtype", "fp32", "--offload", folder="other") == 0
     assert_same_state(loaded("packed"), loaded("other"))
     assert loaded("packed").dtype == torch.float32
 
@@ -120,7 +120,8 @@ def test_a_wrong_destination_or_model(run, source, tmp_path, capsys, monkeypatch
 
     assert_refused("is no empty folder", folder=str(source))
     assert_refused("its folder does not exist", folder="no/such")
-    assert_refused("cannot load './nowhere'", model="./nowhere")
+    assert_refused("there is no folder './nowhere'", model="./nowhere")
+    assert_refused("cannot load '.'", model=".")
     assert_refused("exclude names 'mlp.up', which the model lacks", "--exclude", "mlp.up")
     shutil.copytree(source, "other")
     tiny("bert").save_pretrained("other")

@@ -39,6 +39,37 @@ def test_the_mask_comes_once_it_is_close_to_each_of_the_last_four_also_after_a_r
     assert [bits.nbytes for bits in bird.state_dict()["masks"]] == [257] * 4
 
 
+def test_averaged_scores_settle_while_the_weights_jitter_also_after_a_resume():
+    layer = nn.Linear(50, 40)
+    centre, average = layer.weight.detach().clone(), None
+    plain, bird = EarlyBird(layer, 0.8), EarlyBird(layer, 0.8, average=0.8)
+    for _ in range(40):
+        layer.weight.data = centre + 0.01 * torch.randn_like(centre)
+        size = layer.weight.detach().abs()
+        average = size if average is None else 0.8 * average + 0.2 * size
+        assert plain.step() is None
+        if ticket := bird.step():
+            break
+        stored, bird = through_a_file(bird.state_dict()), EarlyBird(layer, 0.8, average=0.8)
+        bird.load_state_dict(stored)
+    assert torch.equal(ticket["weight"], average > average.flatten().kthvalue(1600).values)
+    assert plain.state_dict()["version"] == 1
+    with pytest.raises(ValueError, match="with the same `average`"):
+        plain.load_state_dict(stored)
+    with pytest.raises(ValueError, match="averages are damaged"):
+        bird.load_state_dict(stored | {"averages": [torch.ones(3)]})
+    with pytest.raises(ValueError, match="must be below 1"):
+        EarlyBird(layer, 0.8, average=1)
+
+
+def test_a_stored_history_of_version_2_brings_its_averages():
+    layer = nn.Linear(2, 2)
+    layer.weight.data = 1 - torch.eye(2)
+    bird = EarlyBird(layer, 0.5, window=1, average=0.8)
+    bird.load_state_dict(torch.load(FIXTURE.with_name("early_bird_v2.pt")))
+    assert bird.step()["weight"].tolist() == [[True, False], [False, True]]
+
+
 @pytest.mark.parametrize(("distance", "accepted"), [("all", True), ("kept", False)])
 def test_only_the_original_distance_accepts_unrelated_masks_at_95_percent(distance, accepted):
     layer = nn.Linear(100, 100)

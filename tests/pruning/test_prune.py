@@ -240,6 +240,41 @@ def test_include_and_exclude():
     assert set(packed(prune(mlp(), 0.5, [rows()], tune=0, exclude="4"))) == {"0.weight", "2.weight"}
 
 
+class Recurrent(nn.Module):
+    def __init__(self, first):
+        super().__init__()
+        self.first, self.rnn, self.head = first, nn.GRU(16, 16), nn.Linear(16, 2)
+
+    def forward(self, x):
+        return self.head(self.rnn(self.first(x))[0])
+
+
+def test_an_rnn_is_not_passed_over_in_silence():
+    x = rows()
+    with pytest.raises(ValueError, match=r"nothing to prune.*include, such as 'rnn\.weight_ih_l0'"):
+        prune(Recurrent(nn.Identity()).double(), 0.5, [x])
+    with pytest.warns(
+        st.SparsityWarning, match=r"most of the model's matrices stay dense.*'rnn\.weight_ih_l0'"
+    ):
+        assert set(packed(prune(Recurrent(nn.Linear(16, 16)).double(), 0.5, [x]))) == {"first.weight"}
+    dense = Recurrent(nn.Identity()).double()
+    untuned, tuned = (prune(copy.deepcopy(dense), 0.5, [x], include="rnn", tune=tune) for tune in (0, 4))
+    assert len(packed(tuned)) == 2 and error(tuned, dense, x) < error(untuned, dense, x)
+
+
+def test_slips_in_a_language_models_batches_are_explained():
+    model, ids = tiny("bert"), torch.randint(2, 60, (4, 8))
+    for labels in (ids, ids[:, 0] % 2):
+        with pytest.raises(TypeError, match=r"part 2 of a batch would be the model's attention_mask.*labels"):
+            prune(model, 0.5, [(ids, labels)])
+    with pytest.raises(TypeError, match="wrap it in a DataLoader"):
+        prune(model, 0.5, torch.utils.data.TensorDataset(ids))
+    with pytest.raises(
+        ValueError, match=r"shapes \{'input_ids': \[8\]\}\. Dimension 0 should count examples"
+    ):
+        prune(model, 0.5, list(ids))
+
+
 def test_owl_prunes_a_block_with_outliers_less():
     model, batch = tiny("llama"), batch_for("llama")
     with torch.no_grad():

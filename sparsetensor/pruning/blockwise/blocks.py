@@ -48,6 +48,11 @@ class Survey(NamedTuple):
     output_dtypes: dict[Block, list[torch.dtype]]
 
 
+def product_layers(layouts: Mapping[int, Layout]) -> list[nn.Module]:
+    """Return the layers that multiply their input by a weight."""
+    return [one.layer for one in layouts.values() if one.has_inputs or isinstance(one.layer, nn.RNNBase)]
+
+
 def find_blocks(model: nn.Module, layers: Sequence[nn.Module]) -> list[Block]:
     """Return the members of the model's stacks, and each of these layers that lies outside them."""
     names = {module: name for name, module in model.named_modules()}
@@ -167,8 +172,8 @@ def without_the_ends(blocks: Sequence[Block], layouts: Mapping[int, Layout]) -> 
     Those are the layers before the first and after the last block of several layers. In a model that has no
     such block, only the last layer is left out.
     """
-    layers = Counter(layout.layer for layout in layouts.values() if layout.has_inputs)
-    counts = [sum(layers[module] for module in block.module.modules()) for block in blocks]
+    layers = set(product_layers(layouts))
+    counts = [sum(module in layers for module in block.module.modules()) for block in blocks]
     inner = [n for n, block in enumerate(blocks) if block.is_stacked and counts[n] > 1]
     if inner:
         kinds = {(blocks[n].stack, type(blocks[n].module)) for n in inner}

@@ -1,19 +1,35 @@
 """Deciding what `prune` will do, and refusing what it cannot, before anything changes."""
 
+import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
+from ...base import text
+from ...compat.callers import users_line
+from ...compat.torch_private import map_instances
+from ...errors import SparsityWarning
 from ...masks.matching import check_convertible
 from ...model.swapping import can_change_mask_in_place, check_swappable, converting
 from ..batches import call_model
-from ..layouts import Layout
+from ..layouts import Kind, Layout
 from ..sparsities import NOfM
-from .blocks import Block, default_weights, find_blocks, survey, weights_by_block, without_the_ends
+from .blocks import (
+    Block,
+    default_weights,
+    find_blocks,
+    product_layers,
+    survey,
+    weights_by_block,
+    without_the_ends,
+)
 from .pieces import pieces_of, unpadded_batches
 from .replay import can_replay
+
+_BY_DEFAULT = "by default, prune takes linear layers, convolutions and experts, but not the output head"
 
 
 class Plan(NamedTuple):
@@ -51,8 +67,7 @@ def make_plan(
         check_convertible(weight, f"parameter {name!r}")
     candidates = default_weights(model, weights, layouts) if by_default else weights
     # The head is found by its place among all layers, also if `exclude` has named it already.
-    layers = [layout.layer for layout in layouts.values() if layout.has_inputs]
-    blocks = find_blocks(model, layers)
+    blocks = find_blocks(model, product_layers(layouts))
     pieces = _pieces(model, batches)
     seen = survey(model, blocks, pieces)
     shares = weights_by_block([*seen.blocks, *blocks], candidates, layouts)
@@ -64,13 +79,17 @@ def make_plan(
     unreached = [name for block in blocks if block not in seen.blocks for name in shares[block]]
     owned = {name for share in shares.values() for name in share}
     loose = {name: weight for name, weight in candidates.items() if name not in owned}
+    passed_over = _without_inputs(weights, layouts) if by_default else {}
+    advice = f"Name others in include{', such as ' * bool(passed_over)}{text.some_names(list(passed_over))}"
     if not (planned or loose):
         raise ValueError(
             f"no batch reaches the layers to prune, such as {unreached[0]!r}"
             if unreached
-            else "there is nothing to prune: by default, prune takes linear layers, convolutions and "
-            "experts, but not the output head. Name others in include"
+            else f"there is nothing to prune: {_BY_DEFAULT}. {advice}"
         )
+    if sum(passed_over.values()) > sum(w.numel() for share in planned.values() for w in share.values()):
+        message = f"most of the model's matrices stay dense: {_BY_DEFAULT}. {advice}"
+        warnings.warn(message, SparsityWarning, stacklevel=users_line().stack_level)
     replays = bool(order) and seen.is_regular and can_replay(model, order, seen.piece)
     return Plan(planned, loose, unreached, pieces, seen.is_regular, replays, seen.output_dtypes)
 
@@ -91,8 +110,21 @@ def _pieces(model: nn.Module, batches: Iterable[object]) -> list[object]:
     """Return the batches' examples in pieces, or the batches whole, if the model takes no part of one."""
     whole = unpadded_batches(model, batches)
     pieces = pieces_of(whole)
-    try:
+    with suppress(RuntimeError, ValueError, IndexError, AssertionError):
         call_model(model, pieces[0])
-    except (RuntimeError, ValueError, IndexError, AssertionError):
-        return whole  # Dimension 0 does not count examples, as in a graph. A wrong batch will fail again.
-    return pieces
+        return pieces
+    try:
+        call_model(model, whole[0])
+    except Exception as error:
+        shapes = map_instances(torch.Tensor, lambda tensor: list(tensor.shape), whole[0])
+        error.add_note(
+            f"The model does not take the first batch, of the shapes {shapes}. Dimension 0 should "
+            "count examples."
+        )
+        raise
+    return whole  # Here it does not, as in a graph.
+
+
+def _without_inputs(weights: Mapping[str, torch.Tensor], layouts: Mapping[int, Layout]) -> dict[str, int]:
+    """Return the sizes of the matrices whose inputs cannot be watched, such as an RNN's, by name."""
+    return {name: w.numel() for name, w in weights.items() if layouts[id(w)].kind is Kind.OTHER_MATRIX}
