@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 OLDEST_TORCH := torch==$(shell sed -n 's/^ *"torch>=\(.*\)",/\1/p' pyproject.toml).0
 CPU_TORCH ?= torch==2.13.0+cpu
 
-.PHONY: demo generate finetune test test-quick test-paths test-oldest test-cpu test-openmpi compatibility opinfo fuzz lint faults untrained bench bench-links bench-topk bench-pipeline bench-text bench-images bench-pretrained bench-classifier bench-memory bench-finetune predictions gpu
+.PHONY: demo generate finetune test test-quick test-paths test-oldest test-cpu test-openmpi compatibility opinfo fuzz lint faults untrained bench bench-links bench-topk bench-pipeline bench-text bench-images bench-tickets bench-pretrained bench-classifier bench-memory bench-finetune predictions gpu
 
 # make demo TEXT=book.txt trains on your own file.
 demo: $(READY)
@@ -111,7 +111,7 @@ predictions: $(READY)-for-plots
 bench-pretrained bench-classifier bench-memory: bench-%: $(READY)-for-examples $(READY)-for-plots
 	$(BIN)/python -m benchmarks.masks.$* $(ARGS)
 
-bench-text bench-images: bench-%: $(READY)-for-plots
+bench-text bench-images bench-tickets: bench-%: $(READY)-for-plots
 	$(BIN)/python -m benchmarks.masks.$* $(ARGS)
 
 $(READY): pyproject.toml

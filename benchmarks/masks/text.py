@@ -26,14 +26,14 @@ CASES = [
 ]
 
 
-def task_on(text: torch.Tensor, steps: int, learning_rate: float) -> Task:
+def task_on(text: torch.Tensor, steps: int, learning_rate: float, width: int = 256) -> Task:
     """Return the task of predicting the next byte. One piece in twenty is held out, from all over."""
     pieces = text[: len(text) // 2000 * 2000].view(-1, 2000)
     held_out = torch.arange(len(pieces)) % 20 == 0
     training = pieces[~held_out].flatten()
     validation = sample(pieces[held_out].flatten(), 256, CONTEXT, torch.Generator().manual_seed(0))
     return Task(
-        build_model=lambda: GPT(blocks=3, width=256, heads=4, context=CONTEXT),
+        build_model=lambda: GPT(blocks=3, width=width, heads=4, context=CONTEXT),
         loss=lambda model, generator: model(sample(training, SEQUENCES, CONTEXT, generator)),
         score=lambda model: math.exp(model(validation).item()),
         steps=steps,
@@ -43,7 +43,8 @@ def task_on(text: torch.Tensor, steps: int, learning_rate: float) -> Task:
     )
 
 
-def _table(outcomes: list[Outcome], dense: Outcome) -> Table:
+def perplexity_table(outcomes: list[Outcome], dense: Outcome) -> Table:
+    """Return a row for each run, which compares it with the dense one."""
     table = Table("perplexity", "Validation perplexity a byte")
     for outcome in outcomes:
         excess = outcome.final.score / dense.final.score - 1
@@ -89,7 +90,7 @@ def main() -> None:
     compile_kernels(task)
     outcomes = [train(task, method, sparsity, seed=0) for method, sparsity in CASES]
     dense = next(outcome for outcome in outcomes if outcome.method is Method.DENSE)
-    run.add("masks.text", [_table(outcomes, dense)])
+    run.add("masks.text", [perplexity_table(outcomes, dense)])
     write_curves(args.out / "masks_text_curves.json", outcomes)
     run.save_plot(_plot(outcomes, dense), "masks_text", run.hardware)
 

@@ -12,9 +12,10 @@ from torch import nn
 
 import sparsetensor as st
 from sparsetensor.pruning.budgets import Budget
-from sparsetensor.pruning.weights import Selectors
+from sparsetensor.pruning.weights import Selectors, prunable_weights
 
 EVALUATIONS = 20
+RAISE, AVERAGE = 3, 0.8
 
 
 class Method(enum.StrEnum):
@@ -28,9 +29,13 @@ class Method(enum.StrEnum):
     SET = "SET"
     # Early-Bird with You et al.'s own distance.
     ORIGINAL_EARLY_BIRD = "original Early-Bird"
+    # It watches from the end of the warm-up, and raises the pruned weights' rate at its ticket.
+    AVERAGED_EARLY_BIRD = "averaged Early-Bird, rate x 3"
+    # A control: it raises the same weights' rate at the same step, and prunes nothing.
+    DENSE_RAISED = "dense, rate x 3 at that step"
 
 
-EARLY_BIRDS = (Method.EARLY_BIRD, Method.ORIGINAL_EARLY_BIRD)
+EARLY_BIRDS = (Method.EARLY_BIRD, Method.ORIGINAL_EARLY_BIRD, Method.AVERAGED_EARLY_BIRD)
 COLOURS = {
     Method.DENSE: "k",
     Method.EARLY_BIRD: "C0",
@@ -79,14 +84,23 @@ class Outcome(NamedTuple):
         return self.curve[-1]
 
 
-def train(task: Task, method: Method, sparsity: float, *, seed: int) -> Outcome:
-    """Train a new model with AdamW, a warm-up and a linear decay, and evaluate it at even intervals."""
+def train(task: Task, method: Method, sparsity: float, *, seed: int, raise_at: int | None = None) -> Outcome:
+    """Train a new model with AdamW, a warm-up and a linear decay, and evaluate it at even intervals.
+
+    After step `raise_at`, the prunable weights' learning rate is raised.
+    """
     torch.manual_seed(seed)
     model, generator, steps = task.build_model(), torch.Generator().manual_seed(seed), task.steps
     options, every = {"budget": task.budget, "exclude": task.exclude}, max(1, steps // 100)
-    optimizer = torch.optim.AdamW(model.parameters(), task.learning_rate, (0.9, 0.99), fused=True)
+    prunable = prunable_weights(model, None, task.exclude)
+    others = [parameter for name, parameter in model.named_parameters() if name not in prunable]
+    groups = [{"params": list(prunable.values())}, {"params": others}]
+    optimizer = torch.optim.AdamW(groups, task.learning_rate, (0.9, 0.99), fused=True)
     bird = pruner = ticket_step = None
-    if method in EARLY_BIRDS:
+    first_look = steps // 20 + 1 if method is Method.AVERAGED_EARLY_BIRD else 1
+    if method is Method.AVERAGED_EARLY_BIRD:
+        bird = st.pruning.EarlyBird(model, sparsity, average=AVERAGE, **options)
+    elif method in EARLY_BIRDS:
         distance = "all" if method is Method.ORIGINAL_EARLY_BIRD else "kept"
         bird = st.pruning.EarlyBird(model, sparsity, distance=distance, **options)
     elif method is Method.RANDOM:
@@ -103,18 +117,19 @@ def train(task: Task, method: Method, sparsity: float, *, seed: int) -> Outcome:
     curve, seconds = [], 0.0
     for step in range(1, steps + 1):
         started = time.perf_counter()
-        optimizer.param_groups[0]["lr"] = task.learning_rate * min(
-            20 * step / steps, 1, 3 * (steps + 1 - step) / steps
-        )
+        rate = task.learning_rate * min(20 * step / steps, 1, 3 * (steps + 1 - step) / steps)
+        optimizer.param_groups[0]["lr"] = rate * (RAISE if raise_at and step > raise_at else 1)
+        optimizer.param_groups[1]["lr"] = rate
         optimizer.zero_grad()
         task.loss(model, generator).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         if pruner is not None:
             pruner.step(optimizer)
-        if bird is not None and ticket_step is None and step % every == 0 and (ticket := bird.step()):
+        if bird is not None and step >= first_look and step % every == 0 and (ticket := bird.step()):
             st.sparsify(model, ticket, optimizer=optimizer)
-            ticket_step = step
+            bird, ticket_step = None, step
+            raise_at = step if method is Method.AVERAGED_EARLY_BIRD else None
         seconds += time.perf_counter() - started
         if step % max(1, steps // EVALUATIONS) == 0 or step == steps:
             with torch.no_grad():
