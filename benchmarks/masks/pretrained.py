@@ -17,6 +17,8 @@ from ..run import Run, command_line
 from ..table import Row, Table, formatted
 
 MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
+# The model whose times are reported, for the defaults alone. Those runs come first.
+TIMED = "smollm2"
 SPARSITIES: dict[str, float | str] = {"50%": 0.5, "70%": 0.7, "2:4": "2:4"}
 OURS = "`st.prune`'s defaults"
 METHODS: dict[str, dict[str, Any]] = {
@@ -58,7 +60,7 @@ def compare(name: str, calibration: str, test: str) -> Comparison:
     dense = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     dense.to("cuda" if torch.cuda.is_available() else "cpu")
     comparison = Comparison(name.rpartition("/")[2], _perplexity(dense, test_rows), {})
-    for method, options in METHODS.items():
+    for method, options in reversed(METHODS.items()):
         for label, sparsity in SPARSITIES.items():
             model, started = copy.deepcopy(dense), time.perf_counter()
             st.prune(model, sparsity, [rows], progress=False, **options)
@@ -72,10 +74,14 @@ def compare(name: str, calibration: str, test: str) -> Comparison:
 def _table(comparison: Comparison) -> Table:
     heading = f"{comparison.model}, perplexity"
     rows: list[Row] = [{heading: "dense", **dict.fromkeys(SPARSITIES, formatted("{:.1f}", comparison.dense))}]
-    for method, outcomes in comparison.outcomes.items():
-        cells = {label: formatted("{:,.1f}", outcome.perplexity) for label, outcome in outcomes.items()}
-        longest = max(outcome.minutes for outcome in outcomes.values())
-        rows.append({heading: method, **cells, "Minutes, at most": formatted("{:.1f}", longest)})
+    for method in METHODS:
+        outcomes = comparison.outcomes[method]
+        rows.append(
+            {heading: method, **{label: formatted("{:,.1f}", o.perplexity) for label, o in outcomes.items()}}
+        )
+    if comparison.model in MODELS[TIMED]:
+        minutes = {label: formatted("{:.1f}", o.minutes) for label, o in comparison.outcomes[OURS].items()}
+        rows.append({heading: "minutes that they take", **minutes})
     return Table("perplexity", heading, rows)
 
 
