@@ -72,10 +72,19 @@ def test_admm_comes_close_to_the_best_weights_for_its_mask_and_beats_the_others(
 
     problem = LayerProblem(weight, x.T @ x)
     ours = admm.by_admm(problem._replace(drift=(dense_x - x).T @ x), kept)
+    # The damping is the same as further tokens, each of one input, on which the dense output is wanted.
+    squares = x.square().sum(0)
+    unseen = admm._UNSEEN_ACTIVITY * squares.median()
+    further = (unseen + admm.DAMPING * (squares + unseen)).sqrt().diag()
+    inputs, targets = (
+        torch.cat([x, further]),
+        torch.cat([x.lerp(dense_x, admm._DRIFT_SHARE), further]) @ weight.T,
+    )
     best = torch.zeros_like(weight)
-    for row, keep, target in zip(best, ours.mask, weight @ dense_x.T):
-        row[keep] = torch.linalg.lstsq(x[:, keep], target).solution
-    assert error(best, dense_x) <= error(ours.weight, dense_x) < 1.03 * error(best, dense_x)
+    for row, keep, target in zip(best, ours.mask, targets.T):
+        row[keep] = torch.linalg.lstsq(inputs[:, keep], target).solution
+    least, reached = ((inputs @ sparse.T - targets).square().sum() for sparse in (best, ours.weight))
+    assert least <= reached < 1.01 * least
     solutions = admm.by_admm(problem, kept), sparsegpt.by_sparsegpt(problem, kept)
     solutions += by_wanda(problem._replace(gram=problem.gram.diagonal()), kept), by_magnitude(problem, kept)
     errors = [error(solution.weight, x) for solution in solutions]
@@ -96,7 +105,7 @@ def test_dead_inputs_and_a_singular_hessian(solver, inputs):
     }[inputs]
     sparse, mask = SOLVERS[solver](LayerProblem(weight, x.T @ x), 64)
     assert mask.sum() == 64 and not sparse[~mask].any()
-    assert (x @ (sparse - weight).T).norm() <= 0.1 * (x @ weight.T).norm()
+    assert (x @ (sparse - weight).T).norm() <= 0.15 * (x @ weight.T).norm()
     assert sparse.abs().max() < 10 * weight.abs().max()
 
 
@@ -115,3 +124,10 @@ def test_owl_keeps_the_total_and_spares_outliers(blocks, sparsity):
     sparsities = owl.block_sparsities(shares, sizes, sparsity)
     assert sum(one * size for one, size in zip(sparsities, sizes)) == pytest.approx(sparsity * sum(sizes))
     assert sparsities == sorted(sparsities, reverse=True) and sparsities[0] - sparsities[-1] <= 0.16 + 1e-9
+
+
+def test_admm_spares_the_weights_of_an_input_that_the_batches_barely_use():
+    weight, x = torch.randn(64, 32), torch.randn(200, 32)
+    weight[:, 0], x[:, 0] = 5, x[:, 0] / 100
+    sparse, mask = admm.by_admm(LayerProblem(weight, x.T @ x), 1024)
+    assert mask[:, 0].all() and (sparse[:, 0] - 5).abs().max() < 0.1

@@ -10,8 +10,13 @@ import torch
 from ..sparsities import NOfM
 from .layer_problem import Kept, LayerProblem, Solution, damped_factor, keep_best_scores
 
-# All are for inputs that have been scaled to a norm of 1. The damping holds weights near the dense ones.
-DAMPING = 0.01
+# A few batches miss much of what a model will meet, and these three keep it from fitting them too closely.
+# Each input counts as this much more active, as a share of the median input, since a quiet one may wake.
+_UNSEEN_ACTIVITY = 0.15
+# This holds weights near the dense ones. It and the pulls are for inputs that are scaled to a norm of 1.
+DAMPING = 0.03
+# How much of the earlier layers' error a layer tries to undo.
+_DRIFT_SHARE = 0.75
 # The strength of the pull in each round. It rises, so that the mask settles. The last round keeps the mask.
 _PULLS = (0.1, 0.2, 0.4, 0.8, 1.6, 0.5)
 _STEPS_A_ROUND = 5
@@ -24,13 +29,13 @@ def by_admm(problem: LayerProblem, kept: Kept) -> Solution:
     """Solve the problem. A step costs one product of the weight's shape with the Hessian's."""
     squares = problem.gram.diagonal()
     alive = squares[squares > 0]
-    norms = (squares + 1e-6 * (alive.median() if len(alive) else 1)).sqrt()
+    norms = (squares + _UNSEEN_ACTIVITY * (alive.median() if len(alive) else 1)).sqrt()
     gram = problem.gram / norms / norms[:, None]
-    gram.diagonal().add_(DAMPING)
+    gram.diagonal().fill_(1 + DAMPING)
     sparse = problem.weight * norms
     goal = sparse @ gram
     if problem.drift is not None:
-        goal += problem.weight @ problem.drift / norms
+        goal.add_(problem.weight @ problem.drift / norms, alpha=_DRIFT_SHARE)
     differences, step, last_pull = torch.zeros_like(sparse), 0, _PULLS[0]
     last_choice = (len(_PULLS) - 1) * _STEPS_A_ROUND
     for pull in _PULLS:
