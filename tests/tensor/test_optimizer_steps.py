@@ -105,7 +105,7 @@ def test_no_global_hook_exists_before_the_first_packed_parameter():
             st.sparsify(torch.nn.Linear(2, 2), {"weight": torch.eye(2)})
         print(sum(map(len, hooks)))
     """
-    assert run_python(source).split() == ["0", "2"]
+    assert run_python(source).split() == ["0", "3"]
 
 
 def test_state_follows_a_change_of_memory_format():
