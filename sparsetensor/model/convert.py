@@ -15,7 +15,8 @@ from ..errors import MaskError, SparsityWarning
 from ..masks.forms import Masks
 from ..tensor import SparseTensor
 from ..tensor.geometry import compact_strides, flatten_in
-from ..tensor.interop.resuming import convert_state
+from ..tensor.interop.resuming import check_state_can_follow, convert_state
+from ..tensor.packing import is_packed_as
 from ..tensor.pattern import Pattern
 from ..tensor.sharing import check_no_process_shares
 from ..tensor.subclass import pack, repack
@@ -54,12 +55,13 @@ def sparsify(
     with converting(model):
         targets = masks.match(model, mask)
         check_swappable((t.name, t.parameter) for t in targets if not can_change_mask_in_place(t.parameter))
-        for target in targets:
-            if (
-                isinstance(old := target.parameter, SparseTensor)
-                and old._packed.pattern is not target.pattern
-            ):
-                check_no_process_shares(old, f"parameter {target.name!r}")
+        changed = [
+            (t.name, t.parameter) for t in targets if not is_packed_as(t.parameter, t.pattern, t.stride)
+        ]
+        check_state_can_follow(optimizer, changed)
+        for name, parameter in changed:
+            if isinstance(parameter, SparseTensor):
+                check_no_process_shares(parameter, f"parameter {name!r}")
         # All are packed before the first is replaced, so that running out of memory changes nothing.
         packed = [_packed(target) for target in targets]
         if problem := _why_nothing_is_saved(model, targets):
@@ -95,6 +97,7 @@ def densify(model: Model, optimizer: torch.optim.Optimizer | None = None) -> Mod
         )
         sparse = [(name, p) for name, p in model.named_parameters() if isinstance(p, SparseTensor)]
         check_swappable(sparse)
+        check_state_can_follow(optimizer, sparse)
         for _, parameter in sparse:
             make_plain(parameter, parameter.to_dense())
             convert_state(optimizer, parameter, lambda state: state.to_dense())

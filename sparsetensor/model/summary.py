@@ -8,6 +8,7 @@ from torch import nn
 
 from ..base import text
 from ..tensor import SparseTensor
+from ..tensor.interop.resuming import FITS_ONE_MASK
 from . import sharded
 from .swapping import check_model
 
@@ -109,6 +110,10 @@ def summary(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) ->
         nnz = parameter.nnz if isinstance(parameter, SparseTensor) else parameter.numel()
         packed = sum(_stored_bytes(tensor, seen) for tensor in tensors)
         dense = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+        if isinstance(parameter, SparseTensor) and state and FITS_ONE_MASK in optimizer.state[parameter]:  # type: ignore[union-attr]
+            # This state is for the kept values alone, so its dense size is scaled up.
+            state_bytes = sum(tensor.nbytes for tensor in state)
+            dense += state_bytes * parameter.numel() // max(1, nnz) - state_bytes
         shape = parameter.shape
         if (layout := layouts.get(id(parameter))) is not None:
             # Under `fully_shard` these tensors hold only kept values, so the dense size is scaled up.
@@ -122,9 +127,13 @@ def summary(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) ->
 
 
 def _tensors_in(value: object) -> Iterator[torch.Tensor]:
-    """Yield the tensors in a value, looking inside dicts, lists and tuples."""
+    """Yield the tensors in a value, looking inside dicts, lists, tuples and quantized tensors."""
     if isinstance(value, torch.Tensor):
-        yield value
+        flatten = getattr(value, "__tensor_flatten__", None)
+        if flatten is None or isinstance(value, SparseTensor) or sharded.local_part(value) is not value:
+            yield value
+        else:
+            yield from _tensors_in([getattr(value, name) for name in flatten()[0]])
     elif isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _tensors_in(item)

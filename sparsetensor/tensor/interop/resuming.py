@@ -4,7 +4,7 @@ Trainer and accelerate store weights dense, so only the optimizer's file, which 
 A parameter therefore remembers how a dense checkpoint fitted it (`DenseLoad`) until that state arrives.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -24,6 +24,20 @@ from ..tables import override
 
 # The optimizers that have our hook. While one is loading, its entry holds the attributes that it had before.
 _state_before_load: "WeakKeyDictionary[Optimizer, dict[str, object]]" = WeakKeyDictionary()
+# The key under which a parameter's state names its mask, if that state has no entry for each weight.
+FITS_ONE_MASK = "mask_digest"
+
+
+def check_state_can_follow(
+    optimizer: Optimizer | None, parameters: Iterable[tuple[str, torch.Tensor]]
+) -> None:
+    """Raise if the optimizer's state for one of these named parameters could not follow a new mask."""
+    for name, parameter in parameters:
+        if optimizer is not None and FITS_ONE_MASK in (optimizer.state.get(parameter) or {}):
+            raise MaskError(
+                f"the optimizer's state for {name!r} is quantized, so it cannot follow a new mask. Nothing "
+                "has changed. Change masks under an optimizer with floating-point state, or make a new one"
+            )
 
 
 def convert_state(
@@ -65,12 +79,18 @@ def _prepare_for_load(optimizer: Optimizer | None) -> None:
     _state_before_load[optimizer] = {"state": optimizer.state, "param_groups": optimizer.param_groups}
 
 
-@torch.no_grad()
 def _after_load(optimizer: Optimizer) -> None:
-    """Give parameters the masks of their loaded state, and make that state packed or dense as they are."""
     before, _state_before_load[optimizer] = _state_before_load[optimizer], {}
-    if not before:
-        return
+    if before:
+        adopt_loaded_state(optimizer, before)
+
+
+@torch.no_grad()
+def adopt_loaded_state(optimizer: Optimizer, before: Mapping[str, object]) -> None:
+    """Give parameters the masks of their loaded state, and make that state packed or dense as they are.
+
+    If the state is refused, the optimizer gets back the attributes that it had `before`.
+    """
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     for parameter in parameters:
         if isinstance(parameter, SparseTensor):
