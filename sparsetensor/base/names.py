@@ -6,6 +6,8 @@ from collections.abc import Mapping
 
 # What DDP, torch.compile, activation checkpointing, FSDP and PEFT put into names.
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "base_layer"}
+# Those of them that leave a model's tensors as they are. A model may have a `module` of its own.
+_CALL_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}
 _PEFT_MODEL = ".base_model.model."
 
 
@@ -55,3 +57,8 @@ def without_wrappers(name: str) -> str:
     """Remove the parts that wrappers put into a dotted name. The last part always stays."""
     *path, leaf = f".{name}".replace(_PEFT_MODEL, ".").split(".")[1:]
     return ".".join([*(part for part in path if part not in _WRAPPERS), leaf])
+
+
+def without_call_wrappers(name: str) -> str:
+    """Remove the parts that compiling or checkpointing a layer puts into a dotted name."""
+    return ".".join(part for part in name.split(".") if part not in _CALL_WRAPPERS)

@@ -166,6 +166,8 @@ def _match_entries(
             if keys
         ]
         advice = ". To load the rest, pass strict=False" if entries else ""
+        if prefix and unknown and missing:
+            advice = ". Try sparsetensor.integrations.huggingface.from_pretrained"
         raise ValueError(f"{file} does not fit the model: {', and '.join(lacks)}{advice}")
     unsaved = [name for name, b in model.named_buffers() if b.is_meta and id(b) not in first_names]
     if unsaved and strict:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..base import text
-from ..files import folders, sources
+from ..files import configs, folders, sources
 from ..files.atomic import replacing
 from ..files.contents import Contents
 from ..files.sources import Source
@@ -78,6 +78,7 @@ def convert(
                 draft.mkdir()
                 write(contents, draft / weights_name)
                 _copy([name for name, reason in others.items() if reason is None], source.path, draft)
+                configs.forget_storage(draft)
         else:
             write(contents, target)
             others = {name: "the target is one file" for name in others if len(name.parts) == 1}

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from ..base import text
-from ..checkpoint import save
+from ..files import folders
 from ..files.atomic import replacing
-from ..files.folders import PACKED_WEIGHTS
 from ..model.summary import summary
 from ..pruning.blockwise.entry import check_options, prune
 from ..pruning.blockwise.one_block import METHODS
@@ -101,6 +100,10 @@ def run(options: argparse.Namespace) -> None:
     evaluation = None if options.eval_text is None else _read(options.eval_text)
     if importlib.util.find_spec("transformers") is None:
         raise ValueError("this command needs Hugging Face's transformers: pip install transformers")
+    try:
+        from ..integrations.huggingface import save_pretrained
+    except ImportError as error:
+        raise ValueError(str(error)) from None
     with replacing(options.folder) as draft:
         draft.mkdir()
         tokenizer, context = _tokenizer_and_context(options)
@@ -111,13 +114,11 @@ def run(options: argparse.Namespace) -> None:
             )
         model = _load(options, rows).to("cpu" if options.offload else device)
         tokenizer.save_pretrained(draft)
-        model.config.save_pretrained(draft)
-        _save_generation_config(model, draft)
         _check_room(model, options.sparsity, draft)
         before = None if evaluation is None else _measure(model, test_rows, "dense")
         prune(model, options.sparsity, [rows], include=options.include, exclude=options.exclude, **settings)
-        save(model, draft / PACKED_WEIGHTS)
-    size = text.size((options.folder / PACKED_WEIGHTS).stat().st_size)
+        save_pretrained(model, draft)
+    size = text.size(sum(file.stat().st_size for file in folders.weights_in(options.folder).files))
     print(f"wrote {text.printable(str(options.folder))}: {size} of weights", flush=True)
     if before is not None:
         print(_comparison(before, _measure(model, test_rows, "pruned")))
@@ -136,7 +137,7 @@ def _tokenizer_and_context(options: argparse.Namespace) -> tuple["PreTrainedToke
 
     if options.model.startswith((".", "/")) and not Path(options.model).is_dir():
         raise FileNotFoundError(f"there is no folder {options.model!r}")
-    if Path(options.model, PACKED_WEIGHTS).exists():
+    if folders.is_packed(Path(options.model)):
         raise ValueError(f"{options.model!r} is packed already: prune the dense model that it came from")
     try:
         config = AutoConfig.from_pretrained(options.model, trust_remote_code=False)
@@ -185,11 +186,6 @@ def _load(options: argparse.Namespace, rows: torch.Tensor) -> "PreTrainedModel":
     if rows.max() >= len(model.get_input_embeddings().weight):
         raise ValueError(f"the tokenizer of {options.model!r} gives tokens that its embedding lacks")
     return model  # type: ignore[no-any-return]
-
-
-def _save_generation_config(model: "PreTrainedModel", folder: Path) -> None:
-    # Its own `save_pretrained` refuses what many published models have, such as an unused temperature.
-    model.generation_config.to_json_file(folder / "generation_config.json")
 
 
 def _check_room(model: "PreTrainedModel", sparsity: float | str, folder: Path) -> None:

@@ -3,9 +3,11 @@
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from ..base.interrupts import uninterrupted
 
 
 @contextmanager
@@ -30,3 +32,44 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
             shutil.rmtree(draft)
         else:
             draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def updating(folder: Path, outdated: Callable[[Path], Iterable[Path]], *, last: str) -> Iterator[Path]:
+    """Yield an empty folder, whose files go into `folder` together if the block ends without an exception.
+
+    The folder itself stays, with its other files, since it may be a mount or the working directory.
+
+    Args:
+        folder: the folder to change or to make.
+        outdated: lists the files of a folder that must go, beside those that are replaced.
+        last: the name of a file without which the rest cannot be used. It leaves first and comes last, so
+            that a kill among the renames leaves no usable mixture.
+    """
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(folder) as draft:
+            draft.mkdir()
+            yield draft
+        return
+    if not folder.is_dir():
+        raise NotADirectoryError(f"cannot write the folder {str(folder)!r}: a file has that name")
+    work = folder / f".{secrets.token_hex(4)}.partial"
+    draft, old = work / "new", work / "old"
+    moved: list[tuple[Path, Path]] = []
+    try:
+        old.mkdir(parents=True)
+        draft.mkdir()
+        yield draft
+        names = sorted((path.name for path in draft.iterdir()), key=lambda name: name == last)
+        leaving = dict.fromkeys([*(folder / name for name in reversed(names)), *outdated(folder)])
+        moves = [(path, old / path.name) for path in leaving if path.is_symlink() or path.is_file()]
+        with uninterrupted():
+            for source, target in (*moves, *((draft / name, folder / name) for name in names)):
+                source.rename(target)
+                moved.append((source, target))
+            moved.clear()
+    finally:
+        for source, target in reversed(moved):
+            target.rename(source)
+        shutil.rmtree(work, ignore_errors=True)

@@ -10,7 +10,7 @@ import re
 import shutil
 import sys
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -131,6 +131,13 @@ def opened(path: Path) -> Iterator[Container]:
                 raise unreadable_error(path, f"{name!r} has dtype {view.get_dtype()}, which is not supported")
             specs[name] = Spec(DTYPES[view.get_dtype()], tuple(view.get_shape()))
         yield Container(specs, file.metadata() or {}, read)
+
+
+def joined(files: Sequence[Container]) -> Container:
+    """Return the tensors of several open files as those of one, with the first file's metadata."""
+    homes = {name: file for file in files for name in file.specs}
+    specs = {name: file.specs[name] for name, file in homes.items()}
+    return Container(specs, files[0].metadata, lambda name: homes[name].read(name))
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:

@@ -6,11 +6,13 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from . import configs
 from .container import unreadable_error
 from .pickles import TORCH_SUFFIXES
 
 # The name differs, so that `from_pretrained` fails on a packed folder and initialises nothing afresh.
 PACKED_WEIGHTS = "model.packed.safetensors"
+PACKED_INDEX = f"{PACKED_WEIGHTS}.index.json"
 DENSE_WEIGHTS = "model.safetensors"
 
 _WEIGHT_FILES = (PACKED_WEIGHTS, DENSE_WEIGHTS, "pytorch_model.bin")
@@ -38,13 +40,10 @@ class Weights(NamedTuple):
     names: Collection[str] = ()
 
 
-def packed_file(path: Path) -> Path:
-    """Return the packed weights file of a folder. Any other path is returned as it is."""
-    if path.is_dir() and not (path / PACKED_WEIGHTS).exists():
-        raise unreadable_error(
-            path, f"the folder has no {PACKED_WEIGHTS}. Make one that has, with `sparsetensor pack`"
-        )
-    return path / PACKED_WEIGHTS if path.is_dir() else path
+def is_packed(folder: Path) -> bool:
+    """Return whether a folder's files or its config say that its weights are packed."""
+    has_file = (folder / PACKED_WEIGHTS).exists() or (folder / PACKED_INDEX).exists()
+    return has_file or configs.packed_settings(folder) is not None
 
 
 def weights_in(folder: Path, variant: str | None = None) -> Weights:
@@ -84,7 +83,11 @@ def _way_out(folder: Path) -> str:
 def _weights_of_variant(folder: Path, variant: str | None) -> Weights | None:
     """Return the weights that `save_pretrained` would have written for this variant, if they are there."""
     infix = f".{variant}" if variant else ""
-    for name in _WEIGHT_FILES:
+    # A config that names no file was saved by transformers, under its names. A packed one is older then.
+    settings = configs.packed_settings(folder)
+    for name in (
+        _WEIGHT_FILES if settings is None or settings.get("weights") else (DENSE_WEIGHTS, PACKED_WEIGHTS)
+    ):
         stem, _, suffix = name.rpartition(".")
         if (file := folder / f"{stem}{infix}.{suffix}").is_file():
             return Weights([file])
@@ -106,6 +109,14 @@ def _shards(index: Path) -> Weights:
     if not shards:
         raise unreadable_error(index, "it names no shard")
     return Weights([index.parent / shard for shard in shards], index, weight_map)
+
+
+def model_files(folder: Path) -> list[Path]:
+    """Return the files of a folder's weights that `from_pretrained` could read, without their variants."""
+    matches = {
+        path: _WEIGHTS.fullmatch(path.name) or _INDEX.fullmatch(path.name) for path in folder.iterdir()
+    }
+    return [path for path, match in matches.items() if match and match["variant"] in (None, "packed")]
 
 
 def other_paths(folder: Path, weights: Weights) -> Iterator[tuple[Path, str | None]]:

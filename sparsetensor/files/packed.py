@@ -1,9 +1,10 @@
 """The packed checkpoint format, which docs/checkpoints.md defines. Nothing in a file is trusted."""
 
 import json
+import math
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -25,6 +26,7 @@ METADATA_KEY = "sparsetensor"
 
 # The suffixes after an entry's name, under which its values and either encoding of its mask are stored.
 _VALUES, _BITMASK, _INDICES = "", ":bitmask", ":indices"
+MASK_SUFFIXES = (_BITMASK, _INDICES)
 
 
 def _mask_specs(numel: int, nnz: int) -> dict[str, Spec]:
@@ -46,35 +48,50 @@ def stored_bytes(entry: Entry) -> int:
     return sum(spec.nbytes for spec in _stored_as(entry).values())
 
 
-def write(path: str | os.PathLike[str], contents: Contents) -> None:
-    """Write a packed file atomically. Each entry is read once, and only one is held at a time."""
-    specs: dict[str, Spec] = {}
-    for name, entry in contents.entries.items():
-        if name.endswith((_BITMASK, _INDICES)):
-            raise ValueError(f"cannot store {name!r}: names that end so are kept for masks")
-        specs.update({name + suffix: spec for suffix, spec in _stored_as(entry).items()})
-    for name in contents.ties:
-        container.check_name(name)
-    checksums = dict.fromkeys(contents.entries, 0)
+class _Encoding:
+    """The tensors that store some contents, and the description that goes with them."""
 
-    def pieces() -> Iterator[tuple[str, torch.Tensor]]:
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+        self._checksums = dict.fromkeys(contents.entries, 0)
+        self.specs: dict[str, Spec] = {}
         for name, entry in contents.entries.items():
+            if name.endswith(MASK_SUFFIXES):
+                raise ValueError(f"cannot store {name!r}: names that end so are kept for masks")
+            self.specs.update({name + suffix: spec for suffix, spec in _stored_as(entry).items()})
+        for name in contents.ties:
+            container.check_name(name)
+
+    def pieces(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Read each entry once, and yield its tensors on the host."""
+        for name, entry in self._contents.entries.items():
             tensor = entry.read()
             for suffix in _stored_as(entry):
                 piece = _encode(tensor, suffix).cpu()
-                checksums[name] = zlib.crc32(raw_bytes(piece), checksums[name])
+                self._checksums[name] = zlib.crc32(raw_bytes(piece), self._checksums[name])
                 yield name + suffix, piece
 
-    def metadata() -> dict[str, str]:
+    def metadata(self) -> dict[str, str]:
+        """Return the description, with the checksums of the pieces so far."""
         tensors = {
-            name: {"crc32": f"{checksums[name]:08x}"}
+            name: {"crc32": f"{self._checksums[name]:08x}"}
             | ({} if entry.nnz is None else {"dense_shape": entry.spec.shape})
-            for name, entry in contents.entries.items()
+            for name, entry in self._contents.entries.items()
         }
-        description = {"version": FORMAT_VERSION, "tensors": tensors, "ties": contents.ties}
+        description = {"version": FORMAT_VERSION, "tensors": tensors, "ties": self._contents.ties}
         return {METADATA_KEY: json.dumps(description, separators=(",", ":"))}
 
-    container.write(path, specs, pieces(), metadata)
+
+def write(path: str | os.PathLike[str], contents: Contents) -> None:
+    """Write a packed file atomically. Each entry is read once, and only one is held at a time."""
+    encoding = _Encoding(contents)
+    container.write(path, encoding.specs, encoding.pieces(), encoding.metadata)
+
+
+def encoded(contents: Contents) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """Return the tensors and the metadata of a packed file, for another library to write."""
+    encoding = _Encoding(contents)
+    return dict(encoding.pieces()), encoding.metadata()
 
 
 def _encode(tensor: torch.Tensor, suffix: str) -> torch.Tensor:
@@ -88,7 +105,7 @@ def _encode(tensor: torch.Tensor, suffix: str) -> torch.Tensor:
 
 def is_packed(file: Container) -> bool:
     """Return whether a file is in this format. Its masks show that even if its description is lost."""
-    masks = (name for name in file.specs if name.endswith((_BITMASK, _INDICES)))
+    masks = (name for name in file.specs if name.endswith(MASK_SUFFIXES))
     return METADATA_KEY in file.metadata or any(name.rpartition(":")[0] in file.specs for name in masks)
 
 
@@ -167,20 +184,27 @@ def _read(file: Container, path: Path, name: str, spec: Spec, nnz: int | None, c
     for piece in pieces.values():
         checksum = zlib.crc32(raw_bytes(piece), checksum)
     _require(f"{checksum:08x}" == crc32, path, f"{name!r} does not match its checksum")
-    values = pieces[_VALUES]
     if nnz is None:
-        return values
+        return pieces[_VALUES]
     try:
-        if _BITMASK in pieces:
-            pattern = Pattern.from_bitmask(pieces[_BITMASK], spec.numel, nnz)
-        else:
-            pattern = Pattern.from_untrusted(pieces[_INDICES], spec.numel)
+        return assembled(pieces[_VALUES], pieces[_mask_suffix(file, name)], spec.shape)
     except ValueError as error:
         raise _damaged(path, f"in {name!r}, {error}") from None
+
+
+def assembled(values: torch.Tensor, mask: torch.Tensor, shape: Sequence[int]) -> SparseTensor:
+    """Make a tensor of its stored values and its stored mask, which is a bitmask if it holds bytes.
+
+    Raises:
+        ValueError: the mask does not fit the shape and the values.
+    """
+    numel, nnz = math.prod(shape), values.numel()
+    if mask.dtype == torch.uint8:
+        pattern = Pattern.from_bitmask(mask, numel, nnz)
+    elif (pattern := Pattern.from_untrusted(mask, numel)).nnz != nnz:
+        raise ValueError("a SparseTensor's mask does not fit its values")
     values = torch.cat([values, values.new_zeros(pattern.slots - nnz)])
-    return wrap(
-        PackedStorage(pattern, values), spec.shape, format_strides(spec.shape, torch.contiguous_format)
-    )
+    return wrap(PackedStorage(pattern, values), shape, format_strides(shape, torch.contiguous_format))
 
 
 def _require(condition: bool, path: Path, problem: str) -> None:

@@ -14,8 +14,8 @@ from ..errors import MaskError
 from ..tensor import SparseTensor
 from ..tensor.checks import as_mask
 from ..tensor.storage import DTYPES
-from . import container, folders, packed, pickles, state_dicts
-from .container import Spec, unreadable_error
+from . import compressed_tensors, container, folders, packed, pickles, state_dicts
+from .container import Container, Spec, unreadable_error
 from .contents import Contents, Entry, contents_of
 from .limits import Allowance, TooLargeError, plausible_size
 
@@ -64,24 +64,27 @@ class Checkpoint(NamedTuple):
 
 
 @contextmanager
-def opened(source: Source, *, limit_packed: bool = True) -> Iterator[Checkpoint]:
+def opened(
+    source: Source, *, limit_packed: bool = True, weights: folders.Weights | None = None
+) -> Iterator[Checkpoint]:
     """Open a checkpoint file or folder of any supported kind, and describe its tensors.
 
     Entries can be read until the block ends. A parameter that `torch.nn.utils.prune` has split into a weight
-    and a mask comes as one packed entry.
+    and a mask comes as one packed entry, and so does one in a sparse format of compressed-tensors.
 
     Args:
         source: what to open.
         limit_packed: whether the size limit holds for a packed file too. A caller that checks each shape
             against a model does not need it.
+        weights: the source's files, if the caller has found them already.
 
     Raises:
         ValueError: it is damaged, holds no state dict or several, or declares far more data than it has.
     """
-    weights = source.weights()
+    weights = weights or source.weights()
     contents, names = Contents({}, {}), set[str]()
     with ExitStack() as stack:
-        shards = [_open_file(file, source, stack) for file in weights.files]
+        shards = _open_files(weights.files, source, stack)
         for file, shard in zip(weights.files, shards):
             entries, ties = shard.contents
             if repeated := names & {*entries, *ties}:
@@ -89,7 +92,7 @@ def opened(source: Source, *, limit_packed: bool = True) -> Iterator[Checkpoint]
             names.update(entries, ties)
             contents.entries.update(entries)
             contents.ties.update(ties)
-        if absent := set(weights.names) - names:
+        if absent := [name for name in weights.names if joined_name(name, names) not in names]:
             raise unreadable_error(source.path, f"its index names {min(absent)!r}, which no shard holds")
         is_packed = all(shard.is_packed for shard in shards)
         if limit_packed or not is_packed:
@@ -99,27 +102,50 @@ def opened(source: Source, *, limit_packed: bool = True) -> Iterator[Checkpoint]
                 Allowance(plausible if source.size_limit is None else source.size_limit).spend(unpacked)
             except TooLargeError as error:
                 raise unreadable_error(source.path, str(error)) from None
-            contents = _with_prune_pairs_joined(contents)
+            contents = _with_prune_pairs_joined(compressed_tensors.with_parts_joined(contents, source.path))
         yield Checkpoint(contents, shards[0].key, is_packed)
 
 
-def _open_file(path: Path, source: Source, stack: ExitStack) -> Checkpoint:
-    """Describe one file, whose first bytes give its format. If it has to stay open, `stack` closes it."""
-    if not container.is_safetensors(path):
-        stored: object
-        if path.suffix.lower() == ".npz":
-            stored = pickles.read_npz(path)
-        else:
-            stored = pickles.read_pickle(path, extra_bytes=source.size_limit or 0)
-        found = state_dicts.find(stored, path, source.key)
-        return Checkpoint(_contents_of_pickled(found.tensors), found.key)
-    if source.key is not None:
-        raise unreadable_error(path, "a safetensors file holds one model, so leave the key out")
-    file = stack.enter_context(container.opened(path))
+def joined_name(stored: str, names: Collection[str]) -> str:
+    """Return which of a checkpoint's names a stored tensor belongs to: a mask belongs to its weight."""
+    if stored in names:
+        return stored
+    layer, _, part = stored.rpartition(".")
+    if part in compressed_tensors.PARTS and f"{layer}.weight" in names:
+        return f"{layer}.weight"
+    stems = (stored.removesuffix(suffix) for suffix in (*packed.MASK_SUFFIXES, "_orig", "_mask"))
+    return next((stem for stem in stems if stem in names), stored)
+
+
+def _open_files(paths: list[Path], source: Source, stack: ExitStack) -> list[Checkpoint]:
+    """Describe each file, whose first bytes give its format. Those that have to stay open, `stack` closes."""
+    files = {
+        path: stack.enter_context(container.opened(path)) for path in paths if container.is_safetensors(path)
+    }
+    if files and source.key is not None:
+        raise unreadable_error(min(files), "a safetensors file holds one model, so leave the key out")
+    descriptions = {file.metadata.get(packed.METADATA_KEY) for file in files.values()}
+    if len(files) == len(paths) > 1 and len(descriptions) == 1 and None not in descriptions:
+        # transformers cuts one packed file into shards, and gives each the whole description.
+        return [_safetensors(container.joined(list(files.values())), source.path)]
+    return [_safetensors(files[path], path) if path in files else _pickled(path, source) for path in paths]
+
+
+def _safetensors(file: Container, path: Path) -> Checkpoint:
     if packed.is_packed(file):
         return Checkpoint(packed.contents_in(file, path), is_packed=True)
     entries = {name: Entry(file.specs[name], None, partial(file.read, name)) for name in sorted(file.specs)}
     return Checkpoint(Contents(entries, {}))
+
+
+def _pickled(path: Path, source: Source) -> Checkpoint:
+    stored: object
+    if path.suffix.lower() == ".npz":
+        stored = pickles.read_npz(path)
+    else:
+        stored = pickles.read_pickle(path, extra_bytes=source.size_limit or 0)
+    found = state_dicts.find(stored, path, source.key)
+    return Checkpoint(_contents_of_pickled(found.tensors), found.key)
 
 
 def _contents_of_pickled(tensors: Mapping[str, torch.Tensor]) -> Contents:

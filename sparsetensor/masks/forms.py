@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ..errors import MaskError
-from ..files import container, folders, packed, pickles
+from ..files import container, folders, packed, pickles, sources
+from ..files.contents import Contents
 from ..files.sources import names_split_by_prune
 from ..tensor import SparseTensor
 
@@ -65,7 +66,14 @@ def _flattened(masks: Mapping[str, object], prefix: str) -> Iterator[tuple[str, 
 
 def _read_file(path: Path) -> Mapping[str, object]:
     try:
-        path = folders.packed_file(path)
+        if path.is_dir():
+            if not folders.is_packed(path):
+                raise container.unreadable_error(
+                    path,
+                    f"the folder has no {folders.PACKED_WEIGHTS}. `sparsetensor pack` makes one",
+                )
+            with sources.opened(sources.Source(path), limit_packed=False) as checkpoint:
+                return _masks_in(checkpoint.contents)
         suffix = path.suffix.lower()
         if suffix in pickles.TORCH_SUFFIXES and not container.is_safetensors(path):
             return pickles.read_torch(path)
@@ -75,10 +83,13 @@ def _read_file(path: Path) -> Mapping[str, object]:
             with container.opened(path) as file:
                 if not packed.is_packed(file):
                     return {name: file.read(name) for name in file.specs}
-                entries = packed.contents_in(file, path).entries
-                tensors = {name: entry.read() for name, entry in entries.items() if entry.nnz is not None}
-                return {name: DeferredMask(t) for name, t in tensors.items() if isinstance(t, SparseTensor)}
+                return _masks_in(packed.contents_in(file, path))
     except ValueError as error:
         raise MaskError(str(error)) from None
     known = ", ".join([*pickles.TORCH_SUFFIXES, ".npz"])
     raise MaskError(f"cannot read masks from {str(path)!r}: a mask file ends in {known} or .safetensors")
+
+
+def _masks_in(contents: Contents) -> Mapping[str, object]:
+    tensors = {name: entry.read() for name, entry in contents.entries.items() if entry.nnz is not None}
+    return {name: DeferredMask(t) for name, t in tensors.items() if isinstance(t, SparseTensor)}

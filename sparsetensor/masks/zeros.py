@@ -2,8 +2,13 @@
 
 import torch
 
+from ..backends.positions import PIECE
 from ..tensor import SparseTensor
+from ..tensor.encodings import bitmask_from_mask, join_pieces
+from ..tensor.geometry import format_strides
+from ..tensor.pattern import Pattern
 from ..tensor.storage import DTYPES
+from ..tensor.subclass import pack
 
 # Rounding to 16 bits leaves a trained matrix with a few exact zeros, far fewer than this.
 _MIN_ZERO_FRACTION = 0.001
@@ -23,3 +28,20 @@ def looks_pruned(weight: torch.Tensor, padding_row: int | None = None) -> bool:
     if padding_row is not None and not isinstance(weight, SparseTensor):
         zeros -= int((weight[padding_row] == 0).sum())
     return nonzeros > 0 and zeros >= _MIN_ZERO_FRACTION * weight.numel()
+
+
+def packed_if_smaller(weight: torch.Tensor, dtype: torch.dtype, padding_row: int | None) -> torch.Tensor:
+    """Return a weight on the host with only its nonzeros, if that takes fewer bytes once it has this dtype.
+
+    What `looks_pruned` never counts stays dense here too.
+    """
+    if weight.dim() < 2 or weight.dtype not in DTYPES or dtype not in DTYPES:
+        return weight
+    weight, numel = weight.contiguous(), weight.numel()
+    pieces = (bitmask_from_mask(piece.bool()) for piece in weight.view(-1).split(PIECE))
+    bitmask = join_pieces(pieces, torch.empty((numel + 7) // 8, dtype=torch.uint8, device="cpu"))
+    pattern = Pattern.from_bitmask(bitmask, numel)
+    zeros = numel - pattern.nnz - (0 if padding_row is None else int((weight[padding_row] == 0).sum()))
+    if pattern.nnz == 0 or zeros * dtype.itemsize <= pattern.code.nbytes:
+        return weight
+    return pack(weight, pattern, format_strides(weight.shape, torch.contiguous_format))

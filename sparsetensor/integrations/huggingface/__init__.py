@@ -1,8 +1,27 @@
-"""What sparsetensor adds to Hugging Face's transformers."""
+"""What sparsetensor adds to Hugging Face's transformers, which reads packed folders after this import."""
+
+import transformers
+from packaging.version import Version
 
 from .callback import PruningCallback, _Widening
 
 # A pickled model names its load hook by this path.
 _Widening.__module__ = __name__
 
+_OLDEST_FOR_FOLDERS = "5.27"
+
 __all__ = ["PruningCallback"]
+
+if Version(transformers.__version__).release >= Version(_OLDEST_FOR_FOLDERS).release:
+    from .loading import from_pretrained
+    from .saving import save_pretrained
+
+    __all__ += ["from_pretrained", "save_pretrained"]
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in ("from_pretrained", "save_pretrained"):
+            raise ImportError(
+                f"{name} needs transformers {_OLDEST_FOR_FOLDERS} or newer: pip install -U transformers"
+            )
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,51 @@
+"""What a Hugging Face folder's config.json says about how its weights are stored."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..base.formats import check_version
+
+CONFIG = "config.json"
+QUANT_METHOD = "sparsetensor"
+FOLDER_VERSION = 1
+# compressed-tensors has used each of these keys.
+STORAGE_KEYS = ("quantization_config", "compression_config", "sparsity_config")
+
+
+def is_only_sparse(key: str, settings: object) -> bool:
+    """Return whether this setting of a config describes sparse storage, and no quantization."""
+    if key not in STORAGE_KEYS or not isinstance(settings, Mapping):
+        return False
+    if key == "sparsity_config" or settings.get("quant_method") == QUANT_METHOD:
+        return True
+    return "sparsity_config" in settings and not (
+        settings.get("config_groups") or settings.get("transform_config") or settings.get("kv_cache_scheme")
+    )
+
+
+def _read(folder: Path) -> dict[str, Any]:
+    """Return the folder's config. The weights can be read without one, so a bad one counts as empty."""
+    try:
+        config = json.loads((folder / CONFIG).read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return config if isinstance(config, dict) else {}
+
+
+def packed_settings(folder: Path) -> Mapping[str, Any] | None:
+    """Return this library's settings in the folder's config, if it has any."""
+    settings = _read(folder).get("quantization_config")
+    if not (isinstance(settings, dict) and settings.get("quant_method") == QUANT_METHOD):
+        return None
+    check_version(settings, FOLDER_VERSION, "packed folder")
+    return settings
+
+
+def forget_storage(folder: Path) -> None:
+    """Take sparse storage out of the config of a folder whose weights have been rewritten."""
+    config = _read(folder)
+    rest = {key: value for key, value in config.items() if not is_only_sparse(key, value)}
+    if len(rest) < len(config):
+        (folder / CONFIG).write_text(json.dumps(rest, indent=2) + "\n", encoding="utf-8")

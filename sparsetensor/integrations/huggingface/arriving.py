@@ -1,0 +1,109 @@
+"""Reading a checkpoint for `from_pretrained`, so that each weight is packed before the next is read."""
+
+import re
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.core_model_loading import ConversionOps, WeightConverter, WeightTransform
+
+from ...files import packed, sources
+from ...files.folders import Weights
+from ...masks.zeros import packed_if_smaller
+from ...tensor import SparseTensor
+from . import conversions
+from .conversions import Tensors
+
+_ANY_NAME = "packed"
+
+
+class _NoOperation(ConversionOps):
+    """A converter must have an operation, though `Reader` runs none."""
+
+    def convert(self, input_dict: Tensors, *args: Any, **kwargs: Any) -> Tensors:
+        return input_dict
+
+
+class Reader(WeightConverter):
+    """The one converter that transformers is given for a checkpoint. It claims every tensor in it.
+
+    transformers maps its files into memory, where each page that has been read would stay until the end. So
+    its own readers are dropped unused, and ours also check the checksums and the masks.
+
+    Args:
+        model: the model, still on the meta device.
+        files: the checkpoint's files.
+        transforms: those that transformers would have used.
+    """
+
+    def __init__(
+        self, model: PreTrainedModel, files: Sequence[str], transforms: Sequence[WeightTransform]
+    ) -> None:
+        # Under `force_cpu`, transformers moves each result to its device.
+        super().__init__(_ANY_NAME, _ANY_NAME, [_NoOperation()], force_cpu=True)
+        paths, self._open_files = [Path(file) for file in files], ExitStack()
+        source = sources.Source(paths[0] if len(paths) == 1 else paths[0].parent)
+        checkpoint = self._open_files.enter_context(
+            sources.opened(source, limit_packed=False, weights=Weights(paths))
+        )
+        self._model, self._is_packed = model, checkpoint.is_packed
+        self._arrivals = conversions.arrivals(model, checkpoint.contents, transforms)
+        self._state = model.state_dict(keep_vars=True)
+        self._wide_dtypes = model._get_dtype_plan(model.config.dtype)
+
+    def close(self) -> None:
+        self._open_files.close()
+
+    def share_of_dense_bytes(self, name: str) -> float:
+        """Return the size of a weight as it is stored, over its dense size."""
+        entries = self._arrivals.by_name[name].sources if name in self._arrivals.by_name else []
+        dense = sum(entry.spec.nbytes for entry in entries)
+        return sum(map(packed.stored_bytes, entries)) / dense if dense else 1.0
+
+    # What transformers calls, in this order.
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        """Return the model's name for a stored tensor, and a pattern if the model has that name."""
+        names = self._arrivals.names
+        name = names.get(sources.joined_name(source_key, names), source_key)
+        return name, _ANY_NAME if name in self._arrivals.by_name else None
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Reader":
+        """transformers makes a copy for each weight to collect its tensors in, and none is collected."""
+        return self
+
+    def add_tensor(self, *unused: object) -> None:
+        pass
+
+    def convert(self, layer_name: str, **unused: object) -> Tensors:
+        """Read the tensors that arrive with this one, in the form in which the model is to hold them."""
+        results: Tensors = {}
+        finished: dict[int, torch.Tensor] = {}
+        tensors = self._arrivals.by_name[layer_name].read()
+        for name, tensor in tensors.items():
+            if name in self._state and self._model.all_tied_weights_keys.get(name) not in tensors:
+                if id(tensor) not in finished:
+                    finished[id(tensor)] = self._as_held(name, tensor)
+                results[name] = finished[id(tensor)]
+        return results
+
+    def _as_held(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        target = self._state[name]
+        wide = (
+            dtype for glob, dtype in self._wide_dtypes.items() if re.search(glob.replace("*", ".*"), name)
+        )
+        dtype = next(wide, target.dtype)
+        if not (isinstance(target, nn.Parameter) and dtype.is_floating_point):
+            return tensor.to_dense().to(dtype)
+        if not (self._is_packed or isinstance(tensor, SparseTensor)):
+            layer = self._model.get_submodule(name.rpartition(".")[0])
+            padding_row = layer.padding_idx if isinstance(layer, nn.Embedding) else None
+            tensor = packed_if_smaller(tensor, dtype, padding_row)
+        parameter = nn.Parameter(tensor.to(dtype))
+        if isinstance(parameter, SparseTensor):
+            parameter._packed.name = name
+        return parameter

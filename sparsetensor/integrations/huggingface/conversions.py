@@ -1,0 +1,239 @@
+"""Packed tensors between their names in a model and their names on disk.
+
+transformers renames, stacks, splits and transposes many families' weights on the way. Its own conversions do
+that here too, once on the masks and once on the values, for one group of tensors at a time.
+"""
+
+import copy
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import torch
+from transformers import PreTrainedModel
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    WeightTransform,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
+from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+from ...files.container import Spec
+from ...files.contents import Contents, Entry, contents_of
+from ...tensor import SparseTensor
+from ...tensor.geometry import format_strides
+from ...tensor.pattern import Pattern
+from ...tensor.subclass import pack
+
+Tensors = dict[str, torch.Tensor]
+# Converts tensors, which it is given as functions that read them.
+_Conversion = Callable[[Mapping[str, Callable[[], torch.Tensor]]], Tensors]
+
+
+class Arrival(NamedTuple):
+    """Tensors of a checkpoint that are read together.
+
+    Attributes:
+        sources: their entries.
+        read: gives them under their names in the model. Those that are tied in the file are one object.
+    """
+
+    sources: list[Entry]
+    read: Callable[[], Tensors]
+
+
+class Arrivals(NamedTuple):
+    """How a checkpoint gets into a model.
+
+    Attributes:
+        names: for each name in the checkpoint, its key in `by_name`, or a name that the model lacks.
+        by_name: each arrival, under the first of its names in the model.
+    """
+
+    names: dict[str, str]
+    by_name: dict[str, Arrival]
+
+
+def transforms_of(model: PreTrainedModel) -> list[WeightTransform] | None:
+    """Return the conversions that the model was loaded with, or None if it was not loaded."""
+    quantizer = getattr(model, "hf_quantizer", None)
+    return getattr(quantizer, "transforms", getattr(model, "_weight_conversions", None))
+
+
+def arrivals(model: PreTrainedModel, contents: Contents, transforms: Sequence[WeightTransform]) -> Arrivals:
+    """Find where a checkpoint's tensors belong in the model, as `from_pretrained` would. None is read."""
+    state, prefix = model.state_dict(keep_vars=True), model.base_model_prefix
+    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    found = Arrivals({}, {})
+    renamed: dict[str, list[str]] = defaultdict(list)
+    converted: dict[str, dict[str, str]] = defaultdict(dict)
+    entries = contents.entries | {name: contents.entries[first] for name, first in contents.ties.items()}
+    for stored in sorted(entries, key=dot_natural_key):
+        name, pattern = rename_source_key(stored, renamings, converters, prefix, state)
+        if name not in state and stored in state:
+            name, pattern = rename_source_key(stored, [], [], prefix, state)
+        found.names[stored] = name
+        if name in state and pattern is None:
+            renamed[contents.ties.get(stored, stored)].append(name)
+        elif name in state:
+            converted[name][stored] = pattern
+    for stored, names in renamed.items():
+        found.by_name[names[0]] = Arrival([entries[stored]], partial(_under_names, entries[stored], names))
+    for stored in entries:
+        if names := renamed.get(contents.ties.get(stored, stored), []):
+            found.names[stored] = names[0]
+    for name, patterns in converted.items():
+        conversion = partial(_to_model, model, by_pattern[next(iter(patterns.values()))], name, patterns)
+        sources = {stored: entries[stored] for stored in patterns}
+        found.by_name[name] = Arrival(list(sources.values()), partial(_converted, conversion, sources))
+    return found
+
+
+def _under_names(entry: Entry, names: list[str]) -> Tensors:
+    return dict.fromkeys(names, entry.read())
+
+
+def _to_model(
+    model: PreTrainedModel,
+    converter: WeightConverter,
+    name: str,
+    patterns: Mapping[str, str],
+    readers: Mapping[str, Callable[[], torch.Tensor]],
+) -> Tensors:
+    converter = copy.deepcopy(converter)
+    for stored, read in readers.items():
+        converter.add_tensor(name, stored, patterns[stored], read)
+    results = converter.convert(name, model=model, config=model.config)
+    return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
+
+
+def stored_contents(
+    model: PreTrainedModel, state: Mapping[str, torch.Tensor], transforms: Sequence[WeightTransform] | None
+) -> Contents:
+    """Describe the model's state under the names that `save_pretrained` would give it.
+
+    Args:
+        model: the model, without wrappers.
+        state: its state dict.
+        transforms: those that it was loaded with, or None for its family's.
+    """
+    entries, conversion = contents_of(_to_store(model, state)).entries, partial(_to_disk, model, transforms)
+    shells = {name: _shell(entry.spec) for name, entry in entries.items()}
+    stored = _converted_shells(conversion, shells)
+    untouched = {id(shell): name for name, shell in shells.items()}
+    result = {
+        name: entries.pop(untouched[id(shell)]) for name, shell in stored.items() if id(shell) in untouched
+    }
+    layers: dict[str, dict[str, Entry]] = defaultdict(dict)
+    for name, entry in entries.items():
+        layer = re.match(r"(.*?\.\d+\.)?", name)
+        layers[layer[0] if layer else ""][name] = entry
+    groups = list(layers.values())
+    outputs = [_converted_shells(conversion, {name: shells[name] for name in group}) for group in groups]
+    if any(shell.shape != stored[name].shape for output in outputs for name, shell in output.items()):
+        groups, outputs = [entries], [{name: stored[name] for name in stored if name not in result}]
+    patterns = [_patterns(conversion, group) for group in groups]
+
+    @lru_cache(maxsize=1)
+    def read_group(number: int) -> Tensors:
+        return _values(conversion, groups[number], patterns[number])
+
+    def read(number: int, name: str) -> torch.Tensor:
+        return read_group(number)[name]
+
+    for number, output in enumerate(outputs):
+        for name, shell in output.items():
+            nnz = patterns[number][name].nnz if name in patterns[number] else None
+            result[name] = Entry(Spec(shell.dtype, tuple(shell.shape)), nnz, partial(read, number, name))
+    return Contents({name: result[name] for name in sorted(result, key=dot_natural_key)}, {})
+
+
+def stored_shapes(
+    model: PreTrainedModel, transforms: Sequence[WeightTransform] | None
+) -> dict[str, torch.Size]:
+    """Return the dense shape of each tensor that saving the model would store."""
+    state = _to_store(model, model.state_dict())
+    shells = {name: _shell(Spec(tensor.dtype, tuple(tensor.shape))) for name, tensor in state.items()}
+    stored = _converted_shells(partial(_to_disk, model, transforms), shells)
+    return {name: shell.shape for name, shell in stored.items()}
+
+
+def _to_store(model: PreTrainedModel, state: Mapping[str, torch.Tensor]) -> Tensors:
+    """Return the state without what transformers leaves out, such as a tied weight's further names."""
+    # It computes these afresh on loading, which would lose a mask.
+    ignored = {
+        name for name in model._keys_to_ignore_on_save or () if not isinstance(state.get(name), SparseTensor)
+    }
+    kept = {name: tensor.detach() for name, tensor in state.items() if name not in ignored}
+    return remove_tied_weights_from_state_dict(kept, model)
+
+
+def _to_disk(
+    model: PreTrainedModel,
+    transforms: Sequence[WeightTransform] | None,
+    readers: Mapping[str, Callable[[], torch.Tensor]],
+) -> Tensors:
+    tensors, before = (
+        {name: read() for name, read in readers.items()},
+        getattr(model, "_weight_conversions", None),
+    )
+    model._weight_conversions = transforms  # transformers takes them from there.
+    try:
+        return revert_weight_conversion(model, tensors)  # type: ignore[no-any-return]
+    finally:
+        model._weight_conversions = before
+
+
+def _shell(spec: Spec) -> torch.Tensor:
+    return torch.empty(spec.shape, dtype=spec.dtype, device="meta")
+
+
+def _converted_shells(conversion: _Conversion, shells: Tensors) -> Tensors:
+    return conversion({name: partial(shells.__getitem__, name) for name in shells})
+
+
+def _converted(conversion: _Conversion, entries: Mapping[str, Entry]) -> Tensors:
+    return _values(conversion, entries, _patterns(conversion, entries))
+
+
+def _patterns(conversion: _Conversion, entries: Mapping[str, Entry]) -> dict[str, Pattern]:
+    """Return the masks of those of the conversion's results that have anything pruned."""
+    if all(entry.nnz is None for entry in entries.values()):
+        return {}
+    masks = conversion({name: partial(_mask, entry) for name, entry in entries.items()})
+    patterns = {name: Pattern.from_mask(mask.bool().reshape(-1)) for name, mask in masks.items()}
+    return {name: pattern for name, pattern in patterns.items() if not pattern.full}
+
+
+def _mask(entry: Entry) -> torch.Tensor:
+    tensor = None if entry.nnz is None else entry.read()
+    if isinstance(tensor, SparseTensor):
+        return tensor.mask().cpu()
+    return torch.ones(entry.spec.shape, dtype=torch.bool, device="cpu")
+
+
+def _dense(entry: Entry) -> torch.Tensor:
+    return entry.read().cpu().to_dense()
+
+
+def _values(
+    conversion: _Conversion, entries: Mapping[str, Entry], patterns: Mapping[str, Pattern]
+) -> Tensors:
+    """Return the conversion's results, packed under these masks."""
+    results = conversion({name: partial(_dense, entry) for name, entry in entries.items()})
+    for name, pattern in patterns.items():
+        dense = results[name].contiguous()
+        results[name] = packed = pack(dense, pattern, format_strides(dense.shape, torch.contiguous_format))
+        if packed._packed.values.count_nonzero() != dense.count_nonzero():
+            raise ValueError(
+                f"transformers' conversion of {name!r} changes its zeros, so it has no mask on both sides: "
+                "leave it dense, or store the model with sparsetensor.save"
+            )
+    return results

@@ -1,0 +1,133 @@
+"""`from_pretrained`: loading any pruned Hugging Face checkpoint packed."""
+
+import copy
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils import cached_file
+
+from ...errors import SparsityWarning
+from ...files import configs, folders
+from .quantizer import PackedConfig, has_packed_weights
+
+# These say where files come from, so both the config and the weights need them.
+_HUB_OPTIONS = (
+    "cache_dir",
+    "force_download",
+    "local_files_only",
+    "proxies",
+    "revision",
+    "subfolder",
+    "token",
+)
+
+
+def from_pretrained(
+    name_or_folder: str | os.PathLike[str], model_class: type[Any] | None = None, **options: Any
+) -> PreTrainedModel:
+    """Load a pruned model packed, without ever holding it dense.
+
+    It reads packed folders, compressed-tensors' sparse ones, and ordinary checkpoints. Of those, each weight
+    keeps its nonzeros, unless it has too few zeros to become smaller.
+
+    Args:
+        name_or_folder: a model's name on the Hugging Face hub, or its folder.
+        model_class: a class such as `AutoModelForSequenceClassification`. By default, the one that was saved.
+        **options: those of transformers' `from_pretrained`, such as `dtype`, `device_map` and `revision`.
+
+    Raises:
+        OSError: the model or its files cannot be found.
+        ValueError: the checkpoint is damaged, quantized or of a newer format.
+
+    Example:
+        >>> model = from_pretrained("packed-folder", dtype=torch.bfloat16)  # doctest: +SKIP
+    """
+    name = os.fspath(name_or_folder)
+    if options.get("quantization_config") is not None or options.get("gguf_file") is not None:
+        raise ValueError(
+            "packed weights cannot be quantized too: leave quantization_config and gguf_file out"
+        )
+    hub_options = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    config, options = _config(name, options, hub_options)
+    config.quantization_config = PackedConfig(
+        weights=_packed_weights(name, config, options, hub_options)
+    ).to_dict()
+    loaded = (model_class or _saved_class(config)).from_pretrained(name, config=config, **options)
+    if not has_packed_weights(loaded[0] if options.get("output_loading_info") else loaded):
+        warnings.warn(
+            f"nothing was packed, since no weight of {name!r} has enough zeros: prune it with "
+            "sparsetensor.prune(model, sparsity, batches)",
+            SparsityWarning,
+            stacklevel=2,
+        )
+    return loaded  # type: ignore[no-any-return]
+
+
+def _config(
+    name: str, options: dict[str, Any], hub_options: dict[str, Any]
+) -> tuple[PreTrainedConfig, dict[str, Any]]:
+    """Return the config with the options that are its own, such as `num_labels`, and the model's options."""
+    config = options.pop("config", None)
+    if isinstance(config, PreTrainedConfig):
+        return copy.deepcopy(config), options
+    folder = Path(name, options.get("subfolder", ""))
+    if (Path(name).is_absolute() or name.startswith(".")) and not folder.is_dir():
+        raise FileNotFoundError(f"there is no folder {str(folder)!r}")
+    if config is None and folder.is_dir() and not (folder / configs.CONFIG).exists():
+        way_out = "For weights alone, use sparsetensor.load"
+        if (folder / "adapter_config.json").exists():
+            way_out = "Load the adapter's base, and then call peft's PeftModel.from_pretrained"
+        raise FileNotFoundError(f"{str(folder)!r} has no {configs.CONFIG}. {way_out}")
+    shared = hub_options | {
+        key: options[key] for key in ("trust_remote_code", "code_revision") if key in options
+    }
+    dtypes = {key: options.pop(key) for key in ("dtype", "torch_dtype") if key in options}
+    config, unused = AutoConfig.from_pretrained(config or name, return_unused_kwargs=True, **options)
+    return config, unused | shared | dtypes
+
+
+def _packed_weights(
+    name: str, config: PreTrainedConfig, options: dict[str, Any], hub_options: dict[str, Any]
+) -> str | None:
+    """Take sparse storage out of the config, and return the file of the packed weights, if there is one."""
+    candidates = [folders.PACKED_WEIGHTS, folders.PACKED_INDEX]
+    for part in (config, config.get_text_config(decoder=True)):
+        for key in configs.STORAGE_KEYS:
+            settings = dict(vars(part).pop(key, None) or {})
+            if settings and not configs.is_only_sparse(key, settings):
+                method = settings.get("quant_method", key)
+                raise ValueError(
+                    f"{name!r} is quantized ({method}), and only floating-point weights are packed"
+                )
+            if settings.get("quant_method") == configs.QUANT_METHOD:
+                named = PackedConfig(**settings).weights
+                candidates = [] if named is None else [named]
+    for file in candidates if options.get("variant") is None else ():
+        try:
+            cached_file(name, file, **hub_options)
+        except OSError:
+            continue  # If the cause is not that it is absent, transformers meets it again, and says it.
+        return file
+    return None
+
+
+def _saved_class(config: PreTrainedConfig) -> type[Any]:
+    """Return the class that wrote the checkpoint, or the Auto class that finds it in the model's own code."""
+    for saved in config.architectures or ():
+        own_code = {
+            auto: code for auto, code in getattr(config, "auto_map", {}).items() if f".{saved}" in code
+        }
+        for name in (*own_code, saved):
+            found = getattr(transformers, name, None)
+            if isinstance(found, type) and (
+                issubclass(found, PreTrainedModel) or name.startswith("AutoModel")
+            ):
+                return found
+    raise ValueError(
+        f"the config names no class that transformers has (its architectures are {config.architectures}): "
+        "pass one, as in from_pretrained(name, AutoModelForCausalLM)"
+    )
