@@ -13,6 +13,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sparsetensor as st
+from sparsetensor.integrations.peft import keep_sparse
 
 name = sys.argv[1] if len(sys.argv) > 1 else "distilbert/distilgpt2"
 text = read_text()[:100_000].numpy().tobytes().decode(errors="ignore")
@@ -21,7 +22,9 @@ tokens = torch.tensor(AutoTokenizer.from_pretrained(name)(text, verbose=False)["
 base = AutoModelForCausalLM.from_pretrained(name)
 mask = st.pruning.magnitude(base, 0.6, budget="uniform")  # <--
 base = st.sparsify(base, {key: keep for key, keep in mask.items() if ".mlp." in key})  # <--
-model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
+model = get_peft_model(
+    base, keep_sparse(LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
+)  # <--
 
 optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
 generator = torch.Generator()
@@ -34,5 +37,4 @@ for step in range(20):
     print(f"step {step}: loss {loss.item():.3f}")
 print(st.summary(model, optimizer))  # <--
 
-# A LoRA update is dense, so merging it into packed weights raises. Keep the adapter apart, or:
-merged = st.densify(model).merge_and_unload()  # <--
+merged = model.merge_and_unload()  # It is exact, and stays packed.

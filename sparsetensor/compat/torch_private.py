@@ -363,6 +363,12 @@ def never_compiled(function: _Function) -> _Function:
     return function
 
 
+def has_call_hooks(module: torch.nn.Module) -> bool:
+    """Return whether calling the module runs hooks of its own. PyTorch has no public way to list them."""
+    forward = module._forward_pre_hooks or module._forward_hooks
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+
+
 def is_compiler_loaded() -> bool:
     """Return whether anything can have been compiled. Asking torch.compiler would load the compiler."""
     return "torch._dynamo" in sys.modules

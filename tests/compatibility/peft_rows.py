@@ -119,7 +119,7 @@ ROWS = [
         "merging LoRA, DoRA, AdaLoRA, LoHa, LoKr, OFT or VeRA",
         partial(train_and_merge, _ADDING),
         *DENSIFY_FIRST,
-        note="Training them works",
+        note="Training them works, and LoRA under `keep_sparse` merges packed",
     ),
     Row("PEFT", "merging LoRA into a base that is not frozen", merge_into_trainable, *DENSIFY_FIRST),
     Row(

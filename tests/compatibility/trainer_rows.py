@@ -150,7 +150,7 @@ ROWS = [
     Row("transformers", "`resize_token_embeddings`", _converts(resized), *DENSIFY_FIRST),
     Row(
         "transformers",
-        "`save_pretrained`, then `from_pretrained`",
+        "its own `save_pretrained` after `sparsify`, then its own `from_pretrained`",
         _converts(through_a_folder),
         Verdict.DENSE,
         note=_PACK_AGAIN,

@@ -45,7 +45,13 @@ def test_only_the_entries_of_the_args_section_count():
 
 @pytest.mark.parametrize(
     "module",
-    [*names.MODULES, *(pytest.param(name, marks=pytest.mark.slow) for name in names.TRAINER_MODULES)],
+    [
+        *names.MODULES,
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in (*names.TRAINER_MODULES, "sparsetensor.integrations.peft")
+        ),
+    ],
 )
 def test_public_docstrings_describe_every_argument(module):
     faults = []

@@ -30,7 +30,7 @@ def _packed_gradient(weight: SparseTensor, values: torch.Tensor) -> SparseTensor
     return wrap_like(weight, PackedStorage(weight._packed.pattern, values, mask_locked=True))
 
 
-def _writable(output: torch.Tensor) -> torch.Tensor:
+def writable(output: torch.Tensor) -> torch.Tensor:
     """Detach an output that is a view, because autograd forbids writing to a view that a Function returns."""
     return output.detach() if is_view(output) else output
 
@@ -71,8 +71,8 @@ class Product(torch.autograd.Function):
         ctx.save_for_backward(x if needs_weight_grad else None, weight)
         storage = weight._packed
         if isinstance(how, CachedProduct):
-            return _writable(how.forward(storage.pattern, storage.values, x, bias))
-        return _writable(product(storage.pattern, storage.values, x, bias, *how))
+            return writable(how.forward(storage.pattern, storage.values, x, bias))
+        return writable(product(storage.pattern, storage.values, x, bias, *how))
 
     @staticmethod
     @never_compiled
@@ -147,7 +147,7 @@ class Lookup(torch.autograd.Function):
         # Only the weight's layout is needed, so a later write to it must not count as a change.
         ctx.padding_id, ctx.view, ctx.weight, ctx.pattern = padding_id, view, weight, weight._packed.pattern
         ctx.save_for_backward(ids)
-        return _writable(lookup(ctx.pattern, weight._packed.values, ids, view.start, view.rows, view.columns))
+        return writable(lookup(ctx.pattern, weight._packed.values, ids, view.start, view.rows, view.columns))
 
     @staticmethod
     @never_compiled

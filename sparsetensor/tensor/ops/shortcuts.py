@@ -25,7 +25,7 @@ _ID_DTYPES = (torch.int64, torch.int32)
 _apply_product = torch_private.direct_apply(Product)
 
 
-def _shortcut_applies(weight: torch.Tensor) -> bool:
+def shortcut_applies(weight: torch.Tensor) -> bool:
     """Return whether the weight's gradient may be computed packed, and no mode needs PyTorch's own ops.
 
     That holds for a parameter, a view of one, and a tensor that needs no gradient.
@@ -48,7 +48,7 @@ def _gradient_is_masked(weight: SparseTensor) -> bool:
     return isinstance(base, SparseTensor) and base._is_param
 
 
-def _product_dtype(weight: SparseTensor, x: torch.Tensor, bias: torch.Tensor | None) -> torch.dtype | None:
+def product_dtype(weight: SparseTensor, x: torch.Tensor, bias: torch.Tensor | None) -> torch.dtype | None:
     """Return the dtype in which PyTorch would multiply these, or None if it would refuse them."""
     storage = weight._packed
     dtype, device = storage.values.dtype, storage.pattern.device_type
@@ -65,10 +65,10 @@ def weight_product(
 
     M is `weight` or, if `transposed`, `weight.T`. It returns None where no shortcut applies.
     """
-    if not _shortcut_applies(weight):
+    if not shortcut_applies(weight):
         return None
     spec = product_spec(weight, x, bias, transposed=transposed, features_last=features_last)
-    if spec is None or (dtype := _product_dtype(weight, x, bias)) is None:
+    if spec is None or (dtype := product_dtype(weight, x, bias)) is None:
         return None
     x, bias = in_dtype(x, dtype), None if bias is None else in_dtype(bias, dtype)
     if torch.is_grad_enabled():
@@ -80,7 +80,7 @@ def _times_weight(
     x: torch.Tensor, weight: SparseTensor, bias: torch.Tensor | None, *, transposed: bool
 ) -> torch.Tensor | None:
     """Compute `x @ weight.T + bias` or, if `transposed`, `x @ weight + bias`. None if no shortcut applies."""
-    dtype = _product_dtype(weight, x, bias)
+    dtype = product_dtype(weight, x, bias)
     cached = None if dtype is None else cached_product(weight, dtype, transposed=transposed)
     if dtype is None or cached is None or not cached.accepts(x, bias):
         return weight_product(x, weight, bias, transposed=transposed, features_last=True)
@@ -163,7 +163,7 @@ def embedding(
 
 def _weight_lookup(ids: torch.Tensor, weight: SparseTensor, padding_idx: int | None) -> torch.Tensor | None:
     """Return `weight[ids]`, or None where no shortcut applies."""
-    if not (_shortcut_applies(weight) and is_ordinary(ids, weight.device) and ids.dtype in _ID_DTYPES):
+    if not (shortcut_applies(weight) and is_ordinary(ids, weight.device) and ids.dtype in _ID_DTYPES):
         return None
     view = matrix_view(weight)
     if view is None or view.transposed or not (padding_idx is None or -view.rows <= padding_idx < view.rows):

@@ -1,0 +1,176 @@
+"""The LoRA layer whose adapters keep its packed weight's mask.
+
+A pickled model names these classes by this module's path, so they must stay importable from here.
+"""
+
+from typing import Any, NamedTuple, NoReturn, cast
+
+import torch
+from peft import LoraConfig
+from peft.tuners.lora import Linear
+from peft.tuners.lora.layer import LoraVariant
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from ...compat.torch_private import has_call_hooks
+from ...masks.zeros import looks_pruned
+from ...tensor import SparseTensor
+from ...tensor.ops.low_rank import Update, kept_update, low_rank_linear, with_update
+from ...tensor.storage import PackedStorage
+from ...tensor.view import wrap_like
+
+_linear = torch.compiler.disable(low_rank_linear)
+
+
+class _Rounded(NamedTuple):
+    """The values that subtracting a merged update would not give back exactly, and their mask's digest."""
+
+    slots: torch.Tensor
+    values: torch.Tensor
+    digest: bytes
+
+
+class SparseLoraLinear(Linear):
+    """PEFT's LoRA layer, for a `Linear` or `Conv1D`. On a weight that is not pruned, it is plain LoRA."""
+
+    def __init__(self, base_layer: Any, adapter_name: str, config: LoraConfig, **options: Any) -> None:
+        weight, name = base_layer.weight, options.get("target_name", "the layer")
+        if type(weight) not in (nn.Parameter, SparseTensor):
+            raise ValueError(f"keep_sparse cannot adapt {name!r}, whose weight is a {type(weight).__name__}")
+        if not isinstance(weight, SparseTensor) and not weight.is_meta and looks_pruned(weight):
+            raise ValueError(
+                f"{name!r} is pruned but not packed, so a sparse adapter has no mask to keep: call "
+                "sparsetensor.sparsify(model) first"
+            )
+        config.fan_in_fan_out = is_conv1d = isinstance(base_layer, Conv1D)
+        super().__init__(base_layer, adapter_name, config, is_target_conv_1d_layer=is_conv1d, **options)
+        self.rounded: dict[str, _Rounded] = {}
+
+    def resolve_lora_variant(self, *, config: LoraConfig, **unused: object) -> LoraVariant | None:
+        """Return how an adapter with this config computes and merges."""
+        if not getattr(config, "keep_sparse", False):
+            raise ValueError("this model's adapters are sparse, so each must be: pass keep_sparse(config)")
+        return _Masked() if isinstance(self.get_base_layer().weight, SparseTensor) else None
+
+    def packed_weight(self) -> SparseTensor:
+        weight = self.get_base_layer().weight
+        if not isinstance(weight, SparseTensor) or weight.is_meta:
+            raise RuntimeError(
+                "a sparse adapter needs its layer's mask, and the weight has been made dense or offloaded. "
+                "Call merge_and_unload() before that, or sparsetensor.sparsify(model) now"
+            )
+        return weight
+
+    def update_of(self, adapter: str) -> Update:
+        a, b = (cast(nn.Linear, factors[adapter]).weight for factors in (self.lora_A, self.lora_B))
+        return Update(a, b, self.scaling[adapter])
+
+    def merge(self, *args: Any, **options: Any) -> None:
+        """Add the adapters into the weight, under its mask."""
+        self._follow_weight()
+        super().merge(*args, **options)
+        # PEFT writes through `.data`, which a backward pass would not notice.
+        torch.autograd.graph.increment_version(list(self.get_base_layer().parameters()))
+
+    def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Compute the layer, if possible by one product with the very weight that a merge would give."""
+        self._follow_weight()
+        adapters = [name for name in self.active_adapters if name in self.lora_variant]
+        if (
+            args
+            or kwargs
+            or not adapters
+            or self.disable_adapters
+            or self.merged
+            or not self._is_one_product(adapters)
+        ):
+            return super().forward(x, *args, **kwargs)
+        bias = self.base_layer.bias
+        for name in adapters:
+            if self.lora_bias[name]:
+                bias = (bias + self.lora_B[name].bias * self.scaling[name]).to(bias.dtype)
+        updates = [self.update_of(name) for name in adapters]
+        return _linear(
+            x, self.packed_weight(), bias, updates, transposed=self.fan_in_fan_out, with_weight=True
+        )
+
+    def _follow_weight(self) -> None:
+        """Mask the adapters of a weight that has been packed since they were added."""
+        if not self.lora_variant and isinstance(self.get_base_layer().weight, SparseTensor):
+            self.lora_variant.update({name: _Masked() for name in self.lora_A})
+
+    def _is_one_product(self, adapters: list[str]) -> bool:
+        """Return whether the base layer need not be called, and the adapters see the input that it sees."""
+        base = self.base_layer
+        is_stock = getattr(base.forward, "__func__", None) in (nn.Linear.forward, Conv1D.forward)
+        return (
+            is_stock
+            and not has_call_hooks(base)
+            and not any(self.lora_bias[name] and base.bias is None for name in adapters)
+            and not any(_drops(self.lora_dropout[name]) for name in adapters)
+        )
+
+
+def _drops(dropout: nn.Module) -> bool:
+    return dropout.training and not isinstance(dropout, nn.Identity)
+
+
+class _Masked(LoraVariant):
+    """What PEFT calls for an adapter whose update is masked. Each `module` is a `SparseLoraLinear`."""
+
+    def supports_lora_conversion(self) -> bool:
+        return False
+
+    @staticmethod
+    def init(module: Any, adapter_name: str, **unused: object) -> None:
+        """The factors are those of plain LoRA."""
+
+    @staticmethod
+    def forward(
+        module: Any, active_adapter: str, x: torch.Tensor, result: torch.Tensor, **unused: object
+    ) -> torch.Tensor:
+        """Add the adapter's own product to the base layer's, as under dropout or in a mixed batch."""
+        weight, update = module.packed_weight(), module.update_of(active_adapter)
+        x, bias = module.lora_dropout[active_adapter](x).to(weight.dtype), module.lora_B[active_adapter].bias
+        bias = None if bias is None else (bias * update.scale).to(weight.dtype)
+        return result + _linear(
+            x, weight, bias, [update], transposed=module.fan_in_fan_out, with_weight=False
+        )
+
+    @staticmethod
+    @torch.no_grad()
+    def merge_safe(module: Any, active_adapter: str, orig_weight: torch.Tensor) -> torch.Tensor:
+        """Return the merged weight, and note what rounding takes from the old one."""
+        weight = module.packed_weight()
+        change = kept_update(weight, module.update_of(active_adapter), transposed=module.fan_in_fan_out)
+        pattern, old = weight._packed.pattern, weight._packed.values
+        merged = with_update(old, change.clone())
+        slots = (with_update(merged, change.neg_()) != old).nonzero().flatten()
+        module.rounded[active_adapter] = _Rounded(
+            slots.to("cpu", pattern.code.dtype), old[slots].cpu(), pattern.digest
+        )
+        return wrap_like(weight, PackedStorage(pattern, merged))
+
+    @staticmethod
+    def merge_unsafe(module: Any, active_adapter: str, orig_weight: torch.Tensor) -> None:
+        orig_weight.data.copy_(_Masked.merge_safe(module, active_adapter, orig_weight))
+
+    @staticmethod
+    @torch.no_grad()
+    def unmerge(module: Any, active_adapter: str, orig_weight: torch.Tensor) -> torch.Tensor:
+        """Return the weight as it was before the merge, to the bit."""
+        weight = module.packed_weight()
+        change = kept_update(weight, module.update_of(active_adapter), transposed=module.fan_in_fan_out)
+        pattern, values = weight._packed.pattern, with_update(weight._packed.values, change.neg_())
+        rounded = module.rounded.pop(active_adapter)
+        if rounded.digest == pattern.digest:
+            values[rounded.slots.to(values.device)] = rounded.values.to(values)
+        return wrap_like(weight, PackedStorage(pattern, values))
+
+
+def refuse_layer(layer: nn.Module, *args: object, **options: object) -> NoReturn:
+    """Stand for the adapter of every other kind of layer."""
+    raise ValueError(
+        f"keep_sparse serves Linear and Conv1D layers, and {options.get('target_name')!r} is a "
+        f"{type(layer).__name__}: leave it out of target_modules, or train it whole through modules_to_save"
+    )
