@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 OLDEST_TORCH := torch==$(shell sed -n 's/^ *"torch>=\(.*\)",/\1/p' pyproject.toml).0
 CPU_TORCH ?= torch==2.13.0+cpu
 
-.PHONY: demo generate finetune test test-quick test-paths test-oldest test-cpu test-openmpi compatibility opinfo fuzz lint faults untrained bench bench-links bench-topk bench-pipeline bench-text bench-images bench-tickets bench-pretrained bench-classifier bench-memory bench-finetune predictions gpu
+.PHONY: demo generate round-trip finetune test test-quick test-paths test-oldest test-cpu test-openmpi compatibility opinfo fuzz lint faults untrained bench bench-links bench-topk bench-pipeline bench-text bench-images bench-tickets bench-pretrained bench-classifier bench-memory bench-loading bench-lora bench-eight-bit bench-finetune predictions gpu
 
 # make demo TEXT=book.txt trains on your own file.
 demo: $(READY)
@@ -16,6 +16,9 @@ demo: $(READY)
 
 generate: $(READY)-for-examples
 	$(BIN)/python examples/generate_pruned.py $(ARGS)
+
+round-trip: $(READY)-for-examples
+	$(BIN)/python examples/round_trip.py $(if $(TEXT),--text "$$TEXT") $(ARGS)
 
 finetune: $(READY)-for-examples
 	$(BIN)/python examples/finetune_distilgpt2.py $(if $(TEXT),--text "$$TEXT") $(ARGS)
@@ -110,6 +113,10 @@ predictions: $(READY)-for-plots
 # make bench-pretrained ARGS="--text valid.txt --eval-text test.txt"
 bench-pretrained bench-classifier bench-memory: bench-%: $(READY)-for-examples $(READY)-for-plots
 	$(BIN)/python -m benchmarks.masks.$* $(ARGS)
+
+# make bench-eight-bit ARGS="--text valid.txt --eval-text test.txt"
+bench-loading bench-lora bench-eight-bit: bench-%: $(READY)-for-examples $(READY)-for-plots
+	$(BIN)/python -m benchmarks.round_trip.$(subst -,_,$*) $(ARGS)
 
 bench-text bench-images bench-tickets: bench-%: $(READY)-for-plots
 	$(BIN)/python -m benchmarks.masks.$* $(ARGS)

@@ -7,21 +7,21 @@ granted.
 import inspect
 import re
 
-import accelerate
 import lightning
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers import Trainer, TrainingArguments
 
 import sparsetensor as st
 from sparsetensor import cli
 from tests.integrations import test_lightning
 from tests.integrations.language_models import DATA, language_model
+from tests.optim.test_on_values import eight_bit_adamw
 from tests.processes import ROOT, run_ranks
 from tests.project.fragments import run_fragments
 
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
-FOR_TRAINERS = ["docs/checkpoints.md", "docs/pruning.md"]
+FOR_TRAINERS = ["docs/huggingface.md", "docs/pruning.md"]
 pytestmark = pytest.mark.filterwarnings("ignore:'pin_memory'")
 
 
@@ -39,12 +39,12 @@ def test_a_pages_script_runs(page, tmp_path, monkeypatch, capsys):
 @pytest.mark.filterwarnings("ignore:training ends at step")
 def test_fragments_for_trainers_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    eight_bit_adamw("bitsandbytes.optim")
     saved = language_model("llama", dtype=torch.float32)
     st.sparsify(saved, st.pruning.magnitude(saved, 0.8)).save_pretrained("dense")
     assert cli.main(["pack", "dense", "packed-folder"]) == 0
     for fragment in (fragment for page in FOR_TRAINERS for fragment in blocks(page, "py")):
-        names = {"st": st, "accelerate": accelerate, "lightning": lightning, "Trainer": Trainer}
-        names.update(AutoConfig=AutoConfig, AutoModelForCausalLM=AutoModelForCausalLM)
+        names = {"st": st, "lightning": lightning, "Trainer": Trainer}
         names.update(loader=test_lightning.LOADER, data=DATA)
         names.update(model=language_model("gpt2"), module=test_lightning.Module())
         exec(fragment, names, own := {"arguments": TrainingArguments("run", max_steps=2)})

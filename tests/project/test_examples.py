@@ -1,6 +1,7 @@
 """The trainers' examples run as they stand. Those for a pretrained model get a tiny one."""
 
 import importlib.util
+import os
 import re
 import runpy
 import subprocess
@@ -10,7 +11,9 @@ import pytest
 from transformers import ByT5Tokenizer, GPT2Config, GPT2LMHeadModel
 
 import sparsetensor as st
+from sparsetensor.integrations.huggingface import from_pretrained
 from tests.processes import ROOT
+from tests.reference import masks_of
 
 EXAMPLES = ROOT / "examples"
 
@@ -94,3 +97,16 @@ def test_the_headline_example_agrees_with_prune(pretrained, tmp_path):
         st.load(GPT2LMHeadModel.from_pretrained(pretrained), tmp_path / "out.safetensors").lm_head.weight.nnz
         == 4915
     )
+
+
+def test_the_round_trip_learns_stays_packed_and_loads_what_it_merged(pretrained, tmp_path):
+    options = ["--model", pretrained, "--rows", "4", "--steps", "20", "--context", "32", "--out", tmp_path]
+    command, offline = [sys.executable, EXAMPLES / "round_trip.py", *options], {"HF_HUB_OFFLINE": "1"}
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, env=os.environ | offline)
+    assert done.returncode == 0, done.stderr
+    pruned, full, merged, loaded = (
+        [float(x) for x in line.split()[-8:]] for line in done.stdout.splitlines()[-4:]
+    )
+    assert max(full[1], merged[1]) < 0.98 * pruned[1] and loaded[:4] == merged[:4]
+    start, *others = (from_pretrained(tmp_path / "packed" / name) for name in ("start", "full", "lora"))
+    assert all(masks_of(other) == masks_of(start) for other in others) and len(masks_of(start)) == 4

@@ -1,0 +1,130 @@
+"""Full fine-tuning in bfloat16 with 8-bit AdamW on the kept values: bytes, and loss beside float32."""
+
+import copy
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from bitsandbytes.optim import AdamW8bit
+from matplotlib.figure import Figure
+from torch import nn
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+
+import sparsetensor as st
+from sparsetensor.integrations.huggingface.measuring import first_tokens, perplexity
+
+from ..language_models import heading, llama
+from ..masks.pretrained import MODELS
+from ..run import Run, command_line
+from ..table import Row, Table, formatted
+from ..timing import DEVICE
+
+STEPS, CONTEXT, CALIBRATION_ROWS, TEST_ROWS = 60, 256, 16, 16
+RATES = (1e-4, 1e-5)
+
+
+class Recipe(NamedTuple):
+    """The dtype of the weights, and what makes their optimizer."""
+
+    dtype: torch.dtype
+    optimizer: Callable[..., torch.optim.Optimizer]
+
+
+class Outcome(NamedTuple):
+    """The training loss at each step, and the test perplexity at the end."""
+
+    losses: list[float]
+    perplexity: float
+
+
+RECIPES = {
+    "float32, AdamW": Recipe(torch.float32, partial(torch.optim.AdamW, fused=True)),
+    "bfloat16, AdamW": Recipe(torch.bfloat16, partial(torch.optim.AdamW, fused=True)),
+    "bfloat16, 8-bit AdamW": Recipe(torch.bfloat16, partial(st.optim.OnValues, optimizer=AdamW8bit)),
+}
+
+
+def _train(
+    model: nn.Module, recipe: Recipe, rate: float, rows: Iterable[torch.Tensor]
+) -> tuple[list[float], float]:
+    """Return the losses, and the bytes a weight of the weights, masks, gradients and state."""
+    optimizer, losses = recipe.optimizer(model.to(recipe.dtype).parameters(), lr=rate), []
+    for row in rows:
+        optimizer.zero_grad()
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            loss = model(input_ids=row, labels=row, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    held = st.summary(model, optimizer)
+    return losses, held.packed_bytes / held.numel
+
+
+def bytes_table() -> Table:
+    table, text = Table("bytes", "Llama-150M"), torch.randint(512, (2, 1, 8), device=DEVICE)
+    for name, recipe in RECIPES.items():
+        row: Row = {"Bytes a weight, all told": name}
+        for sparsity in (None, 0.5, 0.7, 0.9):
+            _, nbytes = _train(llama(sparsity, recipe.dtype), recipe, RATES[0], text)
+            row[heading(sparsity)] = formatted("{:.2f}", nbytes)
+        table.rows.append(row)
+    return table
+
+
+def _perplexity(model: PreTrainedModel, rows: torch.Tensor) -> float:
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        return perplexity(model, rows)
+
+
+def fine_tune(training: str, test: str) -> tuple[float, dict[float, dict[str, Outcome]]]:
+    """Prune SmolLM2 by Wanda, and return its perplexity, and the outcomes by rate and recipe."""
+    tokenizer = AutoTokenizer.from_pretrained(MODELS["smollm2"])
+    rows, test_rows = (
+        first_tokens(tokenizer, text, count * CONTEXT).view(count, CONTEXT).to(DEVICE)
+        for text, count in ((training, 4 * STEPS), (test, TEST_ROWS))
+    )
+    rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:STEPS]]
+    start = AutoModelForCausalLM.from_pretrained(MODELS["smollm2"], dtype=torch.bfloat16).to(DEVICE)
+    st.prune(start, 0.5, [rows[:CALIBRATION_ROWS]], method="wanda", tune=0, progress=False)
+    outcomes: dict[float, dict[str, Outcome]] = {rate: {} for rate in RATES}
+    for rate in RATES:
+        for name, recipe in RECIPES.items():
+            losses, _ = _train(model := copy.deepcopy(start), recipe, rate, rows.split(1))
+            outcomes[rate][name] = Outcome(losses, _perplexity(model, test_rows))
+            print(f"{name}, {rate:g}: {outcomes[rate][name].perplexity:.2f}", flush=True)
+    return _perplexity(start, test_rows), outcomes
+
+
+def plot(outcomes: dict[float, dict[str, Outcome]]) -> Figure:
+    figure = Figure((10, 4.2), layout="constrained")
+    for axes, (rate, runs) in zip(figure.subplots(1, len(outcomes), sharey=True), outcomes.items()):
+        for (name, outcome), style in zip(runs.items(), ("-", "--", ":")):
+            means = torch.tensor(outcome.losses).unfold(0, 10, 1).mean(1)
+            axes.plot(range(10, STEPS + 1), means, style, label=name, linewidth=2)
+        axes.set(title=f"SmolLM2 at 50%, at a rate of {rate:g}", xlabel="step")
+    figure.axes[0].set_ylabel("training loss, mean of the last 10 steps")
+    figure.axes[0].legend()
+    return figure
+
+
+def main() -> None:
+    parser = command_line("benchmarks.round_trip.eight_bit", __doc__)
+    parser.add_argument("--text", type=Path, required=True, help="training text: WikiText-2's valid.txt")
+    parser.add_argument("--eval-text", type=Path, required=True, help="test text: WikiText-2's test.txt")
+    args = parser.parse_args()
+    texts = [path.read_text(encoding="utf-8-sig") for path in (args.text, args.eval_text)]
+    run, sizes = Run("round_trip_eight_bit", parser, args), bytes_table()
+    before, outcomes = fine_tune(*texts)
+    table, first = Table("perplexity", f"Test perplexity after {STEPS} steps"), "Perplexity"
+    table.rows.append({first: "before"} | {f"rate {rate:g}": formatted("{:.1f}", before) for rate in RATES})
+    for name in RECIPES:
+        cells = {f"rate {rate:g}": formatted("{:.1f}", outcomes[rate][name].perplexity) for rate in RATES}
+        table.rows.append({first: name, **cells})
+    run.add("round_trip.eight_bit", [sizes, table])
+    run.save_plot(plot(outcomes), "round_trip_eight_bit", run.hardware)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""Llama-150M and a model of ten times its depth, at 50% in bfloat16: folder size, and the cost of loading."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, logging
+
+import sparsetensor as st
+from sparsetensor.integrations.huggingface import from_pretrained, save_pretrained
+from sparsetensor.model.summary import Summary
+
+from ..language_models import LLAMA_150M, llama
+from ..memory import in_new_process, peak_bytes_so_far
+from ..run import Run, command_line
+from ..table import Row, Table, formatted, ratio
+from ..timing import compare
+
+DEPTHS = {"150M": LLAMA_150M["num_hidden_layers"], "1.5B": 10 * LLAMA_150M["num_hidden_layers"]}
+SOURCES = {"packed": "a packed folder", "dense": "a pruned dense folder"}
+
+
+def _write(folder: Path, **shape: int) -> Summary:
+    """Write the model's packed and dense folders, and return its summary."""
+    model = llama(0.5, **shape)
+    for layer in model.modules():
+        vars(layer).pop("forward", None)
+    sizes = st.summary(model)
+    save_pretrained(model, folder / "packed")
+    st.densify(model).save_pretrained(folder / "dense")
+    return sizes
+
+
+def _read_dense(folder: Path) -> None:
+    """transformers only maps the file, so each weight is then copied into memory."""
+    for parameter in AutoModelForCausalLM.from_pretrained(folder).parameters():
+        parameter.data = parameter.data.clone()
+
+
+def _peak_rise(folder: Path, tiny: Path) -> float:
+    logging.disable_progress_bar()
+    from_pretrained(tiny)  # This loads the libraries and kernels.
+    before = peak_bytes_so_far()
+    from_pretrained(folder)
+    return (peak_bytes_so_far() - before) / 1e6
+
+
+def _rows(name: str, folder: Path, tiny: Path) -> list[Row]:
+    sizes = _write(folder, num_hidden_layers=DEPTHS[name])
+    pruned = sum(row.dense_bytes for row in sizes.rows if row.nnz < row.numel)
+    stored = sum(file.stat().st_size for file in (folder / "packed").iterdir()) - (sizes.dense_bytes - pruned)
+    limit = (sizes.packed_bytes + 2 * max(row.dense_bytes for row in sizes.rows)) / 1e6
+    dense_reads = {
+        "copied": partial(_read_dense, folder / "dense"),
+        "unmapped": partial(AutoModelForCausalLM.from_pretrained, folder / "dense", disable_mmap=True),
+    }
+    timings = compare(
+        dense_reads | {kind: partial(from_pretrained, folder / kind) for kind in SOURCES}, rounds=3
+    )
+    dense = min((timings[way] for way in dense_reads), key=lambda timing: timing.median)
+    return [
+        {
+            "Loading": f"{name}, from {source}",
+            "Bytes of the pruned weights, over dense": formatted(
+                "{:.3f}", stored / pruned if kind == "packed" else 1
+            ),
+            "Rise of the peak (MB)": in_new_process(partial(_peak_rise, folder / kind, tiny / kind)),
+            "The packed model and two dense tensors (MB)": limit,
+            "Time": timings[kind],
+            "Over reading it dense": ratio(timings[kind].over(dense)),
+        }
+        for kind, source in SOURCES.items()
+    ]
+
+
+def main() -> None:
+    parser = command_line("benchmarks.round_trip.loading", __doc__)
+    run, table = Run("round_trip_loading", parser, parser.parse_args()), Table("loading", "Loading a folder")
+    logging.disable_progress_bar()
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as tiny:
+        _write(Path(tiny), num_hidden_layers=1, hidden_size=96, intermediate_size=96)
+        for name in DEPTHS:
+            with tempfile.TemporaryDirectory() as folder:
+                table.rows += _rows(name, Path(folder), Path(tiny))
+    run.add("round_trip.loading", [table])
+
+
+if __name__ == "__main__":
+    main()
