@@ -2,10 +2,12 @@
 
 import json
 import re
+import warnings
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from ..errors import SparsityWarning
 from . import configs
 from .container import unreadable_error
 from .pickles import TORCH_SUFFIXES
@@ -46,8 +48,23 @@ def is_packed(folder: Path) -> bool:
     return has_file or configs.packed_settings(folder) is not None
 
 
+def doubt_about(folder: Path) -> str | None:
+    """Say so if a folder holds both packed and ordinary weights, and its config does not tell which count."""
+    if not folder.is_dir() or configs.packed_settings(folder) is not None:
+        return None
+    kinds = {path.name.startswith("model.packed") for path in model_files(folder)}
+    if len(kinds) < 2:
+        return None
+    return (
+        f"{str(folder)!r} holds both packed and ordinary weights, as after a dense save over a packed "
+        "folder. Delete the older ones"
+    )
+
+
 def weights_in(folder: Path, variant: str | None = None) -> Weights:
     """Find a folder's weights. A packed file is preferred to a dense one, and that to the only variant."""
+    if variant is None and (doubt := doubt_about(folder)):
+        warnings.warn(f"{doubt}. The packed ones are read", SparsityWarning, stacklevel=2)
     if weights := _weights_of_variant(folder, variant):
         return weights
     matches = (_WEIGHTS.fullmatch(path.name) or _INDEX.fullmatch(path.name) for path in folder.iterdir())

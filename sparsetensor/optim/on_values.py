@@ -211,7 +211,10 @@ def _for_parameter(state: dict[str, Any], parameter: torch.Tensor) -> dict[str, 
         if not isinstance(value, torch.Tensor):
             return copy.deepcopy(value)
         if FITS_ONE_MASK not in state and value.dim() and value.shape != parameter.shape:
-            raise ValueError(f"the state has shape {tuple(value.shape)}, not {tuple(parameter.shape)}")
+            raise ValueError(
+                f"the state has shape {tuple(value.shape)}, not {tuple(parameter.shape)}: the optimizer "
+                "needs the parameters of the stored run, in the same groups and order"
+            )
         # An optimizer that reads its count on the host would wait for the device.
         return value.to(value.device if key == "step" else parameter.device, copy=True)
 

@@ -312,6 +312,20 @@ def test_ddp_fsdp2_and_compiled_models_give_the_same_folder(tmp_path):
     run_ranks(_saves_wrapped, tmp_path)
 
 
+@pytest.mark.parametrize("shard", ["50GB", "20kB"])
+def test_a_dense_save_over_a_packed_folder_does_not_bring_the_old_model_back_in_silence(shard, tmp_path):
+    save_pretrained(packed_model("llama"), tmp_path, max_shard_size=shard)
+    (new := by_its_zeros(packed_model("llama"))).save_pretrained(tmp_path, max_shard_size=shard)
+    with pytest.raises(ValueError, match="both packed and ordinary weights"):
+        from_pretrained(tmp_path)
+    if shard == "50GB":  # transformers has deleted our shards, and left their index.
+        with pytest.warns(st.SparsityWarning, match="The packed ones are read"):
+            st.load(dense_model("llama"), tmp_path)
+    for path in tmp_path.glob("model.packed*"):
+        path.unlink()
+    assert_same_model(from_pretrained(tmp_path), new)
+
+
 def test_what_cannot_be_saved_is_refused(tmp_path):
     import peft
 

@@ -207,6 +207,17 @@ def test_a_saved_adapter_remembers_that_it_is_sparse(name, tmp_path):
     assert_equal(logits(merged), expected)
 
 
+def test_a_saved_adapter_notices_another_base(tmp_path):
+    shared = config()
+    for sparsity in (0.7, 0.5):  # One config may serve several models.
+        get_peft_model(packed("llama", sparsity=sparsity), shared).save_pretrained(tmp_path)
+    PeftModel.from_pretrained(packed("llama"), tmp_path)
+    with pytest.raises(ValueError, match=r"trained on a pruned model, and .*q_proj' is dense here"):
+        PeftModel.from_pretrained(language_model("llama"), tmp_path)
+    with pytest.warns(st.SparsityWarning, match="under other masks"):
+        PeftModel.from_pretrained(packed("llama", sparsity=0.7), tmp_path)
+
+
 def test_without_the_import_an_adapter_does_not_load(tmp_path):
     one_layer()[0].save_pretrained(tmp_path)
     run_python(f"""

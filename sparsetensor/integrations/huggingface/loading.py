@@ -52,6 +52,10 @@ def from_pretrained(
             "packed weights cannot be quantized too: leave quantization_config and gguf_file out"
         )
     hub_options = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    if options.get("variant") is None and (
+        doubt := folders.doubt_about(Path(name, options.get("subfolder", "")))
+    ):
+        raise ValueError(doubt)
     config, options = _config(name, options, hub_options)
     config.quantization_config = PackedConfig(
         weights=_packed_weights(name, config, options, hub_options)

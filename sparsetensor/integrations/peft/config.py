@@ -29,14 +29,18 @@ class SparseLoraConfig(LoraConfig):
     Attributes:
         keep_sparse: marks a variant of LoRA, so that a layer which does not know it refuses it.
         sparsetensor_version: that of the stored format.
+        sparsetensor_masks: in a config that was stored, a digest of the mask of each packed layer.
+        masks_met: the same for the layers that have been given this adapter since. It is stored in turn.
     """
 
     keep_sparse: bool = field(default=True, metadata={"is_lora_variant": True})
     sparsetensor_version: int = _FORMAT_VERSION
+    sparsetensor_masks: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_version({"version": self.sparsetensor_version}, _FORMAT_VERSION, "sparse adapter")
+        self.masks_met: dict[str, str] = {}
         layers: dict[type[nn.Module], Any] = {
             nn.Linear: SparseLoraLinear,
             Conv1D: SparseLoraLinear,
@@ -46,7 +50,10 @@ class SparseLoraConfig(LoraConfig):
 
     def to_dict(self) -> dict[str, Any]:
         """Return what is stored, under a type that only this module knows."""
-        return super().to_dict() | {"peft_type": _STORED_TYPE}
+        return super().to_dict() | {
+            "peft_type": _STORED_TYPE,
+            "sparsetensor_masks": self.sparsetensor_masks | self.masks_met,
+        }
 
 
 PEFT_TYPE_TO_CONFIG_MAPPING[_STORED_TYPE] = SparseLoraConfig  # type: ignore[index]

@@ -3,6 +3,7 @@
 A pickled model names these classes by this module's path, so they must stay importable from here.
 """
 
+import warnings
 from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
@@ -13,12 +14,16 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ...compat.torch_private import has_call_hooks
+from ...errors import SparsityWarning
 from ...masks.zeros import looks_pruned
 from ...tensor import SparseTensor
 from ...tensor.ops.low_rank import Update, kept_update, low_rank_linear, with_update
 from ...tensor.storage import PackedStorage
 from ...tensor.view import wrap_like
 
+_OTHER_MASKS = (
+    "this adapter was trained under other masks than the model has: check that it is the right base"
+)
 _linear = torch.compiler.disable(low_rank_linear)
 
 
@@ -46,10 +51,26 @@ class SparseLoraLinear(Linear):
         super().__init__(base_layer, adapter_name, config, is_target_conv_1d_layer=is_conv1d, **options)
         self.rounded: dict[str, _Rounded] = {}
 
-    def resolve_lora_variant(self, *, config: LoraConfig, **unused: object) -> LoraVariant | None:
-        """Return how an adapter with this config computes and merges."""
+    def update_layer(self, adapter_name: str, r: int, lora_alpha: int, config: Any, **options: Any) -> None:
+        """Add an adapter. One that was stored must meet the mask that it was trained under."""
         if not getattr(config, "keep_sparse", False):
             raise ValueError("this model's adapters are sparse, so each must be: pass keep_sparse(config)")
+        name, weight = options.get("target_name", ""), self.get_base_layer().weight
+        stored = config.sparsetensor_masks.get(name)
+        if isinstance(weight, SparseTensor):
+            config.masks_met[name] = digest = weight._packed.pattern.digest[:8].hex()
+            if stored not in (None, digest):
+                warnings.warn(_OTHER_MASKS, SparsityWarning, stacklevel=2)
+        elif stored is not None:
+            raise ValueError(
+                f"this adapter was trained on a pruned model, and {name!r} is dense here. Load the pruned "
+                "base packed, and give it to PeftModel.from_pretrained: the base that the adapter names may "
+                "be the model before pruning"
+            )
+        super().update_layer(adapter_name, r, lora_alpha, config, **options)
+
+    def resolve_lora_variant(self, *, config: LoraConfig, **unused: object) -> LoraVariant | None:
+        """Return how an adapter with this config computes and merges."""
         return _Masked() if isinstance(self.get_base_layer().weight, SparseTensor) else None
 
     def packed_weight(self) -> SparseTensor:
