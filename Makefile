@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 OLDEST_TORCH := torch==$(shell sed -n 's/^ *"torch>=\(.*\)",/\1/p' pyproject.toml).0
 CPU_TORCH ?= torch==2.13.0+cpu
 
-.PHONY: demo generate round-trip finetune test test-quick test-paths test-oldest test-cpu test-openmpi compatibility opinfo fuzz lint faults untrained bench bench-links bench-topk bench-pipeline bench-ranks bench-text bench-images bench-tickets bench-pretrained bench-classifier bench-memory bench-loading bench-lora bench-eight-bit bench-finetune predictions gpu
+.PHONY: demo generate round-trip finetune test test-quick test-paths test-oldest test-cpu test-openmpi compatibility model-types opinfo fuzz lint faults untrained bench bench-links bench-topk bench-pipeline bench-ranks bench-text bench-images bench-tickets bench-pretrained bench-classifier bench-memory bench-loading bench-lora bench-eight-bit bench-finetune predictions gpu
 
 # make demo TEXT=book.txt trains on your own file.
 demo: $(READY)
@@ -63,6 +63,10 @@ compatibility:
 	$(MAKE) .venv-compatibility/.ready-for-compatibility VENV=.venv-compatibility
 	OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= ALL_COMPATIBILITY_ROWS=1 .venv-compatibility/bin/pytest -q tests/compatibility $(ARGS)
 
+# `sparsetensor prune` on a tiny model of each causal language model type of transformers. ARGS="llama gpt2".
+model-types: $(READY)-for-dev
+	$(BIN)/python -m tests.cli.model_types $(ARGS)
+
 # All of PyTorch's operator samples. The suite runs a few of each operator's.
 opinfo: $(READY)-for-dev
 	$(BIN)/python -m tests.opinfo $(ARGS)
@@ -114,7 +118,10 @@ predictions: $(READY)-for-plots
 	$(BIN)/python -m benchmarks.published $(ARGS)
 
 # make bench-pretrained ARGS="--text valid.txt --eval-text test.txt"
-bench-pretrained bench-classifier bench-memory: bench-%: $(READY)-for-examples $(READY)-for-plots
+bench-pretrained: $(READY)-for-bench
+	$(BIN)/python -m benchmarks.masks.pretrained $(ARGS)
+
+bench-classifier bench-memory: bench-%: $(READY)-for-examples $(READY)-for-plots
 	$(BIN)/python -m benchmarks.masks.$* $(ARGS)
 
 # make bench-eight-bit ARGS="--text valid.txt --eval-text test.txt"

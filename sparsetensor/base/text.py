@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 
 
-def table(header: Sequence[str], body: Sequence[Sequence[str]], total: Sequence[str], left: int = 1) -> str:
-    """Lay out rows between a header and a total. The first `left` columns align left, the rest right."""
-    widths = [max(map(len, column)) for column in zip(header, *body, total)]
+def table(
+    header: Sequence[str], body: Sequence[Sequence[str]], total: Sequence[str] = (), left: int = 1
+) -> str:
+    """Lay out rows between a header and any total. The first `left` columns align left, the rest right."""
+    widths = [max(map(len, column)) for column in zip(header, *body, total or header)]
     rule = ["-" * width for width in widths]
     return "\n".join(
         "  ".join([*map(str.ljust, row[:left], widths), *map(str.rjust, row[left:], widths[left:])])
-        for row in (header, rule, *body, rule, total)
+        for row in (header, rule, *body, *([rule, total] if total else []))
     )
 
 

@@ -10,10 +10,14 @@ from collections.abc import Sequence
 
 from ..base import text
 from ..selfcheck.target import installed_version
-from . import check, inspect, pack, plan, prune, unpack
+from . import check, evaluate, inspect, pack, plan, prune, unpack
 
 _COMMANDS = {
-    "prune": (prune, "prune a language model on some text, and write it as a packed folder"),
+    "prune": (prune, "prune a language model, and write it as a packed folder"),
+    "eval": (
+        evaluate,
+        "compare a pruned language model with the dense one: accuracy, replies, size and speed",
+    ),
     "inspect": (inspect, "show each tensor's density, and its bytes in a packed and in a dense file"),
     "pack": (pack, "convert a dense pruned checkpoint to a packed one, for sparsetensor.load"),
     "unpack": (unpack, "convert a packed checkpoint to ordinary dense safetensors"),
@@ -29,8 +33,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         arguments: the words after the program's name. By default, those of `sys.argv`.
 
     Returns:
-        The exit status: 0, or 130 after Ctrl-C, or 1 after an error, a failed check or a plan that does not
-        fit, which has been printed.
+        The exit status: 0, or 130 after Ctrl-C, or 141 if a closed pipe stopped the work, or 1 after an
+        error, a failed check or a plan that does not fit, which has been printed.
 
     Raises:
         SystemExit: the arguments are wrong, or ask for help or for the version.
@@ -41,12 +45,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return command.run(options) or 0
     except BrokenPipeError:  # The reader has gone, as after `| head`, so the last flush must not fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0 if command is inspect else 141  # Printing is all that `inspect` does.
     except (ValueError, OSError) as error:
         print(f"sparsetensor {options.command}: {text.printable(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -233,9 +233,14 @@ def transforms_active() -> bool:
 outside_func_grad = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 
 
+def leaves_of(tree: object) -> Iterable[object]:
+    """Yield all that nested containers hold."""
+    return _pytree.tree_iter(tree)
+
+
 def tensors_in_tree(tree: object) -> Iterator[torch.Tensor]:
     """Yield the tensors in nested containers, which torch.func lets users register their own kinds of."""
-    return (leaf for leaf in _pytree.tree_iter(tree) if isinstance(leaf, torch.Tensor))
+    return (leaf for leaf in leaves_of(tree) if isinstance(leaf, torch.Tensor))
 
 
 def map_instances(kind: type[_Value], convert: Callable[[_Value], object], tree: Any) -> Any:

@@ -24,7 +24,7 @@ _VARIANT = r"(?:\.(?P<variant>[\w-]+?))?"
 _WEIGHTS = re.compile(rf"(?:pytorch_)?model(?:{_SHARD})?{_VARIANT}(?:{_SHARD})?\.(?:safetensors|bin)")
 _INDEX = re.compile(rf"(?:pytorch_)?model(?:\.packed)?\.(?:safetensors|bin)\.index{_VARIANT}\.json")
 # These hold the same weights for other frameworks.
-_OTHER_FORMATS = (".h5", ".msgpack", ".onnx", ".ot", ".tflite", ".gguf")
+OTHER_FORMATS = (".h5", ".msgpack", ".onnx", ".ot", ".tflite", ".gguf")
 _TOOLS_FOLDERS = (".git", ".cache")
 
 
@@ -162,5 +162,5 @@ def _reason_to_leave(path: Path, *, is_top: bool) -> str | None:
         return "a tool's own records" if path.name in _TOOLS_FOLDERS else None
     if not path.is_file():
         return "not a regular file"
-    is_weights = _as_weights(path) or path.suffix in _OTHER_FORMATS
+    is_weights = _as_weights(path) or path.suffix in OTHER_FORMATS
     return "another format or variant of the weights" if is_top and is_weights else None

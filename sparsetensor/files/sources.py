@@ -106,6 +106,12 @@ def opened(
         yield Checkpoint(contents, shards[0].key, is_packed)
 
 
+def read_all(path: Path) -> dict[str, torch.Tensor]:
+    """Return all the tensors of a small checkpoint."""
+    with opened(Source(path)) as checkpoint:
+        return {name: entry.read() for name, entry in checkpoint.contents.by_every_name().items()}
+
+
 def joined_name(stored: str, names: Collection[str]) -> str:
     """Return which of a checkpoint's names a stored tensor belongs to: a mask belongs to its weight."""
     if stored in names:

@@ -25,6 +25,7 @@ def check_model(model: object) -> None:
 def converting(model: nn.Module) -> Iterator[None]:
     """Let the block check and change the model's parameters, and then bring its modules up to date."""
     check_model(model)
+    torch.clear_autocast_cache()  # It holds casts of the parameters, and references that forbid a swap.
     with (
         torch.inference_mode(mode=False),
         torch.no_grad(),

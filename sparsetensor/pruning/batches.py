@@ -1,25 +1,62 @@
 """Batches as users give them: calling a model with one, and cutting one into its examples."""
 
+import copy
 import inspect
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from ..base import text
 from ..compat.callers import users_line
-from ..compat.torch_private import map_instances, tensors_in_tree
+from ..compat.torch_private import leaves_of, map_instances
 from ..errors import SparsityWarning
 
 Batch = TypeVar("Batch")
 
 # The label that Hugging Face's collators give to padding.
 _IGNORED_LABEL = -100
+# A stream has no length and may never end, so it is refused once it has given this much.
+_MOST_STREAMED_BATCHES, _MOST_STREAMED_BYTES = 4096, 2 * 10**9
+
+
+def map_tensors(convert: Callable[[torch.Tensor], object], tree: Any) -> Any:
+    """Return nested containers like these, with each tensor converted.
+
+    Unlike PyTorch's pytrees, this also enters mappings such as a tokenizer's `BatchEncoding`. A Hugging Face
+    cache of keys and values is copied, since each call that gets one adds to it.
+    """
+
+    def converted(leaf: object) -> object:
+        if isinstance(leaf, torch.Tensor):
+            return convert(leaf)
+        if hasattr(leaf, "get_seq_length"):
+            return copy.deepcopy(leaf)
+        if not isinstance(leaf, Mapping):
+            return leaf
+        twin = copy.copy(leaf) if isinstance(leaf, MutableMapping) else {}
+        twin.update({key: map_tensors(convert, value) for key, value in leaf.items()})
+        return twin
+
+    return map_instances(object, converted, tree)
+
+
+def tensors_in(tree: object) -> list[torch.Tensor]:
+    """Return the tensors that `map_tensors` would convert."""
+    found: list[torch.Tensor] = []
+    for leaf in leaves_of(tree):
+        if isinstance(leaf, torch.Tensor):
+            found.append(leaf)
+        elif isinstance(leaf, Mapping):
+            found += tensors_in(list(leaf.values()))
+    return found
 
 
 def each_batch(batches: Iterable[Batch]) -> Iterator[Batch]:
-    """Yield the batches, and raise if that is a single batch, or none."""
+    """Yield the batches, and raise if that is a single batch, or none, or a stream that goes on too long."""
     if isinstance(batches, torch.Tensor | Mapping | str) or not isinstance(batches, Iterable):
         advice = (
             "wrap it in a DataLoader" if isinstance(batches, torch.utils.data.Dataset) else "pass [batch]"
@@ -27,8 +64,17 @@ def each_batch(batches: Iterable[Batch]) -> Iterator[Batch]:
         raise TypeError(
             f"batches must be a list or a loader of batches, not a {type(batches).__name__}: {advice}"
         )
-    count = 0
-    for count, batch in enumerate(batches, start=1):  # noqa: B007
+    count, nbytes, length = 0, 0, None
+    with suppress(TypeError):  # A DataLoader has `__len__` even if its data set has none.
+        length = len(batches)  # type: ignore[arg-type]
+    for count, batch in enumerate(batches, start=1):
+        nbytes += sum(tensor.numel() * tensor.itemsize for tensor in tensors_in(batch))
+        if length is None and (count > _MOST_STREAMED_BATCHES or nbytes > _MOST_STREAMED_BYTES):
+            raise ValueError(
+                f"batches has no length, and goes on past {_MOST_STREAMED_BATCHES:,} batches or "
+                f"{text.size(_MOST_STREAMED_BYTES)}. A few batches are enough: pass "
+                "itertools.islice(batches, 32), or a list if you want more"
+            )
         yield batch
     if not count:
         raise ValueError("batches is empty, or an iterator that has been used up")
@@ -83,13 +129,13 @@ def _names_of_parts(model: nn.Module, parts: tuple[object, ...] | list[object]) 
 
 def example_count(batch: object) -> int | None:
     """Return the length that all the batch's tensors share along dimension 0, or None if they share none."""
-    lengths = {len(tensor) for tensor in tensors_in_tree(batch) if tensor.dim()}
+    lengths = {len(tensor) for tensor in tensors_in(batch) if tensor.dim()}
     return lengths.pop() if len(lengths) == 1 else None
 
 
 def examples(batch: object, rows: slice | torch.Tensor) -> Any:
     """Return a batch of these examples alone."""
-    return map_instances(torch.Tensor, lambda tensor: tensor[rows] if tensor.dim() else tensor, batch)
+    return map_tensors(lambda tensor: tensor[rows] if tensor.dim() else tensor, batch)
 
 
 def without_padding(model: nn.Module, batch: object) -> Iterator[object]:

@@ -7,7 +7,7 @@ that here too, once on the masks and once on the values, for one group of tensor
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
@@ -193,7 +193,22 @@ def to_store(model: PreTrainedModel, state: Mapping[str, torch.Tensor]) -> Tenso
         name for name in model._keys_to_ignore_on_save or () if not isinstance(state.get(name), SparseTensor)
     }
     kept = {name: tensor.detach() for name, tensor in state.items() if name not in ignored}
+    for name, factor in _rescaled_weights(model):
+        if name in kept:
+            kept[name] = kept[name] * factor
     return remove_tied_weights_from_state_dict(kept, model)
+
+
+def _rescaled_weights(model: PreTrainedModel) -> Iterator[tuple[str, int]]:
+    """Yield the weights that RWKV has divided in place, as it does in eval mode, each with its divisor.
+
+    A loaded model divides them again, so they have to be stored undivided.
+    """
+    for prefix, module in model.named_modules():
+        if getattr(module, "layers_are_rescaled", False) and (every := module.config.rescale_every) > 0:
+            for number in range(every, len(module.blocks)):
+                for layer in ("attention.output", "feed_forward.value"):
+                    yield f"{prefix}.blocks.{number}.{layer}.weight".lstrip("."), 2 ** (number // every)
 
 
 def _to_disk(

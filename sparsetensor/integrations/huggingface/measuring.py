@@ -1,47 +1,149 @@
-"""Cutting text into rows of tokens, and measuring a causal language model on them."""
+"""Measuring what pruning has cost a causal language model, beside the dense model."""
 
 import math
 import statistics
 import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from tqdm.auto import tqdm
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-_PROMPT_TOKENS = 8
-_NEW_TOKENS = 32
-_ROUNDS = 3
+from ...model.summary import summary
+from ...pruning.undisturbed import evaluating
+from ...pruning.wide_products import wide_products
+from .calibration.own_text import sample_rows
+from .calibration.tokens import Rows, encode, row_start, through_template
+from .generating import continued, end_tokens, longest_context
 
-
-def first_tokens(tokenizer: PreTrainedTokenizerBase, text: str, count: int) -> torch.Tensor:
-    """Return the text's first `count` tokens, or all that it has. Only its start is tokenized."""
-    length = 16 * count
-    while True:
-        ids = tokenizer(text[:length], verbose=False)["input_ids"]
-        # The last tokens before a cut may differ from those of the whole text.
-        if len(ids) > count + 64 or length >= len(text):
-            return torch.tensor(ids[:count], dtype=torch.int64)
-        length *= 4
+_PROMPT_TOKENS, _TIMED_TOKENS, _ROUNDS = 8, 32, 3
+# Logits are widened for this many tokens at a time, since a vocabulary can be large.
+_TOKENS_AT_ONCE = 32
 
 
-@torch.no_grad()
+@dataclass(frozen=True)
+class Accuracy:
+    """How a pruned model predicts some text.
+
+    Attributes:
+        tokens: how many tokens were predicted.
+        kl_divergence: the mean of KL(dense || pruned) over those predictions, in nats.
+        top1_agreement: the share of them in which both models have the same likeliest token.
+    """
+
+    tokens: int
+    dense_perplexity: float
+    pruned_perplexity: float
+    kl_divergence: float
+    top1_agreement: float
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What both models answer to a prompt, greedily."""
+
+    prompt: str
+    dense: str
+    pruned: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """The whole comparison. Sizes and speeds are by "dense" and "pruned"."""
+
+    texts: dict[str, Accuracy]
+    replies: list[Reply]
+    weight_bytes: dict[str, int]
+    tokens_per_second: dict[str, float]
+
+
+def compare(
+    dense: PreTrainedModel,
+    pruned: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    texts: Mapping[str, Rows],
+    prompts: Sequence[str],
+) -> Report:
+    """Measure both models on each of the named texts, and let them answer the prompts."""
+    models = {"dense": dense, "pruned": pruned}
+    measuring = tqdm(texts.items(), desc="measuring", unit="text", leave=False)
+    accuracies = {name: accuracy(dense, pruned, rows) for name, rows in measuring}
+    replies = [Reply(p, reply(dense, tokenizer, p), reply(pruned, tokenizer, p)) for p in prompts]
+    sizes = {name: summary(model).packed_bytes for name, model in models.items()}
+    return Report(accuracies, replies, sizes, tokens_per_second(models, next(iter(texts.values())).ids[0]))
+
+
+def held_out_text(
+    dense: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, rows: int, context: int
+) -> dict[str, Rows]:
+    """Return this many rows of each kind that the model writes, from a seed that no calibration has."""
+    chats = rows if tokenizer.chat_template else 0
+    ids, is_scored = sample_rows(dense, tokenizer, chats, rows, context, "held out", progress=True)
+    kinds = {"the model's conversations": slice(chats), "the model's documents": slice(chats, None)}
+    return {
+        name: Rows(ids[part], is_scored[part]) for name, part in kinds.items() if is_scored[part, 1:].any()
+    }
+
+
+def logits_of(model: PreTrainedModel, row: torch.Tensor) -> torch.Tensor:
+    """Return the model's logits after each token of a row."""
+    with evaluating(model), wide_products(model):
+        return model(input_ids=row[None].to(model.device), use_cache=False).logits[0]  # type: ignore[no-any-return]
+
+
+def accuracy(dense: PreTrainedModel, pruned: PreTrainedModel, rows: Rows) -> Accuracy:
+    """Compare the predictions of each scored token but a row's first, given those before it in its row."""
+    sums, count = torch.zeros(4, dtype=torch.float64), 0
+    for row, is_scored in zip(*rows):
+        logits = [logits_of(model, row) for model in (dense, pruned)]
+        for positions in is_scored[1:].nonzero().flatten().split(_TOKENS_AT_ONCE):
+            theirs, ours = (one[positions].to(dense.device).float().log_softmax(-1) for one in logits)
+            targets = row[positions + 1].to(dense.device)
+            losses = [F.nll_loss(one, targets, reduction="sum") for one in (theirs, ours)]
+            # A token that the dense model rules out adds nothing to the divergence.
+            divergence = (theirs.exp() * (theirs - ours)).where(theirs != -math.inf, 0).sum()
+            agreement = (theirs.argmax(-1) == ours.argmax(-1)).sum()
+            sums += torch.stack([*losses, divergence, agreement]).cpu()
+            count += len(positions)
+    means = sums / count
+    return Accuracy(count, *means[:2].exp().tolist(), *means[2:].tolist())
+
+
 def perplexity(model: PreTrainedModel, rows: torch.Tensor) -> float:
     """Return the perplexity of every token but each row's first, given those before it in its row."""
-    total = 0.0
-    for row in rows.to(model.device):
-        logits = model(input_ids=row[None], use_cache=False).logits[0]
-        total += F.cross_entropy(logits[:-1].float(), row[1:]).item()
-    return math.exp(min(total / len(rows), 700))
+    losses = [F.cross_entropy(logits_of(model, row)[:-1].float(), row[1:].to(model.device)) for row in rows]
+    return torch.stack(losses).double().mean().exp().item()
 
 
-def tokens_a_second(model: PreTrainedModel, row: torch.Tensor) -> float:
-    """Return how fast the model continues the start of this row, at batch 1: the median of a few rounds."""
-    prompt = row[None, : min(_PROMPT_TOKENS, len(row) // 2)].to(model.device)
-    count = min(_NEW_TOKENS, len(row) - prompt.shape[1])
-    config = GenerationConfig(min_new_tokens=count, max_new_tokens=count, do_sample=False, pad_token_id=0)
-    seconds = []
+def reply(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: str, tokens: int = 48) -> str:
+    """Return the start of the model's greedy answer or, if it has no chat template, of its continuation."""
+    if tokenizer.chat_template:
+        ids = encode(
+            tokenizer, through_template(tokenizer, [{"role": "user", "content": prompt}], is_prompt=True)
+        )
+    else:
+        ids = row_start(tokenizer) + encode(tokenizer, prompt)
+    most, ends = longest_context(model.config), end_tokens(model, tokenizer)
+    count = min(tokens, most // 2)
+    stopping = {"eos_token_id": ends, "pad_token_id": ends[0]} if ends else {}
+    with wide_products(model):
+        answer = continued(model, torch.tensor([ids[count - most :]]), count, **stopping)[0].tolist()
+    return str(tokenizer.decode([token for token in answer if token not in ends])).strip()
+
+
+def tokens_per_second(models: Mapping[str, PreTrainedModel], row: torch.Tensor) -> dict[str, float]:
+    """Return how fast each model continues the start of this row at batch 1, as the median of a few rounds.
+
+    The models take turns, so that a change in the machine's load slows them alike.
+    """
+    prompt = row[None, : min(_PROMPT_TOKENS, len(row) // 2)]
+    count = min(_TIMED_TOKENS, len(row) - prompt.shape[1])
+    seconds: dict[str, list[float]] = {name: [] for name in models}
     for _ in range(1 + _ROUNDS):  # The first round compiles kernels.
-        started = time.perf_counter()
-        model.generate(prompt, config, attention_mask=torch.ones_like(prompt)).tolist()
-        seconds.append(time.perf_counter() - started)
-    return count / statistics.median(seconds[1:])
+        for name, model in models.items():
+            started = time.perf_counter()
+            continued(model, prompt, count)
+            seconds[name].append(time.perf_counter() - started)
+    return {name: count / statistics.median(times[1:]) for name, times in seconds.items()}

@@ -26,10 +26,11 @@ from .quantizer import PackedConfig
 from .stages import Blueprint, PretrainedPipeline, partly_trained
 
 _SHARD_NAMES = "model.packed{suffix}.safetensors"
+_MAX_SHARD_SIZE = "50GB"
 
 
 def save_pretrained(
-    model: nn.Module, folder: str | os.PathLike[str], *, max_shard_size: int | str = "50GB"
+    model: nn.Module, folder: str | os.PathLike[str], *, max_shard_size: int | str = _MAX_SHARD_SIZE
 ) -> None:
     """Write a transformers model as a packed folder: its weights, config and generation config.
 
@@ -109,6 +110,16 @@ def _write_folder(
 ) -> None:
     """Write the folder of a model, from the tensors to store under their names in it."""
     entries = conversions.as_stored(model, state, conversions.transforms_of(model)).entries
+    write_stored(model, folder, entries, max_shard_size)
+
+
+def write_stored(
+    model: PreTrainedModel,
+    folder: Path,
+    entries: dict[str, Entry],
+    max_shard_size: int | str = _MAX_SHARD_SIZE,
+) -> None:
+    """Write the folder of a model, from tensors that have their names on disk already."""
     split = split_state_dict_into_shards_factory(
         entries,
         get_storage_size=packed.stored_bytes,

@@ -1,17 +1,13 @@
-"""Finding a model's blocks, the order in which they run, and the weights that each has to prune."""
+"""Finding a model's blocks, and the weights that each has to prune."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from functools import partial
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from ...compat.torch_private import tensors_in_tree
-from ..batches import call_model
-from ..layouts import CONVOLUTIONS, Layout
+from ..layouts import Layout
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
 # A block is looked into if a stack of its own holds this share of its parameters, as in a stage of a Swin.
@@ -30,22 +26,6 @@ class Block(NamedTuple):
     module: nn.Module
     stack: int
     is_stacked: bool
-
-
-class Survey(NamedTuple):
-    """What running the model has shown.
-
-    Attributes:
-        blocks: those that ran, in the order of their first calls.
-        is_regular: whether each runs once, and in one order.
-        piece: the piece that reaches the most of them.
-        output_dtypes: those of the tensors that each returns.
-    """
-
-    blocks: list[Block]
-    is_regular: bool
-    piece: object
-    output_dtypes: dict[Block, list[torch.dtype]]
 
 
 def product_layers(layouts: Mapping[int, Layout]) -> list[nn.Module]:
@@ -106,80 +86,24 @@ def _size(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def survey(model: nn.Module, blocks: Sequence[Block], pieces: Sequence[object]) -> Survey:
-    """Run pieces through the model until every block has been reached, or none is left."""
-    calls: list[Block] = []
-    reached: dict[Block, None] = {}
-    longest, piece_of_longest = list[Block](), pieces[0]
-    dtypes: dict[Block, list[torch.dtype]] = {}
-
-    def note(block: Block, module: nn.Module, args: object, output: object) -> None:
-        calls.append(block)
-        dtypes[block] = [tensor.dtype for tensor in tensors_in_tree(output)]
-
-    with ExitStack() as stack:
-        for block in blocks:
-            stack.callback(block.module.register_forward_hook(partial(note, block)).remove)
-        for piece in pieces:
-            call_model(model, piece)
-            reached.update(dict.fromkeys(calls))
-            if len(calls) > len(longest):
-                longest, piece_of_longest = calls.copy(), piece
-            calls.clear()
-            if len(reached) == len(blocks):
-                break
-    # An activation that a container holds several times is no block, and simply runs where it stands.
-    shared = {block for block, count in Counter(longest).items() if count > 1 and not _size(block.module)}
-    longest = [block for block in longest if block not in shared]
-    ordered = [block for block in dict.fromkeys([*longest, *reached]) if block not in shared]
-    return Survey(ordered, is_regular=ordered == longest, piece=piece_of_longest, output_dtypes=dtypes)
-
-
 def weights_by_block(
-    blocks: Sequence[Block], weights: Mapping[str, torch.Tensor], layouts: Mapping[int, Layout]
+    blocks: Sequence[Block],
+    weights: Mapping[str, torch.Tensor],
+    layouts: Mapping[int, Layout],
+    users: Mapping[int, Collection[Block]],
 ) -> dict[Block, dict[str, torch.Tensor]]:
-    """Give each weight to the first block that holds its layer."""
+    """Give each weight to the first block that holds its layer.
+
+    Blocks may share a weight that only some of them use. `users` has those, by the weight's id.
+    """
     owners = {module: block for block in reversed(blocks) for module in block.module.modules()}
     shares: dict[Block, dict[str, torch.Tensor]] = {block: {} for block in blocks}
     for name, weight in weights.items():
         if (owner := owners.get(layouts[id(weight)].layer)) is not None:
+            if owner not in (using := users.get(id(weight), [owner])):
+                holding = (
+                    b for b in blocks if b in using and any(p is weight for p in b.module.parameters())
+                )
+                owner = next(holding, owner)
             shares[owner][name] = weight
     return shares
-
-
-def default_weights(
-    model: nn.Module, weights: Mapping[str, torch.Tensor], layouts: Mapping[int, Layout]
-) -> dict[str, torch.Tensor]:
-    """Return those of the weights that multiply an input, without what is small and easily harmed.
-
-    Such are a head that is tied to an embedding, a router among experts, and a depthwise convolution.
-    """
-    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
-    spared = {id(parameter) for embedding in embeddings for parameter in embedding.parameters()}
-    for module in model.modules():
-        children = dict(module.named_children())
-        if any("experts" in name for name in children):
-            routers = [child for name, child in children.items() if name.endswith(("gate", "router"))]
-            spared.update(id(parameter) for router in routers for parameter in router.parameters())
-        if isinstance(module, CONVOLUTIONS) and module.groups == module.in_channels > 1:
-            spared.update(map(id, module.parameters()))
-    return {name: w for name, w in weights.items() if layouts[id(w)].has_inputs and id(w) not in spared}
-
-
-def without_the_ends(blocks: Sequence[Block], layouts: Mapping[int, Layout]) -> list[Block]:
-    """Return these blocks, which are in running order, without the model's way in and its head.
-
-    Those are the layers before the first and after the last block of several layers. In a model that has no
-    such block, only the last layer is left out.
-    """
-    layers = set(product_layers(layouts))
-    counts = [sum(module in layers for module in block.module.modules()) for block in blocks]
-    inner = [n for n, block in enumerate(blocks) if block.is_stacked and counts[n] > 1]
-    if inner:
-        kinds = {(blocks[n].stack, type(blocks[n].module)) for n in inner}
-        inner = [
-            n for n, block in enumerate(blocks) if (block.stack, type(block.module)) in kinds and counts[n]
-        ]
-        return list(blocks[inner[0] : inner[-1] + 1])
-    weighted = [n for n, count in enumerate(counts) if count]
-    return list(blocks[: weighted[-1]] if len(weighted) > 1 else blocks)

@@ -1,6 +1,8 @@
 """`prune`: its arguments, and the order of its work."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 import torch
@@ -9,13 +11,15 @@ from torch import nn
 from ...base.arguments import check_choice, check_count
 from ...model.distributed_module import DistributedModule
 from ...model.swapping import converting
-from ..layouts import layouts_of
+from ..layouts import Layout, layouts_of
 from ..sparsities import NOfM, parse_sparsity
 from ..undisturbed import evaluating, own_generators, unwrapped
 from ..weights import Selectors, prunable_weights
+from ..wide_products import wide_products
 from .blocks import Block
+from .journal import Journal
 from .one_block import METHODS
-from .plan import check_plan, make_plan
+from .plan import Plan, check_plan, make_plan
 from .replay import without_caches
 from .walk import Settings, Walk
 
@@ -44,13 +48,14 @@ def prune(
         sparsity: the fraction to prune, from 0 to 1, or "n:m", such as "2:4", to keep n of every m inputs.
         batches: a list or loader of typical inputs, such as 32 rows of 512 tokens. A dict is passed as
             `model(**batch)`, a tuple or list as `model(*batch)`, and anything else as `model(batch)`.
-            Padding that an `attention_mask` marks does not count.
+            Padding that an `attention_mask` marks does not count. A stream without a length must end within
+            4,096 batches and 2 GB.
         method: how a layer is pruned. "admm" fits the mask and the kept weights to the dense model's
             outputs. "sparsegpt" is less accurate. "wanda" and "magnitude" only choose a mask.
         tune: for how many epochs each block's kept weights are then trained toward the dense model's outputs.
         budget: "uniform" prunes each layer alike. "owl" prunes less in blocks that have many outliers.
         include: the parameters to prune, as for `pruning.magnitude`. By default, the linear layers,
-            convolutions and experts, without the embeddings, the output head and the experts' routers.
+            convolutions and experts, without embeddings, output layers, routers and constants.
         exclude: the parameters to leave alone, in the same forms.
         device: where each block is worked on, such as "cuda" for a model on the host. By default, its own.
         progress: whether to show a bar with the block and the time left.
@@ -65,46 +70,76 @@ def prune(
         >>> model[0].weight.nnz, type(model[2].weight).__name__  # The head stays dense.
         (256, 'Parameter')
     """
-    check_options(sparsity, method=method, tune=tune, budget=budget, device=device)
-    parsed = parse_sparsity(sparsity)
-    if isinstance(model, DistributedModule):
-        raise TypeError("prune needs the whole model: prune it before it goes into the Pipeline")
-    weights = prunable_weights(model, include, exclude)
-    inner, layouts = unwrapped(model), layouts_of(model)
-    settings = Settings(METHODS[method], tune, _usable(device), progress)
-    with evaluating(inner), own_generators(inner), without_caches(inner):
-        plan = make_plan(inner, weights, layouts, batches, by_default=include is None)
-        check_plan(inner, plan, layouts, parsed)
-        walk = Walk(inner, plan, layouts, settings)
-        sparsities: Mapping[Block, float | NOfM] = dict.fromkeys(plan.blocks, parsed)
-        if budget == "owl" and isinstance(parsed, float):
-            sparsities = {**sparsities, **walk.owl_sparsities(parsed)}
-        try:
-            walk.prune_loose_weights(parsed)
-            walk.prune_blocks(sparsities)
-        finally:
-            with converting(inner):  # Modules above the blocks, or tied to them, learn of the packed weights.
-                pass
-    walk.warn()
+    Job(sparsity, method, tune, budget, include, exclude, device, progress).run(model, batches)
     return model
 
 
-def check_options(
-    sparsity: float | str, *, method: str, tune: int, budget: str, device: torch.device | str | None
-) -> None:
-    """Raise if these arguments of `prune` are wrong, whatever the model."""
-    parsed = parse_sparsity(sparsity)
-    check_choice(method, "method", list(METHODS))
-    check_count(tune, "tune, a number of epochs,", least=0)
-    check_choice(budget, "budget", ("uniform", "owl"))
-    if budget == "owl" and isinstance(parsed, NOfM):
-        raise ValueError(
-            f"budget='owl' gives each block a sparsity of its own, which \"{parsed}\" does not allow"
+@dataclass(frozen=True)
+class Job:
+    """The options of `prune`. Making one raises if they are wrong, whatever the model."""
+
+    sparsity: float | str
+    method: str
+    tune: int
+    budget: str
+    include: Selectors
+    exclude: Selectors
+    device: torch.device | str | None
+    progress: bool = True
+
+    def __post_init__(self) -> None:
+        parsed = parse_sparsity(self.sparsity)
+        check_choice(self.method, "method", list(METHODS))
+        check_count(self.tune, "tune, a number of epochs,", least=0)
+        check_choice(self.budget, "budget", ("uniform", "owl"))
+        if self.budget == "owl" and isinstance(parsed, NOfM):
+            raise ValueError(
+                f"budget='owl' gives each block a sparsity of its own, which \"{parsed}\" does not allow"
+            )
+        usable_device(self.device)
+
+    def weights_to_prune(self, model: nn.Module, batches: Iterable[object]) -> dict[str, torch.Tensor]:
+        """Return the weights that `run` would prune, and raise whatever it would raise before it starts."""
+        with self._planned(model, batches) as (plan, _):
+            return plan.weights
+
+    def run(self, model: nn.Module, batches: Iterable[object], journal: Journal | None = None) -> None:
+        """Prune the model. The blocks that a journal holds are taken from it, and the others added to it."""
+        parsed = parse_sparsity(self.sparsity)
+        settings = Settings(
+            METHODS[self.method], self.tune, usable_device(self.device), self.progress, journal
         )
-    _usable(device)
+        with self._planned(model, batches) as (plan, layouts):
+            walk = Walk(unwrapped(model), plan, layouts, settings)
+            sparsities: Mapping[Block, float | NOfM] = dict.fromkeys(plan.blocks, parsed)
+            if self.budget == "owl" and isinstance(parsed, float):
+                sparsities = {**sparsities, **walk.owl_sparsities(parsed)}
+            try:
+                walk.prune_loose_weights(parsed)
+                walk.prune_blocks(sparsities)
+            finally:
+                # Modules above the blocks, or tied to them, learn of the packed weights.
+                with converting(unwrapped(model)):
+                    pass
+        walk.warn()
+
+    @contextmanager
+    def _planned(
+        self, model: nn.Module, batches: Iterable[object]
+    ) -> Iterator[tuple[Plan, dict[int, Layout]]]:
+        """Yield a checked plan and the parameters' layouts, while the model is set up for calibration."""
+        if isinstance(model, DistributedModule):
+            raise TypeError("prune needs the whole model: prune it before it goes into the Pipeline")
+        weights = prunable_weights(model, self.include, self.exclude)
+        inner, layouts = unwrapped(model), layouts_of(model)
+        with evaluating(inner), own_generators(inner), without_caches(inner), wide_products(inner):
+            plan = make_plan(inner, weights, layouts, batches, by_default=self.include is None)
+            check_plan(inner, plan, layouts, parse_sparsity(self.sparsity))
+            yield plan, layouts
 
 
-def _usable(device: torch.device | str | None) -> torch.device | None:
+def usable_device(device: torch.device | str | None) -> torch.device | None:
+    """Return the device with its index, or raise if it cannot hold a tensor."""
     if device is None:
         return None
     try:

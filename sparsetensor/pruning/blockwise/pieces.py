@@ -7,8 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...compat.torch_private import map_instances, tensors_in_tree
-from ..batches import as_keywords, each_batch, example_count, examples, without_padding
+from ..batches import (
+    as_keywords,
+    each_batch,
+    example_count,
+    examples,
+    map_tensors,
+    tensors_in,
+    without_padding,
+)
 
 # A piece has about this many tokens, unless one example has more, or that would give too few pieces.
 _TOKENS_A_PIECE = 512
@@ -20,14 +27,14 @@ def unpadded_batches(model: nn.Module, batches: Iterable[object]) -> list[Any]:
     device, result = next(model.parameters()).device, list[Any]()
     for batch in each_batch(batches):
         named = as_keywords(model, batch)
-        if next(tensors_in_tree(named), None) is None:
+        if not tensors_in(named):
             raise TypeError(
                 f"a batch must hold tensors, and this {type(batch).__name__} has none. Tokenize text first, "
                 'with return_tensors="pt"'
             )
         if isinstance(named, dict) and "use_cache" in named:
             named["use_cache"] = False
-        result += without_padding(model, map_instances(torch.Tensor, lambda t: t.detach().to(device), named))
+        result += without_padding(model, map_tensors(lambda t: t.detach().to(device), named))
     if not result:
         raise ValueError("the batches hold nothing but padding")
     return result
@@ -61,5 +68,5 @@ def _shapes_of_an_example(batch: object) -> Hashable:
 
 def _tokens_an_example(batch: object) -> int:
     """Estimate how many rows an example gives a layer: one for each integer, or each vector of floats."""
-    counts = (t.shape[1 : -1 if t.is_floating_point() else None].numel() for t in tensors_in_tree(batch))
+    counts = (t.shape[1 : -1 if t.is_floating_point() else None].numel() for t in tensors_in(batch))
     return max(1, *counts)

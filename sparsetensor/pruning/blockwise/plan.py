@@ -1,8 +1,9 @@
 """Deciding what `prune` will do, and refusing what it cannot, before anything changes."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,26 +11,19 @@ from torch import nn
 
 from ...base import text
 from ...compat.callers import users_line
-from ...compat.torch_private import map_instances
 from ...errors import SparsityWarning
 from ...masks.matching import check_convertible
 from ...model.swapping import can_change_mask_in_place, check_swappable, converting
-from ..batches import call_model
+from ..batches import map_tensors
 from ..layouts import Kind, Layout
 from ..sparsities import NOfM
-from .blocks import (
-    Block,
-    default_weights,
-    find_blocks,
-    product_layers,
-    survey,
-    weights_by_block,
-    without_the_ends,
-)
+from . import spared
+from .blocks import Block, find_blocks, product_layers, weights_by_block
 from .pieces import pieces_of, unpadded_batches
 from .replay import can_replay
+from .survey import Survey, survey
 
-_BY_DEFAULT = "by default, prune takes linear layers, convolutions and experts, but not the output head"
+_BY_DEFAULT = "by default, prune takes linear layers, convolutions and experts, but no output layer"
 
 
 class Plan(NamedTuple):
@@ -53,6 +47,11 @@ class Plan(NamedTuple):
     can_replay: bool
     output_dtypes: dict[Block, list[torch.dtype]]
 
+    @property
+    def weights(self) -> dict[str, torch.Tensor]:
+        """All the weights to prune, by name."""
+        return self.loose | {name: w for share in self.blocks.values() for name, w in share.items()}
+
 
 def make_plan(
     model: nn.Module,
@@ -65,13 +64,25 @@ def make_plan(
     """Plan to prune these weights or, `by_default`, those of them that a user is likely to mean."""
     for name, weight in weights.items():
         check_convertible(weight, f"parameter {name!r}")
-    candidates = default_weights(model, weights, layouts) if by_default else weights
     # The head is found by its place among all layers, also if `exclude` has named it already.
-    blocks = find_blocks(model, product_layers(layouts))
-    pieces = _pieces(model, batches)
-    seen = survey(model, blocks, pieces)
-    shares = weights_by_block([*seen.blocks, *blocks], candidates, layouts)
-    meant = set(without_the_ends(seen.blocks, layouts) if by_default else seen.blocks)
+    layers = product_layers(layouts)
+    blocks = find_blocks(model, layers)
+    twins, head = spared.twins_of(blocks, layouts), spared.vocabulary_head(model)
+    constants = spared.constant_layers(model, layouts, twins)
+    candidates = spared.default_weights(model, weights, layouts) if by_default else weights
+    wanted = {block for block, share in weights_by_block(blocks, candidates, layouts, {}).items() if share}
+
+    def ends_before(block: Block, called: Collection[Block]) -> bool:
+        """A head's logits can take more memory than the whole model, so it runs only if it must."""
+        return block.module is head and (by_default or wanted.issubset(called))
+
+    run = partial(survey, model, blocks, set(layers) - constants, ends_before=ends_before)
+    pieces, seen = _surveyed(unpadded_batches(model, batches), run)
+    if by_default and len(layers) > 1:
+        dense = constants | spared.output_layers(seen.last_layers, twins)
+        candidates = {name: w for name, w in candidates.items() if layouts[id(w)].layer not in dense}
+    shares = weights_by_block([*seen.blocks, *blocks], candidates, layouts, seen.users)
+    meant = set(spared.without_the_ends(seen.blocks, layouts) if by_default else seen.blocks)
     order = [block for block in seen.blocks if block.is_stacked or (block in meant and shares[block])]
     planned = {block: shares[block] if block in meant else {} for block in order}
     while order and not planned[order[-1]]:
@@ -81,6 +92,11 @@ def make_plan(
     loose = {name: weight for name, weight in candidates.items() if name not in owned}
     passed_over = _without_inputs(weights, layouts) if by_default else {}
     advice = f"Name others in include{', such as ' * bool(passed_over)}{text.some_names(list(passed_over))}"
+    if experts := [name for name in passed_over if ".experts." in name]:
+        raise ValueError(
+            f"the experts {text.some_names(experts, 3)} are stored in a form whose inputs cannot be watched. "
+            "Name them in exclude to leave them dense, or in include to prune them by magnitude"
+        )
     if not (planned or loose):
         raise ValueError(
             f"no batch reaches the layers to prune, such as {unreached[0]!r}"
@@ -96,7 +112,7 @@ def make_plan(
 
 def check_plan(model: nn.Module, plan: Plan, layouts: Mapping[int, Layout], sparsity: float | NOfM) -> None:
     """Raise now whatever would otherwise stop the work halfway."""
-    weights = plan.loose | {name: weight for share in plan.blocks.values() for name, weight in share.items()}
+    weights = plan.weights
     for name, weight in weights.items():
         if isinstance(sparsity, NOfM):
             sparsity.check_fits(name, weight.shape[layouts[id(weight)].input_dim])
@@ -106,23 +122,20 @@ def check_plan(model: nn.Module, plan: Plan, layouts: Mapping[int, Layout], spar
         check_swappable((name, w) for name, w in weights.items() if not can_change_mask_in_place(w))
 
 
-def _pieces(model: nn.Module, batches: Iterable[object]) -> list[object]:
-    """Return the batches' examples in pieces, or the batches whole, if the model takes no part of one."""
-    whole = unpadded_batches(model, batches)
+def _surveyed(whole: list[object], run: Callable[[list[object]], Survey]) -> tuple[list[object], Survey]:
+    """Survey the batches' examples in pieces, or the batches whole, if the model takes no part of one."""
     pieces = pieces_of(whole)
     with suppress(RuntimeError, ValueError, IndexError, AssertionError):
-        call_model(model, pieces[0])
-        return pieces
+        return pieces, run(pieces)
     try:
-        call_model(model, whole[0])
+        return whole, run(whole)  # Dimension 0 does not count examples here, as in a graph.
     except Exception as error:
-        shapes = map_instances(torch.Tensor, lambda tensor: list(tensor.shape), whole[0])
+        shapes = map_tensors(lambda tensor: list(tensor.shape), whole[0])
         error.add_note(
-            f"The model does not take the first batch, of the shapes {shapes}. Dimension 0 should "
+            f"The model does not take the batches, the first of the shapes {shapes}. Dimension 0 should "
             "count examples."
         )
         raise
-    return whole  # Here it does not, as in a graph.
 
 
 def _without_inputs(weights: Mapping[str, torch.Tensor], layouts: Mapping[int, Layout]) -> dict[str, int]:

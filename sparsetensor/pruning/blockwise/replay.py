@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ...compat.torch_private import map_instances, tensors_in_tree
-from ..batches import call_model
+from ..batches import call_model, map_tensors, tensors_in
 from .blocks import Block
 
 
@@ -47,7 +46,7 @@ class Replay:
             # The model may write into what it gets. Those blocks whose outputs do not count share one copy.
             if earlier is latest[earlier.stack] or earlier.stack not in scraps:
                 stored = self._outputs[number][earlier.stack]
-                scraps[earlier.stack] = map_instances(torch.Tensor, torch.clone, stored)
+                scraps[earlier.stack] = map_tensors(torch.clone, stored)
             return scraps[earlier.stack]
 
         def capture(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -79,7 +78,7 @@ def calls_in_full_runs(
     calls = []
 
     def capture(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        calls.append(Call(number, *map_instances(torch.Tensor, torch.clone, (args, kwargs))))
+        calls.append(Call(number, *map_tensors(torch.clone, (args, kwargs))))
         if is_once:
             raise Finished
 
@@ -118,7 +117,7 @@ def can_replay(model: nn.Module, blocks: Sequence[Block], piece: object) -> bool
 def _fingerprint(tree: object) -> torch.Tensor:
     """Return a few norms of each tensor, of which some depend on the order of its entries."""
     norms = [0.0]
-    for tensor in tensors_in_tree(tree):
+    for tensor in tensors_in(tree):
         flat = tensor.flatten().cpu().to(torch.complex128).abs().nan_to_num(posinf=0)
         norms += [flat[first::3].norm().item() for first in range(3)]
     return torch.tensor(norms, dtype=torch.float64, device="cpu")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from ...compat.torch_private import tensors_in_tree
+from ..batches import tensors_in
 from .replay import Call
 from .working_copy import WorkingCopy
 
@@ -100,5 +100,5 @@ def _token_squares(goal: torch.Tensor) -> torch.Tensor:
 
 def _results(output: object) -> list[torch.Tensor]:
     """Return what a block has computed: its first floating-point tensor, and any other of that shape."""
-    tensors = [t for t in tensors_in_tree(output) if t.is_floating_point() and t.dim() and t.numel()]
+    tensors = [t for t in tensors_in(output) if t.is_floating_point() and t.dim() and t.numel()]
     return [tensor for tensor in tensors if tensor.shape == tensors[0].shape]

@@ -9,9 +9,9 @@ from tqdm.auto import tqdm
 
 from ...backends.allocation import give_back_freed_memory
 from ...base import text
-from ...compat.torch_private import map_instances
 from ...model.convert import replace_with_packed
 from ...tensor import SparseTensor
+from ..batches import map_tensors
 from ..budgets import Quota, uniform_counts
 from ..calibration import unreached_names, warn_of_unreached
 from ..from_scores import choose_mask, warn_of_sparser
@@ -19,6 +19,7 @@ from ..layouts import Layout
 from ..sparsities import NOfM
 from . import owl
 from .blocks import Block
+from .journal import Journal, PrunedBlock
 from .moments import Needs
 from .one_block import BlockPruner, Method
 from .plan import Plan
@@ -34,6 +35,7 @@ class Settings(NamedTuple):
     epochs: int
     device: torch.device | None
     progress: bool
+    journal: Journal | None
 
 
 class Walk:
@@ -89,31 +91,35 @@ class Walk:
         replay: Replay | None,
         dense_replay: Replay | None,
     ) -> None:
-        weights, copy, epochs = self._plan.blocks[block], self._working_copy(block), self._settings.epochs
+        weights, copy = self._plan.blocks[block], self._working_copy(block)
         # Without a replay the dense model's activations are gone, so the dense block on ours stands for them.
         dense_calls = calls if dense_replay is None else dense_replay.calls(block)
         if [call.piece for call in dense_calls] != [call.piece for call in calls]:
             dense_calls = calls  # Pruning has changed which pieces take this branch.
+        journal, number = self._settings.journal if weights else None, list(self._plan.blocks).index(block)
+        stored = None if journal is None else journal.read(number)
         pruner = BlockPruner(copy, weights, self._layouts)
-        pruner.prune(sparsity, self._settings.method, calls, dense_calls)
-        if dense_replay is not None or (epochs and pruner.masks):
+        if stored is None:
+            with copy.full_precision():
+                pruner.prune(sparsity, self._settings.method, calls, dense_calls)
+        epochs = self._settings.epochs if pruner.masks else 0
+        if dense_replay is not None or epochs:
             targets = self._outputs(block, copy, copy.dense, dense_calls)
             if dense_replay is not None:
                 dense_replay.passed(block, dense_calls, targets)
             del dense_calls
-            if epochs and pruner.masks:
-                tune_block(copy, pruner.masks, calls, targets, epochs)
-        for name in pruner.masks:
-            rounded = copy.pruned[name].to(weights[name].dtype)
-            if not rounded.isfinite().all():
-                raise ValueError(
-                    f"the repaired weights of {name!r} overflow {rounded.dtype}: use a wider dtype"
-                )
-            copy.pruned[name].copy_(rounded)
+            if epochs:
+                with copy.full_precision():
+                    tune_block(copy, pruner.masks, calls, targets, epochs)
+        result = stored or PrunedBlock(_rounded(copy, weights, pruner.masks), pruner.masks, pruner.reached)
+        if journal is not None and stored is None:
+            journal.write(number, result)
+        for name, values in result.values.items():
+            copy.pruned[name].copy_(values)
         if replay is not None:
             replay.passed(block, calls, self._outputs(block, copy, copy.pruned, calls))
-        self._take_notes(weights, pruner, sparsity)
-        replace_with_packed(block.module, weights, copy.pruned, pruner.masks)
+        self._take_notes(weights, result, sparsity)
+        replace_with_packed(block.module, weights, result.values, result.masks)
 
     def warn(self) -> None:
         """Name what was not pruned as asked."""
@@ -123,12 +129,12 @@ class Walk:
             warn_of_sparser(self._sparser)
 
     def _take_notes(
-        self, weights: Mapping[str, torch.Tensor], pruner: BlockPruner, sparsity: float | NOfM
+        self, weights: Mapping[str, torch.Tensor], result: PrunedBlock, sparsity: float | NOfM
     ) -> None:
-        for name, reached in pruner.reached.items():
-            notes = self._by_magnitude if name in pruner.masks else self._left_dense
+        for name, reached in result.reached.items():
+            notes = self._by_magnitude if name in result.masks else self._left_dense
             notes += unreached_names(name, self._layouts[id(weights[name])], reached)
-        for name, mask in pruner.masks.items():
+        for name, mask in result.masks.items():
             if isinstance(weights[name], SparseTensor):
                 fraction = 1 - sparsity.n / sparsity.m if isinstance(sparsity, NOfM) else sparsity
                 if mask.count_nonzero() < uniform_counts({name: mask.shape}, fraction)[name]:
@@ -166,7 +172,7 @@ class Walk:
                     home, dtype if dtype.is_floating_point == tensor.is_floating_point() else None
                 )
 
-            return map_instances(torch.Tensor, narrowed, output)
+            return map_tensors(narrowed, output)
 
         return [stored(copy.run(weights, call)) for call in calls]
 
@@ -185,3 +191,14 @@ class Walk:
                 yield block
                 give_back_freed_memory()
                 bar.update(self._size(block))
+
+
+def _rounded(
+    copy: WorkingCopy, weights: Mapping[str, torch.Tensor], names: Iterable[str]
+) -> dict[str, torch.Tensor]:
+    """Return these pruned weights in the model's dtypes."""
+    rounded = {name: copy.pruned[name].to(weights[name].dtype) for name in names}
+    for name, values in rounded.items():
+        if not values.isfinite().all():
+            raise ValueError(f"the repaired weights of {name!r} overflow {values.dtype}: use a wider dtype")
+    return rounded

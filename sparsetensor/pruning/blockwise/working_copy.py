@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...compat.torch_private import map_instances
+from ..batches import map_tensors
 from .replay import Call
 
 
@@ -35,10 +35,14 @@ class WorkingCopy:
         dtype = torch.promote_types(tensor.dtype, torch.float32) if tensor.is_floating_point() else None
         return tensor.to(self._device, dtype, copy=True)
 
+    def full_precision(self) -> torch.autocast:
+        """Return a context for the solvers, in which a caller's autocast does not round their products."""
+        return torch.autocast(self._device.type, enabled=False)
+
     def run(self, weights: Mapping[str, torch.Tensor], call: Call) -> Any:
         """Return the block's output with these weights, which are `dense` or `pruned`."""
         tensors = self._tensors | {self._local_names[name]: weight for name, weight in weights.items()}
-        args, kwargs = map_instances(torch.Tensor, self.widened, (call.args, call.kwargs))
+        args, kwargs = map_tensors(self.widened, (call.args, call.kwargs))
         with torch.autocast(self._device.type, torch.bfloat16, self._in_bfloat16, cache_enabled=False):
             return torch.func.functional_call(self._block, tensors, args, kwargs)
 

@@ -1,0 +1,99 @@
+"""The folder that `sparsetensor prune` writes, which holds the unfinished work until the model is whole."""
+
+import json
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from ..base import text
+from ..base.formats import check_version
+from ..files import configs, folders
+from ..files.atomic import replacing
+
+WORK_FOLDER = "unfinished-pruning"
+_VERSION = 1
+
+
+class Destination:
+    """A folder for a pruned model. The folder itself is never replaced, since it may be a mount point.
+
+    Attributes:
+        folder: the folder.
+        work: its subfolder, with the run's settings, its calibration rows and its finished blocks.
+        draft: where the model is written and checked, before it counts as the result.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.work = folder, folder / WORK_FOLDER
+        self.draft, self._result, self._settings = (self.work / n for n in ("draft", "result", "run.json"))
+
+    @property
+    def has_result(self) -> bool:
+        """Whether the model is finished, and only has to be moved into place."""
+        return self._result.is_dir()
+
+    def check(self, names: Iterable[Path] = ()) -> None:
+        """Raise if the folder cannot be made, holds a model, or has a file with one of these names."""
+        name = str(self.folder)
+        if not self.folder.exists():
+            if not self.folder.absolute().parent.is_dir():
+                raise FileNotFoundError(f"cannot write {name!r}: its folder does not exist")
+        elif not self.folder.is_dir():
+            raise NotADirectoryError(f"cannot write the folder {name!r}: a file has that name")
+        elif not self.has_result:
+            if folders.model_files(self.folder) or (self.folder / configs.CONFIG).exists():
+                raise FileExistsError(f"{name!r} holds a model already: name a new folder")
+            if taken := [str(file) for file in names if (self.folder / file).exists()]:
+                raise FileExistsError(f"{name!r} holds {text.some_names(taken)} already: name a new folder")
+
+    def check_same_run(self, settings: Mapping[str, object]) -> None:
+        """Raise if the folder holds the unfinished work of a run with other settings."""
+        if not self._settings.exists():
+            return
+        advice = f"Repeat that command to continue it, or delete {str(self.work)!r} to start again"
+        try:
+            stored = json.loads(self._settings.read_bytes())
+            check_version(stored, _VERSION, "pruning run")
+        except ValueError as error:
+            raise ValueError(
+                f"cannot continue in {str(self.folder)!r}: {error}. Or delete {str(self.work)!r}"
+            ) from None
+        if changed := [
+            key for key, value in json.loads(json.dumps(settings)).items() if stored.get(key) != value
+        ]:
+            differences = ", ".join(f"{key} was {stored.get(key)!r}" for key in changed)
+            raise ValueError(f"{str(self.folder)!r} holds an unfinished run in which {differences}. {advice}")
+
+    def begin(self, settings: Mapping[str, object], nbytes: int) -> None:
+        """Start or continue a run that will write this many bytes in all, unless the disk lacks the room."""
+        for leftover in (self.draft, *self.work.glob(".*.partial")):  # A kill has cut these short.
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
+        nbytes -= sum(path.stat().st_size for path in self.work.glob("*"))
+        disk = shutil.disk_usage(self.folder if self.folder.exists() else self.folder.absolute().parent)
+        if disk.total and disk.free < nbytes:  # Some mounts report no size at all.
+            raise OSError(
+                f"the packed model and its unfinished blocks need {text.size(nbytes)}, and the disk has "
+                f"{text.size(disk.free)} free"
+            )
+        if not self._settings.exists():
+            shutil.rmtree(self.work, ignore_errors=True)  # Blocks without their settings cannot be trusted.
+            self.work.mkdir(parents=True)
+            with replacing(self._settings) as draft:
+                draft.write_text(json.dumps({"version": _VERSION, **settings}, indent=2), encoding="utf-8")
+
+    def accept_draft(self) -> None:
+        self.draft.rename(self._result)
+
+    def finish(self) -> None:
+        """Move the result into the folder, and delete the work. After a failure this can be called again."""
+        names = [path.relative_to(self._result) for path in self._result.rglob("*") if path.is_file()]
+        if taken := [str(name) for name in names if (self.folder / name).exists()]:
+            raise FileExistsError(
+                f"the model is finished in {str(self._result)!r}, but {str(self.folder)!r} now holds "
+                f"{text.some_names(taken)}. Move that away, and run the same command again"
+            )
+        # Nothing loads the folder without its config, so that comes last.
+        for name in sorted(names, key=lambda name: name == Path(configs.CONFIG)):
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (self._result / name).rename(self.folder / name)
+        shutil.rmtree(self.work)

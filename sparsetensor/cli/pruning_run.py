@@ -1,0 +1,165 @@
+"""The steps of `sparsetensor prune`. Importing this module needs transformers."""
+
+import argparse
+import gc
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel
+
+from ..base import text
+from ..files import folders, packed, sources
+from ..files.contents import contents_of
+from ..integrations.huggingface.calibration.mix import read_mix
+from ..integrations.huggingface.calibration.own_text import generate_calibration
+from ..integrations.huggingface.calibration.user_text import TextReader
+from ..integrations.huggingface.language_models import LanguageModel
+from ..integrations.huggingface.measuring import logits_of
+from ..integrations.huggingface.source_folder import SourceFolder
+from ..pruning.blockwise.entry import Job
+from ..pruning.blockwise.journal import Journal
+from ..pruning.sparsities import NOfM, parse_sparsity
+from . import evaluate
+from .destination import Destination
+from .language_options import note
+
+# These options decide the result, so a run continues only under the same ones.
+_DECIDING = (
+    "sparsity",
+    "own_text",
+    "rows",
+    "seed",
+    "column",
+    "method",
+    "tune",
+    "budget",
+    "include",
+    "exclude",
+    "dtype",
+)
+_TRIAL_TOKENS = 16
+# Room for the files' headers, the config and the run's settings.
+_SPARE_BYTES = 2**22
+# The final report is a short one: this many rows and tokens of each kind that the model writes, and prompts.
+_REPORT_ROWS, _REPORT_CONTEXT, _REPORT_PROMPTS = 4, 256, 2
+# The most by which the written model's logits may differ from the pruned model's, relative to their norm.
+_LOGITS_TOLERANCE = 0.01
+
+
+class PruningRun:
+    """One run of the command. Making it checks all that can be checked without reading the weights."""
+
+    def __init__(self, options: argparse.Namespace, job: Job, destination: Destination) -> None:
+        self._options, self._job, self._destination = options, job, destination
+        self._home = "cpu" if options.offload else options.device
+        if folders.is_packed(Path(options.model)):
+            raise ValueError(f"{options.model!r} is packed already: prune the dense model that it came from")
+        self._dense = dense = LanguageModel(options.model)
+        if getattr(dense.config, "quantization_config", None):
+            raise ValueError(
+                f"{options.model!r} is quantized or packed: prune the dense model that it came from"
+            )
+        self._context = dense.context(options.context)
+        reader = TextReader(dense.tokenizer, self._context, options.column)
+        self._mix = read_mix(reader, options.text, options.rows, options.own_text, options.eval_rows)
+        self._report_texts = {
+            source: reader.rows(source, options.eval_rows) for source in options.eval_text
+        } or {f"{source}, held out": rows for source, rows in self._mix.held_out.items()}
+        self._source = SourceFolder(dense, destination.folder)
+        destination.check([*self._source.copied, Path("generation_config.json")])
+        self._settings = {f"--{name.replace('_', '-')}": getattr(options, name) for name in _DECIDING} | {
+            "--context": self._context,
+            "--text": list(map(_identity, options.text)),
+            "the model's digest": self._source.digest(),
+        }
+        destination.check_same_run(self._settings)
+
+    def run(self) -> None:
+        folder = self._destination.folder
+        if not self._destination.has_result:
+            try:
+                self._check_draft(*self._write_draft())
+            except KeyboardInterrupt:
+                if self._destination.work.exists():
+                    note("interrupted: the same command continues from the last finished block")
+                raise
+            self._destination.accept_draft()
+        self._destination.finish()
+        for name, reason in self._source.left_out.items():
+            note(f"left out {str(name)!r}: {reason}")
+        size = text.size(sum(file.stat().st_size for file in folders.weights_in(folder).files))
+        print(f"wrote {text.printable(str(folder))}: {size} of weights", flush=True)
+        report = evaluate.measured(
+            self._dense,
+            LanguageModel(str(folder), self._dense.tokenizer),
+            self._report_texts,
+            evaluate.default_prompts(self._dense)[:_REPORT_PROMPTS],
+            own_text=(_REPORT_ROWS, min(_REPORT_CONTEXT, self._context)),
+            device=self._home,
+        )
+        print(f"\n{evaluate.as_text(report)}")
+
+    def _write_draft(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Prune the model and write it. Return a few tokens, and the pruned model's logits for them."""
+        model = self._dense.load(self._source.path, dtype=self._options.dtype).to(self._home)
+        self._destination.begin(self._settings, self._rehearse(model))
+        note(
+            f"calibrating on {self._options.rows} rows of {self._context} tokens: "
+            + self._mix.describe(self._dense.tokenizer)
+        )
+        rows, journal = self._calibration_rows(model), Journal(self._destination.work)
+        if len(journal):
+            note(f"continuing an interrupted run, which has finished {len(journal)} of the blocks")
+        self._job.run(model, [rows], journal)
+        self._source.write(model, self._destination.draft)
+        return rows[0, :_TRIAL_TOKENS], logits_of(model, rows[0, :_TRIAL_TOKENS]).float()
+
+    def _rehearse(self, model: PreTrainedModel) -> int:
+        """Try each step on a few tokens, so that none fails after hours. Return the bytes to write."""
+        try:
+            tokens = min(_TRIAL_TOKENS, self._context)
+            batches = generate_calibration(model, self._dense.tokenizer, 2, tokens, progress=False)
+            weights = self._job.weights_to_prune(model, batches)
+        except (ValueError, OSError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise ValueError(
+                f"{type(model).__name__} does not run on text alone, in {model.dtype} on {self._home}: "
+                f"{error!r}"
+            ) from None
+        sparsity = parse_sparsity(self._options.sparsity)
+        density = sparsity.n / sparsity.m if isinstance(sparsity, NOfM) else 1 - sparsity
+        result, blocks = self._source.bytes_to_write(model, weights, density)
+        return result + blocks + 8 * self._options.rows * self._context + _SPARE_BYTES
+
+    def _calibration_rows(self, model: PreTrainedModel) -> torch.Tensor:
+        """Return the rows that an interrupted run has stored, or else make them and store them."""
+        path = self._destination.work / "rows.safetensors"
+        if not path.exists():
+            rows = list(self._mix.given.values())
+            if self._mix.own:
+                own = generate_calibration(
+                    model, self._dense.tokenizer, self._mix.own, self._context, self._options.seed
+                )
+                rows += [batch["input_ids"] for batch in own]
+            packed.write(path, contents_of({"rows": torch.cat(rows)}))
+        return sources.read_all(path)["rows"]
+
+    def _check_draft(self, tokens: torch.Tensor, expected: torch.Tensor) -> None:
+        """Raise unless the written model computes what the pruned one did."""
+        gc.collect()  # The pruned model has to go before its copy is loaded.
+        draft = self._destination.draft
+        found = logits_of(self._dense.load(draft).to(self._home), tokens).float()
+        difference = (found - expected).where(found != expected, 0).norm() / expected.nan_to_num(
+            neginf=0
+        ).norm()
+        if not difference <= _LOGITS_TOLERANCE:
+            raise ValueError(
+                f"the model in {str(draft)!r} does not compute what the pruned model did: its logits "
+                f"differ by {difference:.1%}. The finished blocks are kept"
+            )
+
+
+def _identity(source: str) -> list[object]:
+    """Return what tells a `--text` from another: its name, and its size if it is a file."""
+    return [source, Path(source).stat().st_size if Path(source).is_file() else None]

@@ -1,0 +1,61 @@
+"""The mix of the user's text and the model's own text, on which `sparsetensor prune` calibrates."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from ....base import text
+from .own_text import conversation_count
+from .user_text import TextReader, in_turns
+
+
+class Mix(NamedTuple):
+    """The rows to calibrate on.
+
+    Attributes:
+        given: the rows from each of the user's sources.
+        held_out: the rows that follow those, for each source that has any.
+        own: how many rows the model is to write.
+    """
+
+    given: dict[str, torch.Tensor]
+    held_out: dict[str, torch.Tensor]
+    own: int
+
+    def describe(self, tokenizer: PreTrainedTokenizerBase) -> str:
+        conversations = conversation_count(tokenizer, self.own)
+        counts = {f"from {text.printable(source)}": len(rows) for source, rows in self.given.items()}
+        counts["of the model's own conversations"] = conversations
+        counts["of the model's own documents"] = self.own - conversations
+        return ", ".join(f"{count} {what}" for what, count in counts.items() if count)
+
+
+def read_mix(reader: TextReader, sources: Sequence[str], rows: int, own_share: float, held_out: int) -> Mix:
+    """Share the rows among the model and the sources. What a short source lacks, the others make up.
+
+    Raises:
+        ValueError: a source is unusable, or there is too little text and the model may write none.
+    """
+    sources = list(dict.fromkeys(sources))
+    if len(sources) > rows:
+        raise ValueError(f"each --text needs a row, so --rows must be at least {len(sources)}")
+    wanted = max(len(sources), rows - round(own_share * rows))
+    read = {source: reader.rows(source, wanted + held_out) for source in sources}
+    counts = Counter(in_turns([source] * len(ids) for source, ids in read.items())[:wanted])
+    if not own_share and counts.total() < rows:
+        raise ValueError(
+            f"the text fills {counts.total():,} of the {rows:,} rows. Give more with --text, or lower "
+            "--rows, or leave --own-text out, so that the model writes the rest"
+        )
+    return Mix(
+        {source: ids[: counts[source]] for source, ids in read.items()},
+        {
+            source: ids[counts[source] :][:held_out]
+            for source, ids in read.items()
+            if len(ids) > counts[source]
+        },
+        rows - counts.total(),
+    )

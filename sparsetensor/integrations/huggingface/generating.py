@@ -1,0 +1,42 @@
+"""Running a causal language model's `generate` in one known way, whatever its generation config says."""
+
+import sys
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from ...base.arguments import check_count
+from ...pruning.undisturbed import evaluating, own_generators
+
+
+def longest_context(config: PreTrainedConfig) -> int:
+    """Return the most tokens that the model takes in a row."""
+    most = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return most if isinstance(most, int) and most > 0 else sys.maxsize
+
+
+def check_context(config: PreTrainedConfig, context: int) -> None:
+    check_count(context, "the context", least=2)
+    if context > (most := longest_context(config)):
+        raise ValueError(f"the context is {context:,} tokens, and this model takes at most {most:,}")
+
+
+def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Return the tokens with which the model ends a document or a reply."""
+    stated = model.generation_config.eos_token_id
+    tokens = [*(stated if isinstance(stated, list) else [stated]), tokenizer.eos_token_id]
+    return [token for token in tokens if token is not None]
+
+
+def continued(model: PreTrainedModel, prompts: torch.Tensor, count: int, **options: Any) -> torch.Tensor:
+    """Return `count` greedy tokens after each prompt. They end early only if `options` name an end token."""
+    prompts, own = prompts.to(model.device), model.generation_config
+    # `generate` would fill in the model's own penalties, end tokens and beams.
+    model.generation_config = GenerationConfig(max_new_tokens=count, do_sample=False, use_cache=True)
+    try:
+        with evaluating(model), own_generators(model):
+            tokens = model.generate(prompts, attention_mask=torch.ones_like(prompts), **options)
+    finally:
+        model.generation_config = own
+    return tokens[:, prompts.shape[1] :].cpu()  # type: ignore[no-any-return]

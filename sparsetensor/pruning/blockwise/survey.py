@@ -1,0 +1,142 @@
+"""A trial run of the model, which shows the order of its blocks and the layers that end it."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ...compat.torch_private import OpOverload, TorchDispatchMode, base_of
+from ..batches import call_model, tensors_in
+from .blocks import Block
+from .replay import Finished
+
+
+class Survey(NamedTuple):
+    """What running the model has shown.
+
+    Attributes:
+        blocks: those that ran, in the order of their first calls.
+        is_regular: whether each runs once, and in one order.
+        piece: the piece that reaches the most of them.
+        output_dtypes: those of the tensors that each returns.
+        last_layers: the layers whose outputs reach no other layer.
+        users: for each parameter's id, the blocks that have computed with it.
+    """
+
+    blocks: list[Block]
+    is_regular: bool
+    piece: object
+    output_dtypes: dict[Block, list[torch.dtype]]
+    last_layers: set[nn.Module]
+    users: dict[int, set[Block]]
+
+
+def survey(
+    model: nn.Module,
+    blocks: Sequence[Block],
+    layers: Collection[nn.Module],
+    pieces: Sequence[object],
+    ends_before: Callable[[Block, Collection[Block]], bool],
+) -> Survey:
+    """Run pieces through the model until every block has been reached, or none is left.
+
+    Args:
+        model: the model.
+        blocks: its blocks.
+        layers: its layers that have learned weights.
+        pieces: its inputs.
+        ends_before: tells whether a pass need not run a block, given those that it has run.
+    """
+    calls: list[Block] = []
+    reached: dict[Block, None] = {}
+    longest, piece_of_longest = list[Block](), pieces[0]
+    dtypes: dict[Block, list[torch.dtype]] = {}
+    users: dict[int, set[Block]] = {}
+    flow = _Flow()
+
+    def before(block: Block, module: nn.Module, args: object) -> None:
+        if ends_before(block, calls):
+            calls.append(block)
+            flow.feed(args)
+            raise Finished
+        flow.used.clear()
+
+    def after(block: Block, module: nn.Module, args: object, output: object) -> None:
+        calls.append(block)
+        for key in flow.used:
+            users.setdefault(key, set()).add(block)
+        dtypes[block] = [tensor.dtype for tensor in tensors_in(output)]
+
+    with ExitStack() as stack:
+        for block in blocks:
+            stack.enter_context(block.module.register_forward_pre_hook(partial(before, block)))
+            stack.enter_context(block.module.register_forward_hook(partial(after, block)))
+        for layer in set(layers):
+            stack.enter_context(layer.register_forward_hook(flow.see_layer))
+        for piece in pieces:
+            with suppress(Finished), flow:
+                call_model(model, piece)
+            reached.update(dict.fromkeys(calls))
+            if len(calls) > len(longest):
+                longest, piece_of_longest = calls.copy(), piece
+            calls.clear()
+            if len(reached) == len(blocks):
+                break
+    # An activation that a container holds several times is no block, and simply runs where it stands.
+    shared = {
+        block for block, count in Counter(longest).items() if count > 1 and not [*block.module.parameters()]
+    }
+    longest = [block for block in longest if block not in shared]
+    ordered = [block for block in dict.fromkeys([*longest, *reached]) if block not in shared]
+    return Survey(ordered, ordered == longest, piece_of_longest, dtypes, flow.called - flow.feeding, users)
+
+
+class _Flow(TorchDispatchMode):
+    """Follows each layer's output through the ops, up to the next layers.
+
+    Attributes:
+        called: the layers that have run.
+        feeding: those whose output has reached a layer.
+        used: the ids of the parameters that ops have taken.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.called, self.feeding, self.used = set[nn.Module](), set[nn.Module](), set[int]()
+        self._sources = WeakIdKeyDictionary()
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        tensors = tensors_in((args, kwargs))
+        self.used.update(id(tensor) for tensor in tensors if isinstance(tensor, nn.Parameter))
+        if sources := self._sources_of(tensors) - self.feeding:
+            self._mark(result, sources)
+        return result
+
+    def feed(self, tensors: object) -> None:
+        """Note that these tensors have reached a layer."""
+        self.feeding |= self._sources_of(tensors)
+
+    def see_layer(self, layer: nn.Module, args: object, output: object) -> None:
+        self.feed(output)  # The output still has the sources of the inputs, however those were passed.
+        self.called.add(layer)
+        self._mark(output, {layer})
+
+    def _sources_of(self, tree: object) -> set[nn.Module]:
+        return set().union(*(self._sources.get(_owner(tensor), ()) for tensor in tensors_in(tree)))
+
+    def _mark(self, tree: object, sources: set[nn.Module]) -> None:
+        for tensor in tensors_in(tree):
+            self._sources[_owner(tensor)] = sources
+
+
+def _owner(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor that this one views, if any, since a write to one view shows in the others."""
+    return tensor if (base := base_of(tensor)) is None else base

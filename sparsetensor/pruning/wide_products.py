@@ -1,0 +1,74 @@
+"""Running a dense 16-bit model at a usable speed on a CPU that has no instructions for its dtype."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from ..compat.torch_private import map_instances, tensors_in_tree
+from ..tensor import SparseTensor
+
+_PRODUCTS = {
+    F.linear,
+    F.scaled_dot_product_attention,
+    torch.addmm,
+    torch.bmm,
+    torch.matmul,
+    torch.Tensor.matmul,
+    torch.Tensor.__matmul__,
+}
+# A large weight, such as an output head, is widened this many entries at a time.
+_ENTRIES_AT_ONCE = 2**20
+
+
+def wide_products(model: nn.Module) -> AbstractContextManager[object]:
+    """Return a context in which such a CPU computes dense products in float32, and rounds their results.
+
+    Packed weights do this by themselves. The model is not changed, and no copy of a weight is kept.
+    """
+    dtypes = {parameter.dtype for parameter in model.parameters() if parameter.is_cpu}
+    if not (narrow := dtypes & {torch.bfloat16, torch.float16}):
+        return nullcontext()
+    from ..backends.cpu.vendor import dense_dtype  # This loads Numba.
+
+    slow = {dtype for dtype in narrow if dense_dtype(dtype) is not dtype}
+    return _WideProducts(slow) if slow else nullcontext()
+
+
+class _WideProducts(TorchFunctionMode):
+    def __init__(self, slow: set[torch.dtype]) -> None:
+        super().__init__()
+        self._slow = slow
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function not in _PRODUCTS or "out" in kwargs or torch.is_autocast_enabled("cpu"):
+            return function(*args, **kwargs)
+        floats = [tensor for tensor in tensors_in_tree((args, kwargs)) if tensor.is_floating_point()]
+        if not floats or any(
+            isinstance(t, SparseTensor) or not t.is_cpu or t.dtype not in self._slow for t in floats
+        ):
+            return function(*args, **kwargs)
+        if function is F.linear:
+            return _linear(*args, **kwargs)
+        args, kwargs = map_instances(
+            torch.Tensor, lambda t: t.float() if t.is_floating_point() else t, (args, kwargs)
+        )
+        return function(*args, **kwargs).to(floats[0].dtype)
+
+
+def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    if weight.dim() != 2 or input.shape[:-1].numel() <= 1:  # For one token, torch's own kernel is fast.
+        return F.linear(input, weight, bias)
+    wide, rows = input.float(), max(1, _ENTRIES_AT_ONCE // weight.shape[1])
+    result = input.new_empty(*input.shape[:-1], len(weight))
+    for first in range(0, len(weight), rows):
+        part = slice(first, first + rows)
+        result[..., part] = F.linear(wide, weight[part].float(), None if bias is None else bias[part].float())
+    return result
