@@ -1,114 +1,152 @@
-"""Pretrained language models, pruned once by each method: their perplexity, and the time it takes."""
+"""`sparsetensor prune` on real language models, beside other methods of pruning and beside quantization."""
 
+import argparse
 import copy
+import subprocess
+import sys
+import tempfile
 import time
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from matplotlib.figure import Figure
-from matplotlib.ticker import ScalarFormatter
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from gguf import GGMLQuantizationType, quants
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 import sparsetensor as st
-from sparsetensor.integrations.huggingface.measuring import first_tokens
+from sparsetensor.integrations.huggingface import from_pretrained, generate_calibration
+from sparsetensor.integrations.huggingface.calibration.user_text import TextReader
+from sparsetensor.integrations.huggingface.measuring import perplexity, reply
 
 from ..run import Run, command_line
 from ..table import Row, Table, formatted
-from ..wikitext import add_text_arguments, perplexity, read_texts
+from ..timing import DEVICE
+from ..wikitext import add_text_arguments
+from .unseen import CONTEXT, PROMPTS, unseen_rows
 
-MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
-# The model whose times are reported, for the defaults alone. Those runs come first.
-TIMED = "smollm2"
-SPARSITIES: dict[str, float | str] = {"50%": 0.5, "70%": 0.7, "2:4": "2:4"}
-OURS = "`st.prune`'s defaults"
-METHODS: dict[str, dict[str, Any]] = {
-    "magnitude": {"method": "magnitude", "tune": 0},
-    "Wanda": {"method": "wanda", "tune": 0},
-    "SparseGPT": {"method": "sparsegpt", "tune": 0},
-    OURS: {},
-}
-CALIBRATION_ROWS, TEST_ROWS, CONTEXT = 32, 16, 512
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+METHODS = {"SparseGPT": "sparsegpt", "Wanda": "wanda", "magnitude": "magnitude"}
+QUANTIZATIONS = {"8 bits (Q8_0)": GGMLQuantizationType.Q8_0, "4 bits (Q4_0)": GGMLQuantizationType.Q4_0}
+# The command's default mix, which the other methods get too.
+GIVEN_ROWS, OWN_ROWS = 4, 28
+REPLY_TOKENS = 16
 
 
-class Outcome(NamedTuple):
-    """A pruned model's perplexity, and how long pruning took."""
-
-    perplexity: float
-    minutes: float
-
-
-class Comparison(NamedTuple):
-    """One model's dense perplexity, and its outcomes by method and by sparsity."""
+class Case(NamedTuple):
+    """One run of the command. The other methods are measured beside it if it `has_peers`."""
 
     model: str
-    dense: float
-    outcomes: dict[str, dict[str, Outcome]]
+    sparsity: str = "50%"
+    has_text: bool = True
+    has_peers: bool = False
 
 
-def compare(name: str, calibration: str, test: str) -> Comparison:
-    """Prune the model's blocks by each method at each sparsity, from float32 weights."""
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    rows, test_rows = (
-        first_tokens(tokenizer, text, count * CONTEXT).view(count, CONTEXT)
-        for text, count in ((calibration, CALIBRATION_ROWS), (test, TEST_ROWS))
-    )
-    dense = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    dense.to("cuda" if torch.cuda.is_available() else "cpu")
-    comparison = Comparison(name.rpartition("/")[2], perplexity(dense, test_rows), {})
-    for method, options in reversed(METHODS.items()):
-        for label, sparsity in SPARSITIES.items():
-            model, started = copy.deepcopy(dense), time.perf_counter()
-            st.prune(model, sparsity, [rows], progress=False, **options)
-            minutes = (time.perf_counter() - started) / 60
-            outcome = Outcome(perplexity(model, test_rows), minutes)
-            comparison.outcomes.setdefault(method, {})[label] = outcome
-            print(f"{name}, {method}, {label}: {outcome.perplexity:.2f} in {minutes:.1f} minutes", flush=True)
-    return comparison
+CASES = {
+    "smollm2": Case(SMOLLM2, has_peers=True),
+    "smollm2-no-text": Case(SMOLLM2, has_text=False),
+    "smollm2-70": Case(SMOLLM2, "70%"),
+    "smollm2-2of4": Case(SMOLLM2, "2:4"),
+    "smollm2-360m": Case("HuggingFaceTB/SmolLM2-360M-Instruct", has_text=False),
+    "gpt2": Case("openai-community/gpt2", has_peers=True),
+}
 
 
-def _table(comparison: Comparison) -> Table:
-    heading = f"{comparison.model}, perplexity"
-    rows: list[Row] = [{heading: "dense", **dict.fromkeys(SPARSITIES, formatted("{:.1f}", comparison.dense))}]
-    for method in METHODS:
-        outcomes = comparison.outcomes[method]
-        rows.append(
-            {heading: method, **{label: formatted("{:,.1f}", o.perplexity) for label, o in outcomes.items()}}
+class Subject:
+    """A dense model, with the text on which others are compared with it."""
+
+    def __init__(self, name: str, wikitext: str) -> None:
+        self.tokenizer = AutoTokenizer.from_pretrained(name)
+        self.dense = AutoModelForCausalLM.from_pretrained(name).to(DEVICE)
+        self._rows = unseen_rows(self.tokenizer, wikitext)
+        self.perplexities = {kind: perplexity(self.dense, rows) for kind, rows in self._rows.items()}
+
+    def cells(self, model: PreTrainedModel, nbytes: int) -> Row:
+        """Return a model's size, and its perplexities relative to the dense model's."""
+        ratios = {
+            kind: formatted("{:,.2f}", perplexity(model, rows) / self.perplexities[kind])
+            for kind, rows in self._rows.items()
+        }
+        print(ratios, flush=True)
+        return {"MB": formatted("{:.0f}", nbytes / 1e6), **ratios}
+
+    def empty_replies(self, model: PreTrainedModel) -> Row:
+        replies = [reply(model, self.tokenizer, prompt, REPLY_TOKENS) for prompt in PROMPTS]
+        print(*(f"{prompt!r}: {answer!r}" for prompt, answer in zip(PROMPTS, replies)), sep="\n", flush=True)
+        return {f"Empty replies, of {len(PROMPTS)}": replies.count("")}
+
+
+@torch.no_grad()
+def quantized(dense: PreTrainedModel, kind: GGMLQuantizationType) -> tuple[PreTrainedModel, int]:
+    """Return the model with its matrices rounded as llama.cpp stores them, and their size in that form.
+
+    The embeddings and the head take 8 bits in either kind.
+    """
+    model, nbytes = copy.deepcopy(dense), 0
+    for name, weight in model.named_parameters():
+        if weight.dim() < 2:
+            nbytes += weight.nbytes
+            continue
+        layer = model.get_submodule(name.rpartition(".")[0])
+        matrix = weight.T if isinstance(layer, Conv1D) else weight
+        is_large = isinstance(layer, torch.nn.Embedding) or layer is model.get_output_embeddings()
+        own_kind = GGMLQuantizationType.Q8_0 if is_large else kind
+        stored = quants.quantize(matrix.float().cpu().contiguous().numpy(), own_kind)
+        matrix.copy_(torch.from_numpy(quants.dequantize(stored, own_kind)))
+        nbytes += stored.nbytes
+    return model, nbytes
+
+
+def peers(subject: Subject, case: Case, text: Path) -> Iterator[tuple[str, Row]]:
+    """Yield the results of other methods of pruning, on the command's calibration, and of quantization."""
+    given = TextReader(subject.tokenizer, CONTEXT).rows(str(text), GIVEN_ROWS)
+    batches = [{"input_ids": given}, *generate_calibration(subject.dense, subject.tokenizer, OWN_ROWS)]
+    for label, method in METHODS.items():
+        model = st.prune(copy.deepcopy(subject.dense), 0.5, batches, method=method, tune=0)
+        yield f"{label}, {case.sparsity}", subject.cells(model, st.summary(model).packed_bytes)
+    for label, kind in QUANTIZATIONS.items():
+        yield label, subject.cells(*quantized(subject.dense, kind))
+
+
+def run_command(case: Case, text: Path) -> tuple[PreTrainedModel, float]:
+    """Run the command with its defaults, and return the model that it wrote and the minutes that it took."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["sparsetensor", "prune", case.model, folder, "--sparsity", case.sparsity]
+        started = time.perf_counter()
+        subprocess.run([sys.executable, "-m", *command, *["--text", str(text)] * case.has_text], check=True)
+        minutes = (time.perf_counter() - started) / 60
+        return from_pretrained(folder).to(DEVICE), minutes
+
+
+def measure(run: Run, key: str, args: argparse.Namespace) -> None:
+    case = CASES[key]
+    model, minutes = run_command(case, args.text)
+    subject = Subject(case.model, args.eval_text.read_text(encoding="utf-8-sig"))
+    name, ours = case.model.rpartition("/")[2], subject.cells(model, st.summary(model).packed_bytes)
+    row: Row = {"Model": name, "Sparsity": case.sparsity, "`--text`": "WikiText" if case.has_text else "none"}
+    row |= ours | {"Minutes": formatted("{:.1f}", minutes)}
+    row |= subject.empty_replies(model) if subject.tokenizer.chat_template else {}
+    run.add(f"command.{key}", [Table("defaults", "The command's defaults", [row])], only=key)
+    if case.has_peers:
+        dense: Row = {"MB": formatted("{:.0f}", st.summary(subject.dense).packed_bytes / 1e6)}
+        dense |= {kind: formatted("{:.2f} ({:.1f})", 1, one) for kind, one in subject.perplexities.items()}
+        results = {"dense": dense, f"`sparsetensor prune`, {case.sparsity}": ours}
+        results |= peers(subject, case, args.text)
+        rows: list[Row] = [{name: label, **cells} for label, cells in results.items()]
+        run.add(
+            f"masks.{key}", [Table("perplexity", f"{name}, perplexity relative to dense", rows)], only=key
         )
-    if comparison.model in MODELS[TIMED]:
-        minutes = {label: formatted("{:.1f}", o.minutes) for label, o in comparison.outcomes[OURS].items()}
-        rows.append({heading: "minutes that they take", **minutes})
-    return Table("perplexity", heading, rows)
-
-
-def plot(comparisons: list[Comparison]) -> Figure:
-    """Draw perplexity against sparsity for each model, with 2:4 beside the curves."""
-    figure = Figure((10, 4.4), layout="constrained")
-    fractions = {label: 100 * value for label, value in SPARSITIES.items() if isinstance(value, float)}
-    apart = max(fractions.values()) + 20
-    for axes, comparison in zip(figure.subplots(1, len(comparisons), squeeze=False)[0], comparisons):
-        for number, (method, outcomes) in enumerate(comparison.outcomes.items()):
-            values = [comparison.dense, *(outcomes[label].perplexity for label in fractions)]
-            axes.plot([0, *fractions.values()], values, f"C{number}o-", label=method.replace("`", ""))
-            axes.plot([apart], [outcomes["2:4"].perplexity], f"C{number}s")
-        axes.axhline(comparison.dense, color="gray", linewidth=1, label="dense")
-        axes.set(title=comparison.model, xlabel="sparsity", ylabel="perplexity", yscale="log")
-        axes.set_xticks([0, *fractions.values(), apart], ["0", *fractions, "2:4"])
-        axes.set_ylim(0.8 * comparison.dense, 100 * comparison.dense)
-        axes.yaxis.set_major_formatter(ScalarFormatter())
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside right center")
-    return figure
 
 
 def main() -> None:
     parser = command_line("benchmarks.masks.pretrained", __doc__)
     add_text_arguments(parser)
+    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES), help="the runs to make")
     args = parser.parse_args()
-    texts = read_texts(args)
-    run, comparisons = Run("masks_pretrained", parser, args), []
-    for key, name in MODELS.items():
-        comparisons.append(compare(name, *texts))
-        run.add(f"masks.{key}", [_table(comparisons[-1])])
-        run.save_plot(plot(comparisons), "masks_pretrained", run.hardware)
+    run = Run("masks_pretrained", parser, args)
+    for key in args.only:
+        measure(run, key, args)
 
 
 if __name__ == "__main__":

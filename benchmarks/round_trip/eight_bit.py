@@ -12,7 +12,8 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sparsetensor as st
-from sparsetensor.integrations.huggingface.measuring import first_tokens, perplexity
+from sparsetensor.integrations.huggingface.calibration.tokens import first_tokens
+from sparsetensor.integrations.huggingface.measuring import perplexity
 
 from ..dense_baseline import use_fastest_products
 from ..language_models import heading, llama
@@ -77,7 +78,7 @@ def fine_tune(training: str, test: str) -> tuple[float, dict[float, dict[str, Ou
     """Prune SmolLM2 by Wanda, and return its perplexity, and the outcomes by rate and recipe."""
     tokenizer = AutoTokenizer.from_pretrained(MODELS["smollm2"])
     rows, test_rows = (
-        first_tokens(tokenizer, text, count * CONTEXT).view(count, CONTEXT).to(DEVICE)
+        torch.tensor(first_tokens(tokenizer, text, count * CONTEXT), device=DEVICE).view(count, CONTEXT)
         for text, count in ((training, 4 * STEPS), (test, TEST_ROWS))
     )
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:STEPS]]
