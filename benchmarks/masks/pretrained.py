@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 import sparsetensor as st
 from sparsetensor.integrations.huggingface import from_pretrained, generate_calibration
+from sparsetensor.integrations.huggingface.calibration.mix import read_mix
 from sparsetensor.integrations.huggingface.calibration.user_text import TextReader
 from sparsetensor.integrations.huggingface.measuring import perplexity, reply
 
@@ -29,8 +30,8 @@ from .unseen import CONTEXT, PROMPTS, unseen_rows
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 METHODS = {"SparseGPT": "sparsegpt", "Wanda": "wanda", "magnitude": "magnitude"}
 QUANTIZATIONS = {"8 bits (Q8_0)": GGMLQuantizationType.Q8_0, "4 bits (Q4_0)": GGMLQuantizationType.Q4_0}
-# The command's default mix, which the other methods get too.
-GIVEN_ROWS, OWN_ROWS = 4, 28
+# The command's defaults, which the other methods get too.
+ROWS, OWN_SHARE, HELD_OUT_ROWS = 32, 0.75, 16
 REPLY_TOKENS = 16
 
 
@@ -49,7 +50,7 @@ CASES = {
     "smollm2-70": Case(SMOLLM2, "70%"),
     "smollm2-2of4": Case(SMOLLM2, "2:4"),
     "smollm2-360m": Case("HuggingFaceTB/SmolLM2-360M-Instruct", has_text=False),
-    "gpt2": Case("openai-community/gpt2", has_peers=True),
+    "gpt2": Case("openai-community/gpt2"),
 }
 
 
@@ -100,8 +101,8 @@ def quantized(dense: PreTrainedModel, kind: GGMLQuantizationType) -> tuple[PreTr
 
 def peers(subject: Subject, case: Case, text: Path) -> Iterator[tuple[str, Row]]:
     """Yield the results of other methods of pruning, on the command's calibration, and of quantization."""
-    given = TextReader(subject.tokenizer, CONTEXT).rows(str(text), GIVEN_ROWS)
-    batches = [{"input_ids": given}, *generate_calibration(subject.dense, subject.tokenizer, OWN_ROWS)]
+    mix = read_mix(TextReader(subject.tokenizer, CONTEXT), [str(text)], ROWS, OWN_SHARE, HELD_OUT_ROWS)
+    batches = [*mix.given.values(), *generate_calibration(subject.dense, subject.tokenizer, mix.own)]
     for label, method in METHODS.items():
         model = st.prune(copy.deepcopy(subject.dense), 0.5, batches, method=method, tune=0)
         yield f"{label}, {case.sparsity}", subject.cells(model, st.summary(model).packed_bytes)

@@ -9,6 +9,7 @@ from ..base import text
 from ..base.formats import check_version
 from ..files import configs, folders
 from ..files.atomic import replacing
+from ..pruning.blockwise.journal import Journal
 
 WORK_FOLDER = "unfinished-pruning"
 _VERSION = 1
@@ -20,12 +21,14 @@ class Destination:
     Attributes:
         folder: the folder.
         work: its subfolder, with the run's settings, its calibration rows and its finished blocks.
+        journal: the finished blocks.
         draft: where the model is written and checked, before it counts as the result.
     """
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.work = folder, folder / WORK_FOLDER
         self.draft, self._result, self._settings = (self.work / n for n in ("draft", "result", "run.json"))
+        self.journal = Journal(self.work)
 
     @property
     def has_result(self) -> bool:
@@ -47,8 +50,8 @@ class Destination:
                 raise FileExistsError(f"{name!r} holds {text.some_names(taken)} already: name a new folder")
 
     def check_same_run(self, settings: Mapping[str, object]) -> None:
-        """Raise if the folder holds the unfinished work of a run with other settings."""
-        if not self._settings.exists():
+        """Raise if the folder holds finished blocks of a run with other settings."""
+        if not self._has_work():
             return
         advice = f"Repeat that command to continue it, or delete {str(self.work)!r} to start again"
         try:
@@ -75,11 +78,14 @@ class Destination:
                 f"the packed model and its unfinished blocks need {text.size(nbytes)}, and the disk has "
                 f"{text.size(disk.free)} free"
             )
-        if not self._settings.exists():
-            shutil.rmtree(self.work, ignore_errors=True)  # Blocks without their settings cannot be trusted.
+        if not self._has_work():
+            shutil.rmtree(self.work, ignore_errors=True)  # No block is finished, so little is lost.
             self.work.mkdir(parents=True)
             with replacing(self._settings) as draft:
                 draft.write_text(json.dumps({"version": _VERSION, **settings}, indent=2), encoding="utf-8")
+
+    def _has_work(self) -> bool:
+        return self._settings.exists() and (self.has_result or len(self.journal) > 0)
 
     def accept_draft(self) -> None:
         self.draft.rename(self._result)

@@ -31,9 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--own-text",
         type=numbers.fraction(),
-        default=0.875,
+        default=0.75,
         metavar="SHARE",
-        help="the share of the rows that the model writes itself, beside --text, or 0 (default: 0.875)",
+        help="the share of the rows that the model writes itself, beside --text, or 0 (default: 0.75)",
     )
     add("--rows", type=count, default=32, help="how many rows to calibrate on (default: 32)")
     add("--seed", type=int, default=0, help="the seed of the model's own text (default: 0)")

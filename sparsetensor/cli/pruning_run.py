@@ -17,7 +17,6 @@ from ..integrations.huggingface.language_models import LanguageModel
 from ..integrations.huggingface.measuring import logits_of
 from ..integrations.huggingface.source_folder import SourceFolder
 from ..pruning.blockwise.entry import Job
-from ..pruning.blockwise.journal import Journal
 from ..pruning.sparsities import NOfM, parse_sparsity
 from . import evaluate
 from .destination import Destination
@@ -107,7 +106,7 @@ class PruningRun:
             f"calibrating on {self._options.rows} rows of {self._context} tokens: "
             + self._mix.describe(self._dense.tokenizer)
         )
-        rows, journal = self._calibration_rows(model), Journal(self._destination.work)
+        rows, journal = self._calibration_rows(model), self._destination.journal
         if len(journal):
             note(f"continuing an interrupted run, which has finished {len(journal)} of the blocks")
         self._job.run(model, [rows], journal)
@@ -115,17 +114,22 @@ class PruningRun:
         return rows[0, :_TRIAL_TOKENS], logits_of(model, rows[0, :_TRIAL_TOKENS]).float()
 
     def _rehearse(self, model: PreTrainedModel) -> int:
-        """Try each step on a few tokens, so that none fails after hours. Return the bytes to write."""
+        """Try sampling and planning, so that neither fails later. Return the bytes to write."""
+        if any(rows.max() >= len(model.get_input_embeddings().weight) for rows in self._mix.given.values()):
+            raise ValueError(f"the tokenizer of {self._dense.name!r} gives tokens that its embedding lacks")
         try:
-            tokens = min(_TRIAL_TOKENS, self._context)
-            batches = generate_calibration(model, self._dense.tokenizer, 2, tokens, progress=False)
-            weights = self._job.weights_to_prune(model, batches)
+            (batch,) = generate_calibration(
+                model, self._dense.tokenizer, 1, min(_TRIAL_TOKENS, self._context), progress=False
+            )
+            weights = self._job.weights_to_prune(
+                model, [batch["input_ids"].repeat(1, self._context)[:, : self._context]]
+            )
         except (ValueError, OSError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             raise ValueError(
-                f"{type(model).__name__} does not run on text alone, in {model.dtype} on {self._home}: "
-                f"{error!r}"
+                f"{type(model).__name__} does not run on {self._context} tokens of text alone, in "
+                f"{model.dtype} on {self._home}: {error!r}. Try a shorter --context, or another --dtype"
             ) from None
         sparsity = parse_sparsity(self._options.sparsity)
         density = sparsity.n / sparsity.m if isinstance(sparsity, NOfM) else 1 - sparsity

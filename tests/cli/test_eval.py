@@ -36,8 +36,12 @@ def run(*options):
     )
 
 
+@pytest.mark.parametrize("tokens_a_pass", [4, 32])
 @torch.no_grad()
-def test_the_figures_are_those_of_a_direct_computation(models, capsys):
+def test_the_figures_are_those_of_a_direct_computation(models, capsys, monkeypatch, tokens_a_pass):
+    monkeypatch.setattr(measuring, "_FEW_LOGITS", 0)
+    monkeypatch.setattr(measuring, "_TOKENS_AT_ONCE", tokens_a_pass)
+    monkeypatch.setattr(transformers.PreTrainedModel, "num_parameters", lambda model: 0)
     assert run("--text", "text.txt", "--prompt", "Hi", "--json") == 0
     report, rows = json.loads(capsys.readouterr().out), text_rows(3)
     assert report["version"] == 1
@@ -56,9 +60,9 @@ def test_the_figures_are_those_of_a_direct_computation(models, capsys):
     tokenizer = tiny_tokenizer()
     prompt = tokenizer.apply_chat_template(
         [{"role": "user", "content": "Hi"}], add_generation_prompt=True, return_tensors="pt"
-    )["input_ids"][:, -12:]
+    )["input_ids"][:, -11:]
     for name, model in zip(("dense", "pruned"), models):
-        answer = model.generate(prompt, max_new_tokens=12, do_sample=False)[0, prompt.shape[1] :]
+        answer = model.generate(prompt, max_new_tokens=11, do_sample=False)[0, prompt.shape[1] :]
         assert report["replies"][0][name] == tokenizer.decode(answer[answer != 2]).strip()
         assert report["weight_bytes"][name] == pytest.approx(st.summary(model).packed_bytes, rel=0.05)
 

@@ -42,13 +42,13 @@ def test_it_writes_what_the_calls_give_on_the_printed_mix(prune, source, capsys,
     assert f"calibrating on 4 rows of 16 tokens: {mix}" in printed.err
     assert ("text.txt, held out" in printed.out) == bool(given) and "KL divergence" in printed.out
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
-    batches = [{"input_ids": text_rows(given)}] if given else []
+    batches = [{"input_ids": text_rows(8 * given)[::8]}] if given else []
     batches += generate_calibration(model, tiny_tokenizer(), 4 - given, 16, 3) if given < 4 else []
     assert_same_state(from_pretrained("packed"), st.prune(model, "2:4", batches, tune=1, exclude="o_proj"))
 
 
 def test_each_text_contributes_and_the_model_makes_up_for_short_ones(prune, capsys):
-    Path("short.txt").write_text(TEXT[:40], encoding="utf-8")
+    Path("short.txt").write_text(tiny_tokenizer().decode(text_rows(1)[0, 1:]), encoding="utf-8")
     assert prune("--text", "text.txt", "--text", "short.txt", "--own-text", "0") == 0
     assert "3 from text.txt, 1 from short.txt\n" in capsys.readouterr().err
     assert prune("--text", "short.txt", "--own-text", "25%", "--eval-text", "text.txt", folder="other") == 0
@@ -172,12 +172,12 @@ def test_the_room_for_embeddings_masks_and_other_files_is_checked_first(
 
     monkeypatch.setattr(destination.Destination, "finish", measuring)
     assert prune(model="other", folder="first") == 0
-    # Headers and configs take a few kilobytes, for which the command allows far more.
-    monkeypatch.setattr(pruning_run, "_SPARE_BYTES", 16_000)
+    # Without its spare room, the estimate lacks only the headers and the config.
+    monkeypatch.setattr(pruning_run, "_SPARE_BYTES", 0)
     usage = collections.namedtuple("Usage", "total free")
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage(10**9, peaks[0] - 1))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage(10**9, peaks[0] - 14_000))
     assert_refused("and the disk has", model="other")
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage(10**9, peaks[0] + 16_000))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage(10**9, peaks[0]))
     assert prune(model="other") == 0
 
 

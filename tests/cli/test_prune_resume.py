@@ -102,6 +102,12 @@ def test_another_run_cannot_take_over_the_work(prune, source, tuning, capsys):
     assert prune() == 1 and "upgrade sparsetensor" in capsys.readouterr().err
 
 
+def test_a_run_that_finished_no_block_does_not_hold_up_another(prune, tuning):
+    tuning.at = 1
+    assert prune() == 130 and prune("--seed", "1") == 0
+    assert prune("--seed", "1", folder="unbroken") == 0 and files_in("packed") == files_in("unbroken")
+
+
 def test_the_destination_may_be_a_mount_and_may_gain_files(prune, tuning):
     Path("packed/lost+found").mkdir(parents=True)
     inode = Path("packed").stat().st_ino  # A mount point cannot be replaced by another folder.

@@ -20,19 +20,23 @@ _SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
     EXPERTS: "num_experts num_local_experts n_routed_experts moe_num_experts",
     24: "max_position_embeddings n_positions context_length max_seq_len max_target_positions",
-    48: """intermediate_size ffn_dim n_inner d_ff dff d_inner decoder_ffn_dim encoder_ffn_dim ffn_hidden_size
-        intermediate_size_mlp dense_intermediate_size shared_intermediate_size mlp_intermediate_size
-        prefix_dense_intermediate_size""",
-    32: """hidden_size d_model n_embd emb_dim embed_dim embedding_size embedding_dim word_embed_proj_dim
-        attention_hidden_size lru_width out_hidden_size input_embedding_size output_embedding_size""",
+    48: """mlp_dim feed_forward_size intermediate_size ffn_dim n_inner d_ff dff d_inner decoder_ffn_dim
+        encoder_ffn_dim ffn_hidden_size intermediate_size_mlp dense_intermediate_size
+        shared_intermediate_size mlp_intermediate_size prefix_dense_intermediate_size""",
+    32: """hidden_size_global hidden_size d_model n_embd emb_dim embed_dim embedding_size embedding_dim
+        word_embed_proj_dim lru_width out_hidden_size input_embedding_size output_embedding_size""",
     16: """moe_intermediate_size shared_expert_intermediate_size moe_shared_expert_intermediate_size
-        expert_ffn_hidden_size q_lora_rank kv_lora_rank image_size sliding_window attention_window_size""",
-    8: """head_dim global_head_dim kv_channels d_head v_head_dim qk_rope_head_dim qk_nope_head_dim state_size
-        mamba_d_state ssm_state_size linear_key_head_dim linear_value_head_dim hidden_size_per_layer_input
-        laurel_rank adapter_rank chunk_size mamba_chunk_size index_head_dim index_topk swa_head_dim""",
+        expert_ffn_hidden_size q_lora_rank kv_lora_rank num_position_embeddings router_hidden_size
+        image_size sliding_window attention_window_size""",
+    8: """head_dim global_head_dim kv_channels d_head v_head_dim qk_rope_head_dim qk_nope_head_dim
+        state_size mamba_d_state ssm_state_size linear_key_head_dim linear_value_head_dim
+        hidden_size_per_layer_input laurel_rank adapter_rank d_rel rel_extent linear_head_dim mamba_head_dim
+        mamba_num_heads zero_expert_num chunk_size mamba_chunk_size index_head_dim index_topk
+        swa_head_dim""",
     4: """num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads
         num_key_value_heads kv_n_heads linear_num_key_heads linear_num_value_heads rotary_dim patch_size
-        index_n_heads mamba_dt_rank time_step_rank swa_num_attention_heads swa_num_key_value_heads""",
+        linear_num_heads index_n_heads mamba_dt_rank time_step_rank swa_num_attention_heads
+        swa_num_key_value_heads""",
     2: "num_experts_per_tok moe_topk moe_top_k moe_k top_k_experts eos_token_id",
     1: "n_group topk_group n_groups mamba_n_groups bos_token_id first_k_dense_replace depth",
     0: "pad_token_id num_kv_shared_layers",
@@ -47,6 +51,12 @@ _ENDINGS = {
 }
 _DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers")
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8}
+_HYBRID = {
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "mlp_layer_types": ["dense", "sparse"],
+}
+_INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 8, "budget": 8, "compress_ratio": 2}
 _SHARED_KEYS = {
     "num_kv_shared_layers": 2,
     "num_hidden_layers": 4,
@@ -54,6 +64,23 @@ _SHARED_KEYS = {
 }
 # What a type needs beside the sizes above, to be valid or to have each kind of its layers.
 _SPECIAL = {
+    "bailing_hybrid": _HYBRID,
+    "kimi_linear": _HYBRID,
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "longcat_flash": {"head_dim": 8},
+    "mimo_v2_flash": {"head_dim": 24, "num_key_value_heads": 2},
+    "kolibri1_1": {"head_dim": 16},
+    "zaya": {"num_experts_per_tok": 1, "num_key_value_heads": 2},
+    "xmod": {"default_language": "en_XX"},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_heads": 2, "num_blocks": 2},
+    "dory": {"num_hidden_layers": 3, "n_input_layers": 1, "n_output_layers": 1, "layer_types": None},
+    "reformer": {"attn_layers": ["local"] * 2, "axial_pos_embds": False, "attention_head_size": 8},
+    "qwen4_exp_text": {f"indexer_{name}": size for name, size in _INDEXER.items()},
+    "phi4_multimodal_audio": dict.fromkeys(
+        ["ext_pw_out_channel", "depthwise_separable_out_channel", "nemo_conv_channels"], 32
+    )
+    | {"num_blocks": 1},
+    "blt": {"encoder_hash_byte_group_vocab": 50},
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
     "dbrx": {
         "attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0},
@@ -74,13 +101,13 @@ _SPECIAL = {
         "num_hidden_layers": 5,
         "attn_layer_period": 2,
         "attn_layer_offset": 1,
-        "attention_hidden_size": 64,
+        "kv_channels": 8,
     },
     "zamba2": {
         "num_hidden_layers": 4,
         "layers_block_type": ["mamba", "hybrid"] * 2,
         "use_shared_attention_adapter": True,
-        "attention_hidden_size": 64,
+        "kv_channels": 8,
     },
 }
 _MOST_PARAMETERS, _WIDEST = 3_000_000, 2048
@@ -142,9 +169,10 @@ def _settings(config, depth, fill_in):
 
 
 def tiny_model(kind, model_class=None, **changes):
-    """Return a bfloat16 model of this type that runs, or raise what the last attempt to build one raised."""
+    """Return a bfloat16 model of this type that runs, or raise what the first attempt to build one raised."""
     config_class = transformers.CONFIG_MAPPING[kind]
     build = model_class._from_config if model_class else transformers.AutoModelForCausalLM.from_config
+    errors = []
     for depth, fill_in in ((2, True), (4, True), (2, False), (4, False)):
         try:
             config = config_class(**_settings(config_class(), depth, fill_in) | changes)
@@ -163,8 +191,8 @@ def tiny_model(kind, model_class=None, **changes):
             trial.generate(ids, max_new_tokens=2, do_sample=False)
             return model
         except Exception as error:
-            last = error
-    raise last
+            errors.append(error)
+    raise errors[0]
 
 
 def save_folder(model, folder, template=TEMPLATE):

@@ -394,3 +394,54 @@ def test_a_later_block_that_cannot_be_packed_is_refused_first():
     with pytest.raises(ValueError, match=r"'2\.weight' holds NaN or infinity"):
         prune(model, 0.5, [rows()])
     assert not packed(model)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model, x: prune(model, 0.5, [x]),
+        lambda model, x: st.sparsify(model, st.pruning.magnitude(model, 0.5)),
+    ],
+)
+def test_it_works_inside_autocast(change):
+    dense, x = nn.Sequential(mlp((16, 24, 16)), nn.Linear(16, 2)).float(), rows().float()
+    model = copy.deepcopy(dense)
+    with torch.autocast("cpu", torch.bfloat16):
+        model(x).sum().backward()  # Autocast now caches a cast of each weight.
+        change(model, x)
+    expected = change(copy.deepcopy(dense), x)
+    assert packed(model).keys() == packed(expected).keys()
+    assert error(model, expected, x) < 0.1 * error(expected, dense, x)
+
+
+class TakesFeatures(nn.Module):
+    """Takes one mapping, as the models of sentence-transformers do."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, features):
+        return self.inner(**features)
+
+
+def test_a_tokenizers_batch_inside_a_tuple():
+    dense, batch = tiny("bert"), batch_for("bert")
+    encoded = pytest.importorskip("transformers").BatchEncoding(batch)
+    model = prune(TakesFeatures(copy.deepcopy(dense)), 0.5, [(encoded,)], tune=1)
+    assert_close_weights(model, prune(dense, 0.5, [batch], tune=1))
+
+
+class Endless(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return itertools.repeat(rows(1)[0])
+
+
+@pytest.mark.parametrize("function", [prune, st.pruning.wanda])
+def test_an_endless_stream_is_refused(function):
+    model = mlp((16, 4))
+    with pytest.raises(ValueError, match=r"no length, and goes on past 4,096 batches.*islice"):
+        function(model, 0.5, torch.utils.data.DataLoader(Endless()))
+    with pytest.raises(ValueError, match="no length"):
+        function(model, 0.5, iter([rows(1).expand(10**8, 16)]))
+    assert not packed(model)

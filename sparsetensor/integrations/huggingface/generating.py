@@ -9,11 +9,13 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, Pr
 from ...base.arguments import check_count
 from ...pruning.undisturbed import evaluating, own_generators
 
+_CONTEXT_SETTINGS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+
 
 def longest_context(config: PreTrainedConfig) -> int:
     """Return the most tokens that the model takes in a row."""
-    most = getattr(config.get_text_config(), "max_position_embeddings", None)
-    return most if isinstance(most, int) and most > 0 else sys.maxsize
+    limits = (getattr(config.get_text_config(), name, None) for name in _CONTEXT_SETTINGS)
+    return min((most for most in limits if isinstance(most, int) and most > 0), default=sys.maxsize)
 
 
 def check_context(config: PreTrainedConfig, context: int) -> None:

@@ -1,5 +1,6 @@
 """Loading a causal language model and its tokenizer for the commands, with errors that name the cause."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -40,12 +41,17 @@ class LanguageModel:
         self.name, path = name, Path(name)
         if (name.startswith(".") or path.is_absolute()) and not path.is_dir():
             raise FileNotFoundError(f"there is no folder {name!r}")
-        if (path / "adapter_config.json").exists():
-            raise ValueError(f"{name!r} holds an adapter: merge it into its base model, and save that alone")
+        self.refuse_adapter(path)
         with self.loading():
             self.config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         self.model_class = self._saved_class()
         self.tokenizer = self._tokenizer() if tokenizer is None else tokenizer
+
+    def refuse_adapter(self, folder: Path) -> None:
+        if (folder / "adapter_config.json").exists():
+            raise ValueError(
+                f"{self.name!r} holds an adapter: merge it into its base model, and save that alone"
+            )
 
     def context(self, asked: int | None) -> int:
         """Return the length of a row: the one asked for if the model takes it, or else the default."""
@@ -61,7 +67,10 @@ class LanguageModel:
             if folders.is_packed(Path(source)):
                 model, report = from_pretrained(source, self.model_class, **options)
             else:
-                model, report = self.model_class.from_pretrained(source, **options)
+                # Several types share one class, and their config says how the weights are named.
+                model, report = self.model_class.from_pretrained(
+                    source, config=copy.deepcopy(self.config), **options
+                )
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"{self.name!r} lacks the weights {text.some_names(missing)}")
         ordinary_tokens = len(self.tokenizer) - len(self.tokenizer.added_tokens_decoder)

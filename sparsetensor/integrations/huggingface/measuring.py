@@ -1,9 +1,10 @@
 """Measuring what pruning has cost a causal language model, beside the dense model."""
 
+import inspect
 import math
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +22,8 @@ from .generating import continued, end_tokens, longest_context
 _PROMPT_TOKENS, _TIMED_TOKENS, _ROUNDS = 8, 32, 3
 # Logits are widened for this many tokens at a time, since a vocabulary can be large.
 _TOKENS_AT_ONCE = 32
+# This many logits are never worth a second pass.
+_FEW_LOGITS = 2**25
 
 
 @dataclass(frozen=True)
@@ -87,34 +90,57 @@ def held_out_text(
     }
 
 
-def logits_of(model: PreTrainedModel, row: torch.Tensor) -> torch.Tensor:
-    """Return the model's logits after each token of a row."""
+def logits_of(model: PreTrainedModel, row: torch.Tensor, first: int = 0) -> torch.Tensor:
+    """Return the model's logits after each token of a row, from the position `first` on."""
+    count = len(row) - first
+    options = (
+        {"logits_to_keep": count} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+    )
     with evaluating(model), wide_products(model):
-        return model(input_ids=row[None].to(model.device), use_cache=False).logits[0]  # type: ignore[no-any-return]
+        return model(input_ids=row[None].to(model.device), use_cache=False, **options).logits[0, -count:]  # type: ignore[no-any-return]
+
+
+def _logits_in_parts(
+    models: Sequence[PreTrainedModel], rows: Rows
+) -> Iterator[tuple[list[torch.Tensor], torch.Tensor]]:
+    """Yield each model's logits for a few scored tokens at a time, with those tokens.
+
+    If a row's logits would be large beside the model, the row is run several times, each for a part of them.
+    """
+    vocabulary = len(models[0].get_input_embeddings().weight)
+    length = max(_TOKENS_AT_ONCE, max(_FEW_LOGITS, models[0].num_parameters() // 4) // vocabulary)
+    for row, is_scored in zip(*rows):
+        for first in range(0, len(row) - 1, length):
+            end = min(first + length, len(row) - 1)
+            logits = [logits_of(model, row[:end], first) for model in models]
+            for positions in is_scored[first + 1 : end + 1].nonzero().flatten().split(_TOKENS_AT_ONCE):
+                yield (
+                    [one[positions].float() for one in logits],
+                    row[first + 1 + positions].to(logits[0].device),
+                )
+            del logits
 
 
 def accuracy(dense: PreTrainedModel, pruned: PreTrainedModel, rows: Rows) -> Accuracy:
     """Compare the predictions of each scored token but a row's first, given those before it in its row."""
     sums, count = torch.zeros(4, dtype=torch.float64), 0
-    for row, is_scored in zip(*rows):
-        logits = [logits_of(model, row) for model in (dense, pruned)]
-        for positions in is_scored[1:].nonzero().flatten().split(_TOKENS_AT_ONCE):
-            theirs, ours = (one[positions].to(dense.device).float().log_softmax(-1) for one in logits)
-            targets = row[positions + 1].to(dense.device)
-            losses = [F.nll_loss(one, targets, reduction="sum") for one in (theirs, ours)]
-            # A token that the dense model rules out adds nothing to the divergence.
-            divergence = (theirs.exp() * (theirs - ours)).where(theirs != -math.inf, 0).sum()
-            agreement = (theirs.argmax(-1) == ours.argmax(-1)).sum()
-            sums += torch.stack([*losses, divergence, agreement]).cpu()
-            count += len(positions)
+    for logits, targets in _logits_in_parts([dense, pruned], rows):
+        theirs, ours = (one.log_softmax(-1) for one in logits)
+        losses = [F.nll_loss(one, targets, reduction="sum") for one in (theirs, ours)]
+        # A token that the dense model rules out adds nothing to the divergence.
+        divergence = (theirs.exp() * (theirs - ours)).where(theirs != -math.inf, 0).sum()
+        agreement = (theirs.argmax(-1) == ours.argmax(-1)).sum()
+        sums += torch.stack([*losses, divergence, agreement]).cpu()
+        count += len(targets)
     means = sums / count
     return Accuracy(count, *means[:2].exp().tolist(), *means[2:].tolist())
 
 
 def perplexity(model: PreTrainedModel, rows: torch.Tensor) -> float:
     """Return the perplexity of every token but each row's first, given those before it in its row."""
-    losses = [F.cross_entropy(logits_of(model, row)[:-1].float(), row[1:].to(model.device)) for row in rows]
-    return torch.stack(losses).double().mean().exp().item()
+    parts = _logits_in_parts([model], Rows.all_scored(rows.cpu()))
+    losses = [F.cross_entropy(logits, targets, reduction="none") for (logits,), targets in parts]
+    return torch.cat(losses).double().mean().exp().item()
 
 
 def reply(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: str, tokens: int = 48) -> str:
@@ -125,7 +151,8 @@ def reply(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: st
         )
     else:
         ids = row_start(tokenizer) + encode(tokenizer, prompt)
-    most, ends = longest_context(model.config), end_tokens(model, tokenizer)
+    # Some models number their positions from 2.
+    most, ends = longest_context(model.config) - 2, end_tokens(model, tokenizer)
     count = min(tokens, most // 2)
     stopping = {"eos_token_id": ends, "pad_token_id": ends[0]} if ends else {}
     with wide_products(model):

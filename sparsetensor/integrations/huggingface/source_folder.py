@@ -38,6 +38,7 @@ class SourceFolder:
 
     def __init__(self, dense: LanguageModel, destination: Path) -> None:
         self.path = Path(dense.name) if Path(dense.name).is_dir() else _downloaded(dense)
+        dense.refuse_adapter(self.path)
         self._weights = folders.weights_in(self.path)
         with self._opened():
             pass

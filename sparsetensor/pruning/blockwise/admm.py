@@ -12,9 +12,9 @@ from .layer_problem import Kept, LayerProblem, Solution, damped_factor, keep_bes
 
 # A few batches miss much of what a model will meet, and these three keep it from fitting them too closely.
 # Each input counts as this much more active, as a share of the median input, since a quiet one may wake.
-_UNSEEN_ACTIVITY = 0.15
+_UNSEEN_ACTIVITY = 0.5
 # This holds weights near the dense ones. It and the pulls are for inputs that are scaled to a norm of 1.
-DAMPING = 0.03
+DAMPING = 0.15
 # How much of the earlier layers' error a layer tries to undo.
 _DRIFT_SHARE = 0.75
 # The strength of the pull in each round. It rises, so that the mask settles. The last round keeps the mask.

@@ -49,7 +49,7 @@ def documents_in(source: str, columns: Sequence[str], characters: int) -> Iterat
         if hub:
             records = _split(_datasets().load_dataset(hub["name"], hub["subset"], streaming=True))
         elif not path.exists():
-            raise ValueError("there is no such file or folder")
+            raise ValueError("there is no such file or folder, and a data set on the hub is named OWNER/NAME")
         elif path.is_dir():
             records = _split(_datasets().load_from_disk(source))
         elif suffix in _ARCHIVES:

@@ -11,6 +11,9 @@ from ....base import text
 from .own_text import conversation_count
 from .user_text import TextReader, in_turns
 
+# Consecutive rows are about one topic, so the rows are spread over this many times as much text.
+_SPREAD = 8
+
 
 class Mix(NamedTuple):
     """The rows to calibrate on.
@@ -43,19 +46,17 @@ def read_mix(reader: TextReader, sources: Sequence[str], rows: int, own_share: f
     if len(sources) > rows:
         raise ValueError(f"each --text needs a row, so --rows must be at least {len(sources)}")
     wanted = max(len(sources), rows - round(own_share * rows))
-    read = {source: reader.rows(source, wanted + held_out) for source in sources}
+    read = {source: reader.rows(source, _SPREAD * wanted + held_out) for source in sources}
     counts = Counter(in_turns([source] * len(ids) for source, ids in read.items())[:wanted])
     if not own_share and counts.total() < rows:
         raise ValueError(
             f"the text fills {counts.total():,} of the {rows:,} rows. Give more with --text, or lower "
             "--rows, or leave --own-text out, so that the model writes the rest"
         )
-    return Mix(
-        {source: ids[: counts[source]] for source, ids in read.items()},
-        {
-            source: ids[counts[source] :][:held_out]
-            for source, ids in read.items()
-            if len(ids) > counts[source]
-        },
-        rows - counts.total(),
-    )
+    mix = Mix({}, {}, rows - counts.total())
+    for source, ids in read.items():
+        step = max(1, min(_SPREAD, (len(ids) - held_out) // counts[source]))
+        mix.given[source] = ids[::step][: counts[source]]
+        if len(rest := ids[step * counts[source] :][:held_out]):
+            mix.held_out[source] = rest
+    return mix
