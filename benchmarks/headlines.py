@@ -23,14 +23,18 @@ def _number(cell: StoredCell) -> float:
 def _llama(machine: Results) -> str:
     figures = [
         ("Bytes of the pruned weights", "bytes", "Frozen blocks, with every cache", ""),
-        ("Speed of `generate`, batch 1", "speeds", "`generate`, batch 1", "x"),
         ("Speed of a training step", "speeds", "A training step", "x"),
     ]
     rows: list[StoredRow] = []
     for label, table, name, unit in figures:
         row = _row(machine, "llama", table, name)
         cells = {sparsity: text(row[sparsity]) + unit for sparsity in ("50%", "70%", "90%")}
-        rows.append({"A 150M-parameter Llama in bfloat16, over dense, at a sparsity of": label, **cells})
+        rows.append(
+            {
+                "A wide Llama of 150M random weights in bfloat16, relative to dense, at a sparsity of": label,
+                **cells,
+            }
+        )
     return markdown(rows)
 
 

@@ -72,13 +72,11 @@ def assert_pruned_rightly(source, folder, pruned, printed):
     stock, dense = (type(pruned).from_pretrained(one) for one in (plain, source))
     assert torch.equal(logits(stock), logits(st.densify(pruned))), "the folder computes something else"
 
-    dense(input_ids=IDS, use_cache=False).logits.float().square().sum().backward()
+    dense.train()(input_ids=IDS, use_cache=False).logits.float().square().sum().backward()
     used = {name: p for name, p in dense.named_parameters() if p.grad is not None and p.grad.any()}
     for names in re.findall(r"no batch reaches (.*), so those weights are left", printed):
         assert not used.keys() & {*re.findall("'(.*?)'", names)}, f"batches do reach {names}"
-    in_blocks = [
-        name for name, p in used.items() if p.dim() > 1 and re.search(r"\.\d+\.(?!.*(A_log|conv1d))", name)
-    ]
+    in_blocks = [n for n, p in used.items() if sorted([1, *p.shape])[-2] > 8 and re.search(r"\.\d+\.", n)]
     share = sum(used[n].numel() for n in in_blocks if n in weights) / sum(used[n].numel() for n in in_blocks)
     assert share > 0.8 or "stay dense" in printed, f"only {share:.0%} of the blocks' matrices are pruned"
 

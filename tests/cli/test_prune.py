@@ -20,7 +20,7 @@ transformers = pytest.importorskip("transformers")
 
 from sparsetensor.integrations.huggingface import from_pretrained, generate_calibration  # noqa: E402
 from sparsetensor.integrations.huggingface.language_models import LanguageModel  # noqa: E402
-from tests.cli.tiny_folders import TEXT, tiny_model, tiny_tokenizer  # noqa: E402
+from tests.cli.tiny_folders import TEXT, save_folder, tiny_model, tiny_tokenizer  # noqa: E402
 
 
 def text_rows(count, text=TEXT):
@@ -157,12 +157,10 @@ def test_a_tokenizer_that_transformers_makes_up_is_none(assert_refused):
     assert_refused("'other' has no tokenizer", "--text", "text.txt", model="other")
 
 
-def test_the_room_for_embeddings_masks_and_other_files_is_checked_first(
-    prune, assert_refused, source, monkeypatch
-):
+def test_the_room_for_embeddings_masks_and_other_files_is_checked_first(prune, assert_refused, monkeypatch):
     from sparsetensor.cli import destination, pruning_run
 
-    shutil.copytree(source, "other")
+    save_folder(tiny_model("llama", hidden_size=256, num_hidden_layers=3), "other")
     Path("other/figure.png").write_bytes(bytes(50_000))
     peaks, finish = [], destination.Destination.finish
 
@@ -175,7 +173,7 @@ def test_the_room_for_embeddings_masks_and_other_files_is_checked_first(
     # Without its spare room, the estimate lacks only the headers and the config.
     monkeypatch.setattr(pruning_run, "_SPARE_BYTES", 0)
     usage = collections.namedtuple("Usage", "total free")
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage(10**9, peaks[0] - 14_000))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage(10**9, peaks[0] - 25_000))
     assert_refused("and the disk has", model="other")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage(10**9, peaks[0]))
     assert prune(model="other") == 0

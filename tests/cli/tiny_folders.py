@@ -64,12 +64,12 @@ _SHARED_KEYS = {
 }
 # What a type needs beside the sizes above, to be valid or to have each kind of its layers.
 _SPECIAL = {
-    "bailing_hybrid": _HYBRID,
-    "kimi_linear": _HYBRID,
+    "bailing_hybrid": _HYBRID | dict.fromkeys(["expert_swiglu_limit_list", "share_expert_swiglu_limit_list"]),
+    "kimi_linear": _HYBRID | {"num_experts_per_token": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
-    "longcat_flash": {"head_dim": 8},
+    "longcat_flash": {"head_dim": 8, "qk_head_dim": 16},
     "mimo_v2_flash": {"head_dim": 24, "num_key_value_heads": 2},
-    "kolibri1_1": {"head_dim": 16},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 1},
     "zaya": {"num_experts_per_tok": 1, "num_key_value_heads": 2},
     "xmod": {"default_language": "en_XX"},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_heads": 2, "num_blocks": 2},
@@ -80,7 +80,7 @@ _SPECIAL = {
         ["ext_pw_out_channel", "depthwise_separable_out_channel", "nemo_conv_channels"], 32
     )
     | {"num_blocks": 1},
-    "blt": {"encoder_hash_byte_group_vocab": 50},
+    "blt": {"encoder_hash_byte_group_vocab": 50, "num_hidden_layers": 2},
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
     "dbrx": {
         "attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0},
@@ -101,13 +101,13 @@ _SPECIAL = {
         "num_hidden_layers": 5,
         "attn_layer_period": 2,
         "attn_layer_offset": 1,
-        "kv_channels": 8,
+        "attention_head_dim": 16,
     },
     "zamba2": {
         "num_hidden_layers": 4,
         "layers_block_type": ["mamba", "hybrid"] * 2,
         "use_shared_attention_adapter": True,
-        "kv_channels": 8,
+        "attention_head_dim": 16,
     },
 }
 _MOST_PARAMETERS, _WIDEST = 3_000_000, 2048

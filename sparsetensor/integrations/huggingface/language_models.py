@@ -88,8 +88,8 @@ class LanguageModel:
 
     def _saved_class(self) -> Any:
         name = (self.config.architectures or [self.config.model_type])[0]
-        saved = getattr(transformers, name, None)
-        if isinstance(saved, type) and issubclass(saved, PreTrainedModel):
+        saved: Any = getattr(transformers, name, None)
+        if hasattr(saved, "can_generate"):
             is_causal = saved.can_generate()
         else:  # A config may name no class, or one that transformers has renamed.
             saved, is_causal = AutoModelForCausalLM, type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING

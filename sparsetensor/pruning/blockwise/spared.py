@@ -1,7 +1,7 @@
 """The layers that `prune` leaves dense by default, because they are small and pruning them does much harm."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -40,7 +40,7 @@ def _routers_in(module: nn.Module) -> Iterator[nn.Module]:
 
 def twins_of(blocks: Sequence[Block], layouts: Mapping[int, Layout]) -> Twins:
     """Return the twins of each layer that lies inside a block."""
-    layers, places = set(product_layers(layouts)), defaultdict[Hashable, list[nn.Module]](list)
+    layers, places = set(product_layers(layouts)), defaultdict[object, list[nn.Module]](list)
     for block in blocks:
         for name, layer in block.module.named_modules():
             if name and layer in layers:

@@ -45,7 +45,7 @@ def row_start(tokenizer: PreTrainedTokenizerBase) -> list[int]:
 
 def cut_into_rows(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int], context: int) -> torch.Tensor:
     """Return as many whole rows as the tokens fill. Each starts as the tokenizer starts a text."""
-    start, rows, position = row_start(tokenizer)[: context - 1], [], 0
+    start, rows, position = row_start(tokenizer)[: context - 1], list[list[int]](), 0
     while True:
         if list(ids[position : position + len(start)]) == start:  # A chat template has put it there already.
             position += len(start)
