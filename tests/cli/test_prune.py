@@ -93,6 +93,7 @@ def test_wrong_options_are_refused_before_the_weights_are_read(
 @pytest.fixture
 def assert_refused(prune, tmp_path, capsys):
     def assert_refused(message, *options, **places):
+        capsys.readouterr()
         assert prune(*options, **places) == 1
         printed = capsys.readouterr().err
         assert message in printed and "calibrating" not in printed

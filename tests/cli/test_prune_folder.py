@@ -18,7 +18,7 @@ from tests.cli.tiny_folders import save_folder, tiny_model  # noqa: E402
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "kind", ["rwkv", "gemma3n_text", "gemma4_text", "jetmoe", "xlm", "zamba2", "exaone", "mpt"]
+    "kind", ["rwkv", "gemma3n_text", "gemma4_text", "jetmoe", "xlm", "zamba2", "exaone", "mpt", "blt"]
 )
 def test_a_family_is_pruned_rightly(kind):
     assert outcome_of(kind) == ("pruned", "")

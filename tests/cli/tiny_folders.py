@@ -43,6 +43,8 @@ _SIZES = {
 }
 _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
 _ENDINGS = {
+    "dim_ff": 48,
+    "dim_head": 8,
     "intermediate_size": 48,
     "ffn_hidden_size": 48,
     "vocab_size": VOCABULARY,

@@ -157,6 +157,7 @@ def test_only_the_start_of_a_large_file_is_read(name):
     [
         ("nuls.txt", bytes(9999), "not usable text, since it holds NUL"),
         ("lines.txt", b"\n" * 9999, "not usable text, since it is empty or holds only white space"),
+        ("empty.jsonl", b"", "not usable text, since it is empty"),
         ("wide.txt", ("plain text " * 99).encode("utf-16-le"), "not usable text.*Save it as UTF-8"),
         ("latin.txt", PARAGRAPHS.encode("latin-1"), "not UTF-8"),
         ("short.txt", b"a few words", r"has \d+ tokens, and one row takes 32"),

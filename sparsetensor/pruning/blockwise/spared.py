@@ -17,13 +17,15 @@ Twins = Mapping[nn.Module, Sequence[nn.Module]]
 def default_weights(
     model: nn.Module, weights: Mapping[str, torch.Tensor], layouts: Mapping[int, Layout]
 ) -> dict[str, torch.Tensor]:
-    """Return the weights that multiply an input, without tied heads, routers and depthwise convolutions."""
+    """Return the weights that multiply an input, without heads, routers and depthwise convolutions."""
     spared: list[nn.Module] = []
     for module in model.modules():
         is_depthwise = isinstance(module, CONVOLUTIONS) and module.groups == module.in_channels > 1
         if is_depthwise or isinstance(module, nn.Embedding | nn.EmbeddingBag):
             spared.append(module)
         spared += _routers_in(module)
+        # A language model inside another, as BLT's patcher is, has a head whose output goes on.
+        spared += [child for name, child in module.named_children() if name == "lm_head"]
     ids = {id(parameter) for module in spared for parameter in module.parameters()}
     return {name: w for name, w in weights.items() if layouts[id(w)].has_inputs and id(w) not in ids}
 

@@ -66,6 +66,8 @@ def documents_in(source: str, columns: Sequence[str], characters: int) -> Iterat
         rest = iter(records)
         if sample := list(islice(rest, _SAMPLED_RECORDS)):
             yield from map(document_reader(sample, columns), chain(sample, rest))
+    except StopIteration:  # `datasets` raises this for an empty JSON file.
+        return
     except UnicodeDecodeError as error:
         raise ValueError(f"it is not UTF-8 text: {error}") from None
     except Exception as error:  # Each format's library has errors of its own.
