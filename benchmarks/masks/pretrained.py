@@ -50,7 +50,7 @@ CASES = {
     "smollm2-70": Case(SMOLLM2, "70%"),
     "smollm2-2of4": Case(SMOLLM2, "2:4"),
     "smollm2-360m": Case("HuggingFaceTB/SmolLM2-360M-Instruct", has_text=False),
-    "gpt2": Case("openai-community/gpt2", has_peers=True),
+    "gpt2": Case("openai-community/gpt2"),
 }
 
 
