@@ -76,6 +76,8 @@ def assert_close(actual, expected, ulps=16):
     if not expected.is_floating_point() or expected.numel() == 0:
         return assert_equal(actual, expected)
     info = torch.finfo(expected.dtype)
+    if ulps * info.eps >= 1:
+        raise ValueError(f"zeros would pass within {ulps} units in the last place of {expected.dtype}")
     tolerance = ulps * info.eps * max(expected.nan_to_num(0, 0, 0).abs().max().item(), info.tiny)
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance, equal_nan=True)
 

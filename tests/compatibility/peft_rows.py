@@ -58,7 +58,8 @@ def initialise(inits, model, reference, row):
             if row.verdict is Verdict.REFUSED:
                 adapted = adapt(st.densify(ours), r=2, init_lora_weights=init)
             expected = adapt(theirs, r=2, init_lora_weights=init)
-            assert_close(fit(adapted)(x().to(dtype)), fit(expected)(x().to(dtype)), ulps=256)
+            ulps = 256 if dtype is torch.float32 else 4
+            assert_close(fit(adapted)(x().to(dtype)), fit(expected)(x().to(dtype)), ulps)
 
 
 def train_and_merge(adapters, model, reference, row):
