@@ -39,8 +39,9 @@ def check_fits(parameter: torch.Tensor, state: State) -> None:
     if state.get(FITS_ONE_MASK, name := _mask_name(parameter)) != name:
         what = parameter._packed.describe() if isinstance(parameter, SparseTensor) else "a dense parameter"
         raise MaskError(
-            f"the optimizer's state for {what} was made under another mask, and quantized state cannot "
-            "follow a mask. Nothing has changed. Give the model that mask again, or make a new optimizer"
+            f"the optimizer's state for {what} was made under another mask, and quantized or paged state "
+            "cannot follow a mask. Nothing has changed. Give the model that mask again, or make a new "
+            "optimizer"
         )
 
 
@@ -84,7 +85,7 @@ def from_pieces(parameter: torch.Tensor, pieces: list[Piece]) -> State:
     (first, state), *rest = pieces
     if not state:
         return {}
-    if rest or not all(_can_follow(value, first) for value in state.values()):
+    if rest or not all(can_follow(value, first) for value in state.values()):
         return state | {FITS_ONE_MASK: _mask_name(parameter)} | ({_TAIL: rest[0].state} if rest else {})
     if not isinstance(parameter, SparseTensor):
         return state
@@ -99,9 +100,12 @@ def _is_vector(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.dim() > 0
 
 
-def _can_follow(value: object, piece: torch.Tensor) -> bool:
-    """Return whether this is a single number, or an ordinary float for each of the piece's entries."""
+def can_follow(value: object, piece: torch.Tensor) -> bool:
+    """Return whether this is a single number, or an ordinary float beside each of the piece's entries.
+
+    bitsandbytes' paged state is not: it is a CPU tensor over memory that the GPU manages.
+    """
     if not isinstance(value, torch.Tensor):
         return not isinstance(value, list | tuple | dict)
     is_ordinary = type(value) in (torch.Tensor, type(piece)) and value.dtype in DTYPES
-    return value.dim() == 0 or (is_ordinary and value.shape == piece.shape)
+    return value.dim() == 0 or (is_ordinary and (value.shape, value.device) == (piece.shape, piece.device))

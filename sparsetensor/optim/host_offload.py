@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,14 +17,13 @@ from ..base.formats import check_version
 from ..compat.ddp_private import UnscalingOptimizer
 from ..tensor import SparseTensor
 from ..tensor.geometry import order_of
-from . import host_state
+from . import host_state, trial
+from .flat_state import can_follow
 from .host_state import stored_values
-from .wrapping import Loss, check_is_class, loss_from, options_of, parameters_by_key
+from .wrapping import Loss, loss_from, options_of, parameters_by_key, sample_of
 
 _FORMAT_VERSION = 1
 _MASTER = "master"
-# These optimizers look at a parameter's shape, or at all of it at once.
-_NOT_ELEMENTWISE = ("Adafactor", "LBFGS", "Muon", "SparseAdam")
 
 # The state that one step has made for each parameter, by name.
 _Updates = dict[torch.Tensor, dict[str, object]]
@@ -68,7 +68,7 @@ class HostOffload(UnscalingOptimizer):
 
     Raises:
         TypeError: if `optimizer` is an instance, or a parameter is sharded or is a part of a larger tensor.
-        ValueError: if the optimizer is not elementwise, as Adafactor and LBFGS are not.
+        ValueError: if the optimizer has quantized state, or is not elementwise, as LAMB is not.
 
     Example:
         >>> layer = st.sparsify(nn.Linear(4, 4, dtype=torch.bfloat16), {"weight": torch.eye(4)})
@@ -88,15 +88,13 @@ class HostOffload(UnscalingOptimizer):
         max_grad_norm: float | None = None,
         **options: Any,
     ) -> None:
-        check_is_class(optimizer, "HostOffload")
-        if optimizer.__name__ in _NOT_ELEMENTWISE:
-            raise ValueError(f"{optimizer.__name__} is not elementwise, so it cannot be stepped in buckets")
+        sample = sample_of(optimizer, options, "HostOffload")
         check_count(bucket_size, "bucket_size")
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ValueError(f"max_grad_norm must be positive, not {max_grad_norm!r}")
         self._optimizer, self._options = optimizer, options
         self.bucket_size, self.max_grad_norm, self.skipped_steps = bucket_size, max_grad_norm, 0
-        super().__init__(params, optimizer([torch.zeros(1, device="cpu")], **options).defaults)
+        super().__init__(params, sample.defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters, as for any optimizer.
@@ -106,17 +104,22 @@ class HostOffload(UnscalingOptimizer):
 
         Raises:
             TypeError: if a parameter is sharded or is a part of a larger tensor.
+            ValueError: if the optimizer is not elementwise under these options.
         """
         super().add_param_group(param_group)
-        for parameter in self.param_groups[-1]["params"]:
+        group = self.param_groups.pop()
+        for parameter in group["params"]:
             whole = order_of(parameter.shape, parameter.stride(), parameter.numel()) is not None
             whole = parameter._order is not None if isinstance(parameter, SparseTensor) else whole
             if type(parameter) not in (torch.Tensor, nn.Parameter, SparseTensor) or not whole:
-                self.param_groups.pop()
                 raise TypeError(
                     f"HostOffload takes whole plain or packed parameters, not this {type(parameter).__name__}"
                     ". Under FSDP2, use its own CPUOffloadPolicy"
                 )
+        make = partial(HostOffload, optimizer=self._optimizer, bucket_size=trial.BUCKET_SIZE, **self._options)
+        mode = trial.Mode("HostOffload", make)
+        trial.check_elementwise(self._optimizer, self._options, group, torch.device("cpu"), mode)
+        self.param_groups.append(group)
 
     def __getstate__(self) -> dict[str, Any]:
         names = ("_optimizer", "_options", "bucket_size", "max_grad_norm", "skipped_steps")
@@ -256,6 +259,10 @@ class HostOffload(UnscalingOptimizer):
         inner.step()
         for master, (parameter, part), (weight, _) in zip(masters, bucket.chunks, bucket.on_host):
             for key, value in inner.state[master].items():
+                if not can_follow(value, master):
+                    raise ValueError(
+                        f"HostOffload keeps a float for each value, and the state {key!r} is none"
+                    )
                 if isinstance(value, torch.Tensor) and value.shape == master.shape:
                     whole = self.state[parameter].get(key, updates[parameter].get(key))
                     whole = updates[parameter][key] = (

@@ -3,10 +3,10 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
@@ -14,12 +14,10 @@ from ..base.formats import check_version
 from ..model.sharded import has_packed_part
 from ..tensor import SparseTensor
 from ..tensor.interop.resuming import FITS_ONE_MASK, adopt_loaded_state
-from . import flat_state
-from .wrapping import Loss, check_is_class, loss_from, options_of, parameters_by_key
+from . import flat_state, trial
+from .wrapping import Loss, loss_from, options_of, parameters_by_key, sample_of
 
 _FORMAT_VERSION = 1
-# The trial cannot judge these: they factor only large matrices, or take no plain step.
-_NOT_ELEMENTWISE = ("Adafactor", "CAME", "GaLore", "LBFGS", "Muon", "Shampoo", "SOAP", "SparseAdam")
 
 
 class OnValues(Optimizer):
@@ -35,7 +33,7 @@ class OnValues(Optimizer):
 
     Raises:
         TypeError: if `optimizer` is an instance, or a packed parameter is sharded or is part of a tensor.
-        ValueError: if the optimizer needs a matrix's shape, as Adafactor and Muon do.
+        ValueError: if the optimizer is not elementwise, as Adafactor and Muon are not.
 
     Example:
         >>> layer = st.sparsify(nn.Linear(4, 4), {"weight": torch.eye(4)})
@@ -47,10 +45,7 @@ class OnValues(Optimizer):
     """
 
     def __init__(self, params: ParamsT, optimizer: type[Optimizer], **options: Any) -> None:
-        check_is_class(optimizer, "OnValues")
-        if any(name.lower() in optimizer.__name__.lower() for name in _NOT_ELEMENTWISE):
-            raise _needs_shape_error(optimizer)
-        sample = optimizer([nn.Parameter(torch.zeros(1, 1, device="cpu"))], **options)
+        sample = sample_of(optimizer, options, "OnValues")
         self._optimizer, self._options = optimizer, options
         self._block_size: int | None = getattr(sample, "block_size", None)  # torchao's optimizers have one.
         self._inner: Optimizer | None = None
@@ -64,7 +59,7 @@ class OnValues(Optimizer):
 
         Raises:
             TypeError: if a packed parameter is a part of a larger tensor.
-            ValueError: if the optimizer needs a matrix's shape under these options.
+            ValueError: if the optimizer is not elementwise under these options.
         """
         super().add_param_group(param_group)
         group = self.param_groups.pop()
@@ -75,36 +70,9 @@ class OnValues(Optimizer):
                 "OnValues cannot step shards under tensor parallelism: use one of torch's optimizers"
             )
         if group["params"]:
-            self._check_elementwise(options_of(group), group["params"][0].device)
+            mode = trial.Mode("OnValues", partial(OnValues, optimizer=self._optimizer, **self._options))
+            trial.check_elementwise(self._optimizer, self._options, group, group["params"][0].device, mode)
         self.param_groups.append(group)
-
-    def _check_elementwise(self, options: dict[str, Any], device: torch.device) -> None:
-        """Train a small matrix and the same values flat, and raise unless they end up equal."""
-
-        def trained(*shape: int) -> torch.Tensor:
-            generator = torch.Generator().manual_seed(0)
-            start, *grads = torch.randn(3, *shape, generator=generator, dtype=torch.float32, device="cpu")
-            weight = nn.Parameter(start.to(device))
-            # A schedule may start from a rate of zero, at which any optimizer would pass.
-            group = copy.deepcopy(options) | {"params": [weight]} | ({"lr": 0.01} if "lr" in options else {})
-            optimizer = self._optimizer([group], **self._options)
-            for grad in grads:
-                weight.grad = grad.to(device)
-                optimizer.step()
-            return weight.detach().flatten()
-
-        if device.type == "meta":
-            return
-        devices = [device] if device.type == "cuda" else []
-        with torch.random.fork_rng(devices), torch.compiler.set_stance("force_eager"):
-            with torch.random.fork_rng(devices):
-                as_matrix = trained(16, 16)
-            try:
-                is_alike = torch.allclose(trained(16 * 16), as_matrix, rtol=1e-6, atol=1e-7, equal_nan=True)
-            except (ValueError, RuntimeError, IndexError, AssertionError) as error:
-                raise _needs_shape_error(self._optimizer) from error
-        if not is_alike:
-            raise _needs_shape_error(self._optimizer)
 
     def __getstate__(self) -> dict[str, Any]:
         names = ("_optimizer", "_options", "_block_size")
@@ -178,6 +146,7 @@ class OnValues(Optimizer):
         ]
         if self._inner is None:
             self._inner = self._optimizer(groups, **self._options)
+            trial.already_tried.add(self._inner)
         else:
             self._inner.param_groups, self._inner.state = [], defaultdict(dict)
             for group in groups:
@@ -185,13 +154,6 @@ class OnValues(Optimizer):
         self._inner.state.update({key: value for key, value in self.state.items() if isinstance(key, str)})
         self._inner.state.update({tensor: state for own in pieces.values() for tensor, state in own if state})
         return self._inner
-
-
-def _needs_shape_error(optimizer: type[Optimizer]) -> ValueError:
-    return ValueError(
-        f"{optimizer.__name__} does not treat a matrix as a flat list of values, so OnValues would change "
-        "its results: give it the model's parameters directly"
-    )
 
 
 def _for_parameter(state: dict[str, Any], parameter: torch.Tensor) -> dict[str, Any]:

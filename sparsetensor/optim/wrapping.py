@@ -9,10 +9,12 @@ from torch.optim import Optimizer
 Loss = TypeVar("Loss")
 
 
-def check_is_class(optimizer: object, wrapper: str) -> None:
+def sample_of(optimizer: type[Optimizer], options: dict[str, Any], wrapper: str) -> Optimizer:
+    """Return the optimizer over one number, which shows its defaults. Raise if it is no optimizer's class."""
     if not (isinstance(optimizer, type) and issubclass(optimizer, Optimizer)):
         found = "an instance" if isinstance(optimizer, Optimizer) else f"{optimizer!r:.60}"
         raise TypeError(f"{wrapper} takes an optimizer's class, such as torch.optim.AdamW, not {found}")
+    return optimizer([torch.nn.Parameter(torch.zeros(1, 1, device="cpu"))], **options)
 
 
 def loss_from(closure: Callable[[], Loss] | None) -> Loss | None:

@@ -13,6 +13,7 @@ from torch import nn
 import sparsetensor as st
 from sparsetensor.optim import OnValues
 from tests.processes import ROOT, run_ranks
+from tests.recording_cuda import recording_cuda
 from tests.reference import (
     DEVICE,
     assert_equal,
@@ -293,7 +294,14 @@ def test_ddp_equals_one_process():
 
 @pytest.mark.parametrize(
     "name",
-    ["torch.optim.Adafactor", "torch.optim.Muon", "torch.optim.LBFGS", "timm.optim.AdamP", "timm.optim.SGDP"],
+    [
+        "torch.optim.Adafactor",
+        "torch.optim.Muon",
+        "torch.optim.LBFGS",
+        "timm.optim.AdamP",
+        "timm.optim.SGDP",
+        "timm.optim.kron.Kron",
+    ],
 )
 def test_an_optimizer_that_needs_the_shape_is_refused(name):
     module, _, kind = name.rpartition(".")
@@ -317,3 +325,20 @@ def test_the_trial_finds_an_unknown_optimizer_that_needs_the_shape_and_draws_no_
     assert len(optimizer.param_groups) == 1 and torch.equal(torch.get_rng_state(), before)
     with pytest.raises(TypeError, match="takes an optimizer's class"):
         OnValues(model.parameters(), torch.optim.SGD(model.parameters()))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it records what a GPU would do")
+def test_state_on_another_device_stays_as_it_is_and_refuses_a_new_mask():
+    class Paged(torch.optim.SGD):
+        """Like bitsandbytes' paged optimizers, it keeps float32 state that says it is on the CPU."""
+
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                self.state[parameter].setdefault("paged", torch.zeros(parameter.shape, device="cpu"))
+
+    with recording_cuda():
+        model = twins(mlp())[0].to("cuda:0")
+        step(model, optimizer := OnValues(model.parameters(), Paged), batch(model, 0))
+        assert type(optimizer.state[model[0].weight]["paged"]) is torch.Tensor
+        with pytest.raises(st.MaskError, match="paged, so it cannot follow a new mask"):
+            st.sparsify(model, {"0.weight": torch.eye(24, 12)}, optimizer=optimizer)

@@ -1,0 +1,151 @@
+"""The trial that decides whether an optimizer may run on flat kept values.
+
+`OnValues`, `HostOffload` and `fully_shard` hide a weight's shape and its pruned entries from the optimizer.
+That changes the results of one that factors a matrix, or takes a mean or a norm. So a few small weights are
+trained twice, dense under a mask and in the form that the optimizer will meet, and the two must agree.
+"""
+
+import copy
+import math
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import WeakSet
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.optim import Optimizer
+
+from ..tensor import SparseTensor
+from .wrapping import options_of
+
+# The first weight is large enough for optimizers that factor or quantize only large ones.
+_SHAPES = ((192, 160), (24, 16), (16,))
+_DENSITY = 0.3
+# This cuts the first weight's values in two pieces, which are both large enough to be quantized.
+BUCKET_SIZE = 5000
+# RAdam changes its rule after five steps, and Lookahead after six.
+_STEPS = 7
+# By how much of a weight's change the two runs may differ. Quantized state rounds by blocks, which differ.
+_TOLERANCE, _QUANTIZED_TOLERANCE = 1e-3, 0.5
+# These may start to precondition only after the trial has ended, or take gigabytes for it.
+_PRECONDITIONERS = ("kron", "shampoo", "soap")
+
+# The optimizers inside `OnValues`, which holds the trial for them.
+already_tried: WeakSet[Optimizer] = WeakSet()
+_is_running = ContextVar("is_running", default=False)
+
+
+class Mode(NamedTuple):
+    """A way of running an optimizer on the kept values.
+
+    Attributes:
+        name: what the error calls it.
+        make: takes parameter groups, and returns the optimizer that steps them.
+        hold: takes a matrix and its mask, and returns the tensor that this optimizer is given for them.
+        way_out: the advice at the end of the error.
+    """
+
+    name: str
+    make: Callable[[list[dict[str, Any]]], Optimizer]
+    hold: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = SparseTensor.from_dense
+    way_out: str = "give it the model's parameters directly"
+
+
+class _Result(NamedTuple):
+    """How each weight has changed, and the optimizer that has changed them."""
+
+    changes: list[torch.Tensor]
+    optimizer: Optimizer
+
+
+def check_elementwise(
+    kind: type[Optimizer], arguments: dict[str, Any], group: dict[str, Any], device: torch.device, mode: Mode
+) -> None:
+    """Raise ValueError unless `kind(..., **arguments)` gives this group the dense masked result in a mode."""
+    if _is_running.get() or device.type == "meta":  # The trial makes a wrapper too.
+        return
+    refusal = ValueError(
+        f"{kind.__name__} does not treat a matrix as a flat list of values. It is not elementwise, so "
+        f"{mode.name} would change its results: {mode.way_out}"
+    )
+    if any(name in kind.__name__.lower() for name in _PRECONDITIONERS):
+        raise refusal
+    dense = Mode("the reference", partial(kind, **arguments), hold=torch.mul)
+    running = _is_running.set(True)
+    try:
+        expected, actual = (_trained(one, options_of(group), device) for one in (dense, mode))
+    except Exception as error:
+        refusal.add_note(f"A trial on small weights has failed: {error!r}")
+        raise refusal from error
+    finally:
+        _is_running.reset(running)
+    if not _agree(actual, expected):
+        raise refusal
+
+
+def _trained(mode: Mode, options: dict[str, Any], device: torch.device) -> _Result:
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
+
+    def held(tensor: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        return mode.hold(tensor, mask) if tensor.dim() > 1 else tensor.clone()
+
+    def dense(weight: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        if weight.shape == mask.shape:
+            return weight.to_dense()
+        return weight.new_zeros(mask.shape).masked_scatter_(mask, weight)
+
+    masks = [(noise(*shape).erf().abs() < _DENSITY) | (len(shape) == 1) for shape in _SHAPES]
+    starts, trends = ([noise(*mask.shape) * mask * scale for mask in masks] for scale in (0.1, 0.5))
+    weights = [nn.Parameter(held(start, mask)) for start, mask in zip(starts, masks)]
+    # A schedule may start from a learning rate of zero, at which any optimizer would pass.
+    group = copy.deepcopy(options) | {"params": weights} | ({"lr": 0.01} if "lr" in options else {})
+    with (
+        torch.no_grad(),
+        torch.random.fork_rng([device] if device.type == "cuda" else []),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        optimizer = mode.make([group])
+        for step in range(_STEPS):
+            for weight, mask, trend in zip(weights, masks, trends):
+                # Each row's scale varies, since Adam would cancel a factor that is the same in every step.
+                scales = noise(len(mask), *[1] * (mask.dim() - 1)).mul(0.5).exp()
+                grad = (trend + noise(*mask.shape) * mask) * scales
+                weight.grad = held(_nearly_orthogonal(grad, dense(weight, mask)) if step % 2 else grad, mask)
+            optimizer.step()
+            for weight, mask in zip(weights, masks):
+                if type(weight) is nn.Parameter and weight.shape == mask.shape:
+                    weight.masked_fill_(~mask, 0)
+        return _Result([dense(w, mask) - start for w, mask, start in zip(weights, masks, starts)], optimizer)
+
+
+def _nearly_orthogonal(grad: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """Return the gradient as it is before a normalisation layer. Only then do AdamP and SGDP use the rows."""
+    unit = F.normalize(weight, dim=-1)
+    rest = grad - unit * (grad * unit).sum(-1, keepdim=True)
+    return rest + unit * rest.norm(dim=-1, keepdim=True) * 0.09 / math.sqrt(weight.shape[-1])
+
+
+def _agree(actual: _Result, expected: _Result) -> bool:
+    """Compare the changes, and the numbers that an optimizer such as Prodigy keeps in its group."""
+    ours, theirs = actual.optimizer.param_groups[0], expected.optimizer.param_groups[0]
+    for weight, change, right in zip(theirs["params"], actual.changes, expected.changes):
+        is_quantized = any(map(_is_quantized, expected.optimizer.state.get(weight, {}).values()))
+        if (
+            not (change - right).norm()
+            <= (_QUANTIZED_TOLERANCE if is_quantized else _TOLERANCE) * right.norm()
+        ):
+            return False
+    numbers = {key: value for key, value in theirs.items() if isinstance(value, float)}
+    return all(math.isclose(ours.get(key, math.nan), x, rel_tol=_TOLERANCE) for key, x in numbers.items())
+
+
+def _is_quantized(state: object) -> bool:
+    if not isinstance(state, torch.Tensor) or not state.dim():
+        return False
+    return type(state) is not torch.Tensor or not state.is_floating_point()
