@@ -2,11 +2,11 @@
 
 
 def check_version(stored: object, version: int, what: str) -> None:
-    """Raise a ValueError unless `stored` is a dict with this "version". `what` names whose state it is."""
+    """Raise a ValueError unless `stored` is a dict with a "version" up to this one. `what` is its owner."""
     found = stored.get("version") if isinstance(stored, dict) else None
     if found is None:
         raise ValueError(f"this is not the stored state of a {what}")
-    if found != version:
+    if found not in range(1, version + 1):
         raise ValueError(
             f"this {what} was stored in format {found!r}, and this release reads format {version}: upgrade "
             "sparsetensor"

@@ -13,7 +13,7 @@ from ..base.names import NameIndex
 from ..files import sources
 from ..files.contents import Contents, Entry
 from ..files.sources import Source
-from ..model import sharded
+from ..model import sharded, stale_layers
 from ..model.distributed_module import DistributedModule
 from ..model.swapping import (
     can_change_mask_in_place,
@@ -100,7 +100,8 @@ def prepare_load(
     with converting(model), sources.opened(source, limit_packed=False) as file:
         if sharded.is_under_fsdp(model):
             sharded.refuse_if_sharded(model, "load the model first")
-        state = model.state_dict(keep_vars=True)
+        with stale_layers.tolerated(model):
+            state = model.state_dict(keep_vars=True)
         check_storable({name: sharded.local_part(value) for name, value in state.items()})
         entries = _match_entries(model, state, file.contents, source.path, strict=strict, elsewhere=elsewhere)
         if not file.is_packed:

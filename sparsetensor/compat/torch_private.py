@@ -229,6 +229,11 @@ def transforms_active() -> bool:
     return _in_torch_func() or _forward_ad._current_level >= 0
 
 
+def in_forward_mode() -> bool:
+    """Return whether `jvp`, `jacfwd` or other forward-mode AD is at work. It also shows below dispatch."""
+    return _forward_ad._current_level >= 0
+
+
 # torch.func's reverse-mode transforms turn these hooks off. Below dispatch, nothing else shows that one runs.
 outside_func_grad = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 
@@ -285,6 +290,12 @@ def is_channels_last(tensor: torch.Tensor) -> bool:
 
 # Autograd.
 
+# `jvp` and `forward_ad.make_dual` join a tensor and its tangent by this, which `__torch_function__` sees.
+make_dual = torch._make_dual
+# Inside torch.func, a new tensor is a wrapper without memory, which no kernel can fill.
+no_torch_func = torch._C._DisableFuncTorch
+# Fails on the tensor's device if it is false, without a wait for that device.
+assert_on_device = torch._assert_async
 _tracker = ModuleTracker()  # It is never entered, so it installs no hook.
 
 
@@ -374,6 +385,9 @@ def is_held(parameter: torch.Tensor) -> bool:
 
 
 # The compiler, and what it calls.
+
+# Raised for an op on fake tensors, this makes Dynamo break its graph.
+CannotTrace = fake_tensor.UnsupportedOperatorException
 
 
 def never_compiled(function: _Function) -> _Function:

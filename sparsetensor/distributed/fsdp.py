@@ -13,6 +13,7 @@ from ..model.swapping import check_swappable, converting
 from ..tensor import SparseTensor
 from .agreement import check_same_patterns
 from .hook_state import gradient_pattern
+from .optimizer_checks import note_sharding
 
 Modules = TypeVar("Modules", nn.Module, list[nn.Module])
 
@@ -22,7 +23,7 @@ def fully_shard(module: Modules, **options: Any) -> Modules:
 
     Each packed parameter becomes a sharded vector of its kept values, so all-gather and reduce-scatter carry
     only those. Call it on every rank, after `sparsify` and any tensor parallelism, and before making the
-    optimizer.
+    optimizer. An optimizer that was made earlier, or that is not elementwise, raises at its first step.
 
     Args:
         module: the module to shard in place, or a list of modules that are gathered together.
@@ -71,7 +72,10 @@ def fully_shard(module: Modules, **options: Any) -> Modules:
                     bare_values.strip(owner, name)
     for root in roots:
         root.register_load_state_dict_pre_hook(bare_values.check_checkpoint)
-    return stock_fully_shard(module, **options)  # type: ignore[return-value]
+    before = set(roots.parameters())
+    stock_fully_shard(module, **options)
+    note_sharding("fully_shard", before - set(roots.parameters()), roots)
+    return module
 
 
 def _default_mesh() -> DeviceMesh:

@@ -1,15 +1,13 @@
 """Styles for PyTorch's `parallelize_module` under which each rank's shard of a weight stays packed."""
 
-from functools import cache, partial
+from functools import partial
 from typing import Any, NoReturn
-from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_module, parallel
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from ..compat.torch_private import HookKind, set_first_hook
 from ..model import dtensors
@@ -20,6 +18,7 @@ from ..tensor.view import wrap_like
 from .agreement import check_same_patterns
 from .hook_state import gradient_pattern
 from .local_products import forward_on_parts
+from .optimizer_checks import note_sharding
 
 # The attribute by which a parameter that has been sharded leads a tied layer to its successor.
 _SUCCESSOR = "_sharded_as"
@@ -159,7 +158,7 @@ def _distribute_parameters(
         )
         for name, parameter in old.items()
     }
-    _watch_optimizers().clear()
+    note_sharding("tensor parallelism", old.values())
     for name, parameter in old.items():
         setattr(parameter, _SUCCESSOR, new[name])
         set_first_hook(parameter, HookKind.GRADIENT, _refuse_gradient)
@@ -194,25 +193,6 @@ def _from_source(tensor: torch.Tensor, mesh: DeviceMesh, source: int) -> torch.T
     if isinstance(tensor, SparseTensor):
         return wrap_like(tensor, PackedStorage(tensor._packed.pattern, values))
     return values
-
-
-@cache
-def _watch_optimizers() -> WeakSet[Optimizer]:
-    """Make an optimizer of replaced parameters raise. Returns those that need not be checked again."""
-    checked: WeakSet[Optimizer] = WeakSet()
-
-    def check(optimizer: Optimizer, *_: object) -> None:
-        if optimizer in checked:
-            return
-        if any(hasattr(p, _SUCCESSOR) for group in optimizer.param_groups for p in group["params"]):
-            raise RuntimeError(
-                "this optimizer holds parameters that tensor parallelism has replaced, so it would not train "
-                "them: make it after sharding the model"
-            )
-        checked.add(optimizer)
-
-    register_optimizer_step_pre_hook(check)
-    return checked
 
 
 def _refuse_gradient(grad: torch.Tensor) -> NoReturn:

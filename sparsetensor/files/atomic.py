@@ -55,21 +55,29 @@ def updating(folder: Path, outdated: Callable[[Path], Iterable[Path]], *, last: 
     if not folder.is_dir():
         raise NotADirectoryError(f"cannot write the folder {str(folder)!r}: a file has that name")
     work = folder / f".{secrets.token_hex(4)}.partial"
-    draft, old = work / "new", work / "old"
+    draft, new, old = work / "draft", work / "new", work / "old"
     moved: list[tuple[Path, Path]] = []
     try:
         old.mkdir(parents=True)
         draft.mkdir()
         yield draft
         names = sorted((path.name for path in draft.iterdir()), key=lambda name: name == last)
+        draft.rename(new)
         leaving = dict.fromkeys([*(folder / name for name in reversed(names)), *outdated(folder)])
         moves = [(path, old / path.name) for path in leaving if path.is_symlink() or path.is_file()]
         with uninterrupted():
-            for source, target in (*moves, *((draft / name, folder / name) for name in names)):
+            for source, target in (*moves, *((new / name, folder / name) for name in names)):
                 source.rename(target)
                 moved.append((source, target))
             moved.clear()
+        for waiting in unfinished_updates(folder):
+            shutil.rmtree(waiting.parent, ignore_errors=True)
     finally:
         for source, target in reversed(moved):
             target.rename(source)
         shutil.rmtree(work, ignore_errors=True)
+
+
+def unfinished_updates(folder: Path) -> list[Path]:
+    """Return the folders of complete files that `updating` was killed before it had moved, newest first."""
+    return sorted(folder.glob(".*.partial/new"), key=lambda path: -path.stat().st_mtime_ns)

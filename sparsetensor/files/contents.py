@@ -47,7 +47,11 @@ def contents_of(tensors: Mapping[str, torch.Tensor]) -> Contents:
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             raise ValueError(f"{name!r} is not an ordinary dense tensor: convert it to one first")
         if tensor.is_meta:
-            raise ValueError(f"{name!r} is on the meta device, so it has no values")
+            raise ValueError(
+                f"{name!r} is on the meta device, so it has no values. Load the model without a device_map "
+                "that offloads it, or undo accelerate's cpu_offload or disk_offload with "
+                "accelerate.hooks.remove_hook_from_submodules(model)"
+            )
         view = tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride()
         first = first_names.setdefault((view, tensor.is_conj(), tensor.is_neg()), name)
         if first != name and tensor.numel():

@@ -2,13 +2,11 @@
 
 import json
 import re
-import warnings
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import SparsityWarning
-from . import configs
+from . import atomic, configs
 from .container import unreadable_error
 from .pickles import TORCH_SUFFIXES
 
@@ -16,6 +14,8 @@ from .pickles import TORCH_SUFFIXES
 PACKED_WEIGHTS = "model.packed.safetensors"
 PACKED_INDEX = f"{PACKED_WEIGHTS}.index.json"
 DENSE_WEIGHTS = "model.safetensors"
+DENSE_INDEX = f"{DENSE_WEIGHTS}.index.json"
+PACKED_FILES = (PACKED_WEIGHTS, PACKED_INDEX)
 
 _WEIGHT_FILES = (PACKED_WEIGHTS, DENSE_WEIGHTS, "pytorch_model.bin")
 _SHARD = r"-\d+-of-\d+"
@@ -41,6 +41,9 @@ class Weights(NamedTuple):
     index_file: Path | None = None
     names: Collection[str] = ()
 
+    def are_shards_on_disk(self) -> bool:
+        return all(file.is_file() and file.name != DENSE_WEIGHTS for file in self.files)
+
 
 def is_packed(folder: Path) -> bool:
     """Return whether a folder's files or its config say that its weights are packed."""
@@ -48,26 +51,43 @@ def is_packed(folder: Path) -> bool:
     return has_file or configs.packed_settings(folder) is not None
 
 
-def doubt_about(folder: Path) -> str | None:
-    """Say so if a folder holds both packed and ordinary weights, and its config does not tell which count."""
-    if not folder.is_dir() or configs.packed_settings(folder) is not None:
-        return None
-    kinds = {path.name.startswith("model.packed") for path in model_files(folder)}
-    if len(kinds) < 2:
-        return None
-    return (
-        f"{str(folder)!r} holds both packed and ordinary weights, as after a dense save over a packed "
-        "folder. Delete the older ones"
-    )
+def check_one_model(folder: Path) -> None:
+    """Raise ValueError if a folder holds the files of two saves, and nothing tells which was the last."""
+    if not folder.is_dir():
+        return
+    if not (folder / configs.CONFIG).exists() and (waiting := atomic.unfinished_updates(folder)):
+        raise ValueError(
+            f"a save to {str(folder)!r} was killed while it moved its files into place. To finish it, move "
+            f"the files of {str(waiting[0])!r} into that folder, or save again"
+        )
+    names = {path.name for path in model_files(folder)}
+    if len({name.startswith("model.packed") for name in names}) > 1 and not _prefers_usual_names(folder):
+        raise two_models_error(folder)
+    if DENSE_WEIGHTS in names and DENSE_INDEX in names and _shards(folder / DENSE_INDEX).are_shards_on_disk():
+        raise two_models_error(folder, f"{DENSE_WEIGHTS} and shards, as after a sharded save over that file")
+
+
+def two_models_error(
+    folder: object, kinds: str = "packed and ordinary weights, as after a dense save over a packed folder"
+) -> ValueError:
+    return ValueError(f"{str(folder)!r} holds both {kinds}. Delete the older ones")
+
+
+def _prefers_usual_names(folder: Path) -> bool:
+    """Return whether the config is a packed model's, and was saved with weights of transformers' names."""
+    settings = configs.packed_settings(folder)
+    return settings is not None and settings["weights"] not in PACKED_FILES
 
 
 def weights_in(folder: Path, variant: str | None = None) -> Weights:
-    """Find a folder's weights. A packed file is preferred to a dense one, and that to the only variant."""
-    if variant is None and (doubt := doubt_about(folder)):
-        warnings.warn(f"{doubt}. The packed ones are read", SparsityWarning, stacklevel=2)
-    # A config that names no file was saved by transformers, under its names. A packed one is older then.
-    settings = configs.packed_settings(folder)
-    files = _WEIGHT_FILES if settings is None or settings.get("weights") else (DENSE_WEIGHTS, PACKED_WEIGHTS)
+    """Find a folder's weights or, if it has none without a variant, those of its only variant."""
+    if variant is None:
+        check_one_model(folder)
+        if (configs.packed_settings(folder) or {}).get("weights") == PACKED_INDEX and (
+            folder / PACKED_INDEX
+        ).exists():
+            return _shards(folder / PACKED_INDEX)  # A single file beside it is older.
+    files = (DENSE_WEIGHTS, PACKED_WEIGHTS) if _prefers_usual_names(folder) else _WEIGHT_FILES
     if weights := _weights_of_variant(folder, files, variant):
         return weights
     named = sorted({variant for variant in _variants_by_file(folder).values() if variant})

@@ -88,12 +88,6 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
     container.write(path, encoding.specs, encoding.pieces(), encoding.metadata)
 
 
-def encoded(contents: Contents) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-    """Return the tensors and the metadata of a packed file, for another library to write."""
-    encoding = _Encoding(contents)
-    return dict(encoding.pieces()), encoding.metadata()
-
-
 def _encode(tensor: torch.Tensor, suffix: str) -> torch.Tensor:
     """Return the part of a tensor that is stored under this suffix. Positions are in row-major order."""
     if not isinstance(tensor, SparseTensor):

@@ -16,6 +16,10 @@ class DistributedModule(nn.Module):
         """Return whether `true_here` is true on at least one rank."""
         raise NotImplementedError
 
+    def _with_tied_copies(self, ids: set[int]) -> set[int]:
+        """Add to the ids of some parameters those of this rank's copies of what the other ranks name."""
+        raise NotImplementedError
+
     def _save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole model to one packed file, for `sparsetensor.save`."""
         raise NotImplementedError

@@ -5,12 +5,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Enum
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, NoReturn
+from weakref import WeakSet
 
 import torch
+from torch import nn
 
+from ..base import generators
 from ..files import packed
 from ..files.contents import Contents
+from ..model import stale_layers
 from ..model.distributed_module import DistributedModule
 from . import batches, checkpoints, gradients, norms
 from .assembly import assemble, check_layer_count, check_loss
@@ -155,6 +160,8 @@ class Pipeline(DistributedModule):
         self._loss_fn = lambda output, targets: loss_fn(output, targets)
         self._loss_is_sum = getattr(loss_fn, "reduction", None) == "sum"
         self._timeline: Timeline | None = None
+        # The layers of the user's model, for as long as the user keeps it.
+        self._given = WeakSet(layer for layer in named.values() if isinstance(layer, nn.Module))
 
     @property
     def bytes_sent(self) -> int:
@@ -192,6 +199,7 @@ class Pipeline(DistributedModule):
         microbatches, total_weight = self._agree_on_batch(
             _Call.SCALED_STEP if scaled else _Call.STEP, inputs, targets
         )
+        self._mark_other_stages()
         with grid.closing_on_error(), torch.enable_grad():
             one = torch.ones((), device=self._device)
             scale = one if scaler is None else scaler.scale(one)
@@ -312,6 +320,19 @@ class Pipeline(DistributedModule):
     def _on_any_rank(self, true_here: bool) -> bool:
         return self._grid.reduce(true_here, max)
 
+    def _with_tied_copies(self, ids: set[int]) -> set[int]:
+        if all(len(tie.stages) == 1 for tie in self._ties):
+            return ids
+        own = {name: id(parameter) for name, parameter in self.named_parameters(remove_duplicate=False)}
+        here = [name for tie in self._ties if ids.intersection(map(own.get, tie.names)) for name in tie.names]
+        return ids | {own[name] for name in self._grid.reduce(here, list.__add__) if name in own}
+
+    def _mark_other_stages(self) -> None:
+        """Keep the model that the user has passed in from being used, now that its stages drift apart."""
+        for layer in set(self._given).difference(self.modules()):
+            if any(True for _ in chain(layer.parameters(), layer.buffers())):
+                stale_layers.mark(layer)
+
     def _check_same_call(self, call: _Call) -> None:
         """Raise on every rank unless all are in the same method."""
         with self._grid.agreement(_explain_difference) as facts:
@@ -328,6 +349,7 @@ class Pipeline(DistributedModule):
     def _load(self, path: str | os.PathLike[str], strict: bool) -> None:
         self._check_same_call(_Call.LOAD)
         checkpoints.load_weights(self._grid, self, self._ties, path, strict=strict)
+        self._mark_other_stages()
 
     def _span(self, name: str, microbatch: int | None = None) -> AbstractContextManager[None]:
         """Return a context that records its block on the timeline, if one is being recorded."""
@@ -354,6 +376,8 @@ class Pipeline(DistributedModule):
             with grid.agreement(layout_mismatch) as facts:
                 facts.update(self._copies.layouts())
             raise ValueError(f"the ranks differ in {differing}") from None
+        if grid.shards > 1:  # The shards of a stage must draw the same dropout.
+            generators.restore(self._device, grid.broadcast(generators.states(self._device), grid.partners()))
         total_weight = sum(sum(facts[key]) for key in sorted(facts) if key.startswith("the weights"))
         if total_weight == 0:
             raise ValueError("the batch has no sample, or no target that counts")

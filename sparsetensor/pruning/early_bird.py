@@ -168,8 +168,8 @@ class EarlyBird(ExplainsWrongCallback):
         Raises:
             ValueError: it is damaged, or was made with other layers, another score or another sparsity.
         """
-        is_plain = isinstance(state, dict) and state.get("version") == _PLAIN_VERSION
-        check_version(state, _PLAIN_VERSION if is_plain else _AVERAGED_VERSION, "EarlyBird")
+        check_version(state, _AVERAGED_VERSION, "EarlyBird")
+        is_plain = state["version"] == _PLAIN_VERSION
         if not (is_plain or self._average):
             raise ValueError("this state has averaged scores: make the EarlyBird with the same `average`")
         choices = self._sizes, self._earlier_sizes or self._sizes

@@ -102,7 +102,8 @@ def _covered_ids(model: nn.Module, selectors: object, argument: str) -> Iterator
             raise TypeError(
                 f"{argument} takes names, module types and modules of the model, not {selector!r}"
             )
-        yield {id(p) for one in found for p in (one.parameters() if isinstance(one, nn.Module) else [one])}
+        ids = {id(p) for one in found for p in (one.parameters() if isinstance(one, nn.Module) else [one])}
+        yield model._with_tied_copies(ids) if isinstance(model, DistributedModule) else ids
 
 
 def _found_anywhere(model: nn.Module, found_here: bool) -> bool:

@@ -264,3 +264,32 @@ def _summarised_and_compiled(rank):
 @pytest.mark.equivalence
 def test_summary_and_torch_compile():
     run_sharded(_summarised_and_compiled)
+
+
+def _optimizers_that_sharding_has_made_wrong(rank):
+    model, make_inputs = architectures.build("linear")
+    model, _ = twins(model, {"0.weight": torch.rand(7, 6) < 0.5})
+    early = torch.optim.SGD(model.parameters())
+    fully_shard(model)
+    with pytest.raises(RuntimeError, match=r"fully_shard has replaced.*make it after sharding"):
+        step(model, early, make_inputs())
+    optimizer = torch.optim.Adafactor([model[0].bias])
+    optimizer.param_groups[0]["params"][0].grad = None
+    optimizer.step()  # It holds nothing packed yet.
+    optimizer.add_param_group({"params": [dict(model.named_parameters())["0.weight"]]})
+    with pytest.raises(ValueError, match=r"Adafactor.*fully_shard would change its results"):
+        optimizer.step()
+
+    class Scaled(torch.optim.SGD):
+        def __init__(self, parameters, factor):
+            super().__init__(parameters, lr=factor / 10)
+
+    with pytest.raises(ValueError, match="OnValues"):
+        step(model, Scaled(model.parameters(), 1), make_inputs())
+    before = model[2].weight.full_tensor()
+    step(model, st.optim.OnValues(model.parameters(), Scaled, factor=1), make_inputs())
+    assert not torch.equal(model[2].weight.full_tensor(), before)
+
+
+def test_an_optimizer_that_sharding_has_made_wrong_is_refused():
+    run_sharded(_optimizers_that_sharding_has_made_wrong)

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ from sparsetensor.files import packed
 from sparsetensor.integrations.huggingface import from_pretrained, save_pretrained
 from tests.integrations.families import FAMILIES, assert_same_model, dense_model, outputs, packed_model
 from tests.processes import ROOT, run_python, run_ranks
+from tests.recording_cuda import recording_cuda
 from tests.reference import assert_equal, assert_same_state, masks_of, through_a_file
 
 pytestmark = pytest.mark.filterwarnings("error::sparsetensor.SparsityWarning")
@@ -80,20 +82,19 @@ def test_the_models_own_save_is_packed_once_it_was_loaded_packed(family, shard, 
         with torch.no_grad():
             for parameter in each.parameters():
                 parameter.mul_(0.5)
-    for _ in range(2):  # The older packed file stays beside the new one, and must not be read.
-        loaded.save_pretrained(tmp_path, max_shard_size=shard)
+    loaded.save_pretrained(tmp_path, max_shard_size=shard)
+    assert not list(tmp_path.glob("model.packed*"))
     assert_same_model(type(model).from_pretrained(tmp_path), model)
     assert_same_model(from_pretrained(tmp_path), model)
     main(["unpack", str(tmp_path), str(tmp_path / "dense")])
     assert_same_model(type(model).from_pretrained(tmp_path / "dense"), st.densify(model))
 
 
-@pytest.mark.parametrize("make_dense", [st.densify, lambda model: model.dequantize()])
-def test_a_model_that_is_dense_again_saves_an_ordinary_folder(make_dense, tmp_path):
+def test_a_model_that_is_dense_again_saves_an_ordinary_folder(tmp_path):
     save_pretrained(model := packed_model("mixtral"), tmp_path / "packed")
     loaded = from_pretrained(tmp_path / "packed")
-    loaded.save_pretrained(tmp_path / "checkpoint")
-    make_dense(loaded).save_pretrained(tmp_path / "ours")
+    loaded.save_pretrained(tmp_path / "ours")
+    st.densify(loaded).save_pretrained(tmp_path / "ours")
     st.densify(model).save_pretrained(tmp_path / "theirs")
     assert "sparsetensor" not in (tmp_path / "ours" / "config.json").read_text()
     assert (
@@ -115,11 +116,9 @@ def test_without_the_import_no_folder_loads(tmp_path):
         import os, pytest, sparsetensor, transformers
         os.chdir({str(tmp_path)!r})
         load = transformers.AutoModelForCausalLM.from_pretrained
-        for folder in ("whole", "shards"):
-            with pytest.raises(OSError, match="no file named model.safetensors"):
+        for folder in ("whole", "shards", "by-transformers"):
+            with pytest.raises(ValueError, match="first run: import sparsetensor.integrations.huggingface"):
                 load(folder, ignore_mismatched_sizes=True)
-        with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
-            load("by-transformers")
         import sparsetensor.integrations.huggingface
         for folder in ("whole", "shards", "by-transformers"):
             assert type(load(folder).lm_head.weight) is sparsetensor.SparseTensor
@@ -185,6 +184,10 @@ def test_device_map_auto_counts_packed_bytes_and_disk_offload_computes_alike(tmp
     places |= {"model.layers.1": "disk", "lm_head": "disk"}
     offloaded = from_pretrained(tmp_path / "packed", device_map=places, offload_folder=tmp_path / "disk")
     torch.testing.assert_close(outputs(offloaded), outputs(model))
+    for save in (partial(save_pretrained, offloaded), offloaded.save_pretrained):
+        with pytest.raises(ValueError, match="without a device_map that offloads"):
+            save(tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
 
 
 @pytest.mark.parametrize(("dtype", "packed_from"), [(torch.bfloat16, 0.1), (torch.float32, 0.05)])
@@ -316,11 +319,9 @@ def test_ddp_fsdp2_and_compiled_models_give_the_same_folder(tmp_path):
 def test_a_dense_save_over_a_packed_folder_does_not_bring_the_old_model_back_in_silence(shard, tmp_path):
     save_pretrained(packed_model("llama"), tmp_path, max_shard_size=shard)
     (new := by_its_zeros(packed_model("llama"))).save_pretrained(tmp_path, max_shard_size=shard)
-    with pytest.raises(ValueError, match="both packed and ordinary weights"):
-        from_pretrained(tmp_path)
-    if shard == "50GB":  # transformers has deleted our shards, and left their index.
-        with pytest.warns(st.SparsityWarning, match="The packed ones are read"):
-            st.load(dense_model("llama"), tmp_path)
+    for load in (from_pretrained, partial(st.load, dense_model("llama"))):
+        with pytest.raises(ValueError, match="both packed and ordinary weights"):
+            load(tmp_path)
     for path in tmp_path.glob("model.packed*"):
         path.unlink()
     assert_same_model(from_pretrained(tmp_path), new)
@@ -359,8 +360,8 @@ def test_a_damaged_or_newer_folder_is_refused(load, tmp_path):
     shard.unlink()
     with pytest.raises(OSError, match=shard.name):
         load(tmp_path)
-    edit_config(tmp_path, quantization_config={"quant_method": "sparsetensor", "version": 2})
-    with pytest.raises(ValueError, match=r"format 2.*upgrade"):
+    edit_config(tmp_path, quantization_config={"quant_method": "sparsetensor", "version": 3})
+    with pytest.raises(ValueError, match=r"format 3.*upgrade"):
         load(tmp_path)
 
 
@@ -379,7 +380,7 @@ def test_what_cannot_be_loaded_is_refused(tmp_path):
         from_pretrained(tmp_path, AutoModelForCausalLM)
 
 
-@pytest.mark.parametrize("name", ["folder_v1/saved", "folder_v1/checkpoint", "folder_a1a6493"])
+@pytest.mark.parametrize("name", ["folder_v1/saved", "folder_v1/checkpoint", "folder_a1a6493", "folder_v2"])
 def test_stored_folders_still_load(name):
     model, expected = (
         from_pretrained(FIXTURES / name),
@@ -392,3 +393,35 @@ def test_stored_folders_still_load(name):
     for key, parameter in model.named_parameters():
         assert_equal(parameter, expected[key])
         assert parameter.dim() == 1 or torch.equal(parameter.mask(), expected[key] != 0)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it needs two GPUs, and records what they would do")
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_weights_go_packed_to_their_gpus_and_no_dense_size_is_reserved(is_packed, tmp_path, monkeypatch):
+    model = by_its_zeros(packed_model("llama", density=0.1))
+    (save_pretrained if is_packed else type(model).save_pretrained)(model, tmp_path)
+    reserved, count = {}, transformers.modeling_utils.get_total_byte_count
+
+    def warm_up(loading, devices, quantizer):
+        reserved.update(count(loading, devices, quantizer))
+
+    monkeypatch.setattr(transformers.modeling_utils, "caching_allocator_warmup", warm_up)
+    monkeypatch.setattr(transformers.modeling_utils, "accelerate_dispatch", lambda *args: None)
+    with recording_cuda():
+        places = {"model": "cuda:0", "lm_head": "cuda:1"}
+        loaded = from_pretrained(tmp_path, device_map=places, use_kernels=False)
+        for name, weight in loaded.named_parameters():
+            assert str(weight.device) == places[name.partition(".")[0]]
+        assert_same_state(loaded.cpu(), model)
+    assert reserved.keys() == set(places.values())
+    assert sum(reserved.values()) <= st.summary(model).packed_bytes
+
+
+def test_a_private_name_that_has_moved_breaks_only_what_needs_it():
+    run_python("""
+        import pytest, transformers.modeling_utils
+        del transformers.modeling_utils.remove_tied_weights_from_state_dict
+        from sparsetensor.integrations.huggingface import PruningCallback, generate_calibration, parallelize
+        with pytest.raises(ImportError, match=r"save_pretrained cannot be used.*remove_tied.*huggingface]"):
+            from sparsetensor.integrations.huggingface import save_pretrained
+    """)

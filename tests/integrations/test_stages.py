@@ -150,19 +150,37 @@ def a_newcomers_mistakes_are_named(rank, folder):
     assert pipe.step(inputs | {"labels": labels}) == pipe.evaluate(inputs, labels)
     with pytest.raises(ValueError, match="pass only one"):
         pipe.step(inputs | {"labels": labels}, inputs["input_ids"])
-    with pytest.raises(ValueError, match="save the pipeline"):
-        save_pretrained(model, folder / "half trained")
+    half = folder / f"half trained {rank}"
+    for use in (
+        lambda: save_pretrained(model, half),
+        lambda: model.save_pretrained(half),
+        lambda: st.save(model, half / "model.safetensors"),
+        lambda: model(**inputs),
+        lambda: copy.deepcopy(model).generate(**inputs, max_new_tokens=1),
+    ):
+        with pytest.raises(ValueError, match="save the pipeline"):
+            use()
+    assert not list(half.glob("model*"))
     with pytest.raises(AttributeError, match=r"save_pretrained\(pipe, folder\)"):
         pipe.save_pretrained(folder)
     save_pretrained(pipe, folder / "whole")
+    assert_near(st.load(model, folder / "whole")(**inputs).logits, pipe.predict(inputs))
     with pytest.raises(TypeError, match="return_tensors"):
         pipe.step({"input_ids": [[1, 2]]}, labels)
     early = adamw((model := from_pretrained(folder / "whole")).parameters())
     with pytest.raises(TypeError, match="must be a DeviceMesh"):
         parallelize(model, 2)
     parallelize(model, init_device_mesh("cpu", (2,)))
-    with pytest.raises(ValueError, match="different inputs"):
-        model(inputs["input_ids"].roll(rank, 0))
+    ids = inputs["input_ids"]
+    for call in (
+        lambda: model(ids.roll(rank, 0)),
+        lambda: model(ids[:, rank:]),
+        lambda: model(ids, labels=labels.roll(rank, 0)),
+        lambda: model.forward(ids, attention_mask=inputs["attention_mask"].roll(rank, 0)),
+    ):
+        with pytest.raises(ValueError, match="different inputs"):
+            call()
+        model(ids)
     with pytest.raises(RuntimeError, match="make it after sharding"):
         early.step()
     with pytest.raises(RuntimeError, match="on every rank"):
@@ -202,6 +220,42 @@ def its_own_plan_shards_a_model(rank, folder):
         assert_same_state(model, before)
 
 
+def shards_draw_the_first_ranks_random_numbers(rank, folder):
+    mesh, prompts = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",)), torch.randint(3, 64, (3, 4))
+    model, reference = packed_twins("qwen3")
+    options = {"do_sample": True, "max_new_tokens": 12, "eos_token_id": list(range(12))}
+    torch.manual_seed(1)
+    expected = reference.model.generate(prompts, **options)
+    parallelize(model, mesh)
+    torch.manual_seed(1 + rank)
+    assert_equal(model.generate(prompts, **options), expected)
+
+    torch.manual_seed(0)
+    model, reference = twins(model_of("phi3", resid_pdrop=0.5).train())
+    alone, pipe = copy.deepcopy(model), pipeline(model, mesh=mesh, microbatches=1)
+    torch.manual_seed(1)
+    loss = reference.model(prompts, labels=prompts).loss
+    parallelize(alone, mesh)
+    for step in (lambda: alone(prompts, labels=prompts).loss, lambda: pipe.step(prompts, prompts)):
+        torch.manual_seed(1 + rank)
+        assert_near(step(), loss)
+    pipe.close()
+    torch.manual_seed(0)
+
+
+def a_tied_weight_is_selected_on_all_its_stages(rank, folder):
+    for selectors, is_pruned in (({"exclude": [torch.nn.Embedding]}, False), ({"include": "lm_head"}, True)):
+        pipe = pipeline(model := model_of("tied llama"))
+        pruner, optimizer = st.pruning.Gradual(pipe, 0.5, end=1, **selectors), adamw(pipe.parameters())
+        for _ in range(2):
+            pipe.step(*batch_for(model))
+            optimizer.step()
+            pruner.step(optimizer)
+        tied = pipe.get_parameter("lm_head.weight" if rank else "model.embed_tokens.weight")
+        assert isinstance(tied, st.SparseTensor) == is_pruned
+        pipe.close()
+
+
 def on_two_ranks(rank, folder):
     resumes_exactly_and_on_another_grid(folder, {"stages": 2}, {"stages": 1})
     for check in (
@@ -210,6 +264,8 @@ def on_two_ranks(rank, folder):
         ranks_that_differ_in_their_inputs_raise,
         a_newcomers_mistakes_are_named,
         its_own_plan_shards_a_model,
+        shards_draw_the_first_ranks_random_numbers,
+        a_tied_weight_is_selected_on_all_its_stages,
     ):
         check(rank, folder)
         dist.barrier()

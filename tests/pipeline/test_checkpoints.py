@@ -6,9 +6,9 @@ import torch.nn.functional as F
 
 import sparsetensor as st
 from sparsetensor.pipeline import Pipeline
-from tests.pipeline.models import language_model, sentences
-from tests.processes import ROOT, run_over
-from tests.reference import adamw, assert_close, assert_state_packed, masks_of, random_mask
+from tests.pipeline.models import language_model, perceptron, rows, sentences
+from tests.processes import ROOT, run_over, run_ranks
+from tests.reference import adamw, assert_close, assert_state_packed, masks_of, random_mask, twins
 
 FIXTURE = ROOT / "tests" / "fixtures" / "pipeline_optimizer_v1.safetensors"
 
@@ -92,3 +92,23 @@ def test_a_file_that_does_not_fit_changes_nothing(tmp_path):
     with pytest.raises(ValueError, match=r"'0.weight' has shape \(2, 2\)"):
         wider.load_optimizer(optimizer, FIXTURE)
     assert not optimizer.state and optimizer.param_groups[0]["lr"] == 0.5
+
+
+def a_given_model_is_refused_until_it_is_loaded(rank, folder):
+    model, (inputs, targets) = twins(perceptron())[0], rows(8)
+    pipe = st.pipeline.Pipeline(model, F.mse_loss, device="cpu")
+    assert_close(pipe.predict(inputs), model(inputs))
+    optimizer = torch.optim.SGD(pipe.parameters(), lr=0.1)
+    for _ in range(2):
+        pipe.step(inputs, targets)
+        optimizer.step()
+        for use in (lambda: model(inputs), model.state_dict, lambda: st.save(model, folder / "half")):
+            with pytest.raises(ValueError, match="went into a pipeline"):
+                use()
+        st.save(pipe, folder / "whole.safetensors")
+        assert_close(st.load(model, folder / "whole.safetensors")(inputs), pipe.predict(inputs))
+    pipe.close()
+
+
+def test_a_model_whose_layers_went_into_a_pipeline_is_not_used_half_trained(tmp_path):
+    run_ranks(a_given_model_is_refused_until_it_is_loaded, tmp_path, select_gpu=False)

@@ -1,7 +1,7 @@
 """Reading a checkpoint for `from_pretrained`, so that each weight is packed before the next is read."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from contextvars import ContextVar
 from pathlib import Path
@@ -44,19 +44,26 @@ class Reader(WeightConverter):
         model: the model, still on the meta device.
         files: the checkpoint's files.
         transforms: those that transformers would have used.
+        devices: the `device_map`, which transformers may fill in until the first tensor is read.
+
+    Attributes:
+        is_packed: whether the checkpoint is in the packed format.
     """
 
     def __init__(
-        self, model: PreTrainedModel, files: Sequence[str], transforms: Sequence[WeightTransform]
+        self,
+        model: PreTrainedModel,
+        files: Sequence[str],
+        transforms: Sequence[WeightTransform],
+        devices: Mapping[str, Any],
     ) -> None:
-        # Under `force_cpu`, transformers moves each result to its device.
-        super().__init__(_ANY_NAME, _ANY_NAME, [_NoOperation()], force_cpu=True)
+        super().__init__(_ANY_NAME, _ANY_NAME, [_NoOperation()])
         paths, self._open_files = [Path(file) for file in files], ExitStack()
         source = sources.Source(paths[0] if len(paths) == 1 else paths[0].parent)
         checkpoint = self._open_files.enter_context(
             sources.opened(source, limit_packed=False, weights=Weights(paths))
         )
-        self._model, self._is_packed = model, checkpoint.is_packed
+        self._model, self._devices, self.is_packed = model, devices, checkpoint.is_packed
         self._arrivals = conversions.arrivals(model, checkpoint.contents, transforms)
         self._state = model.state_dict(keep_vars=True)
         self._wide_dtypes = model._get_dtype_plan(model.config.dtype)
@@ -129,6 +136,12 @@ class Reader(WeightConverter):
         )
         return next(wide, self._state[name].dtype)
 
+    def _device(self, name: str) -> Any:
+        """Return the device of the innermost module that has one. What goes to disk stays on the host."""
+        while name and name not in self._devices:
+            name = name.rpartition(".")[0]
+        return "cpu" if (device := self._devices.get(name, "cpu")) == "disk" else device
+
     def _placeholder(self, name: str, shell: torch.Tensor) -> torch.Tensor:
         """Return a parameter of this shape with the memory of one entry. transformers takes none on meta."""
         entry = torch.zeros((), dtype=self._dtype(name), device="cpu")
@@ -137,13 +150,13 @@ class Reader(WeightConverter):
     def _as_held(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         target, dtype = self._state[name], self._dtype(name)
         if not (isinstance(target, nn.Parameter) and dtype.is_floating_point):
-            return tensor.to_dense().to(dtype)
-        if not (self._is_packed or isinstance(tensor, SparseTensor)):
+            return tensor.to_dense().to(self._device(name), dtype)
+        if not (self.is_packed or isinstance(tensor, SparseTensor)):
             layer = self._model.get_submodule(name.rpartition(".")[0])
             padding_row = layer.padding_idx if isinstance(layer, nn.Embedding) else None
             self._trim_now_and_then(tensor.nbytes)
             tensor = packed_if_smaller(tensor, dtype, padding_row)
-        parameter = nn.Parameter(tensor.to(dtype))
+        parameter = nn.Parameter(tensor.to(self._device(name), dtype))
         if isinstance(parameter, SparseTensor):
             parameter._packed.name = name
         return parameter

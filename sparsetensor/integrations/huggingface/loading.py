@@ -5,12 +5,12 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import transformers
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
-from transformers.utils import cached_file
+from transformers.utils import cached_file, has_file
 
 from ...errors import SparsityWarning
 from ...files import configs, folders
@@ -84,10 +84,8 @@ def _load(name: str, model_class: type[Any] | None = None, **options: Any) -> An
             "packed weights cannot be quantized too: leave quantization_config and gguf_file out"
         )
     hub_options = {key: options[key] for key in _HUB_OPTIONS if key in options}
-    if options.get("variant") is None and (
-        doubt := folders.doubt_about(Path(name, options.get("subfolder", "")))
-    ):
-        raise ValueError(doubt)
+    if options.get("variant") is None:
+        folders.check_one_model(Path(name, options.get("subfolder", "")))
     config, options = _config(name, options, hub_options)
     config.quantization_config = PackedConfig(
         weights=_packed_weights(name, config, options, hub_options)
@@ -122,7 +120,7 @@ def _packed_weights(
     name: str, config: PreTrainedConfig, options: dict[str, Any], hub_options: dict[str, Any]
 ) -> str | None:
     """Take sparse storage out of the config, and return the file of the packed weights, if there is one."""
-    candidates = [folders.PACKED_WEIGHTS, folders.PACKED_INDEX]
+    named, is_ours = configs.take_weights_name(vars(config)), False
     for part in (config, config.get_text_config(decoder=True)):
         for key in configs.STORAGE_KEYS:
             settings = dict(vars(part).pop(key, None) or {})
@@ -132,15 +130,23 @@ def _packed_weights(
                     f"{name!r} is quantized ({method}), and only floating-point weights are packed"
                 )
             if settings.get("quant_method") == configs.QUANT_METHOD:
-                named = PackedConfig(**settings).weights
-                candidates = [] if named is None else [named]
+                named, is_ours = PackedConfig(**settings).weights or named, True
+    candidates = [file for file in folders.PACKED_FILES if named in (None, file)]
     for file in candidates if options.get("variant") is None else ():
         try:
             cached_file(name, file, **hub_options)
         except OSError:
             continue  # If the cause is not that it is absent, transformers meets it again, and says it.
-        return file
+        if named or not _has_usual_weights(name, **hub_options):
+            return file
+        if not is_ours:  # An upload to the hub deletes no older file.
+            raise folders.two_models_error(name)
     return None
+
+
+def _has_usual_weights(name: str, subfolder: str = "", force_download: bool = False, **options: Any) -> bool:
+    files = (PurePosixPath(subfolder, file) for file in (folders.DENSE_WEIGHTS, folders.DENSE_INDEX))
+    return any(has_file(name, str(file), **options) for file in files)
 
 
 def saved_class(config: PreTrainedConfig) -> type[Any]:

@@ -1,27 +1,28 @@
-"""Packed weights in the stock `from_pretrained` and `save_pretrained`, through the quantizer interface.
+"""Packed weights in the stock `from_pretrained`, through the quantizer interface.
 
-A pickled model names both classes by this module's path, so they must stay importable from here.
+A pickled model may name both classes by this module's path, so they must stay importable from here. The
+modules that use transformers' private names are imported only when a model is loaded, so that a name which
+has moved breaks nothing else.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.core_model_loading import WeightTransform
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...base.formats import check_version
-from ...checkpoint.saving import storable_state
-from ...files import packed
+from ...files import configs, folders
 from ...files.configs import FOLDER_VERSION, QUANT_METHOD
-from ...files.folders import PACKED_INDEX, PACKED_WEIGHTS
-from ...model import sharded
-from ...model.convert import densify
 from ...tensor import SparseTensor
-from . import conversions, resuming
-from .arriving import Reader
+
+if TYPE_CHECKING:
+    from transformers.core_model_loading import WeightTransform
+
+    from .arriving import Reader
 
 
 @register_quantization_config(QUANT_METHOD)
@@ -30,22 +31,22 @@ class PackedConfig(QuantizationConfigMixin):
 
     Attributes:
         version: that of the folder's format.
-        weights: the file of the weights or of their index, or None for transformers' usual names.
+        weights: the file to load, or its index. Only version 1 stores this: see `configs.WEIGHTS_KEY`.
     """
 
     def __init__(self, version: int = FOLDER_VERSION, weights: str | None = None, **others: object) -> None:
         check_version({"version": version}, FOLDER_VERSION, "packed folder")
-        if weights not in (None, PACKED_WEIGHTS, PACKED_INDEX):
+        if weights not in (None, *folders.PACKED_FILES):
             raise ValueError(f"the config is damaged: a packed folder has no weights in {weights!r}")
         self.quant_method, self.version, self.weights = QUANT_METHOD, version, weights
 
 
 @register_quantizer(QUANT_METHOD)
 class PackedQuantizer(HfQuantizer):
-    """Packs a model's weights as they are loaded, and stays with it to keep its checkpoints packed.
+    """Packs a model's weights as they are loaded, and then leaves the model.
 
     Attributes:
-        transforms: those of transformers' conversions that the checkpoint needed.
+        transforms: transformers' conversions for the checkpoint.
     """
 
     is_trainable = is_qat_trainable = is_compileable = True
@@ -55,10 +56,15 @@ class PackedQuantizer(HfQuantizer):
         super().__init__(quantization_config, **options | {"pre_quantized": False})
         self.transforms: list[WeightTransform] = []
         self._files: Sequence[str] = ()
+        self._devices: dict[str, Any] = {}
         self._reader: Reader | None = None
         self._handed_over: list[WeightTransform] = []
 
     # What `from_pretrained` calls, in this order.
+
+    def validate_environment(self, device_map: object = None, **unused: object) -> None:
+        """Note each module's device. transformers calls this again once it has chosen those of "auto"."""
+        self._devices.update(device_map if isinstance(device_map, Mapping) else {})
 
     def update_attn_implementation(self, config: PreTrainedConfig) -> PreTrainedConfig:
         """Name the file of the weights. This is the one call that sees the config before files are sought."""
@@ -67,8 +73,9 @@ class PackedQuantizer(HfQuantizer):
                 "transformers cannot shard packed weights: load the model without tp_plan or "
                 "distributed_config, and use sparsetensor.distributed"
             )
-        if self.quantization_config.weights is not None:
-            config.transformers_weights = self.quantization_config.weights
+        weights = configs.take_weights_name(vars(config)) or self.quantization_config.weights
+        if weights in folders.PACKED_FILES:
+            setattr(config, configs.WEIGHTS_KEY, weights)
         return config
 
     def _process_model_before_weight_loading(
@@ -76,66 +83,54 @@ class PackedQuantizer(HfQuantizer):
     ) -> None:
         if not checkpoint_files:
             raise ValueError("packed weights load from files: call sparsetensor.load, or load_state_dict")
+        if (first := Path(checkpoint_files[0])) in folders.model_files(first.parent):
+            folders.check_one_model(first.parent)
         self._files = checkpoint_files
 
     def update_weight_conversions(
-        self, weight_conversions: list[WeightTransform], model: PreTrainedModel
-    ) -> list[WeightTransform]:
-        self.transforms, self._reader = weight_conversions, Reader(model, self._files, weight_conversions)
+        self, weight_conversions: "list[WeightTransform]", model: PreTrainedModel
+    ) -> "list[WeightTransform]":
+        from .arriving import Reader
+
+        self.transforms = weight_conversions
+        self._reader = Reader(model, self._files, weight_conversions, self._devices)
         self._handed_over = [self._reader]
         return self._handed_over
 
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: torch.Tensor) -> float:
-        """Let `device_map="auto"` count a packed folder's weights at their packed size."""
-        return param.element_size() * (self._reader.share_of_dense_bytes(param_name) if self._reader else 1)
+        """Return the bytes of an entry, by which transformers chooses devices and then reserves memory.
+
+        An ordinary checkpoint does not tell how small its weights will be. They count as dense for the
+        choice, and nothing is reserved for them, since a GPU would never get a dense-sized block back.
+        """
+        if self._reader is None:
+            return param.element_size()
+        if self._devices and not self._reader.is_packed:
+            return 0
+        return param.element_size() * self._reader.share_of_dense_bytes(param_name)
 
     def postprocess_model(self, model: PreTrainedModel, **unused: object) -> PreTrainedModel:
         """Leave the model as free to cast, compile and train as one that `sparsify` has packed."""
+        from . import resuming, writing
+
         assert self._reader is not None
         if not self._reader.postpones:
             self._reader.close()
         self._handed_over[:] = self.transforms  # An adapter that comes with the model is loaded by this list.
         self._files, self._reader, self._handed_over = (), None, []
-        self.transforms = [transform for transform in self.transforms if transform.was_used()]
-        model._weight_conversions, model.is_quantized = self.transforms, False
-        model.config.quantization_config = self.quantization_config
-        vars(model.config).pop("transformers_weights", None)
+        self.remove_quantization_config(model)
+        model._weight_conversions = [transform for transform in self.transforms if transform.was_used()]
+        vars(model.config).pop(configs.WEIGHTS_KEY, None)
         if has_packed_weights(model):
+            # Whatever transformers saves with this config then counts as newer than a packed file beside it.
+            model.config.quantization_config = PackedConfig()
             model.register_load_state_dict_pre_hook(resuming.before_load)
-        else:
-            self.remove_quantization_config(model)
+            model.save_pretrained = writing.OwnSave(model)
         return model
 
-    # What `save_pretrained` and `dequantize` call.
-
     def is_serializable(self) -> bool:
-        return True
-
-    def get_state_dict_and_metadata(
-        self, model: PreTrainedModel
-    ) -> tuple[dict[str, torch.Tensor] | None, dict[str, str]]:
-        """Return the tensors and the metadata of a packed file, unless nothing packed is being saved."""
-        if getattr(model, "_hf_peft_config_loaded", False):
-            return None, {}
-        if any(map(sharded.has_packed_part, model.parameters())):
-            raise RuntimeError(
-                "the model's own save_pretrained cannot gather packed shards: call "
-                "sparsetensor.integrations.huggingface.save_pretrained(model, folder) on every rank"
-            )
-        if not has_packed_weights(model):
-            self.remove_quantization_config(model)
-            return None, {}
-        stored = packed.encoded(conversions.stored_contents(model, storable_state(model), self.transforms))
-        model.config.quantization_config = PackedConfig()
-        model._weight_conversions = []  # The names have been converted already.
-        return stored
-
-    def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
-        return densify(model)
-
-    def remove_quantization_config(self, model: PreTrainedModel) -> None:
-        super().remove_quantization_config(model)
-        model._weight_conversions = self.transforms
+        """Refuse the own `save_pretrained` of a model that an earlier release pickled with this inside."""
+        raise RuntimeError("save this model with sparsetensor.integrations.huggingface.save_pretrained")
 
 
 def has_packed_weights(model: PreTrainedModel) -> bool:

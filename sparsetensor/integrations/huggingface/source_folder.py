@@ -16,7 +16,7 @@ from ...files.container import Spec
 from ...files.contents import Contents, Entry
 from . import conversions
 from .language_models import LanguageModel
-from .saving import write_stored
+from .writing import write_stored
 
 # A repository often holds its weights several times over, and only one form is downloaded.
 _COPIES = [*(f"*{suffix}*" for suffix in folders.OTHER_FORMATS), "*consolidated*"]

@@ -6,7 +6,6 @@ So every stage computes the positions, masks and windows for itself, and only th
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, Self
-from weakref import WeakSet, ref
 
 import torch
 from torch import nn
@@ -19,8 +18,6 @@ from .anatomy import Anatomy, CannotCut, as_block_result, without_cache
 from .stand_ins import StandIn, hidden_states_in, with_modules, zeros_like_output
 
 _IGNORED = -100
-# Models of which a pipeline has trained only this rank's stage.
-partly_trained: WeakSet[nn.Module] = WeakSet()
 _ONLY_FOR_A_WHOLE_MODEL = ("save_pretrained", "generate", "config")
 
 
@@ -112,7 +109,8 @@ class PretrainedPipeline(Pipeline):
         if blueprint.anatomy.shifts_labels and options.get("loss_weight") is None:
             options["loss_weight"] = _count_shifted_labels
         super().__init__(factories, _the_models_loss, **options)
-        self._whole_model = ref(model)
+        if model is not blueprint.skeleton:
+            self._given.update(map(model.get_submodule, factories))
         self._blueprint, names, blocks = blueprint, list(factories), blueprint.anatomy.blocks
         with self._grid.closing_on_error():
             if not all(names[start] in blocks[1:] for start in self.split):
@@ -146,10 +144,7 @@ class PretrainedPipeline(Pipeline):
 
     def step(self, inputs: Message, targets: Message = None, **options: Any) -> torch.Tensor:
         """Do as `Pipeline.step` does. Without `targets`, the labels are `inputs["labels"]`."""
-        loss = super().step(inputs, _labels(inputs, targets), **options)
-        if self.stages > 1 and (model := self._whole_model()) is not None:
-            partly_trained.add(model)
-        return loss
+        return super().step(inputs, _labels(inputs, targets), **options)
 
     def evaluate(self, inputs: Message, targets: Message = None) -> torch.Tensor:
         """Do as `Pipeline.evaluate` does. Without `targets`, the labels are `inputs["labels"]`."""

@@ -1,12 +1,9 @@
 """`parallelize`: applying a model's own tensor-parallel plan with the styles that keep weights packed."""
 
 import re
-import zlib
 from collections.abc import Callable, Mapping
 from functools import partial
 
-import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate
@@ -16,8 +13,8 @@ from transformers import PreTrainedModel
 from ...base import text
 from ...distributed.agreement import check_same_patterns
 from ...distributed.hook_state import gradient_pattern
+from ...distributed.lockstep import keep_in_lockstep
 from ...distributed.tensor_parallel import ColwiseParallel, RowwiseParallel, check_layer, replicate
-from ...files.container import raw_bytes
 from ...model import sharded
 
 # Our style for each name in a plan of transformers.
@@ -36,7 +33,8 @@ def parallelize(model: PreTrainedModel, mesh: DeviceMesh) -> PreTrainedModel:
     """Shard a model in place by its own `tp_plan`, and return it. Call it on every rank of the mesh.
 
     Packed weights stay packed. Every parameter becomes a DTensor, so make the optimizer afterwards. The model
-    takes and returns plain tensors, which must be the same on all these ranks.
+    takes and returns plain tensors, which must be the same on all these ranks. At each call they all take
+    the first rank's random number generators, so that they sample the same tokens and the same dropout.
 
     Args:
         model: a packed or dense model of transformers. All ranks take the first one's values.
@@ -58,25 +56,9 @@ def parallelize(model: PreTrainedModel, mesh: DeviceMesh) -> PreTrainedModel:
     styles = checked_styles(model, mesh)
     check_same_masks(model, mesh)
     apply_styles(model, "", styles, mesh, source=0)
-
-    @torch.compiler.disable
-    def check_first_batch(_: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
-        hook.remove()  # The check waits for the device.
-        _check_same_inputs(args[0] if args else kwargs.get(model.main_input_name), mesh)
-
-    hook = model.register_forward_pre_hook(check_first_batch, with_kwargs=True)
+    # PEFT calls the model's `forward`, which runs no hook of the model itself.
+    keep_in_lockstep({model, model.base_model}, mesh)
     return model
-
-
-def _check_same_inputs(inputs: object, mesh: DeviceMesh) -> None:
-    checksum = zlib.crc32(raw_bytes(inputs)) if isinstance(inputs, torch.Tensor) else 0
-    bounds = torch.tensor([checksum, -checksum], device=mesh.device_type)
-    dist.all_reduce(bounds, dist.ReduceOp.MAX, mesh.get_group())
-    if bounds.sum():
-        raise ValueError(
-            "the ranks of a tensor-parallel mesh were given different inputs, and each holds only a part of "
-            "every layer: give them the same batch. Only ranks along a data-parallel dimension may differ"
-        )
 
 
 def styles_of(model: PreTrainedModel) -> dict[str, str]:

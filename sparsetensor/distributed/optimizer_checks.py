@@ -1,0 +1,76 @@
+"""Stopping an optimizer that sharding has made wrong, before its first step."""
+
+import inspect
+from collections.abc import Iterable
+from functools import cache, partial
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from ..compat.torch_private import never_compiled
+from ..model import sharded
+from ..optim import OnValues, trial
+
+# The attribute of a replaced parameter that names what has replaced it.
+_REPLACED_BY = "_replaced_by"
+_WAY_OUT = (
+    "give it only the dense parameters, or use DistributedDataParallel. If its class only needs further "
+    "arguments, make it with sparsetensor.optim.OnValues"
+)
+
+# The modules whose packed parameters have become shards of bare values.
+_fully_sharded: WeakSet[nn.Module] = WeakSet()
+# The optimizers that have passed, each with the number of groups that it had then.
+_passed: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+
+
+def note_sharding(
+    cause: str, replaced: Iterable[torch.Tensor], fully_sharded: Iterable[nn.Module] = ()
+) -> None:
+    """Have every optimizer checked at its next step, now that `cause` has replaced these parameters."""
+    for parameter in replaced:
+        setattr(parameter, _REPLACED_BY, cause)
+    _fully_sharded.update(fully_sharded)
+    _passed.clear()
+    _watch_steps()
+
+
+@cache
+def _watch_steps() -> None:
+    register_optimizer_step_pre_hook(_check)
+
+
+@never_compiled
+def _check(optimizer: Optimizer, *_: object) -> None:
+    if torch.compiler.is_dynamo_compiling() or _passed.get(optimizer) == len(optimizer.param_groups):
+        return
+    bare = {identity for module in _fully_sharded for identity in sharded.layouts_by_id(module)}
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if cause := getattr(parameter, _REPLACED_BY, None):
+                raise RuntimeError(
+                    f"this optimizer holds parameters that {cause} has replaced, so it would not train them: "
+                    "make it after sharding the model"
+                )
+        shard = next((parameter for parameter in group["params"] if id(parameter) in bare), None)
+        if shard is not None and not (optimizer in trial.already_tried or _is_wrapper(optimizer)):
+            kind = type(optimizer)
+            accepted = inspect.signature(kind).parameters
+            arguments = {key: value for key, value in optimizer.defaults.items() if key in accepted}
+            mode = trial.Mode("fully_shard", partial(kind, **arguments), _as_bare_values, _WAY_OUT)
+            trial.check_elementwise(kind, arguments, group, shard.device, mode)
+    _passed[optimizer] = len(optimizer.param_groups)
+
+
+def _is_wrapper(optimizer: Optimizer) -> bool:
+    """Return whether the optimizer steps others. Those are checked at their own steps."""
+    members = (value if isinstance(value, list | tuple) else [value] for value in vars(optimizer).values())
+    return isinstance(optimizer, OnValues) or any(isinstance(m, Optimizer) for some in members for m in some)
+
+
+def _as_bare_values(matrix: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """Return the kept values and the background in one column, as `model/bare_values.py` holds them."""
+    return F.pad(matrix[mask], (0, 1))[:, None]
