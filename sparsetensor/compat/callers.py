@@ -60,19 +60,24 @@ def is_fsdp_setup() -> bool:
     return bool(_frames_of(FSDP_SETUP))
 
 
-# For each reverse-mode transform of torch.func, the variable that holds the inputs that it differentiates.
-_DIFFERENTIATED = {"grad_and_value_impl": "diff_args", "_vjp_with_argnums": "diff_primals"}
+_FORWARD_MODE = "_jvp_with_argnums"
+# For each transform of torch.func, the variable that holds the inputs that it differentiates.
+_DIFFERENTIATED = {
+    "grad_and_value_impl": "diff_args",
+    "_vjp_with_argnums": "diff_primals",
+    _FORWARD_MODE: "flat_primals",
+}
 FUNC_GRAD = Caller(("torch._functorch.eager_transforms",), tuple(_DIFFERENTIATED))
 
 
-def inputs_of_func_grad() -> list[object]:
-    """Return the tree of wrapped inputs of each running `torch.func.grad`, `vjp` or `jacrev`.
+def inputs_of_func_grad() -> list[tuple[object, bool]]:
+    """Return the inputs of each running derivative of `torch.func`, and whether that is in forward mode.
 
-    The wrappers are plain tensors, so no call on them reaches the library. If this is missed, the gradients
-    that those transforms return are not masked, and nothing says so.
+    Its wrappers are plain tensors, so no call on them reaches the library. If this is missed, the gradients
+    that `grad`, `vjp` and `jacrev` return are not masked, and nothing says so.
     """
-    trees = (frame.f_locals.get(_DIFFERENTIATED[frame.f_code.co_name]) for frame in _frames_of(FUNC_GRAD))
-    return [tree for tree in trees if tree is not None]
+    running = ((frame.f_code.co_name, frame.f_locals) for frame in _frames_of(FUNC_GRAD))
+    return [(variables.get(_DIFFERENTIATED[name]), name == _FORWARD_MODE) for name, variables in running]
 
 
 OPTIMIZER_CAST = Caller(("torch.optim.optimizer",), ("_process_value_according_to_param_policy",), within=3)
@@ -84,7 +89,7 @@ def optimizer_that_loads() -> torch.optim.Optimizer | None:
 
     An optimizer has load hooks, but no global ones, and a run resumes before the library has seen its
     optimizer. If this is missed, weights that were loaded dense do not get the run's masks back, and a
-    SparsityWarning says that they will regrow. Loading packed state for a dense model no longer warns.
+    SparsityWarning says that they will regrow. Packed state for a dense model is no longer refused.
     """
     frames = _frames_of(OPTIMIZER_CAST) and _frames_of(OPTIMIZER_LOAD)
     return frames[0].f_locals["self"] if frames else None

@@ -18,9 +18,9 @@ _first_warned_of: dict[tuple[str, str, int], str] = {}
 
 _DROPPED = (
     "a write had nonzeros at pruned positions, and they were dropped (on this line, first for {0}). "
-    "Initialising or rewinding needs no more than the rest. But a merged adapter, or an average (EMA) of a "
-    "model whose masks change, is now wrong. To keep them, first call sparsetensor.densify on the model "
-    "that is written to"
+    "This is harmless if you are initialising or rewinding the weights. But a merged adapter, or an average "
+    "(EMA) of a model whose masks change, is now wrong. To keep them, first call sparsetensor.densify on the "
+    "model that is written to"
 )
 _FROZEN = (
     "this write puts nonzeros at pruned positions of {0}, which is frozen, so training would "
@@ -31,16 +31,6 @@ _IN_A_GRAPH = (
     "a mask that a CUDA graph has captured is being replaced (first for {0}). A replay of that graph would "
     "read and write freed memory: capture it again"
 )
-# DDP's first broadcast reaches a parameter as an ordinary copy.
-_IF_FROM_DDP = (
-    ". If this line makes a DistributedDataParallel, then {0} has a different mask on this rank than on rank "
-    "0, so the ranks would train different models: compute the mask from identical weights, or broadcast it, "
-    "before sparsify"
-)
-
-
-class _FrozenWriteAmongRanks(MaskError, RuntimeError):
-    """A refused write that may come from masks that differ between ranks, or from anything else."""
 
 
 def dropping_is_expected() -> bool:
@@ -64,15 +54,23 @@ def report(storages_dropping_nonzeros: Iterable[PackedStorage], *, loads_checkpo
     storages = list(storages_dropping_nonzeros)
     if not storages:
         return
-    may_be_ddp = (
-        not loads_checkpoint and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    )
-    hint = _IF_FROM_DDP if may_be_ddp else ""
     frozen = next((storage for storage in storages if storage.frozen), None)
     if frozen is not None and not loads_checkpoint:
-        error = _FrozenWriteAmongRanks if may_be_ddp else RuntimeError
-        raise error((_FROZEN + hint).format(frozen.describe()))
-    warn(_DROPPED + hint, storages[0].describe())
+        raise RuntimeError(_FROZEN.format(frozen.describe()))
+    warn(_DROPPED, storages[0].describe())
+
+
+def refuse_first_ranks_weights(storage: PackedStorage) -> None:
+    """Raise, among several ranks, for weights that come out of a flat buffer and do not fit the mask.
+
+    That is how DDP broadcasts rank 0's weights when it is made.
+    """
+    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        raise MaskError(
+            f"{storage.describe()} has a different mask on this rank than on rank 0, so the ranks would "
+            "train different models: compute the mask from identical weights, or broadcast it, before "
+            "sparsify"
+        )
 
 
 def report_regrowth(storage: PackedStorage) -> None:

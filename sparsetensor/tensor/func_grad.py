@@ -1,7 +1,8 @@
-"""Masked gradients under `torch.func.grad`, `vjp` and `jacrev`.
+"""Masked derivatives under `torch.func`.
 
-These transforms differentiate wrappers of their own, which lack the parameter's hooks and hide its class. The
-first that the library hears of one is an op on the tensor inside a wrapper.
+`grad`, `vjp` and `jacrev` differentiate wrappers of their own, which lack the parameter's hooks and hide its
+class. The first that the library hears of one is an op on the tensor inside a wrapper. In forward mode, the
+tangent is masked as it joins the parameter.
 """
 
 from functools import partial
@@ -10,25 +11,47 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..compat import callers
-from ..compat.torch_private import tensors_in_tree
+from ..compat.torch_private import CannotTrace, OpOverload, is_fake, make_dual, no_torch_func, tensors_in_tree
 from .packing import mask_of
+from .tables import Args, override
 from .view import PackedView
 
 # The first wrapper of each transform that has been served.
 _served = WeakIdKeyDictionary()
 
 
-def mask_func_gradients() -> None:
-    """Put a masking hook on each running transform's wrapper of a packed parameter, once."""
-    for inputs in callers.inputs_of_func_grad():
+def mask_func_gradients(op: OpOverload, args: Args) -> None:
+    """Put a masking hook on each running transform's wrapper of a packed parameter, once.
+
+    The compiler shows no wrapper. So it is made to break its graph here, and the transform runs eagerly.
+    """
+    storages = (tensor._packed for tensor in tensors_in_tree(args) if isinstance(tensor, PackedView))
+    if any(storage.mask_locked and is_fake(storage.values) for storage in storages):
+        raise CannotTrace(op)
+    for inputs, is_forward_mode in callers.inputs_of_func_grad():
         first = next(tensors_in_tree(inputs), None)
-        if first is None or first in _served:
+        if first is None or (first in _served and not is_forward_mode):
             continue
-        _served[first] = True
         for wrapper in tensors_in_tree(inputs):
             tensor = torch.func.debug_unwrap(wrapper)
-            if isinstance(tensor, PackedView) and tensor._packed.mask_locked:
+            if tensor is not wrapper and isinstance(tensor, PackedView) and tensor._packed.mask_locked:
+                if is_forward_mode:
+                    raise RuntimeError(
+                        "inside another transform of torch.func, jvp and jacfwd cannot mask the tangent of a "
+                        "packed parameter. Make them the outer transform, as hessian does, or use jacrev"
+                    )
                 wrapper.register_hook(partial(_masked, mask_of(tensor)))
+        if not is_forward_mode:  # Those inputs are the user's own, and may go into another transform.
+            _served[first] = True
+
+
+@override(make_dual)
+def _with_masked_tangent(primal: torch.Tensor, tangent: torch.Tensor, level: int) -> torch.Tensor:
+    if isinstance(primal, PackedView) and primal._packed.mask_locked and tangent.shape == primal.shape:
+        with no_torch_func():
+            kept = mask_of(primal)
+        tangent = torch.where(kept, tangent, 0)
+    return make_dual(primal, tangent, level=level)
 
 
 def _masked(kept: torch.Tensor, grad: torch.Tensor | None) -> torch.Tensor | None:

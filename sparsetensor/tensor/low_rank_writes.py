@@ -12,7 +12,7 @@ import torch
 from ..compat.callers import users_line
 from .view import PackedView, dense_copy
 
-# So many rows and columns are examined, which finds a rank of up to three quarters as many.
+# So many rows and columns are examined first, which finds a rank of up to three quarters as many.
 _SAMPLE_SIDE = 384
 _SHORTEST_SIDE = 4
 # In noise, the largest singular value is about five times the one that is compared with it.
@@ -22,7 +22,7 @@ _LEAST_GAP = 16
 def refuse_low_rank_change(target: PackedView, new: torch.Tensor) -> None:
     """Raise if a parameter's new dense contents, which do not fit its mask, are its old ones plus an adapter.
 
-    This takes milliseconds, so a line that writes to the same parameter again and again is examined once.
+    This takes time, so a line that writes to the same parameter again and again is examined once.
     """
     storage, line = target._packed, users_line()
     is_matrix = target.dim() > 1 and target.is_floating_point()
@@ -30,7 +30,7 @@ def refuse_low_rank_change(target: PackedView, new: torch.Tensor) -> None:
         return
     # Adapters are usually computed in float32, whatever the weight's dtype.
     precision = max(torch.finfo(dtype).eps for dtype in (new.dtype, target.dtype, torch.float32))
-    if _differ_by_low_rank(_sample(dense_copy(target)), _sample(new), precision):
+    if _differ_by_low_rank(dense_copy(target).flatten(1), new.detach().flatten(1), precision, _SAMPLE_SIDE):
         raise RuntimeError(
             f"this write adds a matrix of low rank to {storage.describe()}, as when an adapter is merged or "
             "split off. Its part at pruned positions would be lost, and the outputs would change. Nothing "
@@ -39,15 +39,17 @@ def refuse_low_rank_change(target: PackedView, new: torch.Tensor) -> None:
     storage.last_lossy_write = line
 
 
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    """Return evenly spaced rows and columns of the tensor, taken as a matrix, on the host."""
-    matrix = tensor.detach().flatten(1)
-    rows, columns = (max(1, length // _SAMPLE_SIDE) for length in matrix.shape)
-    return matrix[::rows, ::columns][:_SAMPLE_SIDE, :_SAMPLE_SIDE].cpu().double()
+def _sample(matrix: torch.Tensor, side: int) -> torch.Tensor:
+    """Return up to this many evenly spaced rows and columns, on the host."""
+    rows, columns = (max(1, length // side) for length in matrix.shape)
+    return matrix[::rows, ::columns][:side, :side].cpu().double()
 
 
-def _differ_by_low_rank(old: torch.Tensor, new: torch.Tensor, precision: float) -> bool:
-    """Return whether `new - old` is a dense matrix of low rank, up to this relative rounding error."""
+def _differ_by_low_rank(
+    whole_old: torch.Tensor, whole_new: torch.Tensor, precision: float, sample_side: int
+) -> bool:
+    """Return whether the change is a dense matrix of low rank, up to this relative rounding error."""
+    old, new = _sample(whole_old, sample_side), _sample(whole_new, sample_side)
     changed = new != old
     rows, columns = changed.any(dim=1), changed.any(dim=0)
     old, new, changed = (matrix[rows][:, columns] for matrix in (old, new, changed))
@@ -59,7 +61,16 @@ def _differ_by_low_rank(old: torch.Tensor, new: torch.Tensor, precision: float) 
         return False  # The weight is being filled.
     singular_values = torch.linalg.svdvals(_without_broadcasts(new - old))
     largest, late = singular_values[0], singular_values[(side - 1) * 3 // 4]
-    return bool(late <= rounding < largest and largest > _LEAST_GAP * late)
+    if late <= rounding < largest and largest > _LEAST_GAP * late:
+        return True
+    # A larger sample costs much more, so it is taken only for an addition that is not noise. Beyond the
+    # spread of noise, a rank r spreads the squared singular values by at least `side / r`.
+    squares, whole_side = singular_values.square(), min(whole_old.shape)
+    spread = squares.var() / squares.mean().square() - side / max(changed.shape)
+    may_be_adapter = (new - old).norm() < new.norm() and spread > side / whole_side
+    if sample_side >= whole_side or not may_be_adapter:
+        return False
+    return _differ_by_low_rank(whole_old, whole_new, precision, 4 * sample_side)
 
 
 def _without_broadcasts(matrix: torch.Tensor) -> torch.Tensor:

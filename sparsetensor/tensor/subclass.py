@@ -7,7 +7,7 @@ import torch
 
 from ..compat import torch_private
 from ..compat.torch_private import OpOverload, never_compiled, no_torch_function
-from . import discards, swaps, tracing
+from . import discards, offloaded_masks, swaps, tracing
 from .checks import as_mask, check_packable
 from .func_grad import mask_func_gradients
 from .geometry import compact_strides, flatten_in
@@ -46,13 +46,13 @@ class SparseTensor(PackedView):
     ) -> torch.Tensor:
         """Make a parameter, for libraries that rebuild one by `type(parameter)(data, requires_grad=...)`.
 
-        Packed data keeps its mask. Dense data, such as a weight that was offloaded to disk, keeps its
-        nonzeros, as under `sparsify` without a mask.
+        Packed data keeps its mask. A weight that comes back dense from the disk to which it was offloaded
+        gets its mask again. Other dense data keeps its nonzeros, as under `sparsify` without a mask.
         """
         if not isinstance(data, torch.Tensor) or requires_grad is None or args or kwargs:
             raise TypeError("make a SparseTensor with SparseTensor.from_dense(dense, mask), or with sparsify")
         if not isinstance(data, SparseTensor) and data.dtype in DTYPES and not data.is_meta:
-            data = SparseTensor.from_dense(data.detach(), data != 0)
+            data = SparseTensor.from_dense(data.detach(), offloaded_masks.mask_for(data))
             if data._packed.pattern.full:
                 discards.warn(_NO_ZEROS, f"one of shape {tuple(data.shape)}")
         parameter = torch.nn.Parameter(data, requires_grad)
@@ -227,8 +227,8 @@ class SparseTensor(PackedView):
     ) -> Any:
         """Run an ATen op, below autograd, by its rule in `rules/`."""
         with no_torch_function():
-            if not torch_private.outside_func_grad():
-                mask_func_gradients()
+            if not torch_private.outside_func_grad() or torch_private.in_forward_mode():
+                mask_func_gradients(op, args)
             return RULES[op](op, args, kwargs or {})
 
 

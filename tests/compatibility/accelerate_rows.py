@@ -14,6 +14,9 @@ from .row import DENSIFY_FIRST, Row, Verdict, inputs, network, train
 def offload(how, model, reference, row):
     import accelerate
 
+    for one in (model, reference.model):  # Zeros alone do not tell this mask.
+        one[2].weight.data[0].zero_()
+    reference.start[reference.model[2].weight][0] = 0
     masks = masks_of(model)
     with tempfile.TemporaryDirectory() as folder:
         if how == "cpu_offload":
@@ -75,10 +78,9 @@ def cast_layerwise(dtype, model, reference, row):
     assert_close(model(inputs()), reference.model(inputs()))
 
 
-_BY_NONZEROS = "The disk holds dense weights, so a kept weight that is exactly zero comes back pruned"
 ROWS = [
     Row("accelerate", "`cpu_offload`", partial(offload, "cpu_offload")),
-    Row("accelerate", "`disk_offload`", partial(offload, "disk_offload"), note=_BY_NONZEROS),
+    Row("accelerate", "`disk_offload`", partial(offload, "disk_offload")),
     Row("accelerate", "`dispatch_model`", partial(offload, "dispatch_model")),
     Row("accelerate", "offloading a bfloat16 language model with a tied head", offload_language_model),
     Row("accelerate", "`load_checkpoint_and_dispatch` of its own pruned weights", load_checkpoint),

@@ -205,10 +205,12 @@ def _different_masks(rank):
         st.sparsify(
             model, {"0.weight": torch.eye(7, 6)} | ({} if masks[rank] is None else {"2.weight": masks[rank]})
         )
-        loses_values = rank == 1 and not (masks[0] is eye and masks[1].sum() == 6)
-        warns = pytest.warns(st.SparsityWarning, match=r"'2\.weight' has a different mask on this rank")
-        with warns if loses_values else contextlib.nullcontext():
-            ddp, _ = wrapped(model, way)
+        if not (masks[0] is eye and masks[1].sum() == 6):  # Rank 0's weights do not fit rank 1's mask.
+            refusal = pytest.raises(st.MaskError, match=r"'2\.weight' has a different mask on this rank")
+            with refusal if rank == 1 else contextlib.nullcontext():
+                DDP(model)
+            continue
+        ddp, _ = wrapped(model, way)
         with pytest.raises(st.MaskError, match=r"parameter '2\.weight' has a different mask on rank 1"):
             ddp(make_inputs()).sum().backward()
 

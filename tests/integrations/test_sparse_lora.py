@@ -285,3 +285,39 @@ def test_models_and_methods_that_cannot_keep_a_mask_are_refused():
         get_peft_model(packed("llama"), config()).add_adapter("plain", LoraConfig())
     with pytest.raises(ValueError, match="keep_sparse"):
         get_peft_model(packed("llama"), LoraConfig()).add_adapter("sparse", config())
+
+
+@pytest.mark.parametrize("is_conv1d", [False, True])
+def test_the_delta_weight_is_what_a_merge_adds(is_conv1d):
+    model, layer = one_layer(is_conv1d)
+    before, delta = layer.base_layer.weight.to_dense(), layer.get_delta_weight("default")
+    model.merge_adapter()
+    assert_close(before + delta, layer.base_layer.weight, 2**30)  # The factors are in float32.
+
+
+def test_adapters_that_are_joined_by_an_svd_give_their_weighted_sum():
+    model, layer = one_layer()
+    model.add_adapter("other", config(target_modules=["0"]))
+    expected = 0.7 * layer.get_delta_weight("default") + 0.3 * layer.get_delta_weight("other")
+    model.add_weighted_adapter(["default", "other"], [0.7, 0.3], "joined", "svd", svd_rank=6)
+    assert_close(layer.get_delta_weight("joined").float(), expected.float(), 64)
+
+
+def test_a_plain_and_a_sparse_adapter_are_not_hot_swapped(tmp_path):
+    from peft.utils.hotswap import hotswap_adapter
+
+    plain = LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False)
+    models = {
+        "plain": get_peft_model(packed("llama"), plain),
+        "sparse": get_peft_model(packed("llama"), config()),
+    }
+    for name, model in models.items():
+        model.save_pretrained(tmp_path / name)
+    for model, other in zip(models.values(), reversed(models)):
+        before = logits(model)
+        with pytest.raises(ValueError, match="keep_sparse"):
+            hotswap_adapter(model, tmp_path / other, "default")
+        assert_equal(logits(model), before)
+    another = get_peft_model(packed("llama"), config(lora_alpha=3))
+    hotswap_adapter(another, tmp_path / "sparse", "default")
+    assert_equal(logits(another), logits(models["sparse"]))

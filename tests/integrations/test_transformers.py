@@ -60,13 +60,16 @@ def test_training_equals_the_reference_without_a_dense_op(name, options, tmp_pat
 
 @pytest.mark.equivalence
 def test_mixed_precision_follows_the_reference(tmp_path):
-    model, reference = twins(language_model("llama", dtype=torch.float32))
-    with st.route("dense"):
-        for one in (model, reference.model):
-            train(one, tmp_path, bf16=True, use_cpu=DEVICE.type == "cpu", save_strategy="no")
-    # Rounding to bfloat16 takes the reference 4% from a float32 run. A CPU without bfloat16 instructions
-    # multiplies in float32, and so rounds less often than the reference does.
-    assert_trained_alike(model, reference, language_model("llama", dtype=torch.float32), 0.06)
+    start = language_model("llama", dtype=torch.float32)
+    model, reference = twins(copy.deepcopy(start))
+    in_float32 = copy.deepcopy(model)
+    # Under this backend torch multiplies, so both models round alike on any CPU.
+    with st.backend("torch"):
+        for one, bf16 in ((model, True), (reference.model, True), (in_float32, False)):
+            train(one, tmp_path, bf16=bf16, use_cpu=DEVICE.type == "cpu", save_strategy="no")
+    assert_trained_alike(model, reference, start, 0.01)
+    with pytest.raises(AssertionError):
+        assert_trained_alike(in_float32, reference, start, 0.01)
 
 
 @pytest.fixture(scope="module", params=NAMES)
@@ -94,7 +97,7 @@ def test_a_resume_never_regrows_silently(unbroken, tmp_path):
     name, _, checkpoint = unbroken
     with pytest.warns(st.SparsityWarning, match="dropped"), pytest.raises(st.MaskError, match="another mask"):
         train(pruned(name, 0.5, seed=1), tmp_path, resume=checkpoint)
-    with pytest.warns(st.SparsityWarning, match="model is dense"):
+    with pytest.raises(st.MaskError, match="model is dense"):
         train(language_model(name), tmp_path, resume=checkpoint)
 
 

@@ -60,10 +60,22 @@ def test_any_other_write_only_warns(shape, density, dtype, seed, write):
         OTHER_WRITES[write](weight.detach(), dense)
 
 
-def test_a_large_weight_is_judged_on_a_sample():
-    weight, _ = parameter((1000, 800), 0.5, torch.bfloat16)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("rank", [256, 288, 512])
+def test_a_large_weight_is_judged_on_as_large_a_sample_as_the_rank_needs(rank, dtype):
+    weight, _ = parameter((1000, 800), 0.5, dtype)
     with pytest.raises(RuntimeError, match="low rank"):
-        weight.data -= adapter(weight, 256) / 16
+        weight.data -= adapter(weight, rank) / 16
+
+
+@pytest.mark.parametrize("write", ["noise", "rewinding", "initialising"])
+def test_other_writes_to_a_large_weight_cost_only_the_first_sample(write, monkeypatch):
+    weight, dense = parameter((1000, 800), 0.5, torch.float32)
+    sides, svdvals = [], torch.linalg.svdvals
+    monkeypatch.setattr(torch.linalg, "svdvals", lambda matrix: sides.append(len(matrix)) or svdvals(matrix))
+    with pytest.warns(st.SparsityWarning, match="dropped"):
+        OTHER_WRITES[write](weight.detach(), dense)
+    assert max(sides, default=0) <= 384
 
 
 def test_a_gradient_or_a_masked_update_may_have_low_rank():

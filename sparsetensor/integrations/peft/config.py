@@ -7,7 +7,8 @@ import copy
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from peft import PEFT_TYPE_TO_CONFIG_MAPPING, LoraConfig
+from peft import PEFT_TYPE_TO_CONFIG_MAPPING, LoraConfig, PeftType
+from peft.utils.hotswap import CONFIG_KEYS_TO_CHECK
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -57,6 +58,8 @@ class SparseLoraConfig(LoraConfig):
 
 
 PEFT_TYPE_TO_CONFIG_MAPPING[_STORED_TYPE] = SparseLoraConfig  # type: ignore[index]
+# `hotswap_adapter` only copies factors, so it must not swap a plain adapter and a sparse one.
+CONFIG_KEYS_TO_CHECK[PeftType.LORA].append("keep_sparse")
 
 
 def keep_sparse(config: LoraConfig) -> LoraConfig:

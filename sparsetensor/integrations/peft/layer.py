@@ -86,6 +86,16 @@ class SparseLoraLinear(Linear):
         a, b = (cast(nn.Linear, factors[adapter]).weight for factors in (self.lora_A, self.lora_B))
         return Update(a, b, self.scaling[adapter])
 
+    def get_delta_weight(self, adapter: str) -> torch.Tensor:
+        """Return what merging the adapter would add to the weight, which is zero where that is pruned."""
+        delta, weight = super().get_delta_weight(adapter), self.get_base_layer().weight
+        # `add_weighted_adapter` adds an adapter of zeros, and fills it by an SVD of the others' deltas. The
+        # result is masked in use, so the SVD must see the whole products, which have a low rank.
+        *_, newest = self.lora_A
+        a, b, _ = self.update_of(newest)
+        is_being_combined = newest != adapter and not (a.any() or b.any())
+        return delta * weight.mask() if isinstance(weight, SparseTensor) and not is_being_combined else delta
+
     def merge(self, *args: Any, **options: Any) -> None:
         """Add the adapters into the weight, under its mask."""
         self._follow_weight()

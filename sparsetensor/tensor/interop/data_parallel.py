@@ -8,8 +8,8 @@ With this, the first GPU computes with the packed weights, and each other one wi
 import torch
 
 from ...compat import torch_private
+from ..origins import Origin, note_origin
 from ..subclass import SparseTensor
-from .flat_buffers import Origin, note_origin
 
 
 def _with_memory(flat: torch.Tensor) -> torch.Tensor:

@@ -5,14 +5,12 @@ does. It fails one who wants the parameter to live in the buffer, and will train
 Such a caller hands back the very values that it took, so that is refused.
 """
 
-from enum import Enum, auto
-from weakref import WeakKeyDictionary
-
 import torch
 
 from ...compat import torch_private
 from ...compat.torch_private import OpOverload
 from .. import discards
+from ..origins import Origin, note_origin, origin_of
 from ..packing import is_packed_as
 from ..rules.fallback import fallback
 from ..tables import Args, Kwargs, rule
@@ -36,22 +34,6 @@ _NO_GRADIENT_BUFFER = (
 )
 
 
-class Origin(Enum):
-    """The function that made a flat buffer out of packed tensors."""
-
-    CAT = auto()
-    FLATTEN_DENSE_TENSORS = auto()
-
-
-_origins: WeakKeyDictionary[torch.UntypedStorage, Origin] = WeakKeyDictionary()
-
-
-def note_origin(buffer: torch.Tensor, origin: Origin) -> None:
-    """Remember, for as long as the buffer's memory lives, which function made it."""
-    if type(buffer) is torch.Tensor and buffer.dim() == 1 and not torch_private.transforms_active():
-        _origins[buffer.untyped_storage()] = origin
-
-
 @rule(torch.ops.aten.cat.default)
 def _cat(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
     joined = fallback(op, args, kwargs)
@@ -72,7 +54,7 @@ def refuse_move_into_buffer(parameter: PackedView, source: torch.Tensor, packed:
 
 
 def _may_be_a_new_home(part: torch.Tensor) -> bool:
-    origin, base = _origins.get(part.untyped_storage()), torch_private.base_of(part)
+    origin, base = origin_of(part), torch_private.base_of(part)
     if origin is Origin.FLATTEN_DENSE_TENSORS:
         return True
     if base is None or base.dim() != 1:  # `vector_to_parameters` hands over parts without a base.
@@ -86,7 +68,7 @@ def refuse_gradient_buffer(parameter: PackedView, grad: torch.Tensor) -> None:
     base = torch_private.base_of(grad) if type(grad) is torch.Tensor else None
     if base is None or base.dim() != 1 or base.is_meta or parameter.grad is not None:
         return
-    if not (torch_private.was_written_to(base) or base.untyped_storage() in _origins or base.any()):
+    if not (torch_private.was_written_to(base) or origin_of(base) or base.any()):
         raise RuntimeError(_NO_GRADIENT_BUFFER.format(parameter._packed.describe()))
 
 

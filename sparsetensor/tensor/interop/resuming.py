@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 
 from ...compat import callers
 from ...errors import MaskError
-from .. import discards
 from ..checkpoint_loads import as_other_ranks_have_it
 from ..packing import pattern_in
 from ..parameter import change_mask, gradient_layout
@@ -35,8 +34,8 @@ def check_state_can_follow(
     for name, parameter in parameters:
         if optimizer is not None and FITS_ONE_MASK in (optimizer.state.get(parameter) or {}):
             raise MaskError(
-                f"the optimizer's state for {name!r} is quantized, so it cannot follow a new mask. Nothing "
-                "has changed. Change masks under an optimizer with floating-point state, or make a new one"
+                f"the optimizer's state for {name!r} is quantized or paged, so it cannot follow a new mask. "
+                "Nothing has changed. Change masks under an optimizer with ordinary state, or make a new one"
             )
 
 
@@ -87,7 +86,7 @@ def _after_load(optimizer: Optimizer) -> None:
 
 @torch.no_grad()
 def adopt_loaded_state(optimizer: Optimizer, before: Mapping[str, object]) -> None:
-    """Give parameters the masks of their loaded state, and make that state packed or dense as they are.
+    """Give parameters the masks of their loaded state, and pack dense state as they are.
 
     If the state is refused, the optimizer gets back the attributes that it had `before`.
     """
@@ -96,7 +95,8 @@ def adopt_loaded_state(optimizer: Optimizer, before: Mapping[str, object]) -> No
         if isinstance(parameter, SparseTensor):
             convert_state(optimizer, parameter, as_other_ranks_have_it)
     # A sharded optimizer has None for other ranks' state. Taking masks from it would make the ranks differ.
-    may_change = [] if any(state is None for state in optimizer.state.values()) else parameters
+    is_sharded = any(state is None for state in optimizer.state.values())
+    may_change = [p for p in parameters if not (is_sharded and isinstance(p, SparseTensor))]
     try:
         restored = [(p, weight) for p in may_change if (weight := _under_runs_mask(optimizer, p)) is not None]
     except MaskError:
@@ -104,19 +104,9 @@ def adopt_loaded_state(optimizer: Optimizer, before: Mapping[str, object]) -> No
         raise
     for parameter, weight in restored:
         change_mask(parameter, weight._packed)
-    unpacked = False
     for parameter in parameters:
         if isinstance(parameter, SparseTensor):
             convert_state(optimizer, parameter, partial(_packed_like, parameter))
-        elif _masked_state(optimizer, parameter) is not None:
-            convert_state(optimizer, parameter, lambda state: state.to_dense())
-            unpacked = True
-    if unpacked:
-        discards.warn(
-            "this optimizer state comes from a run with packed weights, but {0} is dense, so training will "
-            "regrow the pruned weights. To resume that run, call sparsetensor.sparsify before loading",
-            "the model",
-        )
 
 
 def _masked_state(optimizer: Optimizer, parameter: torch.Tensor) -> SparseTensor | None:
@@ -126,10 +116,15 @@ def _masked_state(optimizer: Optimizer, parameter: torch.Tensor) -> SparseTensor
 
 def _under_runs_mask(optimizer: Optimizer, parameter: torch.Tensor) -> SparseTensor | None:
     """If the parameter has just loaded dense values, return them packed with its optimizer state's mask."""
-    if not isinstance(parameter, SparseTensor) or parameter._order is None:
+    if (state := _masked_state(optimizer, parameter)) is None:
         return None
-    storage, state = parameter._packed, _masked_state(optimizer, parameter)
-    if storage.dense_load is None or state is None:
+    if not isinstance(parameter, SparseTensor):
+        raise MaskError(
+            "this optimizer state comes from a run with packed weights, but the model is dense, so training "
+            "would regrow the pruned weights. Call sparsetensor.sparsify(model) before loading it. To go on "
+            "dense, call sparsetensor.densify(model, optimizer) after that"
+        )
+    if (storage := parameter._packed).dense_load is None or parameter._order is None:
         return None
     pattern = pattern_in(state, parameter.stride())
     weight = pack(parameter, pattern, parameter.stride())

@@ -4,11 +4,12 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from ...compat.torch_private import OpOverload
-from .. import discards
+from ...compat.torch_private import OpOverload, is_fake
+from .. import discards, offloaded_masks
 from ..checkpoint_loads import as_other_ranks_have_it, claim_load, note_dense_load, note_unannounced_copy
 from ..geometry import flatten_in
 from ..low_rank_writes import refuse_low_rank_change
+from ..origins import Origin, origin_of
 from ..packing import rearrange
 from ..parameter import change_mask
 from ..pattern import Pattern
@@ -37,6 +38,8 @@ def convert(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
     pattern = source.pattern.to(values.device)
     if values.is_cpu and pattern is not source.pattern:
         _on_host[source.pattern] = pattern
+    elif values.is_meta and tensor._packed.of_parameter and not (tensor.is_meta or is_fake(source.values)):
+        offloaded_masks.remember(tensor, pattern)
     return wrap(PackedStorage(pattern, values, name=source.name), tensor.shape, stride)
 
 
@@ -108,6 +111,8 @@ def _copy_kept_entries(
     buffer = flatten_in(plain(source).to(target.device, target.dtype, non_blocking), target.stride())
     lost_nonzeros = not discards.dropping_is_expected() and discards.would_discard(storage.pattern, buffer)
     if lost_nonzeros:
+        if origin_of(source) is Origin.FLATTEN_DENSE_TENSORS:
+            discards.refuse_first_ranks_weights(storage)
         if not loads_checkpoint:
             refuse_low_rank_change(target, view_in(buffer, target))
         discards.report([storage], loads_checkpoint=loads_checkpoint)

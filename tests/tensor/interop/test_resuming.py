@@ -98,11 +98,11 @@ def test_without_optimizer_state_regrowth_is_announced_once_or_prevented():
     third.assert_goes_on_as(first)
 
 
-def test_packed_state_for_a_dense_model_warns_and_is_unpacked():
+def test_packed_state_for_a_dense_model_is_refused():
     first, second = Run(0.1).train(), Run(None)
-    with pytest.warns(st.SparsityWarning, match="model is dense.*regrow"):
+    with pytest.raises(st.MaskError, match=r"model is dense.*regrow.*densify"):
         second.optimizer.load_state_dict(first.optimizer_file())
-    assert all(type(v) is torch.Tensor for state in second.optimizer.state.values() for v in state.values())
+    assert not second.optimizer.state
 
 
 def test_dense_optimizer_state_is_packed_as_it_loads():
