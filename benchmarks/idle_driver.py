@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 from sparsetensor.backends import selection
 
 TARGETS = {
+    "sm_75": GPUTarget("cuda", 75, 32),
     "sm_80": GPUTarget("cuda", 80, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "sm_100": GPUTarget("cuda", 100, 32),

@@ -67,6 +67,15 @@ TILINGS = {
 }
 
 
+@lru_cache
+def tilings_on(device: torch.device, itemsize: int) -> tuple[Tiling, ...]:
+    """Return the tilings for a device. Below sm_80, those of 16 tokens get no tensor cores, and spill."""
+    is_old = (
+        device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] < 8
+    )
+    return tuple(tiling for tiling in TILINGS[itemsize] if tiling.tokens == 1 or not is_old)
+
+
 class Plan(NamedTuple):
     """A tiling, with the grid on which it serves one product, and what that costs for each entry."""
 
@@ -84,9 +93,8 @@ class Plan(NamedTuple):
 
 def cheapest_plan(matrix: Matrix, dtype: torch.dtype, tokens: int, *, transposed: bool) -> Plan:
     """Return the plan with the fewest instructions, since those, not the bytes, limit these kernels."""
-    plans = [
-        plan(tiling, matrix, tokens) for tiling in TILINGS[dtype.itemsize] if tiling.transposed == transposed
-    ]
+    tilings = tilings_on(matrix.values.device, dtype.itemsize)
+    plans = [plan(tiling, matrix, tokens) for tiling in tilings if tiling.transposed == transposed]
     # A plan in parts needs a second launch, so it must save a tenth.
     return min(plans, key=lambda plan: plan.instructions * (1 if plan.parts == 1 else 1.1))
 

@@ -1,7 +1,8 @@
 """Running a model to learn about it, and leaving it as it was."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,7 +23,7 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
     """Restore the model's buffers, and PyTorch's generators, after the block."""
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     try:
-        with own_generators(model):
+        with own_generators(model), without_hub_kernels(model):
             yield
     finally:
         for buffer, before in buffers:
@@ -47,9 +48,22 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
+        stack.callback(model.train, model.training)  # transformers chooses its kernels by this call.
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
         stack.enter_context(torch.inference_mode(mode=False))
         stack.enter_context(torch.no_grad())
         model.eval()
+        yield
+
+
+@contextmanager
+def without_hub_kernels(model: nn.Module) -> Iterator[None]:
+    """Turn off a Hugging Face model's kernels for the block. Some take one dtype, and have no backward."""
+    with ExitStack() as stack:
+        modules: Iterable[Any] = model.modules()
+        for module in modules:
+            if hasattr(type(module), "set_use_kernels") and module.use_kernels:
+                stack.callback(module.set_use_kernels, True, mode=getattr(module, "kernels_mode", None))
+                module.use_kernels = False
         yield

@@ -87,7 +87,7 @@ def check(ranks: Ranks, *, device: str | None, backend: BackendName | None, only
         backend=target.backend,
         interpreted=target.interpreted,
         note=target.note,
-        versions=versions(),
+        versions=versions(target.backend),
         results=results,
         fallback=check_fallback(target.device)
         if failed and target.backend is not BackendName.TORCH

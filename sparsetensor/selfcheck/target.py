@@ -90,7 +90,7 @@ def installed_version(package: str) -> str | None:
         return None
 
 
-def versions() -> dict[str, str | None]:
+def versions(checked: BackendName) -> dict[str, str | None]:
     """Return the versions that decide which code runs. What is not there has None."""
     # Builds of torch bring Triton under several names.
     tritons = map(installed_version, ("triton", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm"))
@@ -102,4 +102,11 @@ def versions() -> dict[str, str | None]:
         "rocm": torch.version.hip,
         "triton": next(filter(None, tritons), None),
         "numba": installed_version("numba"),
+        "numba threading layer": _threading_layer() if checked is BackendName.CPU else None,
     }
+
+
+def _threading_layer() -> str:
+    from ..backends.cpu.launch import threading_layer  # This loads Numba.
+
+    return threading_layer()

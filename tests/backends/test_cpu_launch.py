@@ -55,6 +55,25 @@ def test_two_python_threads_share_the_workqueue_pool():
     assert run(source, NUMBA_THREADING_LAYER="workqueue").split() == ["True", "workqueue"]
 
 
+@pytest.mark.parametrize(
+    ("platform", "environment", "order"),
+    [
+        ("linux", {}, "omp workqueue tbb"),
+        ("darwin", {}, "workqueue omp tbb"),
+        ("darwin", {"NUMBA_THREADING_LAYER_PRIORITY": "tbb omp workqueue"}, "tbb omp workqueue"),
+    ],
+)
+def test_the_threading_layer_is_chosen_unless_the_user_has(platform, environment, order):
+    source = f"""
+        import types
+        launch.sys = types.SimpleNamespace(platform={platform!r})
+        assert round_trip()
+        print(*numba.config.THREADING_LAYER_PRIORITY, launch.threading_layer())
+    """
+    *priority, layer = run(source, **environment).split()
+    assert priority == order.split() and (priority[0] != "workqueue" or layer == "workqueue")
+
+
 def cache_hits(folder, before=""):
     """Run the kernels with this cache, and return whether it held the scatter and the threaded loop."""
     source = f"""

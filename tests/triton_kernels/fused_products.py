@@ -1,6 +1,7 @@
 """Checks of the fused products' compiled code. Each runs in a process that does not interpret kernels."""
 
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import triton
 from benchmarks import product_counts
 from benchmarks.idle_driver import idle_gpu
 from sparsetensor.backends import Positions
-from sparsetensor.backends.triton_costs import TILINGS
+from sparsetensor.backends.triton_costs import tilings_on
 
 
 def _spilled_bytes(binary, target):
@@ -18,6 +19,13 @@ def _spilled_bytes(binary, target):
         return sum(map(int, re.search(r"STACK:(\d+).*LOCAL:(\d+)", usage).groups()))
     # The binary's notes are MessagePack, in which a zero is one byte.
     return binary.split(b".private_segment_fixed_size", 1)[1][0]
+
+
+def _tilings_for(target, dtype):
+    """Return the tilings among which a product on this GPU chooses."""
+    capability = divmod(int(target[3:]), 10) if target.startswith("sm_") else (9, 4)
+    with mock.patch.object(torch.cuda, "get_device_capability", lambda device: capability):
+        return tilings_on(torch.device("cuda", 0), dtype.itemsize)
 
 
 def check_no_spills(target):
@@ -29,7 +37,7 @@ def check_no_spills(target):
     ]
     with idle_gpu(target) as driver:
         for matrix, dtype in [*cases, (odd._replace(positions=indices, start=7), torch.float16)]:
-            for tiling in TILINGS[dtype.itemsize]:
+            for tiling in _tilings_for(target, dtype):
                 product_counts.launch(tiling, matrix, dtype)
     kernels = {"along_rows", "along_kept_values", "across_rows", "add_parts", "mark_indices"}
     assert {kernel.name for kernel in driver.loaded} == kernels

@@ -10,6 +10,7 @@ kernel that walks a mask takes a `Mask` first, with its own arguments right behi
 
 import hashlib
 import os
+import sys
 import threading
 from array import array
 from collections.abc import Callable
@@ -40,6 +41,7 @@ class CompiledKernel(Protocol):
 GRAIN = 32768
 
 _SIGNATURE = "void(int64, int64, int64)"
+_PRIORITY, _NUMBAS_OWN_PRIORITY = "NUMBA_THREADING_LAYER_PRIORITY", ["tbb", "omp", "workqueue"]
 _WORKQUEUE_LOCK = threading.Lock()
 _forked = False
 
@@ -149,9 +151,20 @@ def launch(compiled: CompiledKernel, arguments: tuple[int, ...], *, threads: int
 @cache
 def _thread_pool() -> AbstractContextManager[object]:
     """Start Numba's threads, and return what a launch must hold."""
+    # On Linux, Numba's OpenMP layer shares torch's threads, and TBB's would compete with them. Elsewhere it
+    # loads a second OpenMP runtime, which can crash. A layer or an order that the user has chosen stands.
+    if list(numba.config.THREADING_LAYER_PRIORITY) == _NUMBAS_OWN_PRIORITY and _PRIORITY not in os.environ:
+        first = ["omp", "workqueue"] if sys.platform == "linux" else ["workqueue", "omp"]
+        numba.config.THREADING_LAYER_PRIORITY = [*first, "tbb"]
     torch_count = torch.get_num_threads()
     numba.get_num_threads()
     if torch.get_num_threads() != torch_count:  # They share one OpenMP runtime, whose count Numba just set.
         torch.set_num_threads(torch_count)
     # Numba's own pool aborts the process when two threads enter it.
     return _WORKQUEUE_LOCK if numba.threading_layer() == "workqueue" else nullcontext()
+
+
+def threading_layer() -> str:
+    """Start Numba's threads, and return the name of the library that runs them."""
+    _thread_pool()
+    return numba.threading_layer()  # type: ignore[no-any-return]

@@ -12,13 +12,13 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -53,6 +53,21 @@ def _gpu_identity(device: torch.device) -> int:
         return _NO_GPU
     name = f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:7]) + 1
+
+
+@contextmanager
+def _connecting_lazily() -> Iterator[None]:
+    """Make the block's new NCCL groups give each pair of ranks a communicator of its own.
+
+    After `init_process_group(device_id=...)`, a new group would connect at once, with one communicator for
+    all its ranks. NCCL would then run a stage's transfers with its two neighbours one after the other.
+    """
+    world: Any = dist.group.WORLD
+    bound, world.bound_device_id = world.bound_device_id, None
+    try:
+        yield
+    finally:
+        world.bound_device_id = bound
 
 
 class _Transfer(NamedTuple):
@@ -122,9 +137,9 @@ class TorchTransport:
         before, self._gpus = self._gpus, gathered.tolist()
         if self._gpus != before and len(set(self._gpus) - {_NO_GPU}) > 1:
             members = [rank for rank, gpu in enumerate(self._gpus) if gpu != _NO_GPU]
-            groups = {
-                way: group for way in Direction if (group := self._join_group(members, "nccl")) is not None
-            }
+            with _connecting_lazily():
+                joined = {way: self._join_group(members, "nccl") for way in Direction}
+            groups = {way: group for way, group in joined.items() if group is not None}
             self._nccl = NcclTransfers(self._groups[0], groups, members)
 
     def _nccl_serves(self, ranks: Sequence[int]) -> bool:

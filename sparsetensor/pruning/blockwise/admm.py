@@ -30,7 +30,7 @@ def by_admm(problem: LayerProblem, kept: Kept) -> Solution:
     squares = problem.gram.diagonal()
     alive = squares[squares > 0]
     norms = (squares + _UNSEEN_ACTIVITY * (alive.median() if len(alive) else 1)).sqrt()
-    gram = problem.gram / norms / norms[:, None]
+    gram = (problem.gram / norms).div_(norms[:, None])
     gram.diagonal().fill_(1 + DAMPING)
     sparse = problem.weight * norms
     goal = sparse @ gram
@@ -51,6 +51,7 @@ def by_admm(problem: LayerProblem, kept: Kept) -> Solution:
                 mask = keep_best_scores(dense, kept, problem.allowed)
             sparse = dense * mask
             differences = dense.sub_(sparse)
+        del inverse  # It would stand beside the next factor and its inverse.
     return Solution(sparse / norms, mask)
 
 

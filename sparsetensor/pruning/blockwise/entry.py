@@ -1,29 +1,32 @@
 """`prune`: its arguments, and the order of its work."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 import torch
 from torch import nn
+from tqdm.auto import tqdm
 
 from ...base.arguments import check_choice, check_count
 from ...model.distributed_module import DistributedModule
 from ...model.swapping import converting
 from ..layouts import Layout, layouts_of
 from ..sparsities import NOfM, parse_sparsity
-from ..undisturbed import evaluating, own_generators, unwrapped
+from ..undisturbed import evaluating, own_generators, unwrapped, without_hub_kernels
 from ..weights import Selectors, prunable_weights
 from ..wide_products import wide_products
-from .blocks import Block
+from .blocks import Block, product_layers
 from .journal import Journal
+from .memory import check_memory
 from .one_block import METHODS
 from .plan import Plan, check_plan, make_plan
 from .replay import without_caches
 from .walk import Settings, Walk
 
 Model = TypeVar("Model", bound=nn.Module)
+_QUIET_SECONDS = 2
 
 
 def prune(
@@ -61,7 +64,8 @@ def prune(
         progress: whether to show a bar with the block and the time left.
 
     Raises:
-        ValueError: an argument is wrong, nothing is left to prune, or a weight or activation is not finite.
+        ValueError: an argument is wrong, nothing is left to prune, a weight or activation is not finite, or
+            a GPU lacks the memory for a block.
         TypeError: the model does not take a batch's parts, as when one of them is the labels.
 
     Example:
@@ -132,10 +136,37 @@ class Job:
             raise TypeError("prune needs the whole model: prune it before it goes into the Pipeline")
         weights = prunable_weights(model, self.include, self.exclude)
         inner, layouts = unwrapped(model), layouts_of(model)
-        with evaluating(inner), own_generators(inner), without_caches(inner), wide_products(inner):
-            plan = make_plan(inner, weights, layouts, batches, by_default=self.include is None)
+        device, home = usable_device(self.device), next(model.parameters()).device
+        with (
+            without_hub_kernels(inner),
+            evaluating(inner),
+            own_generators(inner),
+            without_caches(inner),
+            wide_products(inner),
+        ):
+            with _counting_layers(product_layers(layouts), shown=self.progress):
+                options = {"by_default": self.include is None, "is_offloaded": device not in (None, home)}
+                plan = make_plan(inner, weights, layouts, batches, **options)
             check_plan(inner, plan, layouts, parse_sparsity(self.sparsity))
+            check_memory(plan, layouts, METHODS[self.method].needs, self.tune, device)
             yield plan, layouts
+
+
+@contextmanager
+def _counting_layers(layers: Iterable[nn.Module], *, shown: bool) -> Iterator[None]:
+    """Show how many layers the block has run, once it has taken a few seconds."""
+    layout = "planning: {n} layers have run, {elapsed}"
+    with (
+        tqdm(bar_format=layout, delay=_QUIET_SECONDS, leave=False, disable=not shown) as bar,
+        ExitStack() as stack,
+    ):
+
+        def count(*_: object) -> None:
+            bar.update()
+
+        for layer in set(layers):
+            stack.enter_context(layer.register_forward_hook(count))
+        yield
 
 
 def usable_device(device: torch.device | str | None) -> torch.device | None:

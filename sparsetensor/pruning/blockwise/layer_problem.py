@@ -75,10 +75,12 @@ def _within(mask: torch.Tensor, allowed: torch.Tensor | None) -> torch.Tensor:
 
 def damped_factor(gram: torch.Tensor, damping: float) -> torch.Tensor:
     """Return the Cholesky factor of `gram + damping * I`, with more damping if rounding calls for it."""
+    diagonal = gram.diagonal()
+    undamped = diagonal.clone()  # The damping is added in place, since a copy may take gigabytes.
     while True:
-        damped = gram.clone()
-        damped.diagonal().add_(damping)
-        factor, failed = torch.linalg.cholesky_ex(damped)
+        diagonal.add_(damping)
+        factor, failed = torch.linalg.cholesky_ex(gram)
+        diagonal.copy_(undamped)
         if not failed:
             return factor  # type: ignore[no-any-return]
         damping *= 10

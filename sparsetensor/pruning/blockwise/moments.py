@@ -108,6 +108,7 @@ class MomentCollector:
             dense_x = dense_inputs[name].popleft() if dense_inputs[name] else None
             layout = self._layouts[name]
             if last is None or last.x is not x or layout.kind is not Kind.LINEAR:
+                last = None  # The old terms go before the new ones come.
                 last = _terms(layout, x, dense_x, sums.gram.dtype, needs)
             sums.gram[groups] += last.gram
             sums.reached[groups] = True

@@ -20,6 +20,7 @@ from ..batches import (
 # A piece has about this many tokens, unless one example has more, or that would give too few pieces.
 _TOKENS_A_PIECE = 512
 _FEWEST_PIECES = 32
+_FIRST_TOKENS = 16
 
 
 def unpadded_batches(model: nn.Module, batches: Iterable[object]) -> list[Any]:
@@ -55,6 +56,21 @@ def pieces_of(batches: list[Any]) -> list[Any]:
         size = max(1, min(total // _FEWEST_PIECES, _TOKENS_A_PIECE // _tokens_an_example(batch)))
         pieces += [examples(batch, slice(first, first + size)) for first in range(0, count, size)]
     return pieces
+
+
+def first_tokens(model: Any, piece: object) -> object:
+    """Return the start of a causal language model's piece, and any other piece whole.
+
+    An encoder may change its layers for a short input, as BigBird does.
+    """
+    is_causal = (
+        hasattr(model, "can_generate") and model.can_generate() and not model.config.is_encoder_decoder
+    )
+    if not (is_causal and isinstance(piece, dict) and "input_ids" in piece):
+        return piece
+    if any(tensor.shape != piece["input_ids"].shape for tensor in tensors_in(piece)):
+        return piece
+    return map_tensors(lambda tensor: tensor[..., :_FIRST_TOKENS], piece)
 
 
 def _shapes_of_an_example(batch: object) -> Hashable:

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -19,7 +18,7 @@ from ..layouts import Kind, Layout
 from ..sparsities import NOfM
 from . import spared
 from .blocks import Block, find_blocks, product_layers, weights_by_block
-from .pieces import pieces_of, unpadded_batches
+from .pieces import first_tokens, pieces_of, unpadded_batches
 from .replay import can_replay
 from .survey import Survey, survey
 
@@ -60,8 +59,12 @@ def make_plan(
     batches: Iterable[object],
     *,
     by_default: bool,
+    is_offloaded: bool,
 ) -> Plan:
-    """Plan to prune these weights or, `by_default`, those of them that a user is likely to mean."""
+    """Plan to prune these weights or, `by_default`, those of them that a user is likely to mean.
+
+    Planning runs the whole model three times. One that `is_offloaded` to the host gets only a few tokens.
+    """
     for name, weight in weights.items():
         check_convertible(weight, f"parameter {name!r}")
     # The head is found by its place among all layers, also if `exclude` has named it already.
@@ -76,7 +79,10 @@ def make_plan(
         """A head's logits can take more memory than the whole model, so it runs only if it must."""
         return block.module is head and (by_default or wanted.issubset(called))
 
-    run = partial(survey, model, blocks, set(layers) - constants, ends_before=ends_before)
+    def run(pieces: list[object]) -> Survey:
+        trials = [first_tokens(model, piece) for piece in pieces] if is_offloaded else pieces
+        return survey(model, blocks, set(layers) - constants, trials, ends_before)
+
     pieces, seen = _surveyed(unpadded_batches(model, batches), run)
     if by_default and len(layers) > 1:
         dense = constants | spared.output_layers(seen.last_layers, twins)

@@ -24,6 +24,7 @@ def by_sparsegpt(problem: LayerProblem, kept: Kept, panel: int = PANEL) -> Solut
     upper = torch.linalg.solve_triangular(
         factor, torch.diag(torch.ones_like(gram[0])), upper=True
     ).contiguous()
+    del factor
     pivots = upper.diagonal()
     importance = (gram.diagonal() > 0) / pivots  # The weights of a dead input are the first to go.
     columns = problem.weight.T.clone(memory_format=torch.contiguous_format)

@@ -7,6 +7,7 @@ Use it inside `recording_cuda`. It shows logic, not hardware.
   So ranks that launch in different orders deadlock here, which gloo's timeout turns into an error.
 - There are no tags: calls match by their order, and must agree in size.
 - Tensors must be on the rank's one GPU, and no two ranks may have the same.
+- The default group is bound to a device. A group made while it is has one communicator, not one a pair.
 - The work runs on a stream of its own, after the current one. `wait` holds up only the current stream.
 """
 
@@ -30,9 +31,10 @@ class Group:
         aborted: whether `abort` was called.
     """
 
-    def __init__(self, gloo, ranks, cuda, device_lock):
+    def __init__(self, gloo, ranks, cuda, device_lock, is_eager):
         self._gloo, self._ranks, self._cuda, self._device_lock = gloo, ranks, cuda, device_lock
         self.transfers, self.aborted, self._streams = [], False, {}
+        self._is_eager = is_eager
 
     def send(self, tensors, peer, tag):
         return self._point_to_point("send", self._gloo.send, *tensors, peer, tag)
@@ -54,6 +56,7 @@ class Group:
 
     def _point_to_point(self, name, call, tensor, peer, tag):
         assert tag == 0, "NCCL ignores tags"
+        assert not self._is_eager, "one communicator would serialise the transfers with all peers"
         assert torch.cuda.current_stream() is not torch.cuda.default_stream(), "it would wait for compute"
         with self._kernel(name, tensor, self._ranks[peer]) as work:
             ours, theirs = self._describe(tensor), self._describe(tensor)
@@ -92,13 +95,17 @@ def strict_nccl(cuda):
     groups, device_lock, new_group = [], threading.Lock(), dist.new_group
 
     def new_strict_group(ranks, timeout, backend):
-        if "nccl" not in backend:
-            return new_group(ranks, timeout, backend)
-        gloo = new_group(ranks, _PATIENCE, "gloo")
-        if dist.get_rank() not in ranks:
+        bound, world.bound_device_id = world.bound_device_id, None  # Gloo itself cannot be bound to a GPU.
+        gloo = new_group(ranks, *((_PATIENCE, "gloo") if "nccl" in backend else (timeout, backend)))
+        world.bound_device_id = bound
+        if "nccl" not in backend or dist.get_rank() not in ranks:
             return gloo
-        groups.append(Group(gloo, sorted(ranks), cuda, device_lock))
+        groups.append(Group(gloo, sorted(ranks), cuda, device_lock, is_eager=bound is not None))
         return groups[-1]
 
+    world = dist.group.WORLD
+    world.bound_device_id = device = torch.device("cuda", 0)
     with mock.patch.multiple(dist, new_group=new_strict_group, get_backend_config=lambda: "cuda:nccl"):
         yield groups
+    assert world.bound_device_id == device
+    world.bound_device_id = None

@@ -1,0 +1,60 @@
+"""The memory that pruning a block takes, so that a GPU with too little is refused before the work starts."""
+
+from collections.abc import Mapping
+
+import torch
+
+from ...base import text
+from ..layouts import Layout
+from .blocks import Block
+from .moments import Needs
+from .plan import Plan
+
+# Beside each group's Gram matrix, ADMM and SparseGPT hold this many inputs x inputs matrices, and this many
+# of the weight's shape.
+_SOLVER_MATRICES = {Needs.GRAM_AND_DRIFT: (4, 6), Needs.GRAM: (3, 2)}
+# Tuning holds the untuned weights, their gradients and Adam's two moments.
+_TUNING_COPIES = 4
+
+
+def check_memory(
+    plan: Plan, layouts: Mapping[int, Layout], needs: Needs, epochs: int, device: torch.device | None
+) -> None:
+    """Raise ValueError if a block cannot fit on its GPU, which is `device`, or else the block's own."""
+    for block, weights in plan.blocks.items():
+        if not weights or (gpu := device or next(iter(weights.values())).device).type != "cuda":
+            continue
+        needed, free = working_bytes(block, weights, layouts, needs, epochs), free_bytes(gpu)
+        if needed > free:
+            raise ValueError(
+                f"pruning {block.name!r} takes at least {text.size(needed)} on {gpu}, which has "
+                f"{text.size(free)} free. Keep the model on the host, and pass device='cuda', or --offload "
+                "to the command. If that is not enough, method='wanda' and tune=0 take much less"
+            )
+
+
+def working_bytes(
+    block: Block,
+    weights: Mapping[str, torch.Tensor],
+    layouts: Mapping[int, Layout],
+    needs: Needs,
+    epochs: int,
+) -> int:
+    """Return a lower bound on the bytes that pruning a block takes, which leaves out the activations."""
+    pruned = sum(weight.numel() for weight in weights.values())
+    peaks = [_TUNING_COPIES * pruned if epochs else 0]
+    for weight in weights.values():
+        layout = layouts[id(weight)]
+        if layout.has_inputs and needs in _SOLVER_MATRICES:
+            squares, copies = _SOLVER_MATRICES[needs]
+            groups, outputs, inputs = layout.matrices(torch.empty(weight.shape, device="meta")).shape
+            peaks.append((groups + squares) * inputs**2 + copies * outputs * inputs)
+    working_copy = sum(parameter.numel() for parameter in block.module.parameters()) + pruned
+    return torch.float32.itemsize * (working_copy + max(peaks))
+
+
+def free_bytes(gpu: torch.device) -> int:
+    """Return what the GPU has free, with what PyTorch has cached and does not use."""
+    return (
+        torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+    )
