@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 OLDEST_TORCH := torch==$(shell sed -n 's/^ *"torch>=\(.*\)",/\1/p' pyproject.toml).0
 CPU_TORCH ?= torch==2.13.0+cpu
 
-.PHONY: demo generate round-trip finetune test test-quick test-paths test-oldest test-cpu test-openmpi compatibility model-types opinfo fuzz lint faults untrained bench bench-links bench-topk bench-pipeline bench-ranks bench-text bench-images bench-tickets bench-pretrained bench-classifier bench-memory bench-loading bench-lora bench-eight-bit bench-finetune predictions gpu
+.PHONY: demo generate round-trip finetune test test-quick test-paths test-oldest test-cpu test-openmpi compatibility model-types optimizers opinfo fuzz lint faults untrained bench bench-links bench-topk bench-pipeline bench-ranks bench-text bench-images bench-tickets bench-pretrained bench-classifier bench-memory bench-loading bench-lora bench-eight-bit bench-finetune predictions gpu
 
 # make demo TEXT=book.txt trains on your own file.
 demo: $(READY)
@@ -66,6 +66,10 @@ compatibility:
 # `sparsetensor prune` on a tiny model of each causal language model type of transformers. ARGS="llama gpt2".
 model-types: $(READY)-for-dev
 	$(BIN)/python -m tests.cli.model_types $(ARGS)
+
+# Every optimizer of torch, timm and bitsandbytes under OnValues, HostOffload and FSDP2. The suite runs some.
+optimizers: $(READY)-for-dev
+	OMP_WAIT_POLICY=PASSIVE ALL_OPTIMIZERS=1 $(BIN)/pytest -q -s tests/optim/test_sweep.py $(ARGS)
 
 # All of PyTorch's operator samples. The suite runs a few of each operator's.
 opinfo: $(READY)-for-dev

@@ -1,5 +1,6 @@
 """Settings and fixtures for all tests."""
 
+import gc
 import importlib.util
 import os
 
@@ -28,6 +29,10 @@ if importlib.util.find_spec("hypothesis"):  # Without it, `make gpu` still runs 
 
     def pytest_configure(config):
         settings.load_profile(config.getoption("hypothesis_profile") or "standard")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # A test that collects garbage then skips all that has been imported.
 
 
 @pytest.fixture(autouse=True)

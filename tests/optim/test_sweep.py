@@ -1,11 +1,13 @@
 """The optimizers of torch, timm and bitsandbytes, in each mode that hides a weight's shape.
 
 Each must train as on the dense twin, or be refused. The model and the data are not those of the trial.
+The suite runs torch's and those that are named below, and `make optimizers` runs all.
 """
 
 import contextlib
 import copy
 import inspect
+import os
 import sys
 import warnings
 from functools import partial
@@ -50,6 +52,9 @@ def optimizers():
     import bitsandbytes
 
     found |= {f"bitsandbytes.{name}": (kind, {}) for name, kind in classes_in(bitsandbytes.optim).items()}
+    if "ALL_OPTIMIZERS" not in os.environ:
+        named = ELEMENTWISE.union(*NOT_IN.values())
+        found = {name: made for name, made in found.items() if name in named or name.startswith("torch.")}
     return {name: (kind, _with_options(kind) | arguments) for name, (kind, arguments) in found.items()}
 
 

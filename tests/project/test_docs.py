@@ -43,11 +43,11 @@ def test_fragments_for_trainers_run(tmp_path, monkeypatch):
     saved = language_model("llama", dtype=torch.float32)
     st.sparsify(saved, st.pruning.magnitude(saved, 0.8)).save_pretrained("dense")
     assert cli.main(["pack", "dense", "packed-folder"]) == 0
-    for fragment in (fragment for page in FOR_TRAINERS for fragment in blocks(page, "py")):
+    for number, fragment in enumerate(fragment for page in FOR_TRAINERS for fragment in blocks(page, "py")):
         names = {"st": st, "lightning": lightning, "Trainer": Trainer}
         names.update(loader=test_lightning.LOADER, data=DATA)
         names.update(model=language_model("gpt2"), module=test_lightning.Module())
-        exec(fragment, names, own := {"arguments": TrainingArguments("run", max_steps=2)})
+        exec(fragment, names, own := {"arguments": TrainingArguments(f"run-{number}", max_steps=2)})
         weights = [*own.get("model", names["model"]).parameters(), *names["module"].parameters()]
         assert any(isinstance(weight, st.SparseTensor) for weight in weights)
         assert "pruner" not in own or own["pruner"].steps > 0

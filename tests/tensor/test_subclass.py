@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import sparsetensor as st
-from sparsetensor.compat.torch_private import can_assign_data, weight_norm
+from sparsetensor.compat.torch_private import can_assign_data, make_dual, weight_norm
 from sparsetensor.tensor.tables import OVERRIDES
 from tests.reference import DEVICE, assert_equal, pair
 
@@ -145,7 +145,7 @@ def test_the_tables_hold_only_what_pytorch_dispatches():
     }
     # PyTorch hands these to `__torch_function__` too, but does not list them.
     unlisted = {torch.autograd.backward, torch.autograd.grad, can_assign_data, torch.Tensor.new_empty}
-    unlisted.add(weight_norm)
+    unlisted |= {weight_norm, make_dual}
     others = [function for function in OVERRIDES if function not in dispatched | unlisted]
     assert [function for function in others if function.__name__ != "__set__"] == []
     assert not any(member in OVERRIDES for member in vars(st.SparseTensor).values() if callable(member))
