@@ -24,6 +24,10 @@ from .wrapping import Loss, loss_from, options_of, parameters_by_key, sample_of
 
 _FORMAT_VERSION = 1
 _MASTER = "master"
+_WAY_OUT = (
+    "it cuts weights into buckets, and keeps a float of state for each value. For an optimizer that takes a "
+    "weight's norm or quantizes its state, use OnValues. Give any other the model's parameters directly"
+)
 
 # The state that one step has made for each parameter, by name.
 _Updates = dict[torch.Tensor, dict[str, object]]
@@ -114,10 +118,10 @@ class HostOffload(UnscalingOptimizer):
             if type(parameter) not in (torch.Tensor, nn.Parameter, SparseTensor) or not whole:
                 raise TypeError(
                     f"HostOffload takes whole plain or packed parameters, not this {type(parameter).__name__}"
-                    ". Under FSDP2, use its own CPUOffloadPolicy"
+                    ". To offload shards, use FSDP2's own CPUOffloadPolicy"
                 )
         make = partial(HostOffload, optimizer=self._optimizer, bucket_size=trial.BUCKET_SIZE, **self._options)
-        mode = trial.Mode("HostOffload", make)
+        mode = trial.Mode("HostOffload", make, way_out=_WAY_OUT)
         trial.check_elementwise(self._optimizer, self._options, group, torch.device("cpu"), mode)
         self.param_groups.append(group)
 

@@ -67,9 +67,10 @@ def check_elementwise(
     """Raise ValueError unless `kind(..., **arguments)` gives this group the dense masked result in a mode."""
     if _is_running.get() or device.type == "meta":  # The trial makes a wrapper too.
         return
+    given = ", ".join(f"{key}={value!r}" for key, value in arguments.items() if isinstance(value, bool))
     refusal = ValueError(
-        f"{kind.__name__} does not treat a matrix as a flat list of values. It is not elementwise, so "
-        f"{mode.name} would change its results: {mode.way_out}"
+        f"{kind.__name__} does not treat a matrix as a flat list of values{given and f', with {given}'}. "
+        f"It is not elementwise, so {mode.name} would change its results: {mode.way_out}"
     )
     if any(name in kind.__name__.lower() for name in _PRECONDITIONERS):
         raise refusal

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from sparsetensor.cli import main
 from sparsetensor.pruning.blockwise import walk
 from tests.processes import run_python
 
@@ -83,6 +84,12 @@ def test_after_a_kill_it_goes_on_and_prunes_a_damaged_block_again(prune, prune_a
     block.write_bytes(block.read_bytes()[:-1] + b"?")
     assert prune() == 0 and tuning.count == 2
     assert prune(folder="unbroken") == 0 and files_in("packed") == files_in("unbroken")
+
+
+def test_eval_says_that_an_interrupted_folder_is_unfinished(source, tmp_path, capsys):
+    (tmp_path / "unfinished-pruning").mkdir()
+    assert main(["eval", str(tmp_path), "--dense", str(source)]) == 1
+    assert "repeat its command" in capsys.readouterr().err
 
 
 def test_another_run_cannot_take_over_the_work(prune, source, tuning, capsys):

@@ -161,6 +161,13 @@ def test_options_are_passed_on(is_packed, tmp_path):
         assert stock is None or stock.get_parameter(name).dtype == parameter.dtype
 
 
+def test_a_subfolder_is_loaded_and_not_the_packed_model_around_it(tmp_path):
+    save_pretrained(packed_model("llama"), tmp_path)
+    (inner := by_its_zeros(packed_model("llama"))).save_pretrained(tmp_path / "inner")
+    assert_same_model(loaded := from_pretrained(tmp_path, subfolder="inner"), inner)
+    assert str(loaded.config.name_or_path) == str(tmp_path)
+
+
 def test_another_class_takes_the_weights_that_it_has(tmp_path):
     save_pretrained(model := packed_model("tied llama"), tmp_path / "causal")
     assert_same_state(from_pretrained(tmp_path / "causal", AutoModel), model.model)

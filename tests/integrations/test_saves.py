@@ -155,6 +155,12 @@ class Saves(RuleBasedStateMachine):
         (other := packed_model("tied llama")).save_pretrained(self.folder, max_shard_size=shard)
         self.note_stock_save(other, names_its_weights=False)
 
+    @precondition(lambda self: self.has_masks)
+    @rule()
+    def its_config_again(self):
+        self.model.config.save_pretrained(self.folder)
+        self.is_checked = False
+
     @rule(is_its_own=s.booleans())
     def an_adapter_and_then_its_merge(self, is_its_own):
         before, model = files_in(self.folder), adapted(copy.deepcopy(self.model))

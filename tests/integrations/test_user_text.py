@@ -183,3 +183,19 @@ def test_plain_text_needs_no_datasets_library(monkeypatch):
     assert PARAGRAPHS.startswith(read(written("plain.txt.gz", FILES["plain.txt.gz"]))[:-1])
     with pytest.raises(ValueError, match="pip install datasets"):
         read(written("data.csv", FILES["data.csv"]))
+
+
+@pytest.mark.parametrize("change", [{"weight": 1}, {"content": [{"type": "text", "text": "3"}]}])
+def test_messages_that_differ_in_their_keys_or_types_give_the_same_text(change):
+    uneven = [{"messages": [MESSAGES[0], MESSAGES[1] | change]}] * 30
+    assert read(written("uneven.jsonl", lines(uneven))) == read(
+        written("even.jsonl", lines([{"messages": MESSAGES}] * 30))
+    )
+
+
+def test_a_column_of_images_is_not_decoded():
+    data = datasets.Dataset.from_list(
+        [{"text": text, "photo": {"bytes": b"no image", "path": None}} for text in TEXTS]
+    )
+    data.cast_column("photo", datasets.Image()).to_parquet("data.parquet")
+    assert PARAGRAPHS.startswith(read("data.parquet")[:-1])

@@ -17,7 +17,7 @@ from transformers import (
 )
 
 from ...base import text
-from ...files import folders
+from ...files import configs, folders
 from .calibration.tokens import encode
 from .generating import check_context, longest_context
 from .loading import from_pretrained
@@ -42,6 +42,11 @@ class LanguageModel:
         if (name.startswith(".") or path.is_absolute()) and not path.is_dir():
             raise FileNotFoundError(f"there is no folder {name!r}")
         self.refuse_adapter(path)
+        if path.is_dir() and not (path / configs.CONFIG).exists():
+            raise FileNotFoundError(
+                f"cannot load {name!r}: it has no {configs.CONFIG}. If a run of prune was interrupted there, "
+                "repeat its command"
+            )
         with self.loading():
             self.config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         self.model_class = self._saved_class()

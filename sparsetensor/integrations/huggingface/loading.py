@@ -87,6 +87,7 @@ def _load(name: str, model_class: type[Any] | None = None, **options: Any) -> An
     if options.get("variant") is None:
         folders.check_one_model(Path(name, options.get("subfolder", "")))
     config, options = _config(name, options, hub_options)
+    config.name_or_path = ""  # The file is chosen here, so the quantizer must not look for one.
     config.quantization_config = PackedConfig(
         weights=_packed_weights(name, config, options, hub_options)
     ).to_dict()

@@ -74,6 +74,11 @@ class PackedQuantizer(HfQuantizer):
                 "distributed_config, and use sparsetensor.distributed"
             )
         weights = configs.take_weights_name(vars(config)) or self.quantization_config.weights
+        if weights is None and config.name_or_path and (folder := Path(config.name_or_path)).is_dir():
+            # The config may have been saved again on its own, without the name.
+            names = {path.name for path in folders.model_files(folder)}
+            if all(name.startswith("model.packed") for name in names):
+                weights = min(names.intersection(folders.PACKED_FILES), default=None)
         if weights in folders.PACKED_FILES:
             setattr(config, configs.WEIGHTS_KEY, weights)
         return config

@@ -93,7 +93,13 @@ def _split(data: Any) -> Iterable[Record]:
     if isinstance(data, dict):
         data = data.get("train", next(iter(data.values())))
     streamed = data.to_iterable_dataset() if hasattr(data, "to_iterable_dataset") else data
-    return streamed.decode(False) if streamed.features else streamed  # type: ignore[no-any-return]
+    if not (features := streamed.features):
+        return streamed  # type: ignore[no-any-return]
+    streamed = streamed.decode(False)
+    for name, feature in features.items():
+        if "Json(" in repr(feature):  # Messages that differ in their keys or types are held as JSON.
+            streamed = streamed.cast_column(name, feature)
+    return streamed  # type: ignore[no-any-return]
 
 
 def _datasets() -> ModuleType:

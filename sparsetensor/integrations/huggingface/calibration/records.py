@@ -46,8 +46,10 @@ def document_reader(sample: Sequence[Record], columns: Sequence[str]) -> Callabl
         strings = [name for name in names if any(isinstance(record.get(name), str) for record in sample)]
         found = [known[name] for name in _TEXT_COLUMNS if name in known] or strings
     if len(found) != 1:
+        lacks = f", and not {text.some_names(list(columns))}" if columns else ""
         raise ValueError(
-            f"it has the columns {text.some_names(names, 30)}. Name the one that holds the text with --column"
+            f"it has the columns {text.some_names(names, 30)}{lacks}. Name the one that holds the text with "
+            "--column, once for each name that your files use"
         )
     return partial(_cell, found[0])
 
