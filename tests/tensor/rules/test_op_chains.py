@@ -6,7 +6,7 @@ import pickle
 import warnings
 
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as s
 
 import sparsetensor as st
@@ -139,6 +139,7 @@ def run_chain(chain, ours, theirs, after_write=lambda: None):
 
 @settings(max_examples=settings().max_examples * 8)
 @given(shapes, densities, s.sampled_from(DTYPES), s.sampled_from(BACKENDS[:2]), chains(OPS), seeds)
+@example((3, 3), 0.5, torch.float64, BACKENDS[0], [("t_", 0), ("add_ transposed", 0), ("contiguous", 0)], 0)
 def test_any_tensor_is_exact_under_reads_and_writes(shape, density, dtype, backend, chain, seed):
     torch.manual_seed(seed)
     with st.backend(backend[0]):
