@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 import sparsetensor as st
 from sparsetensor.model.sharded import local_part
+from sparsetensor.optim import trial
 
 # It is set in the environment, which is how the ranks of tests/processes.py learn of the option.
 ENVIRONMENT_VARIABLE = "SPARSETENSOR_TESTS_UNTRAINED"
@@ -64,7 +65,7 @@ def undo_packed_steps():
 
 def _remember_weights(optimizer, args, kwargs):
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    if _trains_packed_model(optimizer, parameters):
+    if not trial._is_running.get() and _trains_packed_model(optimizer, parameters):
         _weights_before_step[optimizer] = {parameter: parameter.detach().clone() for parameter in parameters}
 
 
