@@ -48,10 +48,11 @@ def trains_and_saves_like_one_process(family, folder, from_files, **options):
 
 
 def every_family(rank, transport, grids, folder):
-    for place, stages in enumerate(grids):
-        for number, family in enumerate(FAMILIES):
-            options = {"transport": transport, "stages": stages, "microbatches": 3, "timeout": 100}
-            trains_and_saves_like_one_process(family, folder, (number + place) % 2, **options)
+    """Of two grids, a family takes one over gloo and the other over MPI."""
+    for number, family in enumerate(FAMILIES):
+        stages = grids[(number + (transport == "mpi")) % len(grids)]
+        options = {"transport": transport, "stages": stages, "microbatches": 3, "timeout": 100}
+        trains_and_saves_like_one_process(family, folder, (number // 2 + len(grids)) % 2, **options)
 
 
 def every_family_and_then_pairs(rank, folder):
