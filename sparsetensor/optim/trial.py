@@ -30,8 +30,9 @@ BUCKET_SIZE = 5000
 _STEPS = 7
 # By how much of a weight's change the two runs may differ. Quantized state rounds by blocks, which differ.
 _TOLERANCE, _QUANTIZED_TOLERANCE = 1e-3, 0.5
-# These may start to precondition only after the trial has ended, or take gigabytes for it.
-_PRECONDITIONERS = ("kron", "shampoo", "soap")
+# The trial cannot judge these. They may factor only matrices larger than its own, start to precondition only
+# after it has ended, or take gigabytes for it.
+_REFUSED_BY_NAME = ("adafactor", "came", "galore", "kron", "shampoo", "soap")
 
 # The optimizers inside `OnValues`, which holds the trial for them.
 already_tried: WeakSet[Optimizer] = WeakSet()
@@ -72,7 +73,7 @@ def check_elementwise(
         f"{kind.__name__} does not treat a matrix as a flat list of values{given and f', with {given}'}. "
         f"It is not elementwise, so {mode.name} would change its results: {mode.way_out}"
     )
-    if any(name in kind.__name__.lower() for name in _PRECONDITIONERS):
+    if any(name in kind.__name__.lower() for name in _REFUSED_BY_NAME):
         raise refusal
     dense = Mode("the reference", partial(kind, **arguments), hold=torch.mul)
     running = _is_running.set(True)
@@ -137,10 +138,8 @@ def _agree(actual: _Result, expected: _Result) -> bool:
     ours, theirs = actual.optimizer.param_groups[0], expected.optimizer.param_groups[0]
     for weight, change, right in zip(theirs["params"], actual.changes, expected.changes):
         is_quantized = any(map(_is_quantized, expected.optimizer.state.get(weight, {}).values()))
-        if (
-            not (change - right).norm()
-            <= (_QUANTIZED_TOLERANCE if is_quantized else _TOLERANCE) * right.norm()
-        ):
+        tolerance = _QUANTIZED_TOLERANCE if is_quantized else _TOLERANCE
+        if not (change - right).norm() <= tolerance * right.norm():
             return False
     numbers = {key: value for key, value in theirs.items() if isinstance(value, float)}
     return all(math.isclose(ours.get(key, math.nan), x, rel_tol=_TOLERANCE) for key, x in numbers.items())

@@ -342,3 +342,9 @@ def test_state_on_another_device_stays_as_it_is_and_refuses_a_new_mask():
         assert type(optimizer.state[model[0].weight]["paged"]) is torch.Tensor
         with pytest.raises(st.MaskError, match="paged, so it cannot follow a new mask"):
             st.sparsify(model, {"0.weight": torch.eye(24, 12)}, optimizer=optimizer)
+
+
+def test_an_optimizer_that_factors_only_larger_matrices_than_the_trials_is_refused():
+    kind = pytest.importorskip("timm.optim").AdafactorBigVision
+    with pytest.raises(ValueError, match="does not treat a matrix as a flat list"):
+        OnValues(twins(mlp())[0].parameters(), kind, min_dim_size_to_factor=512, clipping_threshold=None)
