@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,7 +61,8 @@ def check_one_model(folder: Path) -> None:
             f"the files of {str(waiting[0])!r} into that folder, or save again"
         )
     names = {path.name for path in model_files(folder)}
-    if len({name.startswith("model.packed") for name in names}) > 1 and not _prefers_usual_names(folder):
+    has_both_kinds = len({name.startswith("model.packed") for name in names}) > 1
+    if has_both_kinds and not _prefers_usual_names(configs.packed_settings(folder)):
         raise two_models_error(folder)
     if DENSE_WEIGHTS in names and DENSE_INDEX in names and _shards(folder / DENSE_INDEX).are_shards_on_disk():
         raise two_models_error(folder, f"{DENSE_WEIGHTS} and shards, as after a sharded save over that file")
@@ -73,21 +74,19 @@ def two_models_error(
     return ValueError(f"{str(folder)!r} holds both {kinds}. Delete the older ones")
 
 
-def _prefers_usual_names(folder: Path) -> bool:
+def _prefers_usual_names(settings: Mapping[str, object] | None) -> bool:
     """Return whether the config is a packed model's, and was saved with weights of transformers' names."""
-    settings = configs.packed_settings(folder)
     return settings is not None and settings["weights"] not in PACKED_FILES
 
 
 def weights_in(folder: Path, variant: str | None = None) -> Weights:
     """Find a folder's weights or, if it has none without a variant, those of its only variant."""
+    settings, index = configs.packed_settings(folder), folder / PACKED_INDEX
     if variant is None:
         check_one_model(folder)
-        if (configs.packed_settings(folder) or {}).get("weights") == PACKED_INDEX and (
-            folder / PACKED_INDEX
-        ).exists():
-            return _shards(folder / PACKED_INDEX)  # A single file beside it is older.
-    files = (DENSE_WEIGHTS, PACKED_WEIGHTS) if _prefers_usual_names(folder) else _WEIGHT_FILES
+        if settings is not None and settings["weights"] == PACKED_INDEX and index.exists():
+            return _shards(index)  # A single file beside it is older.
+    files = (DENSE_WEIGHTS, PACKED_WEIGHTS) if _prefers_usual_names(settings) else _WEIGHT_FILES
     if weights := _weights_of_variant(folder, files, variant):
         return weights
     named = sorted({variant for variant in _variants_by_file(folder).values() if variant})

@@ -265,7 +265,7 @@ class HostOffload(UnscalingOptimizer):
             for key, value in inner.state[master].items():
                 if not can_follow(value, master):
                     raise ValueError(
-                        f"HostOffload keeps a float for each value, and the state {key!r} is none"
+                        f"HostOffload cannot keep the state {key!r}, which is not one float for each value"
                     )
                 if isinstance(value, torch.Tensor) and value.shape == master.shape:
                     whole = self.state[parameter].get(key, updates[parameter].get(key))

@@ -5,6 +5,7 @@ class. The first that the library hears of one is an op on the tensor inside a w
 tangent is masked as it joins the parameter.
 """
 
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -29,20 +30,24 @@ def mask_func_gradients(op: OpOverload, args: Args) -> None:
     if any(storage.mask_locked and is_fake(storage.values) for storage in storages):
         raise CannotTrace(op)
     for inputs, is_forward_mode in callers.inputs_of_func_grad():
-        first = next(tensors_in_tree(inputs), None)
-        if first is None or (first in _served and not is_forward_mode):
-            continue
-        for wrapper in tensors_in_tree(inputs):
-            tensor = torch.func.debug_unwrap(wrapper)
-            if tensor is not wrapper and isinstance(tensor, PackedView) and tensor._packed.mask_locked:
-                if is_forward_mode:
-                    raise RuntimeError(
-                        "inside another transform of torch.func, jvp and jacfwd cannot mask the tangent of a "
-                        "packed parameter. Make them the outer transform, as hessian does, or use jacrev"
-                    )
-                wrapper.register_hook(partial(_masked, mask_of(tensor)))
-        if not is_forward_mode:  # Those inputs are the user's own, and may go into another transform.
+        if is_forward_mode:
+            if any(_wrapped_parameters(inputs)):
+                raise RuntimeError(
+                    "inside another transform of torch.func, jvp and jacfwd cannot mask the tangent of a "
+                    "packed parameter. Make them the outer transform, as hessian does, or use jacrev"
+                )
+        elif (first := next(tensors_in_tree(inputs), None)) is not None and first not in _served:
             _served[first] = True
+            for wrapper, parameter in _wrapped_parameters(inputs):
+                wrapper.register_hook(partial(_masked, mask_of(parameter)))
+
+
+def _wrapped_parameters(inputs: object) -> Iterator[tuple[torch.Tensor, PackedView]]:
+    """Yield each wrapper among the inputs that holds a packed parameter, with that parameter."""
+    for wrapper in tensors_in_tree(inputs):
+        tensor = torch.func.debug_unwrap(wrapper)
+        if tensor is not wrapper and isinstance(tensor, PackedView) and tensor._packed.mask_locked:
+            yield wrapper, tensor
 
 
 @override(make_dual)

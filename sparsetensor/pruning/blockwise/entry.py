@@ -154,7 +154,7 @@ class Job:
 
 @contextmanager
 def _counting_layers(layers: Iterable[nn.Module], *, shown: bool) -> Iterator[None]:
-    """Show how many layers the block has run, once it has taken a few seconds."""
+    """Show how many of the layers have run, once planning has taken a few seconds."""
     layout = "planning: {n} layers have run, {elapsed}"
     with (
         tqdm(bar_format=layout, delay=_QUIET_SECONDS, leave=False, disable=not shown) as bar,
