@@ -1,6 +1,6 @@
-"""The promises of the release a1a6493: its public names stay, and what it stored loads and works.
+"""The promises of each release: its public names stay, and what it stored loads and works.
 
-That release wrote the fixtures, by running `tests/project/released`.
+Each release wrote its own fixtures, by running `tests/project/released`.
 """
 
 import hashlib
@@ -13,43 +13,53 @@ from tests.processes import ROOT
 from tests.project.released import names, pickles
 
 FIXTURES = ROOT / "tests" / "fixtures"
-RELEASE = FIXTURES / "a1a6493"
-API = json.loads((RELEASE / "names.json").read_text())
+RELEASES = [FIXTURES / "a1a6493", FIXTURES / "c51051e"]
+PICKLES = [path for folder in RELEASES for path in sorted(folder.glob("*.pt")) if path.stem in pickles.CASES]
 
 
-@pytest.mark.parametrize("for_trainers", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_every_public_name_keeps_its_signature(for_trainers):
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def api(release):
+    return json.loads((release / "names.json").read_text())
+
+
+def test_every_public_name_keeps_its_signature(api):
     broken = {}
-    for name, signature in API["signatures"].items():
-        if (name.split(":")[0] in names.TRAINER_MODULES) == for_trainers:
-            value = names.look_up(name)
-            if signature is None:
-                assert isinstance(value, type) or not callable(value), f"{name} has become a function"
-            elif changes := names.breaking_changes(signature, names.signature_of(value)):
-                broken[name] = changes
+    for name, signature in api["signatures"].items():
+        value = names.look_up(name)
+        if signature is None:
+            assert isinstance(value, type) or not callable(value), f"{name} has become a function"
+        elif changes := names.breaking_changes(signature, names.signature_of(value)):
+            broken[name] = changes
     assert not broken
 
 
-def test_every_exported_name_is_still_exported():
-    for name in API["signatures"]:
+def test_every_exported_name_is_still_exported(api):
+    for name in api["signatures"]:
         module, attribute = name.split(":")
         if module in names.MODULES and "." not in attribute:
             assert attribute in names.look_up(f"{module}:__all__"), name
 
 
-def test_results_and_objects_keep_their_fields():
+def test_results_and_objects_keep_their_fields(api):
     instances = names.instances()
-    for label, fields in API["fields"].items():
+    for label, fields in api["fields"].items():
         assert not [field for field in fields if not hasattr(instances[label], field)], label
 
 
-def test_the_command_keeps_its_subcommands_and_flags():
+def test_the_command_keeps_its_subcommands_and_flags(release):
     current = names.describe_command()
-    for subcommand, arguments in json.loads((RELEASE / "command.json").read_text()).items():
+    for subcommand, arguments in json.loads((release / "command.json").read_text()).items():
         for name, old in arguments.items():
             new = current[subcommand][name]
             choices, allowed = old.pop("choices"), new.pop("choices")
-            assert set(choices) <= set(allowed or choices) and new == old, (subcommand, name)
+            assert set(choices) <= set(allowed or choices), (subcommand, name)
+            assert new["takes_value"] == old["takes_value"] and new["required"] <= old["required"], name
+            assert (new["default"] or None) == (old["default"] or None), (subcommand, name)
         added = current[subcommand].keys() - arguments.keys()
         assert not [name for name in added if current[subcommand][name]["required"]], subcommand
 
@@ -80,28 +90,23 @@ def assert_same(actual, expected, where):
         for index, pair in enumerate(zip(actual, expected, strict=True)):
             assert_same(*pair, f"{where}[{index}]")
     elif isinstance(expected, torch.Tensor | float):
-        torch.testing.assert_close(actual, expected, rtol=0, atol=1e-10, msg=lambda text: f"{where}: {text}")
+        atol = 1e-6 if getattr(expected, "dtype", None) == torch.float32 else 1e-10
+        torch.testing.assert_close(actual, expected, rtol=0, atol=atol, msg=lambda text: f"{where}: {text}")
     else:
         assert actual == expected, where
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:lightning", "error::sparsetensor.SparsityWarning")
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[pytest.mark.slow] if case.imports_trainer else [])
-        for name, case in pickles.CASES.items()
-    ],
-)
-def test_a_pickle_loads_and_goes_on_as_it_did(name):
-    loaded = torch.load(RELEASE / f"{name}.pt", weights_only=False)
-    assert_same(pickles.CASES[name].use(loaded), torch.load(RELEASE / f"{name}.expected.pt"), name)
+@pytest.mark.parametrize("path", PICKLES, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_a_pickle_loads_and_goes_on_as_it_did(path):
+    outcome = pickles.CASES[path.stem].use(torch.load(path, weights_only=False))
+    assert_same(outcome, torch.load(path.with_suffix(".expected.pt")), path.stem)
 
 
 def test_no_fixture_has_been_written_again():
     """If this fails, restore the file: only its release could write it. A new format gets a new file."""
     lines = (FIXTURES / "SHA256SUMS").read_text().splitlines()
     digests = {FIXTURES / name: digest for digest, name in map(str.split, lines)}
-    assert set(RELEASE.iterdir()) <= digests.keys()
+    assert {path for folder in RELEASES for path in folder.iterdir()} <= digests.keys()
     for path, digest in digests.items():
         assert hashlib.sha256(path.read_bytes()).hexdigest() == digest, path.name

@@ -19,7 +19,7 @@ MODULES = [
     "sparsetensor",
     *(f"sparsetensor.{name}" for name in ("distributed", "optim", "pipeline", "pruning")),
 ]
-TRAINER_MODULES = ["sparsetensor.integrations.huggingface", "sparsetensor.integrations.lightning"]
+TRAINER_MODULES = [f"sparsetensor.integrations.{name}" for name in ("huggingface", "lightning", "peft")]
 _REQUEST = "sparsetensor.pipeline.p2p:Request"
 NOT_CONSTRUCTED_BY_USERS = [_REQUEST, "sparsetensor:SparseTensor"]
 # SparseTensor's other members are torch.Tensor's.

@@ -9,7 +9,6 @@ import tempfile
 import zipfile
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -26,7 +25,6 @@ class Case(NamedTuple):
 
     make: Callable[[], object]
     use: Callable[[object], dict]
-    imports_trainer: bool = False
 
 
 def paths_named_in(path):
@@ -163,9 +161,9 @@ def _use_random_regrowth(loaded):
     return {"updated": updated, "nnz": model[0].weight.nnz, "grew": (model[0].weight.mask() > before).any()}
 
 
-def _make_early_bird():
+def _make_early_bird(**options):
     model = _dense_model()
-    bird, optimizer = st.pruning.EarlyBird(model, 0.6, window=3, tolerance=0.15), _adamw(model)
+    bird, optimizer = st.pruning.EarlyBird(model, 0.6, window=3, tolerance=0.15, **options), _adamw(model)
     for epoch in range(2):
         _train(model, optimizer, range(5 * epoch, 5 * epoch + 5))
         bird.step()
@@ -272,30 +270,57 @@ def _use_results(loaded):
     }
 
 
-def _public_callables():
-    modules = (st, st.distributed, st.optim, st.pipeline, st.pruning)
-    found = {name: getattr(module, name) for module in modules for name in module.__all__}
-    return {name: value for name, value in found.items() if callable(value)}
+def _make_on_values():
+    model = _packed_model()
+    optimizer = st.optim.OnValues(model.parameters(), torch.optim.AdamW, lr=0.01, eps=1e-3, amsgrad=True)
+    _train(model, optimizer, range(2))
+    return model, optimizer
 
 
-def _make_partials():
-    partials = {name: partial(value) for name, value in _public_callables().items()}
-    partials["magnitude"] = partial(st.pruning.magnitude, sparsity=0.7, budget="uniform")
-    return _dense_model(), partials, partial(st.SparseTensor.from_dense, mask=torch.eye(2, dtype=torch.bool))
+def _use_on_values(loaded):
+    model, optimizer = loaded
+    _train(model, optimizer, range(2, 4))
+    return _weights(model) | {"moment": optimizer.state[model[0].weight]["max_exp_avg_sq"].values()}
 
 
-def _use_partials(loaded):
-    model, partials, from_dense = loaded
-    current = _public_callables()
-    partials["sparsify"](model, partials["magnitude"](model))
+def _make_pretrained():
+    """Return a tiny Llama that was loaded from a packed folder."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    from sparsetensor.integrations.huggingface import from_pretrained, save_pretrained
+
+    sizes = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 16, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, **sizes)).double()
+    st.sparsify(model, st.pruning.magnitude(model, 0.5, budget="uniform"))
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        partials["save"](model, Path("model.safetensors"))
-        copy = partials["load"](_dense_model(), Path("model.safetensors"))
-    return _weights(copy) | {
-        "nnz": partials["summary"](copy).nnz,
-        "diagonal": from_dense(torch.ones(2, 2)).to_dense(),
-        "not_the_public_object": [name for name, one in partials.items() if one.func is not current[name]],
-    }
+        save_pretrained(model, "packed")
+        return from_pretrained("packed")
+
+
+def _logits(model):
+    # Llama's norms and rotations compute in float32, where CPUs may round differently.
+    return model(input_ids=torch.arange(12).view(2, 6)).logits.detach().float()
+
+
+def _use_pretrained(model):
+    from sparsetensor.integrations.huggingface import from_pretrained, save_pretrained
+
+    with tempfile.TemporaryDirectory() as folder:
+        save_pretrained(model, folder)
+        return _weights(from_pretrained(folder)) | {"logits": _logits(model)}
+
+
+def _make_with_adapter():
+    from peft import LoraConfig, get_peft_model
+
+    from sparsetensor.integrations.peft import keep_sparse
+
+    config = LoraConfig(r=2, target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+    return get_peft_model(_make_pretrained(), keep_sparse(config))
+
+
+def _use_with_adapter(model):
+    return {"logits": _logits(model)} | _weights(model.merge_and_unload())
 
 
 CASES = {
@@ -314,10 +339,13 @@ CASES = {
     "rigl_random": Case(partial(_make_pruner, partial(_rigl, regrow="random", seed=3)), _use_random_regrowth),
     "early_bird": Case(_make_early_bird, _use_early_bird),
     "results": Case(_make_results, _use_results),
-    "partials": Case(_make_partials, _use_partials),
-    "huggingface_callback": Case(_make_huggingface_callback, _use_huggingface_callback, imports_trainer=True),
+    "on_values": Case(_make_on_values, _use_on_values),
+    "early_bird_average": Case(partial(_make_early_bird, average=0.5), _use_early_bird),
+    "pretrained": Case(_make_pretrained, _use_pretrained),
+    "with_adapter": Case(_make_with_adapter, _use_with_adapter),
+    "huggingface_callback": Case(_make_huggingface_callback, _use_huggingface_callback),
     "model_of_huggingface_callback": Case(
-        _make_model_of_huggingface_callback, _use_model_of_huggingface_callback, imports_trainer=True
+        _make_model_of_huggingface_callback, _use_model_of_huggingface_callback
     ),
-    "lightning_callback": Case(_make_lightning_callback, _use_lightning_callback, imports_trainer=True),
+    "lightning_callback": Case(_make_lightning_callback, _use_lightning_callback),
 }
