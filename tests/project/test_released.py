@@ -59,7 +59,7 @@ def test_the_command_keeps_its_subcommands_and_flags(release):
             choices, allowed = old.pop("choices"), new.pop("choices")
             assert set(choices) <= set(allowed or choices), (subcommand, name)
             assert new["takes_value"] == old["takes_value"] and new["required"] <= old["required"], name
-            assert (new["default"] or None) == (old["default"] or None), (subcommand, name)
+            assert old["default"] in (None, new["default"]), (subcommand, name)
         added = current[subcommand].keys() - arguments.keys()
         assert not [name for name in added if current[subcommand][name]["required"]], subcommand
 
