@@ -16,7 +16,7 @@ from ..timing import Timed, Timing
 SHAPE = 2048, 2048
 # `Channel`'s name for each transport, and the table's.
 TRANSPORTS = {"torch": "gloo", "mpi": "MPI"}
-_RAW, _REPEATED = "raw send", "no zeros, repeated"
+_RAW = "raw send"
 
 
 def _send_raw(transport: str, tensor: torch.Tensor) -> None:
@@ -53,23 +53,15 @@ def measure(rounds: int) -> list[Table]:
     }
     for transport, transport_name in TRANSPORTS.items():
         with st.pipeline.Channel(transport) as channel:
-            raw: dict[str, Timed] = {_RAW: partial(_send_raw, transport, dense)}
-            repeated = raw | {_REPEATED: partial(_send_through, channel, dense)}
-            mixed = raw | {kind: partial(_send_through, channel, tensor) for kind, tensor in kinds.items()}
-            rows: dict[str, Row] = {
-                name: {"Transport": transport_name, "Message": name} for name in repeated | mixed
-            }
+            sends: dict[str, Timed] = {_RAW: partial(_send_raw, transport, dense)}
+            sends |= {kind: partial(_send_through, channel, tensor) for kind, tensor in kinds.items()}
+            rows: dict[str, Row] = {name: {"Transport": transport_name, "Message": name} for name in sends}
             for link, rate in network.LINKS.items():
                 network.limit(rate)
                 # Without a limit the times scatter widely: the median of 50 turns moves by a tenth.
-                count = rounds * (10 if rate else 80)
-                for sends in (repeated, mixed):
-                    times, sizes = _take_turns(sends, count)
-                    for name in sends:
-                        # The bytes are those on the first, slowest link.
-                        rows[name].setdefault("Bytes", sizes[name] / sizes[_RAW])
-                        rows[name][link] = (
-                            times[name] if name == _RAW else ratio(times[name].over(times[_RAW]))
-                        )
+                times, sizes = _take_turns(sends, rounds * (10 if rate else 80))
+                for name, row in rows.items():
+                    row.setdefault("Bytes", sizes[name] / sizes[_RAW])  # Those on the first, slowest link.
+                    row[link] = times[name] if name == _RAW else ratio(times[name].over(times[_RAW]))
         table.rows += rows.values()
     return [table]

@@ -69,7 +69,7 @@ class Channel:
     """Sends tensors, alone or in tuples, lists and dicts, with no declared shapes. Make it on every rank.
 
     Messages from one rank to another arrive in order, bit for bit. A SparseTensor travels as its values, and
-    its mask only once. A dense tensor travels as a bitmask and its nonzeros if that is faster. Under
+    its mask only once. A dense tensor travels as a bitmask and its nonzeros if that is smaller. Under
     torchrun, tensors go from one GPU to another over NCCL.
 
     Args:
@@ -235,10 +235,8 @@ class Channel:
                     description, own = link.encoder.encode(tensor, cache_mask=cache_masks)
                 descriptions.append(description)
                 parts += own
-            is_timed = link.encoder.pace.wants_timing(sum(part.nbytes for part in parts))
-            kind = envelopes.Kind.TIMED_MESSAGE if is_timed else envelopes.Kind.MESSAGE
             whole = [tree, descriptions, link.encoder.evict_patterns()]
-            link.send(kind, whole, outcome, parts, from_host=all(tensor.is_cpu for tensor in tensors))
+            link.send(envelopes.Kind.MESSAGE, whole, outcome, parts)
         except Exception as error:  # The peer would take the next message for this one.
             link.say_farewell(f"rank {self.rank} could not send: {describe_error(error)}")
             link.complete(outcome, error)

@@ -16,7 +16,6 @@ from ...tensor.subclass import wrap
 from . import nonzeros, trees
 from .encoder import SPARE_BYTES, as_words, cached_bytes
 from .envelopes import require
-from .spares import Spares
 
 DTYPE_NAMES = {
     str(dtype).removeprefix("torch."): dtype
@@ -89,12 +88,11 @@ class Decoder:
     Attributes:
         device: where tensors go that were sent from an accelerator.
         direct: whether the transport writes them there itself.
-        spares: buffers that were allocated ahead.
     """
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.direct = device, False
-        self.spares, self._masks = Spares(), _MaskCache()
+        self._masks = _MaskCache()
 
     def expect(self, description: object) -> Incoming:
         """Check a message's description, and allocate its buffers. Raise ValueError if it is invalid."""
@@ -138,8 +136,6 @@ class Decoder:
 
     def _receive_buffer(self, length: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         """Allocate a part's buffer. A size that does not fit in memory counts as a malformed message."""
-        if device.type == "cpu" and (spare := self.spares.take(length, dtype)) is not None:
-            return spare
         try:
             return staging.receive_buffer(length, dtype, device, direct=self.direct)
         except RuntimeError:

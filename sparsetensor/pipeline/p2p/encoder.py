@@ -15,7 +15,6 @@ from ...tensor.pattern import Pattern
 from ...tensor.subclass import wrap
 from . import nonzeros
 from .options import ChannelOptions
-from .pace import Pace
 
 # A peer keeps this much of patterns that no longer exist here, in case the same mask is made again.
 SPARE_BYTES = 64 * 2**20
@@ -66,13 +65,11 @@ class Encoder:
 
     Attributes:
         gpu: the GPU from which the transport reaches the peer, or None if all goes through the host.
-        pace: decides whether packing zeros pays on the way there.
     """
 
     def __init__(self, options: ChannelOptions) -> None:
         self._options = options
         self.gpu: torch.device | None = None
-        self.pace = Pace()
         # The key is a pattern's digest. The least recently sent comes first.
         self._cached: dict[str, _CachedPattern] = {}
 
@@ -85,11 +82,7 @@ class Encoder:
             form, parts = self._sparse(tensor, cache_mask=cache_mask)
         else:
             flat = flatten_in(tensor, tensor.stride())
-            packed = (
-                nonzeros.compress(as_words(flat), self.pace)
-                if self._options.pack_zeros and flat.numel()
-                else None
-            )
+            packed = nonzeros.compress(as_words(flat)) if self._options.pack_zeros and flat.numel() else None
             if packed is None:
                 form, parts = ["raw"], [flat]
             else:

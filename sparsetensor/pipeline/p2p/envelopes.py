@@ -11,28 +11,22 @@ from typing import NamedTuple
 
 import torch
 
-VERSION = 2
+VERSION = 3
 SIZE = 512
 
 _HEAD = struct.Struct("<4sHHII")  # Magic, version, kind, the description's length, and its CRC-32.
 _MAGIC = b"SpTn"
 # A description of up to this many bytes fits into its envelope.
-ROOM = SIZE - _HEAD.size
+_ROOM = SIZE - _HEAD.size
 _LONGEST = 2**28
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Kind(IntEnum):
-    """What an envelope opens: a message, or a word between the two ranks' links."""
+    """What an envelope opens. After a farewell, its sender sends nothing more."""
 
     MESSAGE = 0
-    # Its sender sends nothing more.
     FAREWELL = 1
-    # A message whose receiver is to answer with the bytes a second at which it came, as a SPEED.
-    TIMED_MESSAGE = 2
-    SPEED = 3
-    # A message with the same description as the one before it. repeats.py says what follows from that.
-    REPEATED = 4
 
 
 _KINDS = frozenset(Kind)
@@ -69,18 +63,13 @@ def require(condition: object, problem: str) -> None:
         raise ValueError(problem)
 
 
-def as_text(description: object) -> bytes:
-    """Return a description as JSON. Raise ValueError if it is too long to send."""
+def encode(kind: Kind, description: object) -> list[torch.Tensor]:
+    """Return the bytes of an envelope, followed by the rest of the description if it does not fit."""
     text = _to_json(description).encode()
     require(len(text) <= _LONGEST, "the message holds too much besides tensors")
-    return text
-
-
-def encode(kind: Kind, text: bytes) -> list[torch.Tensor]:
-    """Return the bytes of an envelope, followed by the rest of the description if it does not fit."""
     head = _HEAD.pack(_MAGIC, VERSION, kind, len(text), zlib.crc32(text, kind))
     whole = torch.frombuffer(bytearray((head + text).ljust(SIZE, b"\0")), dtype=torch.uint8)
-    return [whole] if len(text) <= ROOM else [whole[:SIZE], whole[SIZE:]]
+    return [whole] if len(text) <= _ROOM else [whole[:SIZE], whole[SIZE:]]
 
 
 def decode(block: bytearray) -> Envelope:
@@ -89,4 +78,4 @@ def decode(block: bytearray) -> Envelope:
     require(magic == _MAGIC, "it is not a sparsetensor message")
     require(version == VERSION, f"it has format {version}, not {VERSION}: install one release on all ranks")
     require(kind in _KINDS and length <= _LONGEST, "its envelope is invalid")
-    return Envelope(kind, block[_HEAD.size :][:length], max(0, length - ROOM), checksum)
+    return Envelope(kind, block[_HEAD.size :][:length], max(0, length - _ROOM), checksum)

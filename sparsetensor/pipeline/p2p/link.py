@@ -5,16 +5,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
-from typing import cast
 
 import torch
 
 from . import envelopes
 from .decoder import Decoder, Incoming
 from .encoder import Encoder
-from .repeats import ExpectedRepeat, RepeatMarker
 from .transport import Transport
 from .trees import Message
 
@@ -69,13 +66,10 @@ class Link:
         # Messages that no receive has asked for yet, and receives whose message has not arrived yet.
         self._arrived: deque[Outcome] = deque()
         self._awaited: deque[Outcome] = deque()
-        self._marker = RepeatMarker()
-        # It is set only while the receive for an envelope is open, which its own must follow.
-        self._repeat: ExpectedRepeat | None = None
 
     def listen(self) -> None:
-        """Post the first receive."""
-        self._receive_envelope()
+        """Post the receive for the peer's next envelope."""
+        self._receive_bytes_then(envelopes.SIZE, self._on_envelope)
 
     def use_device(self, device: torch.device, *, through_host: bool) -> None:
         """Make this the rank's device, once the transport knows it. No tensor from a GPU may be under way."""
@@ -84,19 +78,9 @@ class Link:
         self._decoder.device, self._decoder.direct = device, direct
 
     def send(
-        self,
-        kind: envelopes.Kind,
-        description: object,
-        outcome: Outcome,
-        parts: Sequence[torch.Tensor] = (),
-        *,
-        from_host: bool = False,
+        self, kind: envelopes.Kind, description: object, outcome: Outcome, parts: Sequence[torch.Tensor] = ()
     ) -> None:
-        """Start to send an envelope and its parts, and complete `outcome` when they have gone.
-
-        After a farewell it fails. `from_host` says that the parts are those of tensors on the CPU. Only such
-        are received ahead of their envelope, since NCCL's receives must keep their order.
-        """
+        """Start to send an envelope and its parts, and complete `outcome` when they have been sent."""
 
         def sent(future: Future[None]) -> None:
             with self._changed:
@@ -105,13 +89,11 @@ class Link:
                     outcome, self._connection_lost(error) if (error := future.exception()) else None
                 )
 
-        text, buffers = envelopes.as_text(description), _as_bytes(parts)
-        may_repeat = from_host and self._transport.fills_longer_buffers
+        buffers = [*envelopes.encode(kind, description), *_as_bytes(parts)]
         with self._changed:
             if self.farewell not in (None, outcome):
                 self.complete(outcome, self.end_reason or ConnectionError("the channel is closed"))
                 return
-            buffers = self._marker.frame(kind, text, buffers, may_repeat=may_repeat)
             self.bytes_sent += sum(buffer.nbytes for buffer in buffers)
             self.unsent += 1
             self._transport.send(self.peer, buffers).add_done_callback(sent)
@@ -125,14 +107,12 @@ class Link:
 
     def receive(self) -> Outcome:
         """Return the outcome of the peer's next message, whether that has arrived or not."""
-        self._decoder.spares.restock()
         with self._changed:
             if self._arrived:
                 return self._arrived.popleft()
             outcome = Outcome()
             if self.end_reason is None:
                 self._awaited.append(outcome)
-                self._post_ahead()
             else:
                 self.complete(outcome, self.end_reason)
             return outcome
@@ -149,16 +129,12 @@ class Link:
     def _connection_lost(self, error: BaseException | None) -> ConnectionError:
         return ConnectionError(f"the connection to rank {self.peer} broke, so it has probably died ({error})")
 
-    def _post(self, parts: Sequence[torch.Tensor]) -> Future[None]:
-        return self._transport.receive(self.peer, _as_bytes(parts))
-
-    def _after(self, filling: Future[None], then: Callable[[], None], *, may_be_short: bool = False) -> None:
-        """Call `then` once the transport has filled some buffers. An error in either ends the link."""
+    def _receive_then(self, parts: Sequence[torch.Tensor], then: Callable[[], None]) -> None:
+        """Call `then` once the transport has filled these buffers. An error in either ends the link."""
 
         def filled(future: Future[None]) -> None:
             try:
-                if not (may_be_short and isinstance(future.exception(), ValueError)):
-                    future.result()
+                future.result()
                 then()
             except ConnectionError as error:
                 self._end(self._connection_lost(error), failed=True)
@@ -167,87 +143,38 @@ class Link:
                     self.malformed_error(error) if isinstance(error, ValueError) else error, failed=True
                 )
 
-        filling.add_done_callback(filled)
+        if buffers := _as_bytes(parts):
+            self._transport.receive(self.peer, buffers).add_done_callback(filled)
+        else:
+            then()
 
     def _receive_bytes_then(self, length: int, then: Callable[[bytearray], None]) -> None:
         """Receive this many bytes, and call `then` with them."""
         block = bytearray(length)
-        if length:
-            self._after(self._post([torch.frombuffer(block, dtype=torch.uint8)]), partial(then, block))
-        else:
-            then(block)
-
-    def _receive_envelope(self, repeat: ExpectedRepeat | None = None) -> None:
-        with self._changed:
-            self._repeat = repeat
-            self._receive_bytes_then(envelopes.SIZE, self._on_envelope)
-            self._post_ahead()
-
-    def _post_ahead(self) -> None:
-        """Ask for a repeated message's tensors already, if a receive is open. An idle link holds none."""
-        if self._repeat is not None and self._awaited:
-            with suppress(ValueError):  # Memory is short. That matters only if such a message does come.
-                self._repeat.post(self._post)
+        self._receive_then(
+            [torch.frombuffer(block, dtype=torch.uint8)] if length else [], lambda: then(block)
+        )
 
     def _on_envelope(self, block: bytearray) -> None:
-        """Go on to a repeated message's tensors. Or check the envelope, and go on to its description."""
-        with self._changed:
-            repeat, self._repeat = self._repeat, None
-        if repeat is not None and block == repeat.envelope:
-            incoming, filling = repeat.post(self._post)
-            self._after(filling, partial(self._on_tensors, incoming, None, repeat.again()))
-            return
+        """Check an envelope, and receive the rest of its description."""
         envelope = envelopes.decode(block)
-        is_timed = envelope.kind == envelopes.Kind.TIMED_MESSAGE
-        started = self._transport.earliest_arrival() if is_timed else None
+        then = self._on_farewell if envelope.kind == envelopes.Kind.FAREWELL else self._on_description
+        self._receive_bytes_then(envelope.missing, lambda rest: then(envelope.description(rest)))
 
-        def receive_description() -> None:
-            self._receive_bytes_then(
-                envelope.missing,
-                lambda rest: self._on_description(block, envelope.kind, envelope.description(rest), started),
-            )
+    def _on_description(self, description: object) -> None:
+        """Allocate the buffers of a message's tensors, and receive them."""
+        incoming = self._decoder.expect(description)
+        self._receive_then(incoming.parts, partial(self._on_tensors, incoming))
 
-        if repeat is None:
-            receive_description()
-        else:
-            self._after(repeat.discard_fillers(self._post), receive_description, may_be_short=True)
-
-    def _on_description(
-        self, block: bytearray, kind: int, description: object, started: float | None
-    ) -> None:
-        """Go on to a message's tensors, note a speed, or answer a farewell, which describes its cause."""
-        if kind == envelopes.Kind.SPEED:
-            envelopes.require(isinstance(description, float) and description > 0, "its speed is invalid")
-            self.encoder.pace.link_speeds.append(cast(float, description))
-            self._receive_envelope()
-            return
-        if kind != envelopes.Kind.FAREWELL:
-            allocate = partial(self._decoder.expect, description)
-            incoming = allocate()
-            if not (buffers := _as_bytes(incoming.parts)):
-                self._on_tensors(incoming, None, None)
-                return
-            repeat = (
-                ExpectedRepeat(block, len(buffers), allocate) if kind == envelopes.Kind.REPEATED else None
-            )
-            self._after(self._post(buffers), partial(self._on_tensors, incoming, started, repeat))
-            return
+    def _on_farewell(self, cause: object) -> None:
+        """End the link, since the peer has closed its channel or, if it gives a cause, has failed."""
         with self._changed:
             self.say_farewell(cause=None)  # The answer ends the peer's posted receive.
-            reason = (
-                f"rank {self.peer} has exited, or closed its channel" if description is None else description
-            )
-            self._end(ConnectionError(str(reason)), failed=description is not None)
+            reason = f"rank {self.peer} has exited, or closed its channel" if cause is None else str(cause)
+            self._end(ConnectionError(reason), failed=cause is not None)
 
-    def _on_tensors(self, incoming: Incoming, started: float | None, repeat: ExpectedRepeat | None) -> None:
-        """Give a complete message to the oldest open receive, or keep it for the next one.
-
-        `started` is when its tensors may have begun to come, if the peer wants to know how fast they did.
-        `repeat` is what will follow the next envelope, if that is known.
-        """
-        if started is not None:
-            speed = sum(part.nbytes for part in incoming.parts) / (time.perf_counter() - started)
-            self.send(envelopes.Kind.SPEED, speed, Outcome())
+    def _on_tensors(self, incoming: Incoming) -> None:
+        """Give a complete message to the oldest open receive, or keep it for the next one."""
         build = incoming.resolve_masks()
         with self._changed:
             if self._awaited:
@@ -256,7 +183,7 @@ class Link:
                 self._arrived.append(outcome := Outcome())
             outcome.build = build
             self.complete(outcome, error=None)
-        self._receive_envelope(repeat)
+        self.listen()
 
     def _end(self, reason: Exception, *, failed: bool) -> None:
         """Record that nothing more will come, and fail every open receive with the reason."""

@@ -93,8 +93,6 @@ def _mpi_buffer(tensor: torch.Tensor, datatype: MPI.Datatype = MPI.BYTE) -> tupl
 class MpiTransport:
     """A `Transport` over its own duplicate of an MPI communicator."""
 
-    fills_longer_buffers = True
-
     def __init__(self, communicator: MPI.Intracomm, options: ChannelOptions) -> None:
         if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
             raise RuntimeError(
@@ -116,7 +114,7 @@ class MpiTransport:
         self._deferred: deque[_DeferredStart] = deque()
         # This is a counter. A list's `append` and `pop` are atomic, where `+=` is not.
         self._waiting_callers: list[None] = []
-        self._waiting_since, self._last_poll = 0.0, time.perf_counter()
+        self._waiting_since = 0.0
         self._wake, self._closed = threading.Event(), False
         self._thread = threading.Thread(target=self._poll, name="sparsetensor MPI", daemon=True)
         self._thread.start()
@@ -154,10 +152,6 @@ class MpiTransport:
         with self._on_device():
             requests = [self._world.Irecv(_mpi_buffer(chunk), peer, tag=0) for chunk in chunks]
         return self._start_polling(_Transfer(requests, chunks, Future(), source=peer))
-
-    def earliest_arrival(self) -> float:
-        """Return the time of the poll before this one, since MPI may send bytes ahead of their receive."""
-        return self._last_poll
 
     @contextmanager
     def caller_waiting(self) -> Iterator[None]:
@@ -224,9 +218,7 @@ class MpiTransport:
                 self._deferred.popleft()
             while self._new:
                 self._open.append(self._new.popleft())
-            started = time.perf_counter()
             self._open = [transfer for transfer in self._open if not self._complete_if_done(transfer)]
-            self._last_poll = started
             traffic = _tensors_are_moving(self._open) or bool(self._deferred)
             if not self._waiting_callers:
                 self._wake.wait(_PAUSE_WHILE_COMPUTING_WITH_TRAFFIC if traffic else _PAUSE_WHILE_COMPUTING)

@@ -1,6 +1,5 @@
 """Compressing a flat tensor of integers to a bitmask and its nonzeros, and expanding it again."""
 
-import time
 from functools import lru_cache
 
 import torch
@@ -8,15 +7,14 @@ import torch
 from ...backends import backend_for
 from ...backends.positions import BLOCK, bitmask_bytes
 from .envelopes import require
-from .pace import FEWEST_BYTES_TO_TIME, Pace
 
 # A smaller tensor fits one jumbo packet as it is.
 _FEWEST_BYTES = 8192
 _SAMPLE_SIZE = 512
 
 
-def compress(words: torch.Tensor, pace: Pace) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """Return the bitmask and the nonzeros, or None if they would not arrive sooner."""
+def compress(words: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """Return the bitmask and the nonzeros, or None if they would be no smaller than the tensor."""
     if words.nbytes < _FEWEST_BYTES:
         return None
     zeros = _SAMPLE_SIZE - int(
@@ -25,9 +23,6 @@ def compress(words: torch.Tensor, pace: Pace) -> tuple[torch.Tensor, torch.Tenso
     # Packing pays from one zero in 8 * itemsize entries. A sample with half as many earns the exact count.
     if zeros * 16 * words.itemsize < _SAMPLE_SIZE:
         return None
-    if not pace.should_pack(words.nbytes, saved=words.nbytes * zeros / _SAMPLE_SIZE - len(words) / 8):
-        return None
-    started = time.perf_counter()
     bitmask = words.new_empty(bitmask_bytes(len(words)), dtype=torch.uint8)
     kernels = backend_for(words.device)
     kernels.mark(words, bitmask)
@@ -36,8 +31,6 @@ def compress(words: torch.Tensor, pace: Pace) -> tuple[torch.Tensor, torch.Tenso
         return None
     values = words.new_empty(nnz)
     kernels.compress(words, bitmask, starts, values)
-    if words.nbytes >= FEWEST_BYTES_TO_TIME:
-        pace.packing_speeds.append(words.nbytes / (time.perf_counter() - started))
     return bitmask, values
 
 

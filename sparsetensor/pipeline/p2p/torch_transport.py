@@ -8,9 +8,7 @@ import atexit
 import hashlib
 import os
 import socket
-import sys
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -104,9 +102,6 @@ class TorchTransport:
             _join_torchrun()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if launched else (0, 1)
         self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
-        # Gloo's TCP transport, the default on Linux, reads the sender's length. Its libuv one does not.
-        wire = os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP" if sys.platform == "linux" else "UV")
-        self.fills_longer_buffers = wire == "TCP"
         self._timeout = timedelta(seconds=min(max(options.timeout, 60), NEVER.total_seconds()))
         # The first group carries host buffers and signals. Any others are for GPU buffers and all-reduces.
         self._groups: list[dist.ProcessGroup] = []
@@ -176,10 +171,6 @@ class TorchTransport:
 
         (self._senders if sending else self._receivers)[peer].transfers.put(_Transfer(finish, future))
         return future
-
-    def earliest_arrival(self) -> float:
-        """Return the present, since gloo sends nothing before its receive is posted."""
-        return time.perf_counter()
 
     def caller_waiting(self) -> AbstractContextManager[None]:
         return nullcontext()

@@ -20,14 +20,11 @@ class Transport(Protocol):
     Attributes:
         rank, size: this rank's number, and how many ranks there are.
         local_rank: its number among the ranks of its machine.
-        fills_longer_buffers: whether a buffer may also arrive in a longer one. That receive then ends, with
-            or without a ValueError, and later ones are unharmed.
     """
 
     rank: int
     size: int
     local_rank: int
-    fills_longer_buffers: bool
 
     def use_device(self, device: torch.device) -> None:
         """Make this the rank's device, which the transport's threads then select. This is a collective."""
@@ -40,9 +37,6 @@ class Transport(Protocol):
 
     def receive(self, peer: int, buffers: Sequence[torch.Tensor]) -> Future[None]:
         """Start to fill the buffers."""
-
-    def earliest_arrival(self) -> float:
-        """Return the `perf_counter` from which bytes may have been coming, in a receive's callback."""
 
     def caller_waiting(self) -> AbstractContextManager[None]:
         """Mark a block in which the caller only waits, so that the transport may use its core."""

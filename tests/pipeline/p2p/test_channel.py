@@ -67,32 +67,6 @@ def bytes_are_counted_and_a_mask_goes_once_to_each_peer(channel):
         channel.send("counted", peer)
 
 
-def a_link_is_timed_and_the_bits_stay_the_same(channel):
-    torch.manual_seed(0)
-    half_zeros = torch.randn(2**18).relu()
-    for _ in range(6):
-        if channel.rank == 0:
-            channel.send(half_zeros, 1)
-            channel.receive(1).wait()
-        elif channel.rank == 1:
-            assert_same_bits(channel.receive(0).wait(), half_zeros)
-            channel.send("next", 0)
-    assert channel.rank or len(channel._links[1].encoder.pace.link_speeds) == 3
-
-
-def bytes_that_lay_unnoticed_do_not_make_a_link_look_fast(channel):
-    half_zeros = torch.randn(2**18).relu()
-    if channel.rank == 0:
-        channel.send(half_zeros, 1)
-        channel.receive(1).wait()
-        assert channel._links[1].encoder.pace.link_speeds[0] < half_zeros.nbytes / 1000
-    elif channel.rank == 1:
-        earliest = channel._transport.earliest_arrival
-        channel._transport.earliest_arrival = lambda: earliest() - 1000
-        channel.receive(0).wait()
-        channel.send("timed", 0)
-
-
 def runs_of_messages(seed):
     """Return messages in runs of one to four with the same shapes. The last run is ended by the farewell."""
     kinds = [
@@ -104,7 +78,7 @@ def runs_of_messages(seed):
         lambda: (1, torch.randn(2)),
         lambda: [torch.randn(4) for _ in range(30)],  # Its description outgrows the envelope.
         lambda: st.SparseTensor.from_dense(torch.randn(64, 64), torch.eye(64, dtype=torch.bool)),
-        lambda: torch.randn(2**17) * (torch.arange(2**17) % 4 == 0),  # The peer answers with its speed.
+        lambda: torch.randn(2**17) * (torch.arange(2**17) % 4 == 0),
         lambda: "no tensor",
     ]
     torch.manual_seed(seed)
@@ -134,30 +108,6 @@ def runs_of_one_shape_may_end_at_any_time(channel):
     if channel.rank == 0:
         with pytest.raises(ConnectionError, match="rank 1 has exited"):
             channel.receive(1).wait()
-
-
-def a_repeated_message_is_asked_for_before_it_is_sent(channel):
-    if not channel._transport.fills_longer_buffers:
-        return
-    if channel.rank == 1:
-        for step in range(4):
-            channel.receive(0).wait()
-            channel.send(torch.full((1000,), step + 1.0), 0)
-        channel.receive(0).wait()
-    elif channel.rank == 0:
-        asked, receive, ahead = [], channel._transport.receive, []
-        channel._transport.receive = lambda peer, parts: asked.append(len(parts[0])) or receive(peer, parts)
-        for step in range(4):
-            with torch.inference_mode():
-                request = channel.receive(1)
-            while asked.count(envelopes.SIZE) <= step:  # The link's thread has yet to go on.
-                time.sleep(0.001)
-            with channel._changed:
-                ahead.append(asked[-1] == 4000)
-            channel.send("go", 1)
-            assert request.wait().eq(step + 1).all() and not request.wait().is_inference()
-        channel.send("done", 1).wait()
-        assert ahead == [False, False, True, True] and asked.count(4000) == 4
 
 
 def a_bad_call_changes_nothing_and_a_timeout_names_the_peer(channel):
@@ -212,10 +162,7 @@ CHECKS = [
     every_kind_of_tensor_goes_round_a_ring,
     messages_keep_their_order_and_the_first_to_arrive_wins,
     bytes_are_counted_and_a_mask_goes_once_to_each_peer,
-    a_link_is_timed_and_the_bits_stay_the_same,
-    bytes_that_lay_unnoticed_do_not_make_a_link_look_fast,
     runs_of_one_shape_may_end_at_any_time,
-    a_repeated_message_is_asked_for_before_it_is_sent,
     a_bad_call_changes_nothing_and_a_timeout_names_the_peer,
     a_peer_that_has_closed_or_failed_is_named,
     a_malformed_message_is_refused,

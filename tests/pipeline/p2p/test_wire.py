@@ -14,7 +14,6 @@ from sparsetensor.pipeline.p2p import decoder, encoder, envelopes, trees
 from sparsetensor.pipeline.p2p.decoder import Decoder
 from sparsetensor.pipeline.p2p.encoder import Encoder, sendable
 from sparsetensor.pipeline.p2p.options import ChannelOptions
-from sparsetensor.pipeline.p2p.spares import Spares
 from tests.pipeline.p2p.messages import ALL_DTYPES, assert_same_bits, awkward_message, random_bits
 from tests.reference import BACKENDS
 
@@ -146,7 +145,7 @@ def test_a_mask_that_does_not_fit_its_values_is_refused(density):
 
 
 def test_every_changed_byte_of_an_envelope_is_refused():
-    (block,) = envelopes.encode(envelopes.Kind.MESSAGE, envelopes.as_text(["tuple", [1, 2]]))
+    (block,) = envelopes.encode(envelopes.Kind.MESSAGE, ["tuple", [1, 2]])
     block = bytearray(block.numpy())
     assert envelopes.decode(block).description(b"") == ["tuple", [1, 2]]
     for place in range(16 + len('["tuple",[1,2]]')):
@@ -162,17 +161,3 @@ def test_every_changed_byte_of_an_envelope_is_refused():
 def test_what_would_need_pickle_is_refused(message):
     with pytest.raises(TypeError, match="travel"):
         encoded([message])
-
-
-def test_a_size_that_repeats_gets_one_spare_buffer_until_it_stops_coming():
-    spares, kind = Spares(), (2**18, torch.float32)
-    found = []
-    for _ in range(4):
-        spares.restock()
-        found.append(spares.take(*kind))
-    assert found[:2] == [None, None] and spares.take(*kind) is None
-    assert (len(found[2]), found[2].dtype) == kind and found[2].data_ptr() != found[3].data_ptr()
-    spares.restock()
-    assert all(spares.take(2**19 + other, torch.float32) is None for other in range(8))
-    spares.restock()
-    assert spares.take(*kind) is None
