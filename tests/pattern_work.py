@@ -4,7 +4,7 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-from sparsetensor.backends import BucketPlan, Positions
+from sparsetensor.backends import Positions
 from sparsetensor.tensor.pattern import Pattern
 
 
@@ -27,7 +27,6 @@ def pattern_work():
         (Pattern, "to", "moved", lambda pattern, device: device != pattern.device),
         (Positions, "table", "tables", lambda positions, key, build: key not in positions.tables),
         (starts, "func", "tables"),
-        (BucketPlan, "__init__", "bucket plans"),
     ]
     with ExitStack() as stack:
         for owner, name, kind, *applies in patches:

@@ -5,9 +5,9 @@
 `overrides.py` holds what each thread forces instead.
 """
 
-from .interface import Backend, BucketPlan, Candidates, Matrix
+from .interface import Backend, Candidates, Matrix
 from .positions import Positions
 from .routes import route
 from .selection import backend, backend_for
 
-__all__ = ["Backend", "BucketPlan", "Candidates", "Matrix", "Positions", "backend", "backend_for", "route"]
+__all__ = ["Backend", "Candidates", "Matrix", "Positions", "backend", "backend_for", "route"]

@@ -1,18 +1,12 @@
 """What a backend provides, and the descriptions of work that it is given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from enum import Enum, auto
-from functools import cached_property
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 
-from .positions import BLOCK, Positions
-
-# The most values in one chunk of a bucket plan, unless it serves a block of a bitmask.
-CHUNK = 1024
-# How a chunk of a bucket plan finds its entries. Chunks of indices give their width in bytes: 4 or 8.
-ALL_KEPT, BITMASK = 0, 1
+from .positions import Positions
 
 # The most tokens for which a product is worth preparing. More come in ever new shapes, and take long enough.
 MOST_FEW_TOKENS = 16
@@ -36,85 +30,6 @@ class Matrix(NamedTuple):
     start: int
     rows: int
     columns: int
-
-
-class Segment(NamedTuple):
-    """One tensor of a bucket. Without positions, all of its entries are kept."""
-
-    positions: Positions | None
-    bucket_offset: int
-    packed_offset: int
-    kept: int
-
-
-class Chunk(NamedTuple):
-    """A row of `BucketPlan.chunks`: a piece of one tensor, which a kernel moves in one go."""
-
-    # The address of the chunk's part of the bitmask or the indices.
-    code_at: int
-    # ALL_KEPT, BITMASK, or the width of the indices in bytes.
-    encoding: int
-    # The entry of the bucket from which the chunk's positions count.
-    bucket_offset: int
-    packed_offset: int
-    # How many values it moves and, for a bitmask, among how many entries of the bucket they lie.
-    kept: int
-    entries: int
-
-
-class BucketPlan:
-    """Where the kept entries of a bucket's tensors lie, in the bucket and in its packed form."""
-
-    def __init__(self, tensors: Sequence[Positions | int], device: torch.device) -> None:
-        """Lay out `tensors`, in bucket order: the positions of each sparse one, or a dense one's size."""
-        self.device = device
-        self.segments: list[Segment] = []
-        self.bucket_size = self.packed_size = 0
-        for tensor in tensors:
-            positions = None if isinstance(tensor, int) else tensor
-            size, kept = (tensor, tensor) if isinstance(tensor, int) else (tensor.numel, tensor.nnz)
-            self.segments.append(Segment(positions, self.bucket_size, self.packed_size, kept))
-            self.bucket_size += size
-            self.packed_size += kept
-
-    @cached_property
-    def chunks(self) -> torch.Tensor:
-        """The work of a bucket kernel, as an int64 table with a row for each `Chunk`.
-
-        Addresses spare a concatenated copy of the codes; `segments` keeps what they point to alive.
-        """
-        no_rows = torch.empty(0, len(Chunk._fields), dtype=torch.int64, device="cpu")
-        return torch.cat([no_rows, *map(_chunks_of, self.segments)]).to(self.device)
-
-
-def _chunks_of(segment: Segment) -> torch.Tensor:
-    """Return the rows of `BucketPlan.chunks` for one tensor."""
-    positions, bucket_offset, packed_offset, kept = segment
-    columns: dict[str, torch.Tensor | int]
-    if positions is not None and positions.is_bitmask:
-        first, starts = torch.arange(0, positions.numel, BLOCK, device="cpu"), positions.block_starts.cpu()
-        columns = {
-            "code_at": positions.code.data_ptr() + first // 8,
-            "encoding": BITMASK,
-            "bucket_offset": bucket_offset + first,
-            "packed_offset": packed_offset + starts[:-1].long(),
-            "kept": starts.diff(),
-            "entries": (positions.numel - first).clamp(max=BLOCK),
-        }
-    else:
-        first = torch.arange(0, kept, CHUNK, device="cpu")
-        columns = {
-            "packed_offset": packed_offset + first,
-            "kept": (kept - first).clamp(max=CHUNK),
-            "entries": 0,
-        }
-        if positions is None:
-            columns.update(code_at=0, encoding=ALL_KEPT, bucket_offset=bucket_offset + first)
-        else:
-            width = positions.code.itemsize
-            code_at = positions.code.data_ptr() + first * width
-            columns.update(code_at=code_at, encoding=width, bucket_offset=bucket_offset)
-    return torch.stack([torch.zeros_like(first) + columns[name] for name in Chunk._fields], 1)
 
 
 class Candidates(NamedTuple):
@@ -143,12 +58,6 @@ class Backend(Protocol):
 
     def gather(self, dense: torch.Tensor, positions: Positions, values: torch.Tensor) -> None:
         """Write the kept entries of `dense`, and a zero background, into `values`, converted to its dtype."""
-
-    def pack(self, bucket: torch.Tensor, plan: BucketPlan, packed: torch.Tensor) -> None:
-        """Copy the kept entries of every tensor in `bucket` into `packed`."""
-
-    def unpack(self, packed: torch.Tensor, plan: BucketPlan, bucket: torch.Tensor) -> None:
-        """Copy `packed` to the kept entries of `bucket`, and leave the others as they are."""
 
     def threshold_select(
         self, gradient: torch.Tensor, residual: torch.Tensor, factors: torch.Tensor, found: Candidates

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from .interface import BucketPlan, Candidates
+from .interface import Candidates
 from .positions import BLOCK, PIECE, Positions
 
 
@@ -45,27 +45,6 @@ def gather(dense: torch.Tensor, positions: Positions, values: torch.Tensor) -> N
     else:
         values[:-1] = dense.index_select(0, positions.code)
     values[-1:].zero_()
-
-
-def pack(bucket: torch.Tensor, plan: BucketPlan, packed: torch.Tensor) -> None:
-    for positions, bucket_offset, packed_offset, kept in plan.segments:
-        values = bucket[bucket_offset:]
-        if positions is not None:
-            dense, values = values[: positions.numel], packed.new_empty(kept + 1)
-            gather(dense, positions, values)
-        packed[packed_offset : packed_offset + kept] = values[:kept]
-
-
-def unpack(packed: torch.Tensor, plan: BucketPlan, bucket: torch.Tensor) -> None:
-    for positions, bucket_offset, packed_offset, kept in plan.segments:
-        dense, values = bucket[bucket_offset:], packed[packed_offset : packed_offset + kept]
-        if positions is None or not positions.is_bitmask:
-            dense[slice(kept) if positions is None else positions.code] = values
-        elif kept:
-            for piece, slots in _pieces(positions, 0, positions.numel):
-                dense[piece] = values.index_select(0, slots.clamp(max=kept - 1)).where(
-                    slots < kept, dense[piece]
-                )
 
 
 def threshold_select(

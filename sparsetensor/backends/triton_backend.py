@@ -7,13 +7,12 @@ import torch
 import triton
 
 from ..triton_kernels import bitmask as bitmask_kernels
-from ..triton_kernels import bucket as bucket_kernels
 from ..triton_kernels import gather as gather_kernels
 from ..triton_kernels import nonzeros as nonzero_kernels
 from ..triton_kernels import scatter as scatter_kernels
 from ..triton_kernels import threshold_select as select_kernels
 from ..triton_kernels.launch import Launch
-from .interface import CHUNK, BucketPlan, Candidates
+from .interface import Candidates
 from .positions import BLOCK, Positions
 from .triton_products import dense_dtype, dense_linear, multiply, prepare_product, sparse_pays  # noqa: F401
 
@@ -54,16 +53,6 @@ def scatter(values: torch.Tensor, positions: Positions, out: torch.Tensor, start
 def gather(dense: torch.Tensor, positions: Positions, values: torch.Tensor) -> None:
     key = "gather", dense.dtype, values.dtype
     positions.table(key, lambda: prepare_gather(positions))(_movable(dense), _movable(values))
-
-
-def pack(bucket: torch.Tensor, plan: BucketPlan, packed: torch.Tensor) -> None:
-    with torch.cuda.device_of(bucket):
-        bucket_kernels.pack(_movable(bucket), _movable(packed), plan.chunks, chunk=CHUNK, block=BLOCK)
-
-
-def unpack(packed: torch.Tensor, plan: BucketPlan, bucket: torch.Tensor) -> None:
-    with torch.cuda.device_of(bucket):
-        bucket_kernels.unpack(_movable(bucket), _movable(packed), plan.chunks, chunk=CHUNK, block=BLOCK)
 
 
 def threshold_select(

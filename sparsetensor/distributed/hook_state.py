@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
-from ..backends import BucketPlan, backend_for
+from ..backends import backend_for
 from ..tensor import SparseTensor
 from ..tensor.parameter import gradient_layout
 from ..tensor.pattern import Pattern
@@ -43,19 +44,32 @@ class PackedBucket(NamedTuple):
     restore: Callable[[torch.Tensor], torch.Tensor]
 
 
-class _CachedPlan(NamedTuple):
-    """A plan for packing a dense bucket, with the pieces that it was made for."""
-
-    pieces: tuple[Piece, ...]
-    plan: BucketPlan
-
-
 def gradient_pattern(parameter: torch.Tensor) -> Pattern | None:
     """Return the kept entries of the parameter's gradient, or None if all entries are kept."""
     if not isinstance(parameter, SparseTensor):
         return None
     pattern, _ = gradient_layout(parameter)
     return None if pattern.full else pattern
+
+
+def _gather_kept_entries(buffer: torch.Tensor, pieces: tuple[Piece, ...]) -> PackedBucket:
+    """Pack a bucket that holds dense gradients, one parameter at a time."""
+    backend = backend_for(buffer.device)  # `restore` runs on another thread, where no backend is forced.
+    gradients = buffer.split([piece.numel for piece in pieces])
+    kept = [
+        gradient if piece.pattern is None else piece.pattern.gather(gradient)[: piece.length]
+        for piece, gradient in zip(pieces, gradients)
+    ]
+
+    def restore(vector: torch.Tensor) -> torch.Tensor:
+        for piece, gradient, values in zip(pieces, gradients, vector.split([p.length for p in pieces])):
+            if piece.pattern is None:
+                gradient.copy_(values)
+            else:
+                backend.scatter(F.pad(values, (0, 1)), piece.pattern, gradient, 0)
+        return buffer
+
+    return PackedBucket(torch.cat(kept), pieces, restore)
 
 
 class HookState:
@@ -68,8 +82,6 @@ class HookState:
         # The key is the id of a tensor that DDP reduces. A piece is here once all ranks have agreed on it.
         self._pieces: dict[int, Piece] = {}
         self._buckets_are_packed = False
-        # The key is a bucket's index. DDP regroups its buckets after the first step, and a mask may change.
-        self._plans: dict[int, _CachedPlan] = {}
 
     def _use_packed_buckets(
         self, parameters: Sequence[torch.Tensor], reduced: Sequence[torch.Tensor]
@@ -98,18 +110,7 @@ class HookState:
         self.bytes_dense += sum(piece.numel for piece in pieces) * buffer.itemsize
         if sum(piece.length for piece in pieces) == buffer.numel():
             return PackedBucket(buffer, pieces, lambda new: buffer if new is buffer else buffer.copy_(new))
-        plan, backend = self._plan(bucket.index(), pieces, buffer), backend_for(buffer.device)
-        vector = buffer.new_empty(plan.packed_size)
-
-        def restore(new: torch.Tensor) -> torch.Tensor:
-            # Pruned positions of the bucket already hold zeros, from the masked gradients that filled it.
-            if plan.packed_size > 0:
-                backend.unpack(new.to(buffer.dtype), plan, buffer)
-            return buffer
-
-        if plan.packed_size > 0:
-            backend.pack(buffer, plan, vector)
-        return PackedBucket(vector, pieces, restore)
+        return _gather_kept_entries(buffer, pieces)
 
     def _check_masks(self, parameters: Sequence[torch.Tensor]) -> None:
         """Compare masks with the other ranks, if any of these parameters is new or has a new mask."""
@@ -123,19 +124,6 @@ class HookState:
         for parameter, pattern, old in zip(parameters, patterns, known):
             number, numel = len(self._pieces) if old is None else old.number, parameter.numel()
             self._pieces[id(parameter)] = Piece(number, numel, pattern, pattern.nnz if pattern else numel)
-
-    def _plan(self, index: int, pieces: tuple[Piece, ...], buffer: torch.Tensor) -> BucketPlan:
-        """Return the plan for packing the bucket at `index`, which is made again when its pieces change."""
-        cached = self._plans.get(index)
-        if cached is None or cached.pieces != pieces:
-            plan = BucketPlan([piece.pattern or piece.numel for piece in pieces], buffer.device)
-            cached = self._plans[index] = _CachedPlan(pieces, plan)
-        plan = cached.plan
-        if plan.bucket_size != buffer.numel():
-            raise RuntimeError(
-                f"the bucket has {buffer.numel()} entries, but its parameters {plan.bucket_size}"
-            )
-        return plan
 
     def _average(
         self, bucket: PackedBucket, *, wire_dtype: torch.dtype | None

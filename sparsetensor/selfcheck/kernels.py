@@ -11,7 +11,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from ..backends import BucketPlan, Candidates, Positions, backend_for
+from ..backends import Candidates, Positions, backend_for
 from ..backends.interface import bits
 from ..backends.positions import BLOCK, bitmask_bytes
 from .cases import CALLS, DTYPES, Case, WrongNumber, expect
@@ -103,28 +103,6 @@ def _gather(
         out.expect(F.pad(dense[kept], (0, 1)).to(stored or dtype))
 
 
-def _bucket(target: Target) -> tuple[BucketPlan, torch.Tensor]:
-    """Return the plan of a bucket with a dense tensor and a mask of each encoding, and the bucket's mask."""
-    masks = {encoding: _mask(target) for encoding in Encoding}
-    dense = torch.ones(1501, dtype=torch.bool)
-    sparse = [_positions(kept, encoding, target.device) for encoding, kept in masks.items()]
-    return BucketPlan([*sparse, len(dense)], target.device), torch.cat([*masks.values(), dense])
-
-
-def _pack(target: Target, dtype: torch.dtype) -> None:
-    device, (plan, kept) = target.device, _bucket(target)
-    bucket, out = torch.randn(len(kept), dtype=dtype), _Output(int(kept.sum()), dtype, device)
-    backend_for(device).pack(bucket.to(device), plan, out.tensor)
-    out.expect(bucket[kept])
-
-
-def _unpack(target: Target, dtype: torch.dtype) -> None:
-    device, (plan, kept) = target.device, _bucket(target)
-    packed, out = torch.randn(int(kept.sum()), dtype=dtype), _Output(len(kept), dtype, device)
-    backend_for(device).unpack(packed.to(device), plan, out.tensor)
-    out.expect(torch.full(kept.shape, _POISON, dtype=dtype).masked_scatter(kept, packed))
-
-
 def _threshold_select(target: Target, dtype: torch.dtype) -> None:
     """Select among halves of integers, whose sums are exact. More of them tie than there are slots for."""
     device, wide, length = target.device, torch.promote_types(dtype, torch.float32), len(_mask(target))
@@ -192,8 +170,6 @@ def cases() -> Iterator[Case]:
             yield Case(name, encoding.value, DTYPES, partial(run, encoding=encoding))
             under_autocast = partial(run, encoding=encoding, stored=torch.float32)
             yield Case(name, f"{encoding}, float32 values", [torch.bfloat16], under_autocast)
-    yield Case("pack", "", DTYPES, _pack)
-    yield Case("unpack", "", DTYPES, _unpack)
     yield Case("threshold_select", "", DTYPES, _threshold_select)
     yield Case("mark", "", DTYPES, _mark)
     yield Case("count", "", DTYPES, _count)

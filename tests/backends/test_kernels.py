@@ -7,8 +7,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as s
 
 import sparsetensor as st
-from sparsetensor.backends import BucketPlan, Positions, backend_for
-from sparsetensor.backends.interface import CHUNK, bits
+from sparsetensor.backends import Positions, backend_for
+from sparsetensor.backends.interface import bits
 from sparsetensor.backends.positions import BLOCK, PIECE
 from tests.backends.buffers import at_the_edge, encoded, encodings, far_bitmask
 from tests.reference import BACKENDS, DTYPES, assert_equal
@@ -16,7 +16,7 @@ from tests.reference import BACKENDS, DTYPES, assert_equal
 each_backend = pytest.mark.parametrize(("name", "device"), BACKENDS, ids=[name for name, _ in BACKENDS])
 sizes = (
     s.integers(1, 40)
-    | s.sampled_from([CHUNK - 1, CHUNK, BLOCK - 1, BLOCK, BLOCK + 1])
+    | s.sampled_from([1024 - 1, 1024, BLOCK - 1, BLOCK, BLOCK + 1])
     | s.integers(1, 3 * BLOCK)
 )
 densities = s.sampled_from([0, 0.001, 0.1, 0.5, 0.99, 1])
@@ -65,19 +65,6 @@ def check_scatter_and_gather(kernels, kept, encoding, device, dtype, start, stop
     dense = at_the_edge(noise(positions.numel, dtype, device))
     expected = np.append(array(dense)[indices], array(dense).dtype.type(0))
     check_writes(lambda out: kernels.gather(dense, positions, out), expected, dtype, device)
-
-
-def check_pack_and_unpack(kernels, tensors, dtype, device):
-    """Check a bucket of `tensors`: each is the size of a dense one, or a mask with its encoding."""
-    plan = BucketPlan([one if isinstance(one, int) else encoded(*one, device) for one in tensors], device)
-    masks = [np.ones(one, bool) if isinstance(one, int) else one[0].numpy() for one in tensors]
-    kept, offset = np.flatnonzero(np.concatenate(masks)), sum(map(len, masks))
-    assert (plan.bucket_size, plan.packed_size) == (offset, len(kept))
-    bucket, packed = (at_the_edge(noise(count, dtype, device)) for count in (offset, len(kept)))
-    check_writes(lambda out: kernels.pack(bucket, plan, out), array(bucket)[kept], dtype, device)
-    expected = array(bucket)
-    expected[kept] = array(packed)
-    check_writes(lambda out: kernels.unpack(packed, plan, out.copy_(bucket)), expected, dtype, device)
 
 
 @each_backend
@@ -133,23 +120,12 @@ def test_scatter_and_gather_convert_as_torch_does(name, device, numel, density, 
         )
 
 
-@each_backend
-@settings(max_examples=40)
-@given(s.lists(s.tuples(sizes, s.none() | densities, encodings), max_size=5), s.sampled_from(DTYPES), seeds)
-def test_pack_and_unpack(name, device, contents, dtype, seed):
-    torch.manual_seed(seed)
-    tensors = [n if density is None else (random_mask(n, density), kind) for n, density, kind in contents]
-    with st.backend(name):
-        check_pack_and_unpack(backend_for(device), [*tensors, 3], dtype, device)
-
-
 @pytest.mark.parametrize("encoding", ["bitmask", torch.int32])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize(("numel", "start"), [(700_001, 12_345), (9_000_001, 77), (9_000_001, 64)])
 def test_cpu_kernels_on_two_threads(two_threads, dtype, numel, start, encoding):
     device, kept = torch.device("cpu"), random_mask(numel, 0.2)
     check_scatter_and_gather(backend_for(device), kept, encoding, device, dtype, start, numel - 5)
-    check_pack_and_unpack(backend_for(device), [1000, (kept, encoding), 7], dtype, device)
 
 
 def test_plain_torch_walks_a_large_bitmask_in_pieces():
@@ -157,7 +133,6 @@ def test_plain_torch_walks_a_large_bitmask_in_pieces():
     with st.backend("torch"):
         kernels = backend_for(device)
         check_scatter_and_gather(kernels, kept, "bitmask", device, torch.float16, 5000, len(kept) - 5)
-        check_pack_and_unpack(kernels, [5, (kept, "bitmask")], torch.float16, device)
 
 
 @each_backend
@@ -178,9 +153,7 @@ def test_offsets_beyond_32_bits(name, device, numel):
     indices = torch.tensor([3, 2**31 - 2**20, numel - 4000, numel - 1], device=device)
     positions = Positions(indices.int() if numel < 2**31 else indices, numel, 4, is_bitmask=False)
     values = torch.tensor([11, 22, 33, 44, 0], dtype=torch.uint8, device=device)
-    bucket = torch.empty(numel + 9, dtype=torch.uint8, device=device)
-    plan = BucketPlan([4, positions, 5], device)
-    packed = torch.arange(13, dtype=torch.uint8, device=device)
+    dense = torch.empty(numel, dtype=torch.uint8, device=device)
     with st.backend(name):
         kernels = backend_for(device)
         tail = values.new_ones(4500)
@@ -188,13 +161,9 @@ def test_offsets_beyond_32_bits(name, device, numel):
         assert tail.nonzero().view(-1).tolist() == [500, 4499]
         assert tail[[500, 4499]].tolist() == [33, 44]
 
-        kernels.unpack(packed, plan, bucket)
-        assert bucket[indices + 4].tolist() == [4, 5, 6, 7]
-        assert bucket[-5:].tolist() == [8, 9, 10, 11, 12]
-        kernels.gather(bucket[4:-5], positions, values)
+        dense[indices] = torch.tensor([4, 5, 6, 7], dtype=torch.uint8, device=device)
+        kernels.gather(dense, positions, values)
         assert values.tolist() == [4, 5, 6, 7, 0]
-        kernels.pack(bucket, plan, packed.zero_())
-        assert packed.tolist() == list(range(13))
 
 
 def check_nonzeros(kernels, numel, density, dtype, device):

@@ -92,12 +92,13 @@ def _exchange_and_send(rank):
     ]:
         ddp = DistributedDataParallel(st.sparsify(nn.Linear(8, 8), {"weight": torch.eye(8)}))
         ddp.register_comm_hook(state, hook)
+        loss = ddp(torch.randn(2, 8)).sum()
         with (
             st.backend("torch"),
-            mock.patch.object(torch_backend, "unpack", wraps=torch_backend.unpack) as spy,
+            mock.patch.object(torch_backend, "scatter", wraps=torch_backend.scatter) as spy,
         ):
-            ddp(torch.randn(2, 8)).sum().backward()
-        assert spy.call_count == 1
+            loss.backward()
+        assert spy.call_count == 2  # DDP fills its bucket with one, and the hook makes the other.
 
     seen, mark, message = [], torch_backend.mark, torch.eye(512)
 

@@ -46,8 +46,7 @@ def _ddp(rank):
     for name, way, state in itertools.product(["conv", "tied"], [*WAYS, "late"], [PackedState, TopKState]):
         model, inputs = packed_and_moved(name, DEVICE)
         _, second, third = work_of_each_step(wrapped(model, way, state())[0], inputs)
-        # DDP regroups its buckets after the first step, so a hook on dense ones plans them once more.
-        assert second.keys() <= ({"bucket plans"} if way == "hook" else set()) and not third, (way, state)
+        assert not second and not third, (way, state)
     # The meta device has nothing to send, so its sums are skipped, and so is the vote on regrouping.
     with (
         mock.patch.object(dist, "all_reduce", finished_at_once),

@@ -57,7 +57,7 @@ def test_the_check_passes_on_triton_and_launches_every_kernel(monkeypatch):
     for path, name in kernels:
         kernel = getattr(module_of(path), name)
         monkeypatch.setattr(kernel, "pre_run_hooks", [lambda *_, key=(path, name), **__: launched.add(key)])
-    rows = ["scatter", "gather", "pack", "unpack", "threshold_select", "mark", "count", "compress", "expand"]
+    rows = ["scatter", "gather", "threshold_select", "mark", "count", "compress", "expand"]
     status, report = check("--backend", "triton", "--only", *rows, "training", "embedding")
     assert status == 0, report
     # The interpreter is slow, so it gets just enough products. The next test covers the choice among them.
@@ -127,8 +127,6 @@ def spoil(monkeypatch, owner, name, output):
 OUTPUTS = [
     ("scatter", "out", "scatter"),
     ("gather", "values", "gather"),
-    ("pack", "packed", "pack"),
-    ("unpack", "bucket", "unpack"),
     ("threshold_select", "residual", "threshold_select"),
     ("mark", "bitmask", "mark"),
     ("count", "counts", "count"),

@@ -13,9 +13,8 @@ import triton
 from triton.compiler import ASTSource
 
 from benchmarks.idle_driver import TARGETS, idle_gpu
-from sparsetensor.backends.interface import CHUNK
 from sparsetensor.backends.positions import BLOCK
-from sparsetensor.triton_kernels import bitmask, bucket, gather, nonzeros, scatter, threshold_select
+from sparsetensor.triton_kernels import bitmask, gather, nonzeros, scatter, threshold_select
 from sparsetensor.triton_kernels.launch import compiler_options
 
 
@@ -51,10 +50,6 @@ def _variants(value, index):
     yield Variant("scatter", scatter._scatter_kernel, pointers, constants, ("start", "length"))
     pointers = {"dense": value, "indices": index, "out": value}
     yield Variant("gather", gather._gather_kernel, pointers, {"TILE": gather.TILE})
-    for name in ("pack", "unpack"):
-        pointers = {"bucket": value, "packed": value, "chunks": "i64"}
-        constants = {"PACK": name == "pack", "CHUNK": CHUNK, "BLOCK": BLOCK}
-        yield Variant(name, bucket._bucket_kernel, pointers, constants)
     # Under autocast, the dense side is bfloat16.
     for dense in [value, "bf16"] if value == "fp32" else [value]:
         names = "bitmask scatter", "bitmask gather"

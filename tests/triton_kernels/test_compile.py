@@ -18,8 +18,6 @@ def test_kernels_compile_with_wide_stores_and_no_spills(target):
         "gather",
         "bitmask scatter",
         "bitmask gather",
-        "pack",
-        "unpack",
         "threshold_select",
         "threshold_select's copy",
         "mark",

@@ -4,7 +4,6 @@ This module implements `Backend`, `SparseProducts` and `SparseLookups`, which `i
 `launch.py` explains how a kernel is written and run.
 """
 
-from .bucket import pack, unpack
 from .gather import gather
 from .nonzeros import compress, count, expand, mark
 from .products import multiply, prepare_product, sparse_pays
@@ -23,11 +22,9 @@ __all__ = [
     "look_up",
     "mark",
     "multiply",
-    "pack",
     "prepare_product",
     "scatter",
     "sparse_pays",
     "sum_rows",
     "threshold_select",
-    "unpack",
 ]

@@ -44,7 +44,7 @@ def _copy_rows(value: type, writing: bool) -> KernelBody:
             high = low + arguments.columns
             dense = shift(pointer(arguments.dense_at, value), token * arguments.columns - low)
             if not writing:
-                scatter_span(mask, low, high, starts[row], values, dense, value(0), keep_pruned=False)
+                scatter_span(mask, low, high, starts[row], values, dense, value(0))
             elif row != arguments.padding_id:
                 gather_span(mask, low, high, starts[row], starts[row + 1], dense, values)
 

@@ -47,7 +47,7 @@ def _scatter_kernel(value: type, target: type) -> KernelBody:
             low, high = max(block * BLOCK, arguments.start), min((block + 1) * BLOCK, arguments.stop)
             streaming = arguments.streaming and high - low == BLOCK
             built = shift(buffer, -low) if streaming else out
-            slot = scatter_span(mask, low, high, slot, values, built, background, keep_pruned=False)
+            slot = scatter_span(mask, low, high, slot, values, built, background)
             if streaming:
                 for position in range(low, high, line_length(out)):
                     stream_line(out, built, position)

@@ -76,20 +76,11 @@ def slot_at(mask: Mask, position: int) -> int:
 
 @helper
 def _scatter_steps(
-    others: Vector,
-    bitmask: Pointer,
-    first: int,
-    room: int,
-    slot: int,
-    values: Pointer,
-    out: Pointer,
-    keep_pruned: bool,
+    others: Vector, bitmask: Pointer, first: int, room: int, slot: int, values: Pointer, out: Pointer
 ) -> tuple[int, int]:
     """Scatter as many whole vectors as fit in `room` entries. Return the next position and slot."""
     end = first + (room & -width(others))
     for position in range(first, end, width(others)):
-        if keep_pruned:
-            others = load(others, out, position)
         marks = marks_for(others, bitmask, position)
         prefetch(values, slot + _AHEAD)
         prefetch(out, position + _AHEAD)
@@ -115,24 +106,16 @@ def _gather_steps(
 
 @helper
 def scatter_span(
-    mask: Mask,
-    low: int,
-    high: int,
-    slot: int,
-    values: Pointer,
-    out: Pointer,
-    background: Scalar,
-    keep_pruned: bool,
+    mask: Mask, low: int, high: int, slot: int, values: Pointer, out: Pointer, background: Scalar
 ) -> int:
     """Write the span into `out`, and return the next slot.
 
-    Pruned entries become the background, which has the values' type, or stay as they are if `keep_pruned`.
+    Pruned entries become the background, which has the values' type.
     """
     if not mask.is_bitmask:
-        if not keep_pruned:
-            filler = converted(background, out)
-            for position in range(low, high):
-                out[position] = filler
+        filler = converted(background, out)
+        for position in range(low, high):
+            out[position] = filler
         while slot < mask.nnz and _integer(mask.code_at, mask.index_bytes, slot) < high:
             out[_integer(mask.code_at, mask.index_bytes, slot)] = converted(values[slot], out)
             slot += 1
@@ -143,16 +126,14 @@ def scatter_span(
         room = min(high - position, mask.nnz - slot)  # A step may read a value for each of its entries.
         if position & 7 == 0 and room >= 8:
             if room >= width(wide):
-                position, slot = _scatter_steps(wide, bitmask, position, room, slot, values, out, keep_pruned)
+                position, slot = _scatter_steps(wide, bitmask, position, room, slot, values, out)
             else:
-                position, slot = _scatter_steps(
-                    narrow, bitmask, position, room, slot, values, out, keep_pruned
-                )
+                position, slot = _scatter_steps(narrow, bitmask, position, room, slot, values, out)
             continue
         if bitmask[position >> 3] >> (position & 7) & 1:
             out[position] = converted(values[slot], out)
             slot += 1
-        elif not keep_pruned:
+        else:
             out[position] = converted(background, out)
         position += 1
     return slot

@@ -167,7 +167,7 @@ class Link:
         self._receive_then(incoming.parts, partial(self._on_tensors, incoming))
 
     def _on_farewell(self, cause: object) -> None:
-        """End the link, since the peer has closed its channel or, if it gives a cause, has failed."""
+        """End the link. The peer has closed its channel or, if it gives a cause, has failed."""
         with self._changed:
             self.say_farewell(cause=None)  # The answer ends the peer's posted receive.
             reason = f"rank {self.peer} has exited, or closed its channel" if cause is None else str(cause)
