@@ -18,7 +18,7 @@ _SYMPTOMS["numba"] += r"|No module named 'llvmlite|route\('sparse'\) needs"
 _MISSING = {name: symptom for name, symptom in _SYMPTOMS.items() if not importlib.util.find_spec(name)}
 _MISSING["MPI"] = r"No such file or directory: '[^']*mpiexec'|cannot load MPI library"
 # These assert what Numba's kernels do on CPU tensors. Without it they would fail with no symptom.
-_ONLY_WITH_NUMBA = {"test_cached_products.py", "test_experts.py", "test_footprint.py"}
+_ONLY_WITH_NUMBA = {"test_product_plans.py", "test_experts.py", "test_footprint.py"}
 
 
 def pytest_addoption(parser):

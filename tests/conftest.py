@@ -51,17 +51,19 @@ def two_threads():
 @pytest.fixture
 def dense_copies(monkeypatch):
     """A list that gains an entry whenever anything is scattered or gathered."""
+    from sparsetensor.tensor.ops.products import ProductPlan
     from sparsetensor.tensor.pattern import Pattern
 
     calls = []
 
-    def counting(method):
+    def counting(method, name):
         def counted(*args):
-            calls.append(method.__name__)
+            calls.append(name)
             return method(*args)
 
         return counted
 
-    for name in ("scatter", "temporary_copy", "gather"):
-        monkeypatch.setattr(Pattern, name, counting(getattr(Pattern, name)))
+    for name in ("scatter", "gather"):
+        monkeypatch.setattr(Pattern, name, counting(getattr(Pattern, name), name))
+    monkeypatch.setattr(ProductPlan, "_dense", counting(ProductPlan._dense, "dense route"))
     return calls

@@ -86,7 +86,7 @@ FAULTS = [
     ("tensor/pattern.py", "(~marks & (marks + 1)).bit_length() - 1", "marks.bit_length()", PATTERN),
     ("backends/torch_backend.py", "[first // BLOCK] - 1)", "[0] - 1)", KERNELS),
     (
-        "tensor/ops/products.py",
+        "tensor/ops/operands.py",
         "MatrixView(start, columns, rows, transposed=True)",
         "MatrixView(0, rows, columns, transposed=False)",
         SHORTCUTS,

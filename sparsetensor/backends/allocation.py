@@ -16,15 +16,19 @@ _REUSED_BYTES = 2**20
 
 def allocate(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Return an uninitialised flat tensor, aligned to a cache line."""
-    return _empty(numel, dtype, device, by_numpy_from=_HUGE_BYTES)
+    if numel * dtype.itemsize < _HUGE_BYTES or device.type != "cpu":
+        return torch.empty(numel, dtype=dtype, device=device)
+    return _from_numpy(numel, dtype)
 
 
-def temporary(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Like `allocate`, return a flat tensor, but for one that is freed at once and that no user sees.
+def temporary(like: torch.Tensor, shape: tuple[int, int], stride: tuple[int, int]) -> torch.Tensor:
+    """Return an uninitialised matrix with the dtype and device of `like`, which is freed at once.
 
-    Its storage cannot always be resized.
+    No user may see it, since its storage cannot always be resized. The strides must leave no gaps.
     """
-    return _empty(numel, dtype, device, by_numpy_from=_REUSED_BYTES)
+    if like.is_cpu and (numel := shape[0] * shape[1]) * like.itemsize >= _REUSED_BYTES:
+        return _from_numpy(numel, like.dtype).as_strided(shape, stride)
+    return like.new_empty_strided(shape, stride)
 
 
 def give_back_freed_memory() -> None:
@@ -37,11 +41,8 @@ def give_back_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _empty(numel: int, dtype: torch.dtype, device: torch.device, *, by_numpy_from: int) -> torch.Tensor:
-    """Take the memory from NumPy if it is on the CPU and at least `by_numpy_from` bytes, else from torch."""
+def _from_numpy(numel: int, dtype: torch.dtype) -> torch.Tensor:
     nbytes = numel * dtype.itemsize
-    if nbytes < by_numpy_from or device.type != "cpu":
-        return torch.empty(numel, dtype=dtype, device=device)
     memory = np.empty(nbytes + 64, np.uint8)
     aligned = -memory.ctypes.data % 64
     return torch.from_numpy(memory[aligned : aligned + nbytes]).view(dtype)

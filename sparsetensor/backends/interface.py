@@ -1,6 +1,5 @@
 """What a backend provides, and the descriptions of work that it is given."""
 
-from collections.abc import Callable
 from enum import Enum, auto
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -53,8 +52,10 @@ class Backend(Protocol):
     """
 
     def scatter(self, values: torch.Tensor, positions: Positions, out: torch.Tensor, start: int) -> None:
-        """Write entries `start` to `start + len(out)` of the dense buffer into `out`. Floating-point
-        values are converted to its dtype on the way."""
+        """Fill the memory of `out` with the dense buffer's entries from `start` on.
+
+        `out` may have any shape that leaves no gaps. Floating-point values are converted to its dtype.
+        """
 
     def gather(self, dense: torch.Tensor, positions: Positions, values: torch.Tensor) -> None:
         """Write the kept entries of `dense`, and a zero background, into `values`, converted to its dtype."""
@@ -86,22 +87,6 @@ class Backend(Protocol):
         self, values: torch.Tensor, bitmask: torch.Tensor, starts: torch.Tensor, dense: torch.Tensor
     ) -> None:
         """Undo `compress`: write `values` to the marked entries of `dense`, and zeros to the others."""
-
-
-@runtime_checkable
-class PreparedCopies(Protocol):
-    """What a backend may add if it takes the dense route for many tokens, and launches are costly: Triton.
-
-    All calls of a prepared function must have the same two dtypes. Its dense side may have any shape.
-    """
-
-    def prepare_scatter(
-        self, positions: Positions, start: int, length: int
-    ) -> Callable[[torch.Tensor, torch.Tensor], None]:
-        """Return `scatter` as a function of the values and an `out` of this length."""
-
-    def prepare_gather(self, positions: Positions) -> Callable[[torch.Tensor, torch.Tensor], None]:
-        """Return `gather` as a function of the dense buffer and the values."""
 
 
 class ProductKind(Enum):
@@ -139,14 +124,14 @@ class SparseProducts(Protocol):
     def sparse_pays(
         self, matrix: Matrix, dtype: torch.dtype, tokens: int, kind: ProductKind, *, transposed: bool
     ) -> bool:
-        """Return whether `multiply` is faster than a dense copy and the vendor's kernel."""
+        """Return whether these kernels are faster than a dense copy and the vendor's kernel."""
 
     def prepare_product(
         self, matrix: Matrix, dtype: torch.dtype, tokens: int, *, transposed: bool
     ) -> PreparedProduct | None:
-        """Return the kernel that `multiply` would run for a few tokens, to be kept and called again.
+        """Return the kernel for a few tokens, which the caller keeps and calls again.
 
-        It returns None if there are too many tokens for such a kernel.
+        It returns None if `multiply` should take these tokens instead.
         """
 
     def dense_dtype(self, dtype: torch.dtype) -> torch.dtype:

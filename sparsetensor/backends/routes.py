@@ -42,10 +42,6 @@ def route(name: Literal["sparse", "dense"]) -> Iterator[None]:
         yield
 
 
-def sparse_route_is_forced() -> bool:
-    return forced_choices().route is Route.SPARSE
-
-
 def product_kernels(device: torch.device) -> SparseProducts | None:
     """Return the device's sparse products, or None if it has none and the sparse route is not forced."""
     kernels = products_for(device)

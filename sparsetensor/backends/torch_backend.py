@@ -26,6 +26,7 @@ def _pieces(positions: Positions, start: int, stop: int) -> Iterator[tuple[slice
 def scatter(values: torch.Tensor, positions: Positions, out: torch.Tensor, start: int) -> None:
     if out.is_meta:
         return
+    out = out.as_strided((out.numel(),), (1,))
     if positions.is_bitmask:
         for piece, slots in _pieces(positions, start, start + len(out)):
             out[piece] = values.index_select(0, slots)

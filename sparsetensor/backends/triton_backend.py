@@ -1,6 +1,6 @@
 """The "triton" backend: it launches `triton_kernels` on the current stream of the tensors' device.
 
-It implements `Backend`, `PreparedCopies` and `SparseProducts`, which document each function.
+It implements `Backend` and `SparseProducts`, which document each function.
 """
 
 import torch
@@ -28,7 +28,7 @@ def _movable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(torch.uint8) if tensor.dtype is torch.bool else tensor
 
 
-def prepare_scatter(positions: Positions, start: int, length: int) -> Launch:
+def _prepare_scatter(positions: Positions, start: int, length: int) -> Launch:
     kernels = bitmask_kernels if positions.is_bitmask else scatter_kernels
     launch = kernels.prepare_scatter(
         positions.code, positions.block_starts, nnz=positions.nnz, start=start, length=length, block=BLOCK
@@ -37,7 +37,7 @@ def prepare_scatter(positions: Positions, start: int, length: int) -> Launch:
     return launch
 
 
-def prepare_gather(positions: Positions) -> Launch:
+def _prepare_gather(positions: Positions) -> Launch:
     if positions.is_bitmask:
         return bitmask_kernels.prepare_gather(
             positions.code, positions.block_starts, nnz=positions.nnz, length=positions.numel, block=BLOCK
@@ -47,12 +47,15 @@ def prepare_gather(positions: Positions) -> Launch:
 
 def scatter(values: torch.Tensor, positions: Positions, out: torch.Tensor, start: int) -> None:
     key = "scatter", values.dtype, out.dtype, start, (length := out.numel())
-    positions.table(key, lambda: prepare_scatter(positions, start, length))(_movable(values), _movable(out))
+    launch = positions.tables.get(key) or positions.table(
+        key, lambda: _prepare_scatter(positions, start, length)
+    )
+    launch(_movable(values), _movable(out))
 
 
 def gather(dense: torch.Tensor, positions: Positions, values: torch.Tensor) -> None:
     key = "gather", dense.dtype, values.dtype
-    positions.table(key, lambda: prepare_gather(positions))(_movable(dense), _movable(values))
+    positions.table(key, lambda: _prepare_gather(positions))(_movable(dense), _movable(values))
 
 
 def threshold_select(

@@ -115,34 +115,14 @@ def prepare_product(
 ) -> PreparedProduct | None:
     if not _can_multiply(matrix, dtype):
         return None
-    positions, values, start, rows, columns = matrix
-
-    def prepare() -> FusedProduct:
-        plan = triton_costs.cheapest_plan(matrix, dtype, tokens, transposed=transposed)
-        return FusedProduct(matrix, plan, tokens)
-
-    return positions.table(("fused", start, rows, columns, transposed, values.dtype, dtype, tokens), prepare)
+    return FusedProduct(
+        matrix, triton_costs.cheapest_plan(matrix, dtype, tokens, transposed=transposed), tokens
+    )
 
 
-def multiply(
-    matrix: Matrix,
-    source: torch.Tensor,
-    *,
-    transposed: bool,
-    length: int,
-    bias: torch.Tensor | None = None,
-    out: torch.Tensor | None = None,
-    other_operand: torch.Tensor | None = None,
-    values_grad: torch.Tensor | None = None,
-) -> bool:
-    """Run `SparseProducts.multiply` if only the product is wanted, and the features come last."""
-    if other_operand is not None or length != 1 or out is None:
-        return False
-    tokens = source.numel() // (matrix.rows if transposed else matrix.columns)
-    prepared = prepare_product(matrix, source.dtype, tokens, transposed=transposed)
-    if prepared is not None:
-        prepared(matrix.values, source, bias, out)
-    return prepared is not None
+def multiply(matrix: Matrix, source: torch.Tensor, **options: object) -> bool:
+    """Decline, since Triton has no tiled kernels. The product then takes the dense route."""
+    return False
 
 
 def dense_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from ..backends import Backend, Positions, backend_for, torch_backend
-from ..backends.allocation import allocate, temporary
+from ..backends.allocation import allocate
 from ..backends.positions import bitmask_is_smaller, index_dtype
 from ..compat.torch_private import in_backward, is_fake, materialized, needs_dispatcher, register_deferred
 from .encodings import bitmask_from_mask, checksum, indices_from_bitmask, join_pieces, mask_from_indices
@@ -201,10 +201,6 @@ class Pattern(Positions):
             return values[start:stop].to(dtype, copy=True)
         return _scatter(self, values, start, stop, dtype, in_backward())
 
-    def temporary_copy(self, values: torch.Tensor, start: int, stop: int, dtype: torch.dtype) -> torch.Tensor:
-        """Do as `scatter` does, from inside a `custom_op`, for a copy that the caller frees at once."""
-        return _scatter_into_new(self, values, start, stop, dtype, temporary)
-
     def gather(self, dense: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         """Return new values, with a zero background, from a flat dense buffer, converted to any `dtype`."""
         dtype = dtype or dense.dtype
@@ -279,21 +275,10 @@ def _backend(tensor: torch.Tensor) -> Backend:
 def _scatter(
     pattern: Pattern, values: torch.Tensor, start: int, stop: int, dtype: torch.dtype, for_backward: bool
 ) -> torch.Tensor:
-    return _scatter_into_new(pattern, values, start, stop, dtype, allocate)
-
-
-def _scatter_into_new(
-    pattern: Pattern,
-    values: torch.Tensor,
-    start: int,
-    stop: int,
-    dtype: torch.dtype,
-    empty: Callable[[int, torch.dtype, torch.device], torch.Tensor],
-) -> torch.Tensor:
     pattern.check(values, pattern.slots)
     if not 0 <= start <= stop <= pattern.numel:
         raise IndexError(f"entries {start} to {stop} lie outside a buffer of {pattern.numel}")
-    out = empty(stop - start, dtype, pattern.device)
+    out = allocate(stop - start, dtype, pattern.device)
     if stop > start:
         _backend(out).scatter(materialized(values), pattern, out, start)
     return out

@@ -28,7 +28,7 @@ from .numba_types import (
 # Each thread keeps work memory of this size, since allocating it takes as long as a small kernel does.
 _KEPT_BYTES = 2**18
 _this_thread = threading.local()
-_HOST = torch.device("cpu")
+_BYTES = torch.empty(0, dtype=torch.uint8, device="cpu")
 _INT64 = ir.IntType(64)
 _BITS = {1: np.int8, 2: np.int16, 4: np.int32, 8: np.int64}
 
@@ -44,7 +44,7 @@ def workspace(nbytes: int) -> tuple[object, int]:
     The thread's next call may give the same memory.
     """
     if nbytes > _KEPT_BYTES:
-        large = temporary(nbytes, torch.uint8, _HOST)
+        large = temporary(_BYTES, (1, nbytes), (nbytes, 1))
         return large, large.data_ptr()
     if not hasattr(_this_thread, "workspace"):
         small = np.empty(_KEPT_BYTES + 64, np.uint8)

@@ -1,5 +1,7 @@
 """This backend's `SparseProducts`: the choice between its kernels for a few tokens and those for many."""
 
+from typing import Any
+
 import torch
 
 from ..interface import Matrix, PreparedProduct, ProductKind
@@ -32,36 +34,11 @@ def prepare_product(
     if _can_read(matrix, dtype) and costs.by_few_tokens(matrix, dtype, tokens) <= costs.by_tiles(
         matrix, dtype, tokens
     ):
-        positions, values, start, rows, columns = matrix
-        key = "few tokens", start, rows, columns, transposed, values.dtype, dtype, tokens
-        return positions.table(key, lambda: FewTokens(matrix, dtype, tokens, transposed=transposed))
+        return FewTokens(matrix, dtype, tokens, transposed=transposed)
     return None
 
 
 def multiply(
-    matrix: Matrix,
-    source: torch.Tensor,
-    *,
-    transposed: bool,
-    length: int,
-    bias: torch.Tensor | None = None,
-    out: torch.Tensor | None = None,
-    other_operand: torch.Tensor | None = None,
-    values_grad: torch.Tensor | None = None,
+    matrix: Matrix, source: torch.Tensor, *, out: torch.Tensor | None = None, **options: Any
 ) -> bool:
-    """Run `SparseProducts.multiply` by `FewTokens` where that is cheaper, and otherwise by tiles."""
-    if other_operand is None and length == 1 and out is not None:
-        tokens = source.numel() // (matrix.rows if transposed else matrix.columns)
-        if prepared := prepare_product(matrix, source.dtype, tokens, transposed=transposed):
-            prepared(matrix.values, source, bias, out)
-            return True
-    return _can_read(matrix, source.dtype) and tiled.multiply(
-        matrix,
-        source,
-        transposed=transposed,
-        length=length,
-        bias=bias,
-        out=out,
-        other_operand=other_operand,
-        values_grad=values_grad,
-    )
+    return _can_read(matrix, source.dtype) and tiled.multiply(matrix, source, out=out, **options)

@@ -32,6 +32,5 @@ def dense_linear(
     if suits_onednn and x.numel() * len(weight) >= _LEAST_ONEDNN_WORK and torch.backends.mkldnn.enabled:
         return onednn_linear(x, weight, bias)
     if short_lived and bias is None and x.dim() == 2:
-        out = temporary(len(x) * len(weight), x.dtype, x.device)
-        return torch.mm(x, weight.t(), out=out.view(len(x), len(weight)))
+        return torch.mm(x, weight.t(), out=temporary(x, (len(x), len(weight)), (len(weight), 1)))
     return F.linear(x, weight, bias)

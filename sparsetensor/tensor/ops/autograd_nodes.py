@@ -9,17 +9,10 @@ from ..pattern import Pattern
 from ..storage import PackedStorage
 from ..subclass import SparseTensor
 from ..view import wrap_like
-from .cached_products import CachedProduct, cached_product
+from .dense_products import dense_product, outer_sum
 from .lookups import dense_lookup_backward, lookup, lookup_backward
-from .products import (
-    MatrixView,
-    ProductSpec,
-    dense_product,
-    is_ordinary,
-    outer_sum,
-    product,
-    product_backward,
-)
+from .operands import MatrixView, ProductSpec, is_ordinary
+from .products import Plan, plan_for
 
 
 def _packed_gradient(weight: SparseTensor, values: torch.Tensor) -> SparseTensor:
@@ -38,7 +31,7 @@ def writable(output: torch.Tensor) -> torch.Tensor:
 class _ProductContext(Protocol):
     """What autograd's `ctx` carries from `Product.forward` to its backward."""
 
-    how: ProductSpec | CachedProduct
+    spec: ProductSpec
     transposes_weight: bool
     needs_input_grad: tuple[bool, ...]
     # x is None unless the weight needs a gradient.
@@ -59,68 +52,56 @@ class Product(torch.autograd.Function):
         x: torch.Tensor,
         weight: SparseTensor,
         bias: torch.Tensor | None,
-        how: ProductSpec | CachedProduct,
+        plan: Plan,
         transposes_weight: bool,
     ) -> torch.Tensor:
         """Compute the product. Its M is `weight.T` if `transposes_weight`, and `weight` if not.
 
         That differs from the spec's `transposed` where the weight is itself a transposed view of its buffer.
         """
-        ctx.how, ctx.transposes_weight = how, transposes_weight
+        ctx.spec, ctx.transposes_weight = plan.spec, transposes_weight
         _, needs_weight_grad, _, _, _ = ctx.needs_input_grad
         ctx.save_for_backward(x if needs_weight_grad else None, weight)
         storage = weight._packed
-        if isinstance(how, CachedProduct):
-            return writable(how.forward(storage.pattern, storage.values, x, bias))
-        return writable(product(storage.pattern, storage.values, x, bias, *how))
+        return writable(plan.forward(storage.pattern, storage.values, x, bias))
 
     @staticmethod
     @never_compiled
     def backward(ctx: _ProductContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
         x, weight = ctx.saved_tensors  # Outside the guard: a checkpoint recomputes here.
         with no_torch_function():
-            how = ctx.how
-            if (
-                type(weight) is SparseTensor
-                and weight._packed.gradient_observer is None
-                and not torch.is_grad_enabled()
-                and isinstance(how, CachedProduct)
-                # The modes, the forced route and the weight's dtype may all have changed since forward.
-                and how is cached_product(weight, grad.dtype, transposed=ctx.transposes_weight)
-            ):
-                for_x, _, for_bias, _, _ = ctx.needs_input_grad
-                if grads := how.backward(weight._packed.values, grad, x, for_x=for_x, for_bias=for_bias):
-                    x_grad, values_grad, bias_grad = grads
-                    weight_grad = None if values_grad is None else _packed_gradient(weight, values_grad)
-                    return x_grad, weight_grad, bias_grad, None, None
-            return *_any_gradients(ctx, grad, x, weight), None, None
+            return *_product_gradients(ctx, grad, x, weight), None, None
 
 
-def _any_gradients(
+def _product_gradients(
     ctx: _ProductContext, grad: torch.Tensor, x: torch.Tensor | None, weight: SparseTensor
 ) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]:
-    """Return a `Product`'s gradients for x, the weight and the bias, by any route and for any tensors."""
+    """Return a `Product`'s gradients for x, the weight and the bias."""
     needs_x_grad, _, needs_bias_grad, _, _ = ctx.needs_input_grad
-    spec = ctx.how.spec if isinstance(ctx.how, CachedProduct) else ctx.how
+    spec = ctx.spec
     x_grad = weight_grad = bias_grad = None
     if needs_bias_grad:
         feature_dim = grad.dim() - (1 if spec.features_last else 2)
         others = [dim for dim in range(grad.dim()) if dim != feature_dim]
         bias_grad = grad.sum(others) if others else grad
-    by_torch = _needs_torch_ops(grad, weight)
-    if x is not None and (by_torch or weight._packed.gradient_observer is not None):
+    plan = None
+    if not _needs_torch_ops(grad, weight):  # The forced route may have changed since forward.
+        plan = plan_for(
+            weight, grad.dtype, transposed=ctx.transposes_weight, features_last=spec.features_last
+        )
+    if x is not None and (plan is None or weight._packed.gradient_observer is not None):
         # The weight's gradient is wanted dense. Without x, nothing below computes it again.
         left, right = (x, grad) if ctx.transposes_weight else (grad, x)
         weight_grad = outer_sum(left, right, features_last=spec.features_last).reshape(weight.shape)
         x = None
-    if by_torch and needs_x_grad:
+    if plan is None and needs_x_grad:
         matrix = weight.to(grad.dtype).reshape(weight.shape[:2])
         matrix = matrix if ctx.transposes_weight else matrix.t()
         x_grad = dense_product(matrix, grad, None, features_last=spec.features_last)
-    elif needs_x_grad or x is not None:
+    elif plan is not None and (needs_x_grad or x is not None):
         storage = weight._packed
-        x_grad, values_grad = product_backward(storage.pattern, storage.values, grad, x, needs_x_grad, *spec)
-        if x is not None:
+        x_grad, values_grad = plan.backward(storage.pattern, storage.values, grad, x, needs_x_grad)
+        if x is not None and values_grad is not None:
             weight_grad = _packed_gradient(weight, values_grad)
     return x_grad if needs_x_grad else None, weight_grad, bias_grad
 

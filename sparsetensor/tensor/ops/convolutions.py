@@ -13,7 +13,7 @@ from ...compat import torch_private
 from ..subclass import SparseTensor
 from ..tables import override, shortcut
 from ..tracing import refuse_onnx_export
-from .products import is_ordinary
+from .operands import is_ordinary
 from .shortcuts import weight_product
 
 # A stride, padding or dilation as a user gives it: one number for all the input's sides, or one for each.

@@ -7,7 +7,7 @@ from ...backends import Matrix
 from ...backends.routes import lookup_kernels
 from ...compat.torch_private import materialized
 from ..pattern import Pattern, custom_op
-from .products import gather_part
+from .dense_products import gather_part
 
 _MATRIX_SCHEMA = "SymInt start, SymInt rows, SymInt columns"
 

@@ -15,7 +15,8 @@ from ..storage import PackedStorage
 from ..subclass import SparseTensor
 from ..view import wrap_like
 from .autograd_nodes import writable
-from .products import ProductSpec, in_dtype, product, product_backward, product_spec
+from .operands import ProductSpec, in_dtype, operands_fit, product_spec
+from .products import product, product_backward
 from .shortcuts import product_dtype, shortcut_applies
 
 
@@ -35,7 +36,7 @@ def kept_update(weight: SparseTensor, update: Update, *, transposed: bool) -> to
     pattern, dtype = weight._packed.pattern, torch.promote_types(update.a.dtype, torch.float32)
     dtype = torch.promote_types(dtype, weight.dtype)
     a, b = in_dtype(update.a.detach(), dtype), in_dtype(update.b.detach(), dtype).t() * update.scale
-    spec = product_spec(weight, a, None, transposed=transposed, features_last=True)
+    spec = product_spec(weight, transposed=transposed)
     if spec is None:  # Nothing is pruned, so the values are the matrix, in its memory order.
         matrix = a.t() @ b if transposed == weight.is_contiguous() else b.t() @ a
         return pattern.gather(matrix.flatten())
@@ -69,9 +70,9 @@ def low_rank_linear(
         with_weight: whether the weight's values count. Otherwise it only gives the mask.
     """
     with no_torch_function():
-        spec = product_spec(weight, x, bias, transposed=transposed, features_last=True)
-        dtype = product_dtype(weight, x, bias) if spec is not None and shortcut_applies(weight) else None
-        if spec is not None and dtype is not None:
+        spec = product_spec(weight, transposed=transposed)
+        dtype = product_dtype(weight, x, bias) if shortcut_applies(weight) else None
+        if spec and dtype and operands_fit(spec, x, bias, weight.device):
             x, bias = in_dtype(x, dtype), None if bias is None else in_dtype(bias, dtype)
             how = _How(spec, transposed, with_weight, [update.scale for update in updates])
             factors = [factor for update in updates for factor in (update.a, update.b)]

@@ -14,9 +14,9 @@ from ..subclass import SparseTensor
 from ..tables import override, shortcut
 from ..tracing import refuse_onnx_export
 from .autograd_nodes import Lookup, Product
-from .cached_products import cached_product
 from .lookups import lookup
-from .products import in_dtype, is_ordinary, matrix_view, product, product_spec
+from .operands import in_dtype, is_ordinary, matrix_view, operands_fit
+from .products import plan_for
 
 # Autocast leaves tensors of any other dtype as they are.
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -30,14 +30,15 @@ def shortcut_applies(weight: torch.Tensor) -> bool:
 
     That holds for a parameter, a view of one, and a tensor that needs no gradient.
     """
-    if not isinstance(weight, SparseTensor) or torch_private.transforms_active():
+    if not isinstance(weight, SparseTensor):
         return False
-    if torch.jit.is_tracing():
-        refuse_onnx_export(weight)
-        return False
-    values = weight._packed.values
-    if torch_private.needs_dispatcher(values) and not torch_private.is_fake(values):
-        return False  # A mode such as a FLOP counter is watching, and knows only PyTorch's ops.
+    if torch_private.ops_are_intercepted():
+        if torch.jit.is_tracing():
+            refuse_onnx_export(weight)
+            return False
+        # The compiler knows our custom ops. Any other mode, such as a FLOP counter, knows only PyTorch's.
+        if torch_private.transforms_active() or not torch_private.is_fake(weight._packed.values):
+            return False
     return not torch.is_grad_enabled() or _gradient_is_masked(weight)
 
 
@@ -59,38 +60,28 @@ def product_dtype(weight: SparseTensor, x: torch.Tensor, bias: torch.Tensor | No
 
 
 def weight_product(
-    x: torch.Tensor, weight: SparseTensor, bias: torch.Tensor | None, *, transposed: bool, features_last: bool
+    x: torch.Tensor,
+    weight: SparseTensor,
+    bias: torch.Tensor | None,
+    *,
+    transposed: bool,
+    features_last: bool = True,
 ) -> torch.Tensor | None:
     """Compute `x @ M.T + bias` if `features_last`, and otherwise `M @ x + bias`, as autocast would.
 
     M is `weight` or, if `transposed`, `weight.T`. It returns None where no shortcut applies.
     """
-    if not shortcut_applies(weight):
+    if not (isinstance(x, torch.Tensor) and shortcut_applies(weight)):
         return None
-    spec = product_spec(weight, x, bias, transposed=transposed, features_last=features_last)
-    if spec is None or (dtype := product_dtype(weight, x, bias)) is None:
+    dtype = product_dtype(weight, x, bias)
+    plan = dtype and plan_for(weight, dtype, transposed=transposed, features_last=features_last)
+    storage = weight._packed
+    if dtype is None or plan is None or not operands_fit(plan.spec, x, bias, storage.pattern.device):
         return None
     x, bias = in_dtype(x, dtype), None if bias is None else in_dtype(bias, dtype)
     if torch.is_grad_enabled():
-        return _apply_product(x, weight, bias, spec, transposed)
-    return product(weight._packed.pattern, weight._packed.values, x, bias, *spec)
-
-
-def _times_weight(
-    x: torch.Tensor, weight: SparseTensor, bias: torch.Tensor | None, *, transposed: bool
-) -> torch.Tensor | None:
-    """Compute `x @ weight.T + bias` or, if `transposed`, `x @ weight + bias`. None if no shortcut applies."""
-    dtype = product_dtype(weight, x, bias)
-    cached = None if dtype is None else cached_product(weight, dtype, transposed=transposed)
-    if dtype is None or cached is None or not cached.accepts(x, bias):
-        return weight_product(x, weight, bias, transposed=transposed, features_last=True)
-    if x.dtype is not dtype:
-        x = x.to(dtype)
-    if bias is not None and bias.dtype is not dtype:
-        bias = bias.to(dtype)
-    if not torch.is_grad_enabled():
-        return cached.forward(weight._packed.pattern, weight._packed.values, x, bias)
-    return _apply_product(x, weight, bias, cached, transposed) if _gradient_is_masked(weight) else None
+        return _apply_product(x, weight, bias, plan, transposed)
+    return plan.forward(storage.pattern, storage.values, x, bias)
 
 
 def _is_packed_matrix(tensor: object) -> TypeGuard[SparseTensor]:
@@ -103,7 +94,7 @@ def linear(
 ) -> torch.Tensor:
     out = None
     if type(weight) is SparseTensor and weight.ndim == 2 and not options:
-        out = _times_weight(input, weight, bias, transposed=False)
+        out = weight_product(input, weight, bias, transposed=False)
     return F.linear(input, weight, bias, **options) if out is None else out
 
 
@@ -118,14 +109,14 @@ def addmm(
         and mat1.dim() == 2
         and not (rest or options)
     ):
-        out = _times_weight(mat1, mat2, input, transposed=True)
+        out = weight_product(mat1, mat2, input, transposed=True)
     return torch.addmm(input, mat1, mat2, *rest, **options) if out is None else out
 
 
 def _packed_matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor | None:
     """Return `left @ right` if one of them is a packed matrix and a shortcut applies, and otherwise None."""
     if _is_packed_matrix(right):
-        return _times_weight(left, right, None, transposed=True)
+        return weight_product(left, right, None, transposed=True)
     if _is_packed_matrix(left) and isinstance(right, torch.Tensor):
         return weight_product(right, left, None, transposed=False, features_last=right.dim() == 1)
     return None

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from ...compat.torch_private import OpOverload, needs_dispatcher
-from ..ops.cached_products import cached_product
-from ..ops.products import product, product_spec
+from ..ops.operands import operands_fit
+from ..ops.products import plan_for
 from ..pattern import Pattern, custom_op
 from ..storage import PackedStorage
 from ..subclass import SparseTensor, wrap
@@ -36,16 +36,17 @@ def on_dense_copies(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 @rule(aten.mm.default, aten.addmm.default)
 def matrix_product(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
-    """Run `mm` or `addmm` by `product`, which chooses the route, if its operands allow that."""
+    """Run `mm` or `addmm` by a `ProductPlan`, which chooses the route, if its operands allow that."""
     *added, left, right = args
     bias = added.pop() if added else None
     on_left = isinstance(left, SparseTensor)
     weight, x = (left, right) if on_left else (right, left)
     usable = not kwargs and x.dim() == 2 and x.dtype == weight.dtype and not (on_left and bias is not None)
     if usable and isinstance(weight, SparseTensor) and (bias is None or bias.dtype == x.dtype):
-        spec = product_spec(weight, x, bias, transposed=not on_left, features_last=not on_left)
-        if spec is not None:
-            return product(weight._packed.pattern, weight._packed.values, x, bias, *spec)
+        storage = weight._packed
+        plan = plan_for(weight, x.dtype, transposed=not on_left, features_last=not on_left)
+        if plan and operands_fit(plan.spec, x, bias, storage.pattern.device):
+            return plan.forward(storage.pattern, storage.values, x, bias)
     return on_dense_copies(op, args, kwargs)
 
 
@@ -62,12 +63,8 @@ def product_by_experts(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tens
     out = x.new_zeros(len(x), experts.shape[2])
     for number, (first, end) in enumerate(ranges):
         if first < end:
-            tokens, expert = x[first:end], aten.select.int(experts, 0, number)
-            cached = cached_product(expert, x.dtype, transposed=True) if x.dtype is expert.dtype else None
-            if cached is not None and cached.accepts(tokens, None):
-                out[first:end] = cached.forward(expert._packed.pattern, expert._packed.values, tokens, None)
-            else:
-                out[first:end] = matrix_product(aten.mm.default, (tokens, expert), {})
+            expert = aten.select.int(experts, 0, number)
+            out[first:end] = matrix_product(aten.mm.default, (x[first:end], expert), {})
     return out
 
 

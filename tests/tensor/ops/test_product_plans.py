@@ -1,4 +1,4 @@
-"""The short way for products caches its choices, and nothing that could go stale."""
+"""A product's plan caches its choices, and nothing that could go stale."""
 
 import pytest
 import torch
@@ -7,7 +7,6 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import sparsetensor as st
-from sparsetensor.tensor.ops import shortcuts
 from tests.reference import BACKENDS, DTYPES, assert_close, pair
 
 
@@ -17,22 +16,13 @@ def no_gradients():
         yield
 
 
-@pytest.fixture
-def general_calls(monkeypatch):
-    calls, general = [], shortcuts.weight_product
-    monkeypatch.setattr(
-        shortcuts, "weight_product", lambda *args, **kwargs: calls.append(1) or general(*args, **kwargs)
-    )
-    return calls
-
-
 def weights(*shape, dtype=torch.float32):
     packed, dense = pair(shape, 0.5, dtype, "cpu")
     return nn.Parameter(packed), dense
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
-def test_views_of_one_weight_each_get_their_own_product(dtype, general_calls):
+def test_views_of_one_weight_each_get_their_own_product(dtype):
     ours, theirs = weights(3, 128, 128, dtype=dtype)
     bias = torch.randn(128, dtype=dtype)
     calls = [
@@ -47,7 +37,6 @@ def test_views_of_one_weight_each_get_their_own_product(dtype, general_calls):
         x = torch.randn(shape, dtype=dtype)
         for call in calls:
             assert_close(call(x, ours), call(x, theirs), 2 if dtype.itemsize == 2 else 16)
-    assert not general_calls
 
 
 def test_new_values_dtypes_and_masks_are_seen():
@@ -65,7 +54,7 @@ def test_new_values_dtypes_and_masks_are_seen():
         assert_close(layer(x), F.linear(x, layer.weight.to_dense(), layer.bias), 4)
 
 
-def test_an_input_that_differs_only_in_its_memory_takes_the_general_way():
+def test_an_input_that_differs_only_in_its_memory_gives_the_same_result():
     (ours, theirs), x = weights(96, 128), torch.randn(2, 128)
     F.linear(x, ours)
     for other in (torch.randn(128, 2).t(), x[:1].expand(2, -1), torch._neg_view(x)):
@@ -84,7 +73,7 @@ def test_blocks_and_modes_still_apply(dense_copies):
     assert not dense_copies
     with st.route("dense"):
         F.linear(x, ours)
-    assert dense_copies == ["temporary_copy"]
+    assert dense_copies == ["dense route"]
     with torch.autocast("cpu"):
         assert_close(F.linear(x, ours), F.linear(x, theirs), 2)
     with FlopCounterMode(display=False) as counter:
@@ -98,7 +87,7 @@ def test_blocks_and_modes_still_apply(dense_copies):
 @pytest.mark.parametrize("shape", [(40,), (3, 40), (20, 40), (2, 11, 40), (0, 40)])
 @pytest.mark.parametrize("autocast", [False, True])
 @torch.enable_grad()
-def test_training_takes_the_short_way_in_both_orientations(backend, device, shape, autocast, general_calls):
+def test_training_equals_dense_in_both_orientations(backend, device, shape, autocast):
     with st.backend(backend):
         ours, theirs = (nn.Parameter(weight) for weight in pair((24, 40), 0.5, torch.float32, device))
         x, bias = (torch.randn(size, device=device, requires_grad=True) for size in (shape, 24))
@@ -115,4 +104,3 @@ def test_training_takes_the_short_way_in_both_orientations(backend, device, shap
                 expected = expected * ours.mask()
             assert actual.dtype == expected.dtype
             assert_close(actual.to(out.dtype), expected.to(out.dtype))
-    assert not general_calls

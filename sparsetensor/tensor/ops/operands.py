@@ -1,0 +1,101 @@
+"""Deciding whether the operands of a product are ones that a kernel can take, and describing the product."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from ...compat.torch_private import is_fake
+from ..subclass import SparseTensor
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+class MatrixView(NamedTuple):
+    """How a weight shows a row-major matrix that lies in its packed buffer from entry `start` on."""
+
+    start: int
+    rows: int
+    columns: int
+    # Whether the weight shows the matrix's transpose.
+    transposed: bool
+
+
+class ProductSpec(NamedTuple):
+    """A product with the row-major matrix W that lies in a packed buffer from entry `start` on.
+
+    With M = W.T if `transposed` and W if not, it is `x @ M.T` if `features_last`, and `M @ x` if not.
+    """
+
+    start: int
+    rows: int
+    columns: int
+    transposed: bool
+    features_last: bool
+
+
+def matrix_view(weight: SparseTensor) -> MatrixView | None:
+    """Return the matrix that the weight's first two dimensions show.
+
+    It is None unless the weight is a row-major matrix or its transpose, with zeros where pruned.
+    """
+    storage = weight._packed
+    if storage.pattern.full:
+        return None
+    if not storage.mask_locked and not (
+        weight.is_cpu and not is_fake(storage.values) and storage.has_zero_background()
+    ):
+        return None
+    start: Any  # An int, or a tracer's symbol for one.
+    if weight._order is not None:
+        (size, stride), start = weight._order, 0
+    elif weight.dtype == storage.values.dtype:
+        size, stride, start = weight.shape, weight.stride(), weight.storage_offset()
+    else:
+        return None
+    if len(size) < 2 or 0 in size or (len(size) > 2 and math.prod(size[2:]) != 1):
+        return None
+    rows, columns, down, across = size[0], size[1], stride[0], stride[1]
+    if (across == 1 or columns == 1) and (down == columns or rows == 1):
+        return MatrixView(start, rows, columns, transposed=False)
+    if (down == 1 or rows == 1) and (across == rows or columns == 1):
+        return MatrixView(start, columns, rows, transposed=True)
+    return None
+
+
+def is_ordinary(tensor: Any, device: torch.device) -> bool:
+    """Return whether a kernel can take this tensor: a plain one on the device, or a tracer's fake of one."""
+    if type(tensor) not in _PLAIN_TYPES and (isinstance(tensor, SparseTensor) or not is_fake(tensor)):
+        return False
+    return tensor.device == device and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def product_spec(weight: SparseTensor, *, transposed: bool, features_last: bool = True) -> ProductSpec | None:
+    """Describe the product whose M is `weight` or, if `transposed`, `weight.T`, if a kernel can run it."""
+    if (view := matrix_view(weight)) is None:
+        return None
+    return ProductSpec(view.start, view.rows, view.columns, transposed != view.transposed, features_last)
+
+
+def operands_fit(spec: ProductSpec, x: torch.Tensor, bias: torch.Tensor | None, device: torch.device) -> bool:
+    """Return whether a kernel can take these operands, apart from their dtypes.
+
+    If their shapes are wrong, the caller runs PyTorch's own op, which then says what is wrong.
+    """
+    _, rows, columns, transposed, features_last = spec
+    outputs, inputs = (columns, rows) if transposed else (rows, columns)
+    dim = -1 if features_last else -2
+    if not is_ordinary(x, device) or x.ndim < -dim or x.shape[dim] != inputs:
+        return False
+    return bias is None or (is_ordinary(bias, device) and bias.shape == (outputs,))
+
+
+def output_shape(x: torch.Tensor, spec: ProductSpec) -> tuple[int, ...]:
+    """Return the shape of the product's result for this input."""
+    outputs = spec.columns if spec.transposed else spec.rows
+    return (*x.shape[:-1], outputs) if spec.features_last else (*x.shape[:-2], outputs, x.shape[-1])
+
+
+def in_dtype(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Return `tensor.to(dtype)`, at a tenth of its cost when there is nothing to do."""
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
