@@ -108,8 +108,8 @@ FAULTS = [
     ),
     ("tensor/storage.py", "return torch.equal(", "return True or torch.equal(", CHAINS),
     ("tensor/parameter.py", "= grad.to_dense()\n", "= grad.to_dense()\n    grad = grad * 1.001\n", TRAINING),
-    ("tensor/swaps.py", "successor.grad = grad", "pass", SEQUENCES),
-    ("tensor/optimizer_steps.py", "    _follow_memory_formats(optimizer)\n", "", SEQUENCES),
+    ("tensor/guards/swaps.py", "successor.grad = grad", "pass", SEQUENCES),
+    ("tensor/guards/optimizer_steps.py", "    _follow_memory_formats(optimizer)\n", "", SEQUENCES),
 ]
 
 

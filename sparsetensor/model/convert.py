@@ -15,10 +15,10 @@ from ..errors import MaskError, SparsityWarning
 from ..masks.forms import Masks
 from ..tensor import SparseTensor
 from ..tensor.geometry import compact_strides, flatten_in
-from ..tensor.interop.resuming import check_state_can_follow, convert_state
+from ..tensor.guards.resuming import check_state_can_follow, convert_state
+from ..tensor.guards.shared_memory import check_no_process_shares
 from ..tensor.packing import is_packed_as
 from ..tensor.pattern import Pattern
-from ..tensor.sharing import check_no_process_shares
 from ..tensor.subclass import pack, repack
 from . import sharded
 from .swapping import can_change_mask_in_place, check_swappable, converting, make_packed, make_plain

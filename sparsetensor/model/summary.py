@@ -8,7 +8,7 @@ from torch import nn
 
 from ..base import text
 from ..tensor import SparseTensor
-from ..tensor.interop.resuming import FITS_ONE_MASK
+from ..tensor.guards.resuming import FITS_ONE_MASK
 from . import sharded
 from .swapping import check_model
 

@@ -10,9 +10,9 @@ from torch import nn
 from ..compat import torch_private
 from ..tensor import SparseTensor
 from ..tensor.checkpoint_loads import update_load_hooks
-from ..tensor.discards import report_stale_graphs
+from ..tensor.guards.lossy_writes import report_stale_graphs
+from ..tensor.guards.shared_memory import check_no_process_shares, is_shared
 from ..tensor.parameter import become_parameter, change_mask, remove_hooks, repack_gradient
-from ..tensor.sharing import check_no_process_shares, is_shared
 from ..tensor.view import users_attributes
 
 

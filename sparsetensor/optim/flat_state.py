@@ -11,7 +11,7 @@ import torch
 
 from ..errors import MaskError
 from ..tensor import SparseTensor
-from ..tensor.interop.resuming import FITS_ONE_MASK
+from ..tensor.guards.resuming import FITS_ONE_MASK
 from ..tensor.packing import is_packed_as
 from ..tensor.storage import DTYPES, PackedStorage
 from ..tensor.subclass import repack

@@ -13,7 +13,7 @@ from torch.optim.optimizer import ParamsT
 from ..base.formats import check_version
 from ..model.sharded import has_packed_part
 from ..tensor import SparseTensor
-from ..tensor.interop.resuming import FITS_ONE_MASK, adopt_loaded_state
+from ..tensor.guards.resuming import FITS_ONE_MASK, adopt_loaded_state
 from . import flat_state, trial
 from .wrapping import Loss, loss_from, options_of, parameters_by_key, sample_of
 

@@ -17,7 +17,7 @@ from ..errors import SparsityWarning
 from .batches import Batch, call_model, each_batch, without_padding
 from .layer_inputs import channel_rows, watching_inputs
 from .layouts import Kind, Layout
-from .undisturbed import evaluating, undisturbed, unwrapped
+from .model_state import evaluating, preserve_state, unwrapped
 
 # The gradient that SNIP gives what no batch reaches. Such weights go first, in the order of their magnitudes.
 _FAINT_GRADIENT = 1e-30
@@ -70,7 +70,7 @@ def squared_input_norms(
 
     model = unwrapped(model)
     watch = {name: (weight, layouts[id(weight)]) for name, weight in watched.items()}
-    with undisturbed(model), evaluating(model):
+    with preserve_state(model), evaluating(model):
         for batch in each_batch(batches):
             for piece in without_padding(model, batch):
                 with watching_inputs(watch, add_squares):
@@ -157,7 +157,7 @@ def summed_gradients(
                 weight.requires_grad_().grad = None
                 stack.callback(weight.register_post_accumulate_grad_hook(partial(add_to_file, name)).remove)
             model = unwrapped(model)
-            with undisturbed(model):
+            with preserve_state(model):
                 for batch in each_batch(batches):
                     differentiate(model, batch)
         unreached = (unreached_names(name, layouts[id(w)], reached[name]) for name, w in weights.items())

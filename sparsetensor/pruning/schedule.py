@@ -12,7 +12,7 @@ from ..base.formats import check_version
 from ..model.convert import check_optimizer
 from ..model.swapping import make_packed
 from ..tensor import SparseTensor
-from ..tensor.interop.resuming import check_state_can_follow, convert_state
+from ..tensor.guards.resuming import check_state_can_follow, convert_state
 from ..tensor.pattern import Pattern
 from ..tensor.subclass import repack
 from .wrong_callback import ExplainsWrongCallback

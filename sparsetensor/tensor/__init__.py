@@ -5,17 +5,8 @@ looks the call up in a table. Importing the modules below fills the two tables.
 """
 
 from . import pickling, rules
-from .interop import (
-    addresses,
-    attributes,
-    backward,
-    data_parallel,
-    derived_weights,
-    exporting,
-    module_conversion,
-    resuming,
-    stock_fsdp,
-)
+from .guards import derived_weights, module_conversion, resuming, stock_fsdp
+from .interop import addresses, attributes, backward, data_parallel, exporting
 from .ops import convolutions, recurrent, shortcuts
 from .subclass import SparseTensor
 

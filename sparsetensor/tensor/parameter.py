@@ -6,14 +6,14 @@ import torch
 
 from ..compat import torch_private
 from ..compat.torch_private import HookKind, never_compiled, no_torch_function, set_first_hook
-from . import discards
 from .checkpoint_loads import watch_new_parameters
 from .geometry import compact_strides
-from .optimizer_steps import watch_optimizer_steps
+from .guards import lossy_writes
+from .guards.optimizer_steps import watch_optimizer_steps
+from .guards.shared_memory import check_no_process_shares, is_shared
+from .guards.stock_dtensor import watch_for_dtensors
 from .packing import Pack, is_packed_as, mask_of, packed_storage, pattern_in
 from .pattern import Pattern
-from .sharing import check_no_process_shares, is_shared
-from .stock_dtensor import watch_for_dtensors
 from .storage import PackedStorage
 from .tables import getter
 from .view import PackedView, View, plain, wrap_like
@@ -59,7 +59,7 @@ def change_mask(parameter: PackedView, packed: PackedStorage) -> None:
         else:
             check_no_process_shares(parameter, storage.describe())
             values.share_memory_()
-    discards.report_stale_graphs(storage)
+    lossy_writes.report_stale_graphs(storage)
     storage.pattern, storage.values, storage.dense_load = packed.pattern, values, None
     torch.autograd.graph.increment_version(parameter)
     if parameter._is_param:
@@ -109,7 +109,7 @@ def _mask_gradient(parameter: PackedView, grad: torch.Tensor | None) -> torch.Te
     """Mask and pack each gradient as it arrives. Returning None leaves it as it is."""
     storage = parameter._packed
     if storage.dense_load is not None:
-        discards.report_regrowth(storage)
+        lossy_writes.report_regrowth(storage)
     if grad is not None and storage.gradient_observer is not None:
         storage.gradient_observer(plain(grad).detach().to_dense())
     if grad is None or _is_packed_like(parameter, grad):

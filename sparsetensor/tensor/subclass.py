@@ -7,10 +7,11 @@ import torch
 
 from ..compat import torch_private
 from ..compat.torch_private import OpOverload, never_compiled, no_torch_function
-from . import discards, offloaded_masks, swaps, tracing
+from . import tracing
 from .checks import as_mask, check_packable
-from .func_grad import mask_func_gradients
 from .geometry import compact_strides, flatten_in
+from .guards import lossy_writes, offloaded_masks, swaps
+from .guards.func_grad import mask_func_gradients
 from .packing import Pack, Unpack, indices_of, mask_of, packed_storage, repacked_storage, values_of
 from .parameter import become_parameter
 from .pattern import Pattern
@@ -54,7 +55,7 @@ class SparseTensor(PackedView):
         if not isinstance(data, SparseTensor) and data.dtype in DTYPES and not data.is_meta:
             data = SparseTensor.from_dense(data.detach(), offloaded_masks.mask_for(data))
             if data._packed.pattern.full:
-                discards.warn(_NO_ZEROS, f"one of shape {tuple(data.shape)}")
+                lossy_writes.warn(_NO_ZEROS, f"one of shape {tuple(data.shape)}")
         parameter = torch.nn.Parameter(data, requires_grad)
         if isinstance(parameter, SparseTensor):
             parameter._in_module = True

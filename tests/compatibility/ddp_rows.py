@@ -129,7 +129,7 @@ def zero_with_bucket_views(model, reference, row):
 
 
 def resume_zero(rank):
-    import_module("tests.tensor.interop.test_resuming").resume_sharded_state(rank)
+    import_module("tests.tensor.guards.test_resuming").resume_sharded_state(rank)
 
 
 def works(action, run, note=""):

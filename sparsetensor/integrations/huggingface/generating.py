@@ -7,7 +7,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ...base.arguments import check_count
-from ...pruning.undisturbed import evaluating, own_generators
+from ...pruning.model_state import evaluating, own_generators
 
 _CONTEXT_SETTINGS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 

@@ -14,8 +14,8 @@ from transformers.utils import cached_file, has_file
 
 from ...errors import SparsityWarning
 from ...files import configs, folders
-from .arriving import Reader, postponing
 from .quantizer import PackedConfig, has_packed_weights
+from .weight_loader import Reader, postponing
 
 # These say where files come from, so both the config and the weights need them.
 _HUB_OPTIONS = (

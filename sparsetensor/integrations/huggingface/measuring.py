@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ...model.summary import summary
-from ...pruning.undisturbed import evaluating
+from ...pruning.model_state import evaluating
 from ...pruning.wide_products import wide_products
 from .calibration.own_text import sample_rows
 from .calibration.tokens import Rows, encode, row_start, through_template

@@ -17,10 +17,10 @@ from ...pipeline import Pipeline, partition
 from ...pipeline.meshes import check_mesh
 from ...pipeline.p2p import exits
 from . import conversions
-from .anatomy import Anatomy, CannotCut, anatomy_of
-from .arriving import Reader
 from .loading import without_weights
+from .stage_split import CannotCut, StageSplit, find_stage_split
 from .stages import Blueprint, PretrainedPipeline
+from .weight_loader import Reader
 
 _PIPELINE_OPTIONS = inspect.signature(Pipeline).parameters.keys() - {"layers", "loss_fn", "ties"}
 
@@ -57,14 +57,14 @@ def pipeline(model_or_folder: PreTrainedModel | str | os.PathLike[str], **option
         else:
             model = _checked_model(model_or_folder, loading)
             skeleton, take = _skeleton_of(model), model.get_submodule
-        anatomy = anatomy_of(model, skeleton)
+        parts = find_stage_split(model, skeleton)
         take = _with_shards(model, take, options.get("mesh"), source=None if skeleton is model else 0)
-        factories = {name: partial(take, name) for name in (*anatomy.front, *anatomy.blocks, *anatomy.tail)}
+        factories = {name: partial(take, name) for name in (*parts.front, *parts.blocks, *parts.tail)}
         stored = conversions.to_store(model, model.state_dict(keep_vars=True))
         inside = tuple(f"{name}." for name in factories)
         shared = {name: tensor for name, tensor in stored.items() if not name.startswith(inside)}
-        options |= _cuts(model, anatomy, options.pop("split", None), options.pop("costs", None))
-        blueprint = Blueprint(skeleton, anatomy, list(stored), shared)
+        options |= _cuts(model, parts, options.pop("split", None), options.pop("costs", None))
+        blueprint = Blueprint(skeleton, parts, list(stored), shared)
         del stored  # Sharding is to free the whole weights.
         return PretrainedPipeline(model, blueprint, factories, ties=_ties(model), **options)
 
@@ -142,10 +142,13 @@ def _with_shards(
 
 
 def _cuts(
-    model: PreTrainedModel, anatomy: Anatomy, split: Sequence[int | str] | None, costs: Sequence[float] | None
+    model: PreTrainedModel,
+    parts: StageSplit,
+    split: Sequence[int | str] | None,
+    costs: Sequence[float] | None,
 ) -> dict[str, object]:
     """Return `Pipeline`'s split or costs for all modules, from those for the blocks."""
-    blocks = anatomy.blocks
+    blocks = parts.blocks
     if split is not None:
         starts = [
             blocks[start] if type(start) is int and 0 < start < len(blocks) else start for start in split
@@ -157,12 +160,12 @@ def _cuts(
         return {"split": starts, "costs": costs}
     if costs is None:
         groups = [[name] for name in blocks]
-        groups[0] += anatomy.front
-        groups[-1] += anatomy.tail
+        groups[0] += parts.front
+        groups[-1] += parts.tail
         costs = [
             sum(partition.cost_of(model.get_submodule(n), on_cpu=False) for n in names) for names in groups
         ]
     if len(costs) != len(blocks) or not all(cost > 0 for cost in costs):
         raise ValueError(f"costs must be {len(blocks)} positive numbers, one for each block")
     # What costs nothing stays with its neighbour.
-    return {"costs": [*[0] * len(anatomy.front), *costs, *[0] * len(anatomy.tail)]}
+    return {"costs": [*[0] * len(parts.front), *costs, *[0] * len(parts.tail)]}

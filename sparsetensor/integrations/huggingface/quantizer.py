@@ -22,7 +22,7 @@ from ...tensor import SparseTensor
 if TYPE_CHECKING:
     from transformers.core_model_loading import WeightTransform
 
-    from .arriving import Reader
+    from .weight_loader import Reader
 
 
 @register_quantization_config(QUANT_METHOD)
@@ -95,7 +95,7 @@ class PackedQuantizer(HfQuantizer):
     def update_weight_conversions(
         self, weight_conversions: "list[WeightTransform]", model: PreTrainedModel
     ) -> "list[WeightTransform]":
-        from .arriving import Reader
+        from .weight_loader import Reader
 
         self.transforms = weight_conversions
         self._reader = Reader(model, self._files, weight_conversions, self._devices)

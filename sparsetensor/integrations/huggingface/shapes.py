@@ -10,8 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from ...files import folders
 from ...planning.shapes import Part, Transformer, Weight
-from .anatomy import block_names
 from .loading import saved_class, without_weights
+from .stage_split import block_names
 from .tensor_parallel import SUMS_GRADIENTS, heads_to_divide, styles_of
 
 # Takes a parameter's name, and whether `prune` would take it. It gives the density, or None for a dense one.

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from ...pipeline import Pipeline, batches
 from ...pipeline.batches import Microbatch
 from ...pipeline.p2p.trees import Message
-from .anatomy import Anatomy, CannotCut, as_block_result, without_cache
+from .stage_split import CannotCut, StageSplit, as_block_result, without_cache
 from .stand_ins import StandIn, hidden_states_in, with_modules, zeros_like_output
 
 _IGNORED = -100
@@ -26,13 +26,13 @@ class Blueprint(NamedTuple):
 
     Attributes:
         skeleton: the model without its weights.
-        anatomy: its parts.
+        parts: its parts.
         stored_names: the names of the tensors that a folder holds.
         shared_buffers: those of them that lie in no stage's modules, by name.
     """
 
     skeleton: PreTrainedModel
-    anatomy: Anatomy
+    parts: StageSplit
     stored_names: list[str]
     shared_buffers: dict[str, torch.Tensor]
 
@@ -54,18 +54,18 @@ class _StageForward:
     def __init__(
         self, model: PreTrainedModel, blueprint: Blueprint, own: Mapping[str, nn.Module], device: torch.device
     ) -> None:
-        skeleton, anatomy = blueprint.skeleton, blueprint.anatomy
+        skeleton, parts = blueprint.skeleton, blueprint.parts
         self._tuple_length, self._device, self._without_cache = (
-            anatomy.tuple_length,
+            parts.tuple_length,
             device,
             without_cache(model),
         )
         self._received: torch.Tensor | None = None
-        first = next(number for number, name in enumerate(anatomy.blocks) if name in own)
-        calls: dict[str, Callable[..., object]] = dict.fromkeys((*anatomy.blocks, *anatomy.tail), _end_stage)
-        calls |= dict.fromkeys(anatomy.blocks[:first], self._earlier_block)
+        first = next(number for number, name in enumerate(parts.blocks) if name in own)
+        calls: dict[str, Callable[..., object]] = dict.fromkeys((*parts.blocks, *parts.tail), _end_stage)
+        calls |= dict.fromkeys(parts.blocks[:first], self._earlier_block)
         calls |= {
-            name: partial(zeros_like_output, skeleton.get_submodule(name), device) for name in anatomy.front
+            name: partial(zeros_like_output, skeleton.get_submodule(name), device) for name in parts.front
         }
         like = torch.empty(0, dtype=model.dtype, device=device)
         stand_ins = {name: StandIn(skeleton.get_submodule(name), call, like) for name, call in calls.items()}
@@ -106,12 +106,12 @@ class PretrainedPipeline(Pipeline):
         checkpoint: bool = False,
         **options: Any,
     ) -> None:
-        if blueprint.anatomy.shifts_labels and options.get("loss_weight") is None:
+        if blueprint.parts.shifts_labels and options.get("loss_weight") is None:
             options["loss_weight"] = _count_shifted_labels
         super().__init__(factories, _the_models_loss, **options)
         if model is not blueprint.skeleton:
             self._given.update(map(model.get_submodule, factories))
-        self._blueprint, names, blocks = blueprint, list(factories), blueprint.anatomy.blocks
+        self._blueprint, names, blocks = blueprint, list(factories), blueprint.parts.blocks
         with self._grid.closing_on_error():
             if not all(names[start] in blocks[1:] for start in self.split):
                 raise CannotCut(model, f"{self.stages} stages need a block each, and it has {len(blocks)}")

@@ -13,8 +13,8 @@ from ...base.arguments import check_choice, check_count
 from ...model.distributed_module import DistributedModule
 from ...model.swapping import converting
 from ..layouts import Layout, layouts_of
+from ..model_state import evaluating, own_generators, unwrapped, without_hub_kernels
 from ..sparsities import NOfM, parse_sparsity
-from ..undisturbed import evaluating, own_generators, unwrapped, without_hub_kernels
 from ..weights import Selectors, prunable_weights
 from ..wide_products import wide_products
 from .blocks import Block, product_layers

@@ -6,10 +6,10 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from ...compat import torch_private
-from .. import discards
 from ..checks import check_packable
 from ..geometry import compact_strides, flatten_in
-from ..low_rank_writes import refuse_low_rank_change
+from ..guards import flat_buffers, lossy_writes
+from ..guards.low_rank_writes import refuse_low_rank_change
 from ..packing import is_packed_as, pattern_in
 from ..parameter import as_gradient, become_parameter, repack_gradient
 from ..pattern import Pattern
@@ -17,7 +17,6 @@ from ..storage import DTYPES, PackedStorage
 from ..subclass import SparseTensor, pack, wrap
 from ..tables import getter, override, setter
 from ..view import PackedView, plain
-from . import flat_buffers
 
 _DENSIFY_FIRST = ". Call sparsetensor.densify(model) first"
 
@@ -59,19 +58,19 @@ def _set_grad(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
         flat_buffers.refuse_gradient_buffer(tensor, grad)
         packed = as_gradient(tensor, grad)
         if _loses_nonzeros(grad, packed):
-            discards.report([packed._packed])
+            lossy_writes.report([packed._packed])
         grad = packed
     tensor.grad = grad
 
 
 def _loses_nonzeros(source: torch.Tensor, packed: PackedView) -> bool:
     """Return whether `source` lost nonzeros when it became `packed`, where that is not expected."""
-    if packed is source or source.is_meta or discards.dropping_is_expected():
+    if packed is source or source.is_meta or lossy_writes.dropping_is_expected():
         return False
     pattern, stride = packed._packed.pattern, packed.stride()
     if is_packed_as(source, pattern, stride):
         return not source._packed.has_zero_background()
-    return discards.would_discard(pattern, flatten_in(plain(source).detach().to_dense(), stride))
+    return lossy_writes.would_discard(pattern, flatten_in(plain(source).detach().to_dense(), stride))
 
 
 @override(setter("data"))
@@ -112,12 +111,12 @@ def _under_the_mask_of(tensor: SparseTensor, source: torch.Tensor) -> PackedView
     if is_packed_as(source, pattern, stride) and source._packed.has_zero_background():
         return source
     packed = pack(source, pattern, stride)
-    if tensor._is_param and not discards.dropping_is_expected():
+    if tensor._is_param and not lossy_writes.dropping_is_expected():
         flat_buffers.refuse_move_into_buffer(tensor, source, packed)
     if _loses_nonzeros(source, packed):
         refuse_low_rank_change(tensor, plain(source).to_dense())
-        discards.report([tensor._packed])
-    if tensor._is_param and not discards.dropping_is_expected():
+        lossy_writes.report([tensor._packed])
+    if tensor._is_param and not lossy_writes.dropping_is_expected():
         flat_buffers.warn_of_lost_alias(tensor, source)
     return packed
 

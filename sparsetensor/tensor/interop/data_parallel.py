@@ -8,7 +8,7 @@ With this, the first GPU computes with the packed weights, and each other one wi
 import torch
 
 from ...compat import torch_private
-from ..origins import Origin, note_origin
+from ..guards.origins import Origin, note_origin
 from ..subclass import SparseTensor
 
 

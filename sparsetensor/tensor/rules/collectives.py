@@ -14,8 +14,8 @@ from ...compat.torch_private import (
     op_name,
     tensors_in_tree,
 )
-from .. import discards
 from ..checkpoint_loads import note_broadcast
+from ..guards import lossy_writes
 from ..subclass import SparseTensor
 from ..tables import Args, Kwargs
 from .fallback import DenseCopies
@@ -37,8 +37,8 @@ def collective(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         boxed = result[-1] if isinstance(result, tuple) else result
         if (work := torch.distributed.Work.unbox(boxed)) is not None:
             work.wait()
-        if not discards.dropping_is_expected():
-            discards.report(copies.storages_dropping_nonzeros())
+        if not lossy_writes.dropping_is_expected():
+            lossy_writes.report(copies.storages_dropping_nonzeros())
         copies.write_back()
     if name == "c10d::broadcast_":
         for target in targets:

@@ -5,11 +5,11 @@ from weakref import WeakKeyDictionary
 import torch
 
 from ...compat.torch_private import OpOverload, is_fake
-from .. import discards, offloaded_masks
 from ..checkpoint_loads import as_other_ranks_have_it, claim_load, note_dense_load, note_unannounced_copy
 from ..geometry import flatten_in
-from ..low_rank_writes import refuse_low_rank_change
-from ..origins import Origin, origin_of
+from ..guards import lossy_writes, offloaded_masks
+from ..guards.low_rank_writes import refuse_low_rank_change
+from ..guards.origins import Origin, origin_of
 from ..packing import rearrange
 from ..parameter import change_mask
 from ..pattern import Pattern
@@ -78,14 +78,14 @@ def _copy_packed(
         values = packed.values.to(storage.values, copy=True)
         change_mask(target, PackedStorage(packed.pattern.to(values.device), values))
         return True
-    if storage.may_lack_load_hooks and target._is_param and not discards.dropping_is_expected():
-        discards.warn(
+    if storage.may_lack_load_hooks and target._is_param and not lossy_writes.dropping_is_expected():
+        lossy_writes.warn(
             "a packed tensor with another mask was copied into {0}, which kept its own. If this line is "
             "load_state_dict on a model that an earlier release pickled, call sparsetensor.sparsify(model) "
             "before it, and the model will take the checkpoint's masks",
             storage.describe(),
         )
-    elif not (loads_checkpoint or storage.is_compiler_input or discards.dropping_is_expected()):
+    elif not (loads_checkpoint or storage.is_compiler_input or lossy_writes.dropping_is_expected()):
         note_unannounced_copy(target, packed)
     return False
 
@@ -96,8 +96,8 @@ def _copy_values(
     if not target.mask_locked or source.mask_locked:
         target.values.copy_(source.values, *options)
         return
-    if not discards.dropping_is_expected() and not source.has_zero_background():
-        discards.report([target], loads_checkpoint=loads_checkpoint)
+    if not lossy_writes.dropping_is_expected() and not source.has_zero_background():
+        lossy_writes.report([target], loads_checkpoint=loads_checkpoint)
     target.kept.copy_(source.kept, *options)
 
 
@@ -109,13 +109,15 @@ def _copy_kept_entries(
     # The host reads the buffer at once, so a copy to the host must have ended.
     non_blocking = any(options) and not target.is_cpu
     buffer = flatten_in(plain(source).to(target.device, target.dtype, non_blocking), target.stride())
-    lost_nonzeros = not discards.dropping_is_expected() and discards.would_discard(storage.pattern, buffer)
+    lost_nonzeros = not lossy_writes.dropping_is_expected() and lossy_writes.would_discard(
+        storage.pattern, buffer
+    )
     if lost_nonzeros:
         if origin_of(source) is Origin.FLATTEN_DENSE_TENSORS:
-            discards.refuse_first_ranks_weights(storage)
+            lossy_writes.refuse_first_ranks_weights(storage)
         if not loads_checkpoint:
             refuse_low_rank_change(target, view_in(buffer, target))
-        discards.report([storage], loads_checkpoint=loads_checkpoint)
+        lossy_writes.report([storage], loads_checkpoint=loads_checkpoint)
     storage.write(buffer)
     if loads_checkpoint:
         note_dense_load(target, lost_nonzeros=lost_nonzeros)

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from ...compat.torch_private import OpOverload, op_name
-from .. import discards, tally
-from ..low_rank_writes import refuse_low_rank_change
+from .. import tally
+from ..guards import lossy_writes
+from ..guards.low_rank_writes import refuse_low_rank_change
 from ..storage import PackedStorage
 from ..subclass import SparseTensor
 from ..tables import Args, Kwargs
@@ -60,7 +61,9 @@ class DenseCopies:
     def storages_dropping_nonzeros(self) -> list[PackedStorage]:
         """Return the mask-locked storages that `write_back` would drop nonzeros from."""
         mask_locked = ((storage, buffer) for storage, buffer in self._buffers.items() if storage.mask_locked)
-        return [storage for storage, buffer in mask_locked if discards.would_discard(storage.pattern, buffer)]
+        return [
+            storage for storage, buffer in mask_locked if lossy_writes.would_discard(storage.pattern, buffer)
+        ]
 
     def refuse_low_rank_changes(self, storages: list[PackedStorage]) -> None:
         """Raise if the op has added an adapter to a parameter that lies in one of these storages."""
@@ -87,11 +90,11 @@ def fallback(op: OpOverload, args: Args, kwargs: Kwargs, *, loads_checkpoint: bo
     result = copies.call(map_tensors(copies.dense_for, args), map_tensors(copies.dense_for, kwargs))
     if not targets:
         return result
-    if not discards.dropping_is_expected():
+    if not lossy_writes.dropping_is_expected():
         dropping = copies.storages_dropping_nonzeros()
         if not loads_checkpoint:
             copies.refuse_low_rank_changes(dropping)
-        discards.report(dropping, loads_checkpoint=loads_checkpoint)
+        lossy_writes.report(dropping, loads_checkpoint=loads_checkpoint)
     copies.write_back()
     if not tensors_in(result):  # Autograd counts a write only for ops that return what they wrote.
         torch.autograd.graph.increment_version(targets)

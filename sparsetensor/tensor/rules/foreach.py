@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ...compat.torch_private import OpOverload, op_name
-from .. import discards
 from ..geometry import Order
+from ..guards import lossy_writes
 from ..pattern import Pattern
 from ..storage import PackedStorage
 from ..subclass import SparseTensor
@@ -101,7 +101,9 @@ def _on_values(op: OpOverload, args: Args, kwargs: Kwargs, first: _Tensors) -> _
     mask_locked = [] if zeros is Zeros.STAY else locked_storages(_changed(op, args, kwargs, targets))
     if zeros is Zeros.MAY_CHANGE and mask_locked and _must_report(op):
         packed = {index for index, tensor in enumerate(first) if type(tensor) is SparseTensor}
-        discards.report(storages_dropping_nonzeros(mask_locked, partial(_trial, op, args, kwargs, packed)))
+        lossy_writes.report(
+            storages_dropping_nonzeros(mask_locked, partial(_trial, op, args, kwargs, packed))
+        )
     op(*values, **kwargs)
     _reset_backgrounds(mask_locked)
     _count_write(targets)
@@ -134,13 +136,13 @@ def _with_dense_copies(op: OpOverload, args: Args, kwargs: Kwargs, lists: list[_
     must_report = bool(targets) and _must_report(op)
     trial = partial(_trial, op, args, kwargs, layouts)
     lost = storages_dropping_nonzeros(mask_locked, trial) if must_report and mask_locked else []
-    discards.report(lost)
+    lossy_writes.report(lost)
     results = copies.call(_substitute(args, layouts, _packed_values, copies.dense_for), kwargs)
     if not targets:
         return [from_values(layouts[i], out) if i in layouts else out for i, out in enumerate(results)]
     _reset_backgrounds(mask_locked)
     if must_report:
-        discards.report(
+        lossy_writes.report(
             storage for storage in copies.storages_dropping_nonzeros() if storage.frozen or not lost
         )
     copies.write_back()
@@ -150,7 +152,7 @@ def _with_dense_copies(op: OpOverload, args: Args, kwargs: Kwargs, lists: list[_
 
 def _must_report(op: OpOverload) -> bool:
     """Return whether the user is to be told if this write drops nonzeros."""
-    return op_name(op) not in _UPDATES and not discards.dropping_is_expected()
+    return op_name(op) not in _UPDATES and not lossy_writes.dropping_is_expected()
 
 
 def _trial(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...compat.torch_private import OpOverload, op_name
-from .. import discards
+from ..guards import lossy_writes
 from ..storage import DTYPES, PackedStorage
 from ..subclass import SparseTensor
 from ..tables import Args, Kwargs, rule
@@ -128,12 +128,12 @@ def pointwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         return fallback(op, args, kwargs)
     mask_locked = locked_storages(targets)
     zeros = zeros_after(op, args, kwargs) if mask_locked else Zeros.STAY
-    if zeros is Zeros.MAY_CHANGE and not discards.dropping_is_expected():
+    if zeros is Zeros.MAY_CHANGE and not lossy_writes.dropping_is_expected():
 
         def trial(substitute: Substitute) -> None:
             op(*map_tensors(substitute, args), **map_tensors(substitute, kwargs))
 
-        discards.report(storages_dropping_nonzeros(mask_locked, trial))
+        lossy_writes.report(storages_dropping_nonzeros(mask_locked, trial))
     _on_values(op, args, kwargs)
     if zeros is not Zeros.STAY:
         for storage in mask_locked:

@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from ..compat import torch_private
+from ...compat import torch_private
 
 
 class Origin(Enum):

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from torch import nn
 
-from .view import PackedView
+from ..view import PackedView
 
 
 def _refuse_replacement(module: nn.Module, name: str, new: torch.Tensor | None) -> None:

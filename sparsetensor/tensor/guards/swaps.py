@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from ..compat.torch_private import HookKind, no_torch_function
-from ..errors import MaskError
-from .packing import pattern_in
-from .parameter import become_parameter
-from .tables import getter
-from .view import PackedView, users_attributes
+from ...compat.torch_private import HookKind, no_torch_function
+from ...errors import MaskError
+from ..packing import pattern_in
+from ..parameter import become_parameter
+from ..tables import getter
+from ..view import PackedView, users_attributes
 
 # Between the two assignments of a swap, a guarded parameter's old `__dict__` holds it under this key.
 _FORMER_OWNER = "_former_owner"

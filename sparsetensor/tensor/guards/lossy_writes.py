@@ -6,12 +6,12 @@ from collections.abc import Iterable
 import torch
 import torch.distributed as dist
 
-from ..compat import torch_private
-from ..compat.callers import users_line
-from ..errors import MaskError, SparsityWarning
+from ...compat import torch_private
+from ...compat.callers import users_line
+from ...errors import MaskError, SparsityWarning
+from ..pattern import Pattern
+from ..storage import DenseLoad, PackedStorage
 from .optimizer_steps import in_optimizer_update
-from .pattern import Pattern
-from .storage import DenseLoad, PackedStorage
 
 # A line's warnings all name the same parameter, so that Python shows a loop over a whole model once.
 _first_warned_of: dict[tuple[str, str, int], str] = {}

@@ -11,11 +11,18 @@ from functools import partial
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..compat import callers
-from ..compat.torch_private import CannotTrace, OpOverload, is_fake, make_dual, no_torch_func, tensors_in_tree
-from .packing import mask_of
-from .tables import Args, override
-from .view import PackedView
+from ...compat import callers
+from ...compat.torch_private import (
+    CannotTrace,
+    OpOverload,
+    is_fake,
+    make_dual,
+    no_torch_func,
+    tensors_in_tree,
+)
+from ..packing import mask_of
+from ..tables import Args, override
+from ..view import PackedView
 
 # The first wrapper of each transform that has been served.
 _served = WeakIdKeyDictionary()

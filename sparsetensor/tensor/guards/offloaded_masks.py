@@ -8,10 +8,10 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from ..errors import MaskError
-from .packing import mask_of
-from .pattern import Pattern
-from .view import PackedView, dense_copy
+from ...errors import MaskError
+from ..packing import mask_of
+from ..pattern import Pattern
+from ..view import PackedView, dense_copy
 
 # For as long as a pattern on the meta device lives: its real mask, by the digest of its weight's nonzeros.
 _masks: WeakKeyDictionary[Pattern, dict[bytes, Pattern]] = WeakKeyDictionary()

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import sparsetensor as st
-from sparsetensor.tensor.optimizer_steps import in_optimizer_update
+from sparsetensor.tensor.guards.optimizer_steps import in_optimizer_update
 from tests.processes import run_python
 from tests.reference import DEVICE, adamw, assert_matches, assert_state_packed, step, twins
 

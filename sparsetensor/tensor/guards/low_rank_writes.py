@@ -9,8 +9,8 @@ import math
 
 import torch
 
-from ..compat.callers import users_line
-from .view import PackedView, dense_copy
+from ...compat.callers import users_line
+from ..view import PackedView, dense_copy
 
 # So many rows and columns are examined first, which finds a rank of up to three quarters as many.
 _SAMPLE_SIDE = 384

@@ -9,12 +9,12 @@ import torch
 
 from ...compat import torch_private
 from ...compat.torch_private import OpOverload
-from .. import discards
-from ..origins import Origin, note_origin, origin_of
 from ..packing import is_packed_as
 from ..rules.fallback import fallback
 from ..tables import Args, Kwargs, rule
 from ..view import PackedView
+from . import lossy_writes
+from .origins import Origin, note_origin, origin_of
 
 _NO_ALIAS = (
     "a packed parameter was given a part of a larger tensor as its .data (first {0}). It took a copy, so "
@@ -75,4 +75,4 @@ def refuse_gradient_buffer(parameter: PackedView, grad: torch.Tensor) -> None:
 def warn_of_lost_alias(parameter: PackedView, source: torch.Tensor) -> None:
     """Warn if the parameter has copied a part of a larger tensor, where a dense one would alias it."""
     if type(source) is torch.Tensor and source.untyped_storage().nbytes() > source.nbytes:
-        discards.warn(_NO_ALIAS, parameter._packed.describe())
+        lossy_writes.warn(_NO_ALIAS, parameter._packed.describe())

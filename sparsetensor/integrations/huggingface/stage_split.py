@@ -26,7 +26,7 @@ _REFUSED_SETTINGS = {
 }
 
 
-class Anatomy(NamedTuple):
+class StageSplit(NamedTuple):
     """A model's modules that have parameters, by name and in the order in which they run.
 
     Attributes:
@@ -61,7 +61,7 @@ def block_names(model: PreTrainedModel) -> list[str]:
     return [f"{stack}.{number}" for number in range(len(lists[stack]))]
 
 
-def anatomy_of(model: PreTrainedModel, skeleton: PreTrainedModel) -> Anatomy:
+def find_stage_split(model: PreTrainedModel, skeleton: PreTrainedModel) -> StageSplit:
     """Find the model's parts, or raise CannotCut. `skeleton` is a twin of it whose weights need not exist."""
     for setting, reason in _REFUSED_SETTINGS.items():
         if getattr(model.config, setting, False):
@@ -75,7 +75,7 @@ def anatomy_of(model: PreTrainedModel, skeleton: PreTrainedModel) -> Anatomy:
     errors = []
     for length in _TUPLE_LENGTHS:
         try:
-            return _Trial(model, skeleton, blocks, others, length).anatomy()
+            return _Trial(model, skeleton, blocks, others, length).parts()
         except CannotCut:
             raise
         except Exception as error:  # The model has taken a block's result for another kind.
@@ -128,7 +128,7 @@ class _Trial:
 
     @torch.inference_mode(mode=False)
     @torch.enable_grad()
-    def anatomy(self) -> Anatomy:
+    def parts(self) -> StageSplit:
         calls = {name: partial(self._block, name) for name in self._blocks}
         calls |= {name: partial(self._other, name) for name in self._others}
         stand_ins = {
@@ -148,7 +148,7 @@ class _Trial:
             raise CannotCut(self._model, "it has no head that gives logits and a loss")
         self._check_needs_only_the_tail("its output", output.logits)
         shifts = bool(labels) and self._ignores_last_position(output.loss)
-        return Anatomy(self._front, self._blocks, self._tail, self._tuple_length, shifts)
+        return StageSplit(self._front, self._blocks, self._tail, self._tuple_length, shifts)
 
     def _ran(self) -> list[str]:
         return self._blocks[: self._blocks_run]

@@ -21,15 +21,15 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from ..compat.torch_private import (
+from ...compat.torch_private import (
     count_step_hooks,
     never_compiled,
     no_torch_function,
     set_innermost_step_hooks,
 )
-from .packing import rearrange
-from .tables import Args, Kwargs
-from .view import PackedView, wrap_like
+from ..packing import rearrange
+from ..tables import Args, Kwargs
+from ..view import PackedView, wrap_like
 
 _Result = TypeVar("_Result")
 _OUR_GLOBAL_HOOKS = 2

@@ -4,7 +4,7 @@ import multiprocessing
 
 import torch
 
-from .view import PackedView
+from ..view import PackedView
 
 
 def is_shared(tensor: torch.Tensor) -> bool:

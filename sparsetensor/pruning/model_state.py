@@ -19,7 +19,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 @contextmanager
-def undisturbed(model: nn.Module) -> Iterator[None]:
+def preserve_state(model: nn.Module) -> Iterator[None]:
     """Restore the model's buffers, and PyTorch's generators, after the block."""
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     try:
