@@ -7,6 +7,7 @@ import torch
 
 from sparsetensor.backends import Matrix, cpu
 from sparsetensor.backends.interface import ProductKind
+from sparsetensor.tensor import raw
 
 from .layers import ROUTES, dense_and_packed, forward_and_backward
 from .table import Row, Table, formatted
@@ -43,8 +44,8 @@ def _row(layer: Layer) -> Row:
             route: forward_and_backward(packed, dense, tokens=tokens, route=route) for route in ROUTES
         }
         timings = compare(variants, rounds=5, turn_seconds=0.01)
-        storage = packed.weight._packed
-        matrix = Matrix(storage.pattern, storage.values, start=0, rows=outputs, columns=inputs)
+        weight = packed.weight
+        matrix = Matrix(raw.pattern(weight), raw.values(weight), start=0, rows=outputs, columns=inputs)
         template = (
             "**{:.2f}**"
             if cpu.sparse_pays(matrix, dtype, tokens, ProductKind.GENERAL, transposed=False)

@@ -1,9 +1,9 @@
 """Train pruned PyTorch models with packed weights, gradients, optimizer state and traffic."""
 
-import sys
 
 from . import distributed, optim, pipeline, pruning
 from .backends import backend, route
+from .base import migrations
 from .checkpoint import load, save
 from .errors import MaskError, SparsityWarning
 from .model.convert import densify, sparsify
@@ -31,15 +31,4 @@ __all__ = [
     "summary",
 ]
 
-# A pickle names a class or a function by its module, and earlier releases had these modules elsewhere.
-sys.modules.update(
-    {
-        f"{__name__}.{old}": sys.modules[f"{__name__}.{new}"]
-        for old, new in {
-            "bare_values": "model.bare_values",
-            "convert": "model.convert",
-            "report": "model.summary",
-            "slow_spots": "model.fallbacks",
-        }.items()
-    }
-)
+migrations.register_moved_classes()

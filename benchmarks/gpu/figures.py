@@ -24,6 +24,7 @@ from sparsetensor.selfcheck.products import Orientation, kernels_route
 from sparsetensor.selfcheck.stopwatch import Calls
 from sparsetensor.selfcheck.target import Target, choose_device, targeting
 from sparsetensor.selfcheck.timings import TINY, Sizes, Weights, sizes_for
+from sparsetensor.tensor import raw
 
 from .. import workloads
 from ..table import Row, Table, formatted, ratio
@@ -126,8 +127,8 @@ def targets(target: Target, sizes: Sizes) -> Iterator[NamedRow]:
 
 
 def _by_default_fused(weight: st.SparseTensor, orientation: Orientation, tokens: int) -> bool:
-    kernels, storage = products_for(weight.device), weight._packed
-    matrix = Matrix(storage.pattern, storage.values, 0, *weight.shape)
+    kernels = products_for(weight.device)
+    matrix = Matrix(raw.pattern(weight), raw.values(weight), 0, *weight.shape)
     return kernels is not None and kernels.sparse_pays(
         matrix, weight.dtype, tokens, ProductKind.PLAIN, transposed=orientation is Orientation.MATMUL
     )

@@ -24,9 +24,9 @@ from ..model.swapping import (
     make_plain,
 )
 from ..tensor import SparseTensor
+from ..tensor.checks import DTYPES
 from ..tensor.geometry import compact_strides
 from ..tensor.packing import pattern_in
-from ..tensor.storage import DTYPES
 from ..tensor.subclass import pack
 from .repacking import packed_if_pruned
 from .state import check_storable

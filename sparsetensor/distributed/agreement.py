@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from ..errors import MaskError
-from ..tensor import SparseTensor
+from ..tensor import SparseTensor, raw
 from ..tensor.pattern import Pattern
 
 _DIGEST_BYTES = 16
@@ -28,7 +28,7 @@ def check_same_patterns(
         differing = [rank for rank, digest in enumerate(by_rank) if digest != by_rank[0]]
         if differing:
             # A rank where the parameter is dense does not know its name.
-            known = parameter._packed.name if isinstance(parameter, SparseTensor) else None
+            known = raw.name(parameter) if isinstance(parameter, SparseTensor) else None
             padded = (known or "").encode()[:_NAME_BYTES].ljust(_NAME_BYTES, b"\0")
             name = max(_all_gather(padded, device, group)).rstrip(b"\0").decode(errors="replace")
             which = f"parameter {name!r}" if name else f"a parameter of shape {tuple(parameter.shape)}"

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..compat import ddp_private
 from ..compat.torch_private import in_backward, never_compiled, no_torch_function
-from ..tensor import SparseTensor
+from ..tensor import SparseTensor, raw
 from ..tensor.parameter import gradient_layout, gradient_over, repack_gradient
 from ..tensor.pattern import Pattern
 from .hook_state import HookState
@@ -48,13 +48,13 @@ class BucketProxy:
         """Make the proxy for a parameter under its present mask."""
         gradient_pattern, _ = gradient_layout(parameter)
         zero = torch.zeros((), dtype=parameter.dtype, device=parameter.device)
-        return cls(parameter, parameter._packed.pattern, zero.expand(gradient_pattern.slots).requires_grad_())
+        return cls(parameter, raw.pattern(parameter), zero.expand(gradient_pattern.slots).requires_grad_())
 
     def share_gradient(self) -> None:
         """Make the values of the parameter's gradient the proxy's gradient, without a copy."""
         repack_gradient(self.parameter)
         grad = self.parameter.grad
-        self.tensor.grad = grad._packed.values if isinstance(grad, SparseTensor) else None
+        self.tensor.grad = raw.values(grad) if isinstance(grad, SparseTensor) else None
 
 
 def install(ddp: DistributedDataParallel, state: HookState, hook: Hook) -> None:
@@ -154,7 +154,7 @@ class PackedReducer:
             handle.remove()
 
     def masks_have_changed(self) -> bool:
-        return any(proxy.parameter._packed.pattern is not proxy.pattern for proxy in self._proxies.values())
+        return any(raw.pattern(proxy.parameter) is not proxy.pattern for proxy in self._proxies.values())
 
     def prepare_for_backward(self, outputs: list[torch.Tensor]) -> None:
         """Expect a backward pass that is reduced. DDP calls this at the end of its forward pass.
@@ -218,7 +218,7 @@ class PackedReducer:
                 if values is None:
                     continue
                 if isinstance(grad := proxy.parameter.grad, SparseTensor):
-                    grad._packed.values = values
+                    raw.replace_values(grad, values)
                 else:
                     proxy.parameter.grad = gradient_over(proxy.parameter, values)
         self._syncing = False

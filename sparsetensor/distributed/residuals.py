@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from ..tensor import SparseTensor
-from ..tensor.storage import PackedStorage
-from ..tensor.subclass import pack, wrap
+from ..tensor import SparseTensor, raw
+from ..tensor.subclass import pack
 from .hook_state import Piece
 
 
@@ -104,7 +103,7 @@ def _copies_by_parameter(group: SelectionGroup) -> dict[int, torch.Tensor]:
             parts[piece.number] = part.clone()
         else:
             values = torch.cat([part[: piece.pattern.nnz], part.new_zeros(1)])
-            parts[piece.number] = wrap(PackedStorage(piece.pattern, values), (piece.numel,), (1,))
+            parts[piece.number] = raw.assemble(piece.pattern, values, (piece.numel,), (1,))
     return parts
 
 
@@ -118,4 +117,4 @@ def _restore(part: torch.Tensor, piece: Piece, old: torch.Tensor) -> None:
     if piece.pattern is None:
         part.copy_(old.to_dense() if isinstance(old, SparseTensor) else old)
     else:
-        part[: piece.pattern.nnz] = pack(old, piece.pattern, (1,))._packed.kept
+        part[: piece.pattern.nnz] = raw.kept(pack(old, piece.pattern, (1,)))

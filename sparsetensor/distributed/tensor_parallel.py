@@ -12,9 +12,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distr
 from ..compat.torch_private import HookKind, set_first_hook
 from ..model import dtensors
 from ..model.dtensors import Spread
-from ..tensor import SparseTensor
-from ..tensor.storage import PackedStorage
-from ..tensor.view import wrap_like
+from ..tensor import SparseTensor, raw
 from .agreement import check_same_patterns
 from .hook_state import gradient_pattern
 from .local_products import forward_on_parts
@@ -180,7 +178,7 @@ def _distributed(parameter: torch.Tensor, spread: Spread, source: int | None) ->
     local = spread.own_part(whole)
     local = local if local.is_meta else local.to(spread.mesh.device_type)
     if isinstance(local, SparseTensor) and isinstance(parameter, SparseTensor):
-        local._packed.name = parameter._packed.name
+        raw.set_name(local, raw.name(parameter))
     return dtensors.new_parameter(spread, local, requires_grad=parameter.requires_grad)
 
 
@@ -188,10 +186,10 @@ def _from_source(tensor: torch.Tensor, mesh: DeviceMesh, source: int) -> torch.T
     """Return the tensor as one rank of the mesh has it. All must have one mask. This is a collective."""
     check_same_patterns([tensor], [gradient_pattern(tensor)], mesh.get_group())
     tensor = tensor.to(mesh.device_type).contiguous()
-    values = (tensor._packed.values if isinstance(tensor, SparseTensor) else tensor).clone()
+    values = (raw.values(tensor) if isinstance(tensor, SparseTensor) else tensor).clone()
     dist.broadcast(values, group=mesh.get_group(), group_src=source)
     if isinstance(tensor, SparseTensor):
-        return wrap_like(tensor, PackedStorage(tensor._packed.pattern, values))
+        return raw.with_values(tensor, values)
     return values
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ..tensor import SparseTensor
-from ..tensor.storage import DTYPES
+from ..tensor.checks import DTYPES
 from . import packed
 from .container import Spec, unreadable_error
 from .contents import Contents, Entry

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..tensor import SparseTensor
+from ..tensor import SparseTensor, raw
 from .container import Spec
 
 
@@ -58,7 +58,7 @@ def contents_of(tensors: Mapping[str, torch.Tensor]) -> Contents:
             contents.ties[name] = first
             continue
         spec = Spec(tensor.dtype, tuple(tensor.shape))
-        if isinstance(tensor, SparseTensor) and tensor._packed.has_zero_background():
+        if isinstance(tensor, SparseTensor) and raw.has_zero_background(tensor):
             contents.entries[name] = Entry(spec, tensor.nnz, tensor.detach)
         else:
             contents.entries[name] = Entry(spec, None, tensor.detach().to_dense)

@@ -11,12 +11,11 @@ from pathlib import Path
 import torch
 
 from ..backends.positions import index_dtype
-from ..tensor import SparseTensor
+from ..tensor import SparseTensor, raw
+from ..tensor.checks import DTYPES
 from ..tensor.geometry import format_strides
 from ..tensor.packing import pattern_in
 from ..tensor.pattern import Pattern
-from ..tensor.storage import DTYPES, PackedStorage
-from ..tensor.subclass import wrap
 from . import container
 from .container import Container, Spec, raw_bytes, unreadable_error
 from .contents import Contents, Entry
@@ -216,7 +215,7 @@ def _stored_pattern(mask: torch.Tensor, numel: int, nnz: int) -> Pattern:
 
 
 def _wrapped(pattern: Pattern, values: torch.Tensor, shape: Sequence[int]) -> SparseTensor:
-    return wrap(PackedStorage(pattern, values), shape, format_strides(shape, torch.contiguous_format))
+    return raw.assemble(pattern, values, shape, format_strides(shape, torch.contiguous_format))
 
 
 def _require(condition: bool, path: Path, problem: str) -> None:

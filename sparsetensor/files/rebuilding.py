@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ..compat import torch_private
-from ..tensor import SparseTensor, pickling
+from ..tensor import SparseTensor, pickling, raw
 from . import archives
 from .archives import Storage
 from .limits import Allowance
@@ -85,7 +85,7 @@ class Rebuilder:
             fields = self.value(arguments)
             self.allowance.spend(sum(field.nbytes for field in fields if type(field) is torch.Tensor))
             packed = _PACKED[name](*fields)
-            if isinstance(packed, SparseTensor) and packed.dtype != packed._packed.values.dtype:
+            if isinstance(packed, SparseTensor) and packed.dtype != raw.values(packed).dtype:
                 raise ValueError("a packed tensor's dtype is not that of its values")
             return packed
         if call.items or name in _DICTS:

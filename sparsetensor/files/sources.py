@@ -12,8 +12,7 @@ import torch
 
 from ..errors import MaskError
 from ..tensor import SparseTensor
-from ..tensor.checks import as_mask
-from ..tensor.storage import DTYPES
+from ..tensor.checks import DTYPES, as_mask
 from . import compressed_tensors, container, folders, packed, pickles, state_dicts
 from .container import Container, Spec, unreadable_error
 from .contents import Contents, Entry, contents_of

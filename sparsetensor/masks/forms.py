@@ -8,7 +8,7 @@ from ..errors import MaskError
 from ..files import container, folders, packed, pickles, sources
 from ..files.contents import Contents
 from ..files.sources import names_split_by_prune
-from ..tensor import SparseTensor
+from ..tensor import SparseTensor, raw
 
 Masks = Mapping[str, object] | str | os.PathLike[str]
 
@@ -48,7 +48,7 @@ def keyed_masks(masks: Masks) -> dict[str, object]:
 
 def _holds_weights(tensor: SparseTensor) -> bool:
     """Return whether it has values other than 0 and 1, so that its mask is meant and not its contents."""
-    values = tensor._packed.values
+    values = raw.values(tensor)
     return not tensor.is_meta and bool((values * (values - 1)).any())
 
 

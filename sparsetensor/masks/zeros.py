@@ -3,10 +3,10 @@
 import torch
 
 from ..tensor import SparseTensor
+from ..tensor.checks import DTYPES
 from ..tensor.encodings import bitmask_of_nonzeros
 from ..tensor.geometry import format_strides
 from ..tensor.pattern import Pattern
-from ..tensor.storage import DTYPES
 from ..tensor.subclass import pack
 
 # Rounding to 16 bits leaves a trained matrix with a few exact zeros, far fewer than this.

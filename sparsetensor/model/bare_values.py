@@ -17,12 +17,11 @@ from torch import nn
 
 from ..compat.torch_private import AutogradContext, never_compiled, no_torch_function
 from ..errors import MaskError
-from ..tensor import SparseTensor
+from ..tensor import SparseTensor, raw
 from ..tensor.packing import is_packed_as
 from ..tensor.parameter import gradient_layout
 from ..tensor.pattern import Pattern
-from ..tensor.storage import PackedStorage
-from ..tensor.subclass import pack, wrap
+from ..tensor.subclass import pack
 from .digests import Digest, other_mask_error
 from .swapping import make_plain
 
@@ -51,9 +50,12 @@ class Layout(NamedTuple):
     def tensor(self, values: torch.Tensor) -> SparseTensor:
         """Wrap the values without a copy, since FSDP frees their memory and refills it for backward."""
         own = values.data.view(-1)[: self.pattern.slots]
-        storage = PackedStorage(self.pattern.to(values.device), own, mask_locked=True, name=self.name)
-        storage.background.zero_()  # A write to the shards, such as an initialiser's, does not know of it.
-        return wrap(storage, self.shape, self.stride)
+        pattern = self.pattern.to(values.device)
+        tensor = raw.assemble(pattern, own, self.shape, self.stride, mask_locked=True, name=self.name)
+        raw.background(
+            tensor
+        ).zero_()  # A write to the shards, such as an initialiser's, may have changed it.
+        return tensor
 
 
 class _Rebuild(torch.autograd.Function):
@@ -70,10 +72,10 @@ class _Rebuild(torch.autograd.Function):
     def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
         with no_torch_function():
             pattern, stride = ctx.layout.pattern, ctx.layout.stride
-            if not (is_packed_as(grad, pattern, stride) and grad._packed.mask_locked):
+            if not (is_packed_as(grad, pattern, stride) and raw.is_mask_locked(grad)):
                 grad = pack(grad if grad.layout == torch.strided else grad.to_dense(), pattern, stride)
             assert isinstance(grad, SparseTensor)
-            values, padding = grad._packed.values, ctx.shape[0] - pattern.slots
+            values, padding = raw.values(grad), ctx.shape[0] - pattern.slots
             return (F.pad(values, (0, padding)) if padding else values).view(ctx.shape), None
 
 
@@ -96,7 +98,7 @@ def strip_shard(parameter: "DTensor", multiple: int) -> None:
 
     spread, local = dtensors.Spread.of(parameter), dtensors.local_of(parameter)
     assert isinstance(local, SparseTensor)
-    pattern, values = local._packed.pattern, local._packed.values
+    pattern, values = raw.pattern(local), raw.values(local)
     facts = torch.tensor([pattern.slots, *pattern.digest_of_indices()], device="cpu")
     all_facts = torch.stack(list(dtensors.from_each_rank(spread, facts)))
     length = -(-int(all_facts[:, 0].max()) // multiple) * multiple
@@ -104,9 +106,7 @@ def strip_shard(parameter: "DTensor", multiple: int) -> None:
     parameter.grad = None
     make_plain(parameter, spread.stacked(bare))
     digest = hashlib.sha256(repr(all_facts.tolist()).encode()).digest()
-    setattr(
-        parameter, _LAYOUT, Layout(local._packed.name, pattern, local.shape, local.stride(), spread, digest)
-    )
+    setattr(parameter, _LAYOUT, Layout(raw.name(local), pattern, local.shape, local.stride(), spread, digest))
 
 
 def strip(module: nn.Module, name: str) -> None:
@@ -114,8 +114,8 @@ def strip(module: nn.Module, name: str) -> None:
     parameter = _registered(module, name)
     if isinstance(parameter, SparseTensor):
         pattern, stride = gradient_layout(parameter)
-        layout = Layout(parameter._packed.name, pattern, parameter.shape, stride)
-        values = pack(parameter, pattern, stride)._packed.values
+        layout = Layout(raw.name(parameter), pattern, parameter.shape, stride)
+        values = raw.values(pack(parameter, pattern, stride))
         parameter.grad = None
         make_plain(parameter, values.view(-1, *[1] * (parameter.dim() - 1)))
         setattr(parameter, _LAYOUT, layout)

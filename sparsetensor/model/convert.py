@@ -13,7 +13,7 @@ from ..base import text
 from ..base.interrupts import uninterrupted
 from ..errors import MaskError, SparsityWarning
 from ..masks.forms import Masks
-from ..tensor import SparseTensor
+from ..tensor import SparseTensor, raw
 from ..tensor.geometry import compact_strides, flatten_in
 from ..tensor.guards.resuming import check_state_can_follow, convert_state
 from ..tensor.guards.shared_memory import check_no_process_shares
@@ -136,7 +136,7 @@ def _packed(target: masks.Target) -> SparseTensor:
     """Return the target's weight packed under its pattern, unless the mask looks inverted."""
     weight = target.weight()
     packed = repack(weight, target.pattern, target.stride)
-    if target.pattern.nnz and not packed._packed.values.any() and weight.any():
+    if target.pattern.nnz and not raw.values(packed).any() and weight.any():
         raise MaskError(
             f"the mask for parameter {target.name!r} keeps only zeros and prunes every nonzero weight. True "
             "means keep: if it means pruned in yours, pass ~mask, or 1 - mask"

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Shard
 
 from ..compat.torch_private import AutogradContext, HookKind, no_torch_function, set_first_hook
 from ..files import packed
-from ..tensor import SparseTensor
+from ..tensor import SparseTensor, raw
 from ..tensor.cutting import cut, join
 from ..tensor.geometry import format_strides
 from ..tensor.parameter import as_gradient, change_mask
@@ -81,7 +81,7 @@ def fill(parameter: DTensor, local: torch.Tensor) -> None:
         make_plain(parameter, Spread.of(parameter).tensor(local))
         _keep_mask(parameter)
     elif isinstance(local, SparseTensor) and isinstance(old, SparseTensor):
-        change_mask(old, local._packed)
+        change_mask(old, local)
         torch.autograd.graph.increment_version(parameter)
         _repack_gradient(parameter)
     else:
@@ -151,7 +151,7 @@ def gathered(spread: Spread, local: torch.Tensor) -> torch.Tensor:
     if spread.dim is None:
         return local.cpu()
     assert isinstance(local, SparseTensor)
-    bitmask = local._packed.pattern.to_bitmask()
+    bitmask = raw.pattern(local).to_bitmask()
     parts = []
     for rank, stored in enumerate(
         zip(from_each_rank(spread, local.values()), from_each_rank(spread, bitmask))

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ..base import text
-from ..tensor import SparseTensor
+from ..tensor import SparseTensor, raw
 from ..tensor.guards.resuming import FITS_ONE_MASK
 from . import sharded
 from .swapping import check_model
@@ -146,8 +146,8 @@ def _stored_bytes(tensor: torch.Tensor, seen: set[Hashable]) -> int:
         return tensor.coalesce().indices().nbytes + tensor.coalesce().values().nbytes
     if not isinstance(tensor, SparseTensor):
         return tensor.nbytes
-    storage = tensor._packed
-    parts = {storage: storage.values.nbytes, storage.pattern: storage.pattern.nbytes}
+    values, pattern = raw.values(tensor), raw.pattern(tensor)
+    parts = {id(values): values.nbytes, id(pattern): pattern.nbytes}
     new = sum(nbytes for part, nbytes in parts.items() if part not in seen)
     seen.update(parts)
     return new

@@ -8,11 +8,10 @@ import torch
 from torch import nn
 
 from ..compat import torch_private
-from ..tensor import SparseTensor
+from ..tensor import SparseTensor, raw
 from ..tensor.checkpoint_loads import update_load_hooks
-from ..tensor.guards.lossy_writes import report_stale_graphs
 from ..tensor.guards.shared_memory import check_no_process_shares, is_shared
-from ..tensor.parameter import become_parameter, change_mask, remove_hooks, repack_gradient
+from ..tensor.parameter import allow_swap, become_parameter, change_mask, remove_hooks, repack_gradient
 from ..tensor.view import users_attributes
 
 
@@ -54,7 +53,7 @@ def _keep_padded(encoder: nn.TransformerEncoder) -> None:
 
 def can_change_mask_in_place(parameter: torch.Tensor) -> bool:
     """Return whether the parameter can take another mask without being swapped."""
-    return isinstance(parameter, SparseTensor) and parameter._order is not None and not parameter.is_meta
+    return isinstance(parameter, SparseTensor) and raw.is_whole(parameter) and not parameter.is_meta
 
 
 def check_swappable(parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
@@ -74,11 +73,11 @@ def make_packed(name: str, parameter: torch.Tensor, contents: SparseTensor) -> N
     """Make the parameter packed. `contents` has its compact strides, and the caller gives it up."""
     if can_change_mask_in_place(parameter):
         assert isinstance(parameter, SparseTensor)
-        change_mask(parameter, contents._packed)
+        change_mask(parameter, contents)
     else:
         _swap(parameter, contents)
     assert isinstance(parameter, SparseTensor)
-    parameter._packed.name = name
+    raw.set_name(parameter, name)
     with torch_private.no_torch_function():
         become_parameter(parameter)
     repack_gradient(parameter)
@@ -95,8 +94,7 @@ def make_plain(parameter: torch.Tensor, contents: torch.Tensor) -> None:
 def _swap(parameter: torch.Tensor, contents: torch.Tensor) -> None:
     """Give the parameter the type and memory of `contents`. It keeps its gradient and attributes."""
     if isinstance(parameter, SparseTensor):
-        report_stale_graphs(parameter._packed)
-        parameter._in_module = False  # This swap is meant to change the mask.
+        allow_swap(parameter)
     if is_shared(parameter):
         contents.share_memory_()
     new = nn.Parameter(contents, parameter.requires_grad)

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import MaskError
-from ..tensor import SparseTensor
+from ..tensor import SparseTensor, raw
+from ..tensor.checks import DTYPES
 from ..tensor.guards.resuming import FITS_ONE_MASK
 from ..tensor.packing import is_packed_as
-from ..tensor.storage import DTYPES, PackedStorage
 from ..tensor.subclass import repack
-from ..tensor.view import wrap_like
 
 State = dict[str, Any]
 # The key of the state for the values past the last whole block.
@@ -31,13 +30,13 @@ class Piece(NamedTuple):
 
 
 def _mask_name(parameter: torch.Tensor) -> str:
-    return parameter._packed.pattern.digest.hex() if isinstance(parameter, SparseTensor) else _NO_MASK
+    return raw.pattern(parameter).digest.hex() if isinstance(parameter, SparseTensor) else _NO_MASK
 
 
 def check_fits(parameter: torch.Tensor, state: State) -> None:
     """Raise if the state is for another mask than the parameter's, and cannot follow."""
     if state.get(FITS_ONE_MASK, name := _mask_name(parameter)) != name:
-        what = parameter._packed.describe() if isinstance(parameter, SparseTensor) else "a dense parameter"
+        what = raw.describe(parameter) if isinstance(parameter, SparseTensor) else "a dense parameter"
         raise MaskError(
             f"the optimizer's state for {what} was made under another mask, and quantized or paged state "
             "cannot follow a mask. Nothing has changed. Give the model that mask again, or make a new "
@@ -58,7 +57,7 @@ def as_pieces(parameter: torch.Tensor, state: State, block_size: int | None) -> 
         return [
             Piece(parameter, {k: v.to_dense() if isinstance(v, SparseTensor) else v for k, v in own.items()})
         ]
-    values, grad = parameter._packed.values, parameter.grad
+    values, grad = raw.values(parameter), parameter.grad
     parts, states = [slice(None)], [own]
     if FITS_ONE_MASK not in state:
         states = [{key: _flat(value, parameter) for key, value in own.items()}]
@@ -68,7 +67,7 @@ def as_pieces(parameter: torch.Tensor, state: State, block_size: int | None) -> 
     pieces = [Piece(values[part].detach(), state) for part, state in zip(parts, states)]
     if isinstance(grad, SparseTensor):
         for part, piece in zip(parts, pieces):
-            piece.tensor.grad = grad._packed.values[part].detach()
+            piece.tensor.grad = raw.values(grad)[part].detach()
     return pieces
 
 
@@ -76,8 +75,8 @@ def _flat(value: object, parameter: SparseTensor) -> object:
     """Return the values of state that is shaped like the parameter, under the parameter's mask."""
     if not (isinstance(value, torch.Tensor) and value.dim() and value.shape == parameter.shape):
         return value
-    pattern, stride = parameter._packed.pattern, parameter.stride()
-    return (value if is_packed_as(value, pattern, stride) else repack(value, pattern, stride))._packed.values
+    pattern, stride = raw.pattern(parameter), parameter.stride()
+    return raw.values(value if is_packed_as(value, pattern, stride) else repack(value, pattern, stride))
 
 
 def from_pieces(parameter: torch.Tensor, pieces: list[Piece]) -> State:
@@ -89,10 +88,8 @@ def from_pieces(parameter: torch.Tensor, pieces: list[Piece]) -> State:
         return state | {FITS_ONE_MASK: _mask_name(parameter)} | ({_TAIL: rest[0].state} if rest else {})
     if not isinstance(parameter, SparseTensor):
         return state
-    pattern = parameter._packed.pattern
     return {
-        key: wrap_like(parameter, PackedStorage(pattern, value)) if _is_vector(value) else value
-        for key, value in state.items()
+        key: raw.with_values(parameter, value) if _is_vector(value) else value for key, value in state.items()
     }
 
 

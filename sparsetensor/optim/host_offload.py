@@ -15,7 +15,7 @@ from ..base import staging
 from ..base.arguments import check_count
 from ..base.formats import check_version
 from ..compat.ddp_private import UnscalingOptimizer
-from ..tensor import SparseTensor
+from ..tensor import SparseTensor, raw
 from ..tensor.geometry import order_of
 from . import host_state, trial
 from .flat_state import can_follow
@@ -114,7 +114,7 @@ class HostOffload(UnscalingOptimizer):
         group = self.param_groups.pop()
         for parameter in group["params"]:
             whole = order_of(parameter.shape, parameter.stride(), parameter.numel()) is not None
-            whole = parameter._order is not None if isinstance(parameter, SparseTensor) else whole
+            whole = raw.is_whole(parameter) if isinstance(parameter, SparseTensor) else whole
             if type(parameter) not in (torch.Tensor, nn.Parameter, SparseTensor) or not whole:
                 raise TypeError(
                     f"HostOffload takes whole plain or packed parameters, not this {type(parameter).__name__}"

@@ -2,12 +2,11 @@
 
 import torch
 
-from ..tensor import SparseTensor
+from ..tensor import SparseTensor, raw
 from ..tensor.geometry import compact_strides, flatten_in
 from ..tensor.packing import is_packed_as
 from ..tensor.parameter import gradient_layout
-from ..tensor.storage import PackedStorage
-from ..tensor.subclass import pack, wrap
+from ..tensor.subclass import pack
 
 _HOST = torch.device("cpu")
 
@@ -20,7 +19,7 @@ def stored_values(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor
     """
     if isinstance(parameter, SparseTensor):
         assert isinstance(tensor, SparseTensor)
-        return tensor._packed.kept
+        return raw.kept(tensor)
     return flatten_in(tensor.detach(), compact_strides(parameter))
 
 
@@ -37,7 +36,7 @@ def zeros_for(parameter: torch.Tensor) -> torch.Tensor:
         return torch.empty_strided(parameter.shape, stride, dtype=dtype, device=_HOST).zero_()
     pattern, stride = gradient_layout(parameter)
     values = torch.zeros(pattern.slots, dtype=dtype, device=_HOST)
-    return wrap(PackedStorage(pattern.to(_HOST), values), parameter.shape, stride)
+    return raw.assemble(pattern.to(_HOST), values, parameter.shape, stride)
 
 
 def has_host_layout(state: torch.Tensor, parameter: torch.Tensor) -> bool:
@@ -57,6 +56,6 @@ def to_host_layout(state: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor
     """
     new, state = zeros_for(parameter), state.detach().to(_HOST)
     if isinstance(new, SparseTensor):
-        new._packed.values.copy_(pack(state, new._packed.pattern, new.stride())._packed.values)
+        raw.values(new).copy_(raw.values(pack(state, raw.pattern(new), new.stride())))
         return new
     return new.copy_(state)

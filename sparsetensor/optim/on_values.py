@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT
 
 from ..base.formats import check_version
 from ..model.sharded import has_packed_part
-from ..tensor import SparseTensor
+from ..tensor import SparseTensor, raw
 from ..tensor.guards.resuming import FITS_ONE_MASK, adopt_loaded_state
 from . import flat_state, trial
 from .wrapping import Loss, loss_from, options_of, parameters_by_key, sample_of
@@ -63,7 +63,7 @@ class OnValues(Optimizer):
         """
         super().add_param_group(param_group)
         group = self.param_groups.pop()
-        if any(isinstance(p, SparseTensor) and p._order is None for p in group["params"]):
+        if any(isinstance(p, SparseTensor) and not raw.is_whole(p) for p in group["params"]):
             raise TypeError("OnValues takes whole packed parameters, and one is a part of a larger tensor")
         if any(map(has_packed_part, group["params"])):
             raise TypeError(
@@ -134,7 +134,7 @@ class OnValues(Optimizer):
         self.state.update(inner.state)  # Some optimizers keep a counter under a name.
         written = [p for p in parameters if isinstance(p, SparseTensor) and p.grad is not None]
         for parameter in written:
-            parameter._packed.background.zero_()
+            raw.background(parameter).zero_()
         torch.autograd.graph.increment_version(written)
         return loss
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..model.sharded import local_part, spread_like
-from ..tensor import SparseTensor
+from ..tensor import SparseTensor, raw
 from ..tensor.geometry import compact_strides, flatten_in
 from ..tensor.parameter import as_gradient, gradient_layout, gradient_over
 from .grid import Grid
@@ -34,7 +34,7 @@ def _flat_gradient(parameter: torch.Tensor) -> torch.Tensor:
         return torch.zeros(_gradient_length(parameter), dtype=parameter.dtype, device=parameter.device)
     own, grad = local_part(parameter), local_part(parameter.grad)
     if isinstance(own, SparseTensor):
-        return as_gradient(own, grad)._packed.values
+        return raw.values(as_gradient(own, grad))
     return flatten_in(grad.to_dense(), compact_strides(own))
 
 

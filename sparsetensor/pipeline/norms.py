@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ..model.sharded import cut_dim, is_shard, local_part
-from ..tensor import SparseTensor
+from ..tensor import SparseTensor, raw
 from .gradients import ParameterCopies
 from .grid import Grid
 
@@ -24,7 +24,7 @@ def agree_on_overflow(grid: Grid, parameters: Sequence[nn.Parameter]) -> None:
     )
     if not grid.reduce(finite, min):
         for grad in grads:
-            (grad._packed.kept if isinstance(grad, SparseTensor) else grad).mul_(torch.nan)
+            (raw.kept(grad) if isinstance(grad, SparseTensor) else grad).mul_(torch.nan)
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ from torch import nn
 
 from ..errors import MaskError
 from ..model import sharded
-from ..tensor import SparseTensor
+from ..tensor import SparseTensor, raw
 from .grid import Grid, disagreement
 from .layers import Layer
 
@@ -58,7 +58,7 @@ def find(
 def describe_layout(tensor: torch.Tensor) -> str:
     """Describe all that must be the same for two ranks' values to line up, the mask included."""
     own = sharded.local_part(tensor)
-    mask = own._packed.pattern.digest[:8].hex() if isinstance(own, SparseTensor) else "none"
+    mask = raw.pattern(own).digest[:8].hex() if isinstance(own, SparseTensor) else "none"
     order = "" if own.is_contiguous() else f", strides {own.stride()}"
     return f"{tuple(own.shape)} {own.dtype}{order}{', frozen' * (not tensor.requires_grad)}, mask {mask}"
 
@@ -126,5 +126,5 @@ def _from_first_stage(grid: Grid, tie: Tie, parameter: nn.Parameter, name: str) 
         return parameter.copy_(first)  # type: ignore[return-value]
     replacement = nn.Parameter(first.to(parameter.device), requires_grad)
     if isinstance(replacement, SparseTensor):
-        replacement._packed.name = name
+        raw.set_name(replacement, name)
     return replacement

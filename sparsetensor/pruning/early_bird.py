@@ -2,13 +2,13 @@
 
 from collections import deque
 from collections.abc import Mapping
-from types import MappingProxyType
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import nn
 
+from ..base import migrations
 from ..base.arguments import check_choice, check_count, check_fraction
 from ..base.formats import check_version
 from ..model.distributed_module import DistributedModule
@@ -63,11 +63,6 @@ class EarlyBird(ExplainsWrongCallback):
         "It is no trainer's callback: call its step() from a callback of your own, once an epoch"
     )
 
-    # An object that an earlier release pickled lacks these.
-    _average = 0.0
-    _averages: Mapping[str, torch.Tensor] = MappingProxyType({})
-    _earlier_sizes: dict[str, int] | None = None
-
     def __init__(
         self,
         model: nn.Module,
@@ -101,9 +96,15 @@ class EarlyBird(ExplainsWrongCallback):
         self._sizes = {name: tensor.numel() for name, tensor in select(model, include, exclude).items()}
         # Earlier releases also pruned gains and tables. A history of theirs goes on as it began.
         selected = selected_parameters(model, include, exclude)
-        self._earlier_sizes = {name: tensor.numel() for name, tensor in selected.items() if tensor.dim() >= 2}
+        self._averages: dict[str, torch.Tensor] = {}
+        self._earlier_sizes: dict[str, int] | None = {
+            name: tensor.numel() for name, tensor in selected.items() if tensor.dim() >= 2
+        }
         self._history: deque[torch.Tensor] = deque(maxlen=int(window))
         self.distances: list[list[float]] = []
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(migrations.early_bird_attributes(state))
 
     def step(self) -> Mask | None:
         """Compute the mask of the model as it is now, and compare it with those of the last `window` calls.
@@ -137,7 +138,7 @@ class EarlyBird(ExplainsWrongCallback):
             return weights
         for name, weight in weights.items():
             check_no_nan(weight, f"parameter {name!r}")
-        averages = self._averages = dict(self._averages)
+        averages = self._averages
         for name, weight in weights.items():
             size = weight.to_dense().abs().float()
             averages[name] = (

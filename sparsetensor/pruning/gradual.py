@@ -9,7 +9,7 @@ from torch import nn
 from ..base.arguments import check_count, check_fraction
 from ..errors import SparsityWarning
 from ..model.convert import sparsify
-from ..tensor import SparseTensor
+from ..tensor import SparseTensor, raw
 from .budgets import Budget, Quota, Ranking, check_budget, keep_best, shapes_of
 from .schedule import Schedule, apply_pattern
 from .selection import key_dtype_for, sort_keys
@@ -100,13 +100,13 @@ class Gradual(Schedule):
         key_dtype = key_dtype_for(weights.values())
 
         def keys_of(name: str) -> torch.Tensor:
-            return sort_keys(weights[name]._packed.kept, key_dtype, f"parameter {name!r}")
+            return sort_keys(raw.kept(weights[name]), key_dtype, f"parameter {name!r}")
 
         # All layers are ranked before the first is pruned, so that a NaN changes nothing.
         ranking = Ranking(shapes_of(weights), keys_of, key_dtype)
         survivors = dict(keep_best(ranking, Quota(self._sparsity_at(step), self._budget)))
         for name, weight in weights.items():
-            apply_pattern(name, weight, weight._packed.pattern.narrowed(survivors.pop(name)), optimizers)
+            apply_pattern(name, weight, raw.pattern(weight).narrowed(survivors.pop(name)), optimizers)
 
 
 def _pack_unpruned(model: nn.Module, weights: Mapping[str, torch.Tensor]) -> None:

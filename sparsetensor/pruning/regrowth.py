@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..tensor import SparseTensor
+from ..tensor import SparseTensor, raw
 from ..tensor.geometry import flatten_in
 from ..tensor.pattern import Pattern
 from ..tensor.subclass import pack
@@ -76,8 +76,8 @@ def initialize_grown_state(
         old = state[key]
         if isinstance(old, torch.Tensor) and old.shape == weight.shape:
             # It may still have the old mask, since host offload keeps it on another device.
-            state[key] = pack(old, weight._packed.pattern.to(old.device), weight.stride())
-            values = state[key]._packed.kept
+            state[key] = pack(old, raw.pattern(weight).to(old.device), weight.stride())
+            values = raw.kept(state[key])
             mean = values.sum(dtype=relative_gradient.dtype) / max(1, len(values) - len(relative_gradient))
             scale = relative_gradient.to(old.device) ** _DIVISORS[key]
             values[is_grown.to(old.device)] = (mean * scale).to(values.dtype)

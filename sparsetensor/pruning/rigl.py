@@ -9,10 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ..base import migrations
 from ..base.arguments import check_choice, check_count, check_fraction
 from ..model.convert import sparsify
 from ..model.distributed_module import DistributedModule
-from ..tensor import SparseTensor
+from ..tensor import SparseTensor, raw
+from ..tensor.parameter import observe_gradient
 from ..tensor.pattern import Pattern
 from . import one_shot
 from .budgets import Budget
@@ -106,9 +108,7 @@ class RigL(Schedule):
         return vars(self) | {"_gradients": {}, "_watching": ExitStack(), "_group": None}
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        # Earlier releases pickled `_gradients` as `_digests`, and it was always empty.
-        vars(self).update(state, _gradients={})
-        vars(self).pop("_digests", None)
+        vars(self).update(migrations.rigl_attributes(state))
 
     def __del__(self) -> None:
         if hasattr(self, "_watching"):  # The constructor may have raised.
@@ -122,7 +122,7 @@ class RigL(Schedule):
 
     def _replacement_count(self, step: int, weight: SparseTensor) -> int:
         """Return how many of the weight's entries this step's update drops, and so how many it grows."""
-        if not weight.requires_grad or weight._packed.pattern.full:
+        if not weight.requires_grad or raw.pattern(weight).full:
             return 0
         return round(weight.nnz * self._fraction * (1 + math.cos(math.pi * step / self._end)) / 2)
 
@@ -135,9 +135,9 @@ class RigL(Schedule):
             return
         for name, weight in self._packed_weights().items():
             if count := self._replacement_count(steps + 1, weight):
-                gradient = TruncatedGradient(weight._packed.pattern, weight.stride(), candidates=2 * count)
+                gradient = TruncatedGradient(raw.pattern(weight), weight.stride(), candidates=2 * count)
                 self._gradients[name] = gradient
-                weight._packed.gradient_observer = gradient.add
+                observe_gradient(weight, gradient.add)
                 self._watching.callback(_stop_observing, weight)
         # Compiled code computes only the kept entries of a gradient.
         self._watching.enter_context(uncompiled_code())
@@ -145,7 +145,7 @@ class RigL(Schedule):
     def _update_masks(self, step: int, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         weights = {name: w for name, w in self._packed_weights().items() if self._replacement_count(step, w)}
         for name, weight in weights.items():  # All are checked first, so that a NaN changes nothing.
-            check_no_nan(weight._packed.kept, f"parameter {name!r}")
+            check_no_nan(raw.kept(weight), f"parameter {name!r}")
         for name, weight in weights.items():
             self._drop_and_grow(step, name, weight, optimizers)
 
@@ -155,8 +155,8 @@ class RigL(Schedule):
             return one_shot.random_scores(weight, self._seed, step, self._names.index(name)).view(-1)
         truncated = self._gradients.pop(name, None)
         if truncated is None:  # It reads as zeros, and this rank still takes part in the sum.
-            truncated = TruncatedGradient(weight._packed.pattern, weight.stride(), candidates=0)
-        gradient = truncated.to_dense(like=weight._packed.values)
+            truncated = TruncatedGradient(raw.pattern(weight), weight.stride(), candidates=0)
+        gradient = truncated.to_dense(like=raw.values(weight))
         if dist.is_available() and dist.is_initialized():
             dist.all_reduce(gradient, group=self._group)
         return gradient.abs_()
@@ -166,10 +166,8 @@ class RigL(Schedule):
     ) -> None:
         """Update one weight's mask. An entry that is dropped and at once grown again stays as it is."""
         count, scores = self._replacement_count(step, weight), self._growth_scores(step, name, weight)
-        old = weight._packed.pattern.kept_indices().long()
-        survives = keep_highest(
-            sort_keys(weight._packed.kept, key_dtype_for([weight]), name), len(old) - count
-        )
+        old = raw.pattern(weight).kept_indices().long()
+        survives = keep_highest(sort_keys(raw.kept(weight), key_dtype_for([weight]), name), len(old) - count)
         old_scores = scores[old]
         # Where there are too few gradients, as after an overflow, the dropped come back before any other.
         scores[old] = torch.where(survives, 0, old_scores.clamp(min=torch.finfo(scores.dtype).tiny))
@@ -201,4 +199,4 @@ def _merge_positions(
 
 def _stop_observing(weight: SparseTensor) -> None:
     if isinstance(weight, SparseTensor):  # `densify` may have made it plain meanwhile.
-        weight._packed.gradient_observer = None
+        observe_gradient(weight, None)

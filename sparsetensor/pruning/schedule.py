@@ -11,7 +11,7 @@ from ..base.arguments import check_count
 from ..base.formats import check_version
 from ..model.convert import check_optimizer
 from ..model.swapping import make_packed
-from ..tensor import SparseTensor
+from ..tensor import SparseTensor, raw
 from ..tensor.guards.resuming import check_state_can_follow, convert_state
 from ..tensor.pattern import Pattern
 from ..tensor.subclass import repack
@@ -138,7 +138,7 @@ def apply_pattern(
 
     Entries that both masks keep hold on to their values and their state. Newly kept ones start at zero.
     """
-    if pattern is not weight._packed.pattern:
+    if pattern is not raw.pattern(weight):
         convert = partial(repack, pattern=pattern, stride=weight.stride())
         make_packed(name, weight, convert(weight))
         for optimizer in optimizers:

@@ -12,6 +12,7 @@ from torch import nn
 
 from ..backends import backend_for
 from ..model.convert import sparsify
+from ..tensor import SparseTensor, raw
 from ..tensor.pattern import Pattern
 from . import stopwatch, training
 from .cases import describe, dtype_name
@@ -94,8 +95,8 @@ class Weights:
 
 
 def _parts(weight: torch.Tensor) -> tuple[Pattern, torch.Tensor]:
-    storage = weight._packed  # type: ignore[attr-defined]
-    return storage.pattern, storage.values
+    assert isinstance(weight, SparseTensor)
+    return raw.pattern(weight), raw.values(weight)
 
 
 class Timing(NamedTuple):

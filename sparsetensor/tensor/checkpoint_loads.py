@@ -9,20 +9,25 @@ A pickled module names the two hooks by this module's path, so they must stay im
 
 from collections.abc import Iterator, Mapping
 from functools import cache
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
 from ..compat import torch_private
-from .storage import DenseLoad, PackedStorage
+from .notes import DenseLoad, ParameterNotes
+from .storage import PackedStorage
 from .view import PackedView, dense_copy
+
+# For each storage, how many dense copies of it went to other ranks and have not been loaded yet.
+_broadcasts: WeakKeyDictionary[PackedStorage, int] = WeakKeyDictionary()
 
 
 def update_load_hooks(module: nn.Module) -> None:
     """Give the module the hooks if it has a packed parameter of its own, and otherwise take them away."""
     parameters = [p for p in nn.Module.parameters(module, recurse=False) if isinstance(p, PackedView)]
     for parameter in parameters:
-        parameter._in_module, parameter._packed.may_lack_load_hooks = True, False
+        parameter._in_module = True
     if parameters:
         _add_load_hooks(module)
     else:
@@ -37,7 +42,7 @@ def watch_new_parameters() -> None:
 
 def _on_new_parameter(module: nn.Module, name: str, parameter: torch.Tensor | None) -> None:
     if isinstance(parameter, PackedView):
-        parameter._in_module, parameter._packed.may_lack_load_hooks = True, False
+        parameter._in_module = True
         _add_load_hooks(module)
 
 
@@ -46,61 +51,79 @@ def _add_load_hooks(module: nn.Module) -> None:
         torch_private.add_load_hooks(module, before_load, after_load)
 
 
-def _own_storages(module: nn.Module) -> Iterator[PackedStorage]:
-    """Yield the storage of each of the module's own packed parameters, once for each name that it has."""
+def _own_notes(module: nn.Module) -> Iterator[ParameterNotes]:
+    """Yield the notes of each of the module's own packed parameters, once for each name that it has."""
     for _, parameter in nn.Module.named_parameters(module, recurse=False, remove_duplicate=False):
-        if isinstance(parameter, PackedView):
-            yield parameter._packed
+        if isinstance(parameter, PackedView) and parameter._packed.notes is not None:
+            yield parameter._packed.notes
 
 
 def before_load(module: nn.Module, state_dict: Mapping[str, object], *details: object) -> None:
     """Tell the module's packed parameters which state dict is about to be copied into them."""
     after_load(module)
-    for storage in _own_storages(module):
-        storage.awaited_loads += (state_dict,)
-        storage.may_lack_load_hooks = False
+    for notes in _own_notes(module):
+        notes.awaited_loads += (state_dict,)
 
 
 def after_load(module: nn.Module, *details: object) -> None:
     """Let go of the state dict, also for a parameter that it had no entry for."""
     for parameter in nn.Module.parameters(module, recurse=False):
         if isinstance(parameter, PackedView):
-            parameter._in_module, parameter._packed.awaited_loads = True, ()  # The load may have swapped it.
+            parameter._in_module = True  # The load may have swapped it.
+    for notes in _own_notes(module):
+        notes.awaited_loads = ()
+
+
+def is_being_loaded(parameter: PackedView) -> bool:
+    """Return whether a running `load_state_dict` has yet to copy into this parameter."""
+    return parameter._packed.notes is not None and bool(parameter._packed.notes.awaited_loads)
 
 
 def claim_load(target: PackedView, source: torch.Tensor) -> bool:
     """Return whether `target.copy_(source)` loads a checkpoint. An announced load can be claimed once."""
-    storage = target._packed
-    if storage.awaited_loads and any(entry is source for entry in storage.awaited_loads[0].values()):
-        storage.awaited_loads = storage.awaited_loads[1:]
+    notes = target._packed.notes
+    if notes and notes.awaited_loads and any(entry is source for entry in notes.awaited_loads[0].values()):
+        notes.awaited_loads = notes.awaited_loads[1:]
         return True
     return target._receives_checkpoint
+
+
+def dense_load_of(parameter: PackedView) -> DenseLoad | None:
+    """Return how a dense checkpoint fitted the mask, if one was loaded and training has not started."""
+    notes = parameter._packed.notes
+    return None if notes is None else notes.dense_load
+
+
+def note_packed_load(parameter: PackedView) -> None:
+    """Forget any dense checkpoint, now that the parameter has received values together with their mask."""
+    if parameter._packed.notes is not None:
+        parameter._packed.notes.dense_load = None
 
 
 def note_unannounced_copy(parameter: PackedView, source: PackedStorage) -> None:
     """Remember that a packed tensor with another mask was copied into the parameter, which kept its own.
 
-    That is all that a load into a TorchScript module shows of itself, since scripting drops the hooks. If the
-    source has pruned what the parameter keeps, the next backward pass says that it will regrow.
+    That is how a load looks in a module without our hooks, such as a TorchScript one. If the source has
+    pruned what the parameter keeps, the next backward pass warns that those weights will regrow.
     """
     storage = parameter._packed
-    if storage.of_parameter and not storage.values.is_meta and source.has_zero_background():
+    if storage.notes and not storage.values.is_meta and source.has_zero_background():
         kept = storage.pattern.gather(source.pattern.to(storage.values.device).mask().to(torch.bfloat16))
         if not kept[: storage.pattern.nnz].all():
-            storage.dense_load = DenseLoad.WAS_SPARSER_THAN_THE_MASK
+            storage.notes.dense_load = DenseLoad.WAS_SPARSER_THAN_THE_MASK
 
 
 def note_broadcast(tensor: PackedView) -> None:
     """Remember that the other ranks have received this tensor without its mask."""
-    if not tensor._packed.of_parameter:
-        tensor._packed.unclaimed_broadcasts += 1
+    if (storage := tensor._packed).notes is None:
+        _broadcasts[storage] = _broadcasts.get(storage, 0) + 1
 
 
 def as_other_ranks_have_it(entry: torch.Tensor) -> torch.Tensor:
     """Return a checkpoint's entry dense if it was broadcast, so that no rank takes a mask from it alone."""
-    if not isinstance(entry, PackedView) or not entry._packed.unclaimed_broadcasts:
+    if not isinstance(entry, PackedView) or not _broadcasts.get(entry._packed):
         return entry
-    entry._packed.unclaimed_broadcasts -= 1
+    _broadcasts[entry._packed] -= 1
     return dense_copy(entry)
 
 
@@ -108,20 +131,20 @@ def note_dense_load(parameter: PackedView, *, lost_nonzeros: bool) -> None:
     """Remember how the dense checkpoint that the parameter has just loaded fitted its mask.
 
     Trainer and accelerate store weights dense, so only the optimizer's state, which comes later, knows the
-    masks of the run. `interop/resuming.py` then reads this note.
+    masks of the run. `guards/resuming.py` then reads this note.
     """
     storage = parameter._packed
-    if storage.values.is_meta:
+    if storage.notes is None or storage.values.is_meta:
         return
     nonzeros = int(storage.values.count_nonzero())
     # An embedding's padding row is zero without being pruned, and so is a matrix that starts at zero.
     allowed_zeros = max(storage.pattern.nnz // 100, parameter.shape[-1] if parameter.dim() else 1)
     if lost_nonzeros:
-        storage.dense_load = DenseLoad.LOST_NONZEROS
+        storage.notes.dense_load = DenseLoad.LOST_NONZEROS
     elif nonzeros > 0 and storage.pattern.nnz - nonzeros > allowed_zeros:
-        storage.dense_load = DenseLoad.WAS_SPARSER_THAN_THE_MASK
+        storage.notes.dense_load = DenseLoad.WAS_SPARSER_THAN_THE_MASK
     else:
-        storage.dense_load = DenseLoad.MATCHED_THE_MASK
+        storage.notes.dense_load = DenseLoad.MATCHED_THE_MASK
 
 
 # `torch.load(weights_only=True)` opens a model whose classes the user allows. Our hooks must not stop it.

@@ -3,7 +3,9 @@
 import torch
 
 from ..errors import MaskError
-from .storage import DTYPES
+
+# The dtypes that packed values can have.
+DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 def check_packable(tensor: torch.Tensor, what: str, if_wrong_dtype: str = "") -> None:

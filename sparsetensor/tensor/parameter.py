@@ -1,17 +1,19 @@
 """How a SparseTensor keeps its mask as a parameter: a lock on its storage, and hooks on its gradient."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 
 from ..compat import torch_private
 from ..compat.torch_private import HookKind, never_compiled, no_torch_function, set_first_hook
-from .checkpoint_loads import watch_new_parameters
+from .checkpoint_loads import note_packed_load, watch_new_parameters
 from .geometry import compact_strides
 from .guards import lossy_writes
 from .guards.optimizer_steps import watch_optimizer_steps
 from .guards.shared_memory import check_no_process_shares, is_shared
 from .guards.stock_dtensor import watch_for_dtensors
+from .notes import ParameterNotes
 from .packing import Pack, is_packed_as, mask_of, packed_storage, pattern_in
 from .pattern import Pattern
 from .storage import PackedStorage
@@ -31,8 +33,8 @@ def become_parameter(parameter: PackedView) -> None:
             "holds zero there: pass x.to_dense(), or SparseTensor.from_dense(x, x.mask()). If it comes "
             "from a parametrization, call sparsetensor.densify(model) first"
         )
-    storage.mask_locked = storage.of_parameter = True
-    storage.frozen = not parameter.requires_grad
+    storage.mask_locked, storage.notes = True, storage.notes or ParameterNotes()
+    storage.notes.frozen = not parameter.requires_grad
     if not torch_private.is_fake(storage.values):
         torch_private.forbid_raw_access(parameter, _NO_MEMORY)
     # The hook holds an alias, since a reference to the parameter itself would be a cycle.
@@ -49,9 +51,24 @@ def remove_hooks(parameter: torch.Tensor) -> None:
         set_first_hook(parameter, kind, None)
 
 
-def change_mask(parameter: PackedView, packed: PackedStorage) -> None:
-    """Move a pattern and its values into the parameter's storage, where every alias and wrapper sees them."""
-    storage = parameter._packed
+def allow_swap(parameter: PackedView) -> None:
+    """Let `swap_tensors` replace the parameter's contents, which `guards/swaps.py` would otherwise refuse."""
+    lossy_writes.report_stale_graphs(parameter._packed)
+    parameter._in_module = False
+
+
+def observe_gradient(parameter: PackedView, observer: Callable[[torch.Tensor], None] | None) -> None:
+    """Show each of the parameter's gradients to a function, dense and unmasked. None stops that."""
+    assert parameter._packed.notes is not None
+    parameter._packed.notes.gradient_observer = observer
+
+
+def change_mask(parameter: PackedView, contents: PackedView) -> None:
+    """Give the parameter the mask and the values of `contents`, which the caller gives up.
+
+    They move into the parameter's own storage, so every alias and wrapper sees them.
+    """
+    storage, packed = parameter._packed, contents._packed
     values = packed.values
     if storage.mask_locked and is_shared(parameter):
         if packed.pattern is storage.pattern:
@@ -60,7 +77,8 @@ def change_mask(parameter: PackedView, packed: PackedStorage) -> None:
             check_no_process_shares(parameter, storage.describe())
             values.share_memory_()
     lossy_writes.report_stale_graphs(storage)
-    storage.pattern, storage.values, storage.dense_load = packed.pattern, values, None
+    storage.pattern, storage.values = packed.pattern, values
+    note_packed_load(parameter)
     torch.autograd.graph.increment_version(parameter)
     if parameter._is_param:
         repack_gradient(parameter)
@@ -107,11 +125,11 @@ def _is_packed_like(parameter: PackedView, grad: torch.Tensor) -> bool:
 @never_compiled
 def _mask_gradient(parameter: PackedView, grad: torch.Tensor | None) -> torch.Tensor | None:
     """Mask and pack each gradient as it arrives. Returning None leaves it as it is."""
-    storage = parameter._packed
-    if storage.dense_load is not None:
-        lossy_writes.report_regrowth(storage)
-    if grad is not None and storage.gradient_observer is not None:
-        storage.gradient_observer(plain(grad).detach().to_dense())
+    if (notes := parameter._packed.notes) is not None:
+        if notes.dense_load is not None:
+            lossy_writes.report_regrowth(parameter._packed.describe(), notes)
+        if grad is not None and notes.gradient_observer is not None:
+            notes.gradient_observer(plain(grad).detach().to_dense())
     if grad is None or _is_packed_like(parameter, grad):
         return None
     with no_torch_function():

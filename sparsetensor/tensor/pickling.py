@@ -19,11 +19,12 @@ import torch
 from ..backends.positions import index_dtype
 from ..base.formats import check_version
 from ..compat.torch_private import never_compiled, no_torch_function
+from .checks import DTYPES
 from .encodings import checksum
 from .geometry import Geometry, compact_strides, extent
 from .packing import rearrange
 from .pattern import Pattern
-from .storage import DTYPES, PackedStorage
+from .storage import PackedStorage
 from .subclass import SparseTensor, wrap
 from .tables import override
 from .view import OWN_ATTRIBUTES, users_attributes, wrap_like
@@ -147,7 +148,6 @@ def rebuild_tensor(version: int, *fields: Any) -> torch.Tensor:
         tensor.requires_grad_(requires_grad)
         if is_parameter:
             tensor = SparseTensor(tensor, requires_grad=requires_grad)
-            storage.may_lack_load_hooks = True
     vars(tensor).update(attributes)
     return tensor
 

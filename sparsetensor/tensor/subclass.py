@@ -8,14 +8,14 @@ import torch
 from ..compat import torch_private
 from ..compat.torch_private import OpOverload, never_compiled, no_torch_function
 from . import tracing
-from .checks import as_mask, check_packable
+from .checks import DTYPES, as_mask, check_packable
 from .geometry import compact_strides, flatten_in
 from .guards import lossy_writes, offloaded_masks, swaps
 from .guards.func_grad import mask_func_gradients
 from .packing import Pack, Unpack, indices_of, mask_of, packed_storage, repacked_storage, values_of
 from .parameter import become_parameter
 from .pattern import Pattern
-from .storage import DTYPES, PackedStorage
+from .storage import PackedStorage
 from .tables import OVERRIDES, RULES, SHORTCUTS, Args, Kwargs, getter, setter
 from .view import PackedView
 

@@ -13,7 +13,7 @@ from ..compat.torch_private import is_fake
 from .geometry import Geometry
 from .parameter import become_parameter
 from .pattern import Pattern
-from .storage import PackedStorage
+from .storage import CompilerInput, PackedStorage
 from .tables import SHORTCUTS
 from .view import PackedView, View
 
@@ -76,8 +76,8 @@ def unflatten(
         pattern.slots = values.shape[0]
     else:
         pattern = Pattern.all_kept(numel, code.device) if full else Pattern.from_code(code, numel, nnz)
-    storage = PackedStorage(pattern, values, mask_locked=description.mask_locked)
-    storage.is_compiler_input = is_fake(values)
+    storage_type = CompilerInput if is_fake(values) else PackedStorage
+    storage = storage_type(pattern, values, mask_locked=description.mask_locked)
     if description.offset_and_dtype is None:
         tensor = kind._over(storage, size, stride)
     else:

@@ -80,6 +80,24 @@ def test_imports_point_down(layer):
     assert modules and not upward
 
 
+def test_only_the_tensor_package_touches_a_tensors_storage():
+    private = {"_packed", "_order", "_in_module", "_receives_checkpoint", "_over", "_over_part"}
+    for module, path in MODULES.items():
+        if not module.startswith("sparsetensor.tensor"):
+            nodes = ast.walk(ast.parse(path.read_text()))
+            assert not {node.attr for node in nodes if isinstance(node, ast.Attribute)} & private, module
+            assert not {"sparsetensor.tensor.storage", "sparsetensor.tensor.notes"} & imports_of(module), (
+                module
+            )
+
+
+def test_the_data_structures_stand_alone():
+    names = ("encodings", "geometry", "notes", "packing", "pattern", "storage", "view")
+    structures = {f"sparsetensor.tensor.{name}" for name in names}
+    for module in structures:
+        assert {used for used in imports_of(module) if used.startswith("sparsetensor.tensor")} <= structures
+
+
 def test_there_is_no_import_cycle():
     order = TopologicalSorter({module: imports_of(module) for module in MODULES}).static_order()
     assert set(order) == MODULES.keys()

@@ -109,11 +109,11 @@ def test_hooks_do_not_pile_up_and_densify_leaves_none():
     assert b"sparsetensor" not in pickle.dumps(st.densify(model))
 
 
-def test_a_model_that_was_pickled_without_hooks_says_so_and_can_be_given_them():
-    model, other = packed(WIDE), packed(NARROW)
+def test_a_model_that_was_pickled_without_hooks_warns_of_a_loss_and_can_be_given_them():
+    model, other = packed(NARROW), packed(WIDE)
     remove_load_hooks(model, before_load, after_load)
     model = pickle.loads(pickle.dumps(model))
-    with pytest.warns(st.SparsityWarning, match=r"earlier release.*sparsify\(model\)"):
+    with pytest.warns(st.SparsityWarning, match="they were dropped"):
         copy.copy(model).load_state_dict(other.state_dict())
     st.sparsify(model).load_state_dict(wide := packed(WIDE).state_dict())
     assert masks_of(model) == {"weight": wide["weight"].mask().tolist()}

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 import transformers
 from packaging.version import Version
 
-from .callback import PruningCallback, _Widening
+from .callback import PruningCallback
+from .callback import _Widening as _Widening  # Released pickles name this load hook by this path.
 
 if TYPE_CHECKING:
     from .calibration.own_text import generate_calibration
@@ -23,9 +24,6 @@ __all__ = [
     "pipeline",
     "save_pretrained",
 ]
-
-# A pickled model names its load hook by this path.
-_Widening.__module__ = __name__
 
 # Each is imported on first use, so that a name which transformers has moved breaks only what needs it.
 _MODULES = {

@@ -11,7 +11,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from ...pruning import Gradual, RigL
 from ...pruning.schedule import apply_pattern, check_schedule
 from ...pruning.wrong_callback import ExplainsWrongCallback
-from ...tensor import SparseTensor
+from ...tensor import SparseTensor, raw
 from ...tensor.pattern import Pattern
 
 __all__ = ["PruningCallback"]
@@ -64,8 +64,8 @@ class PruningCallback(TrainerCallback, ExplainsWrongCallback):
     def _restore_masks(self, optimizer: torch.optim.Optimizer) -> None:
         """Prune the zeros of each widened weight, unless optimizer state has brought its mask already."""
         for name, weight in self.pruner._packed_weights().items():
-            if name in self._widened.names and weight._packed.pattern.full and self.pruner._has_pruned():
-                apply_pattern(name, weight, Pattern.from_mask(weight._packed.kept != 0), [optimizer])
+            if name in self._widened.names and raw.pattern(weight).full and self.pruner._has_pruned():
+                apply_pattern(name, weight, Pattern.from_mask(raw.kept(weight) != 0), [optimizer])
         self._widened.names.clear()
         self.pruner._continue_from(self.pruner.steps)
 

@@ -25,7 +25,7 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from ...files.container import Spec
 from ...files.contents import Contents, Entry, contents_of
-from ...tensor import SparseTensor
+from ...tensor import SparseTensor, raw
 from ...tensor.geometry import format_strides
 from ...tensor.pattern import Pattern
 from ...tensor.subclass import pack
@@ -273,7 +273,7 @@ def _values(
     for name, pattern in patterns.items():
         dense = results[name].contiguous()
         results[name] = packed = pack(dense, pattern, format_strides(dense.shape, torch.contiguous_format))
-        if packed._packed.values.count_nonzero() != dense.count_nonzero():
+        if raw.values(packed).count_nonzero() != dense.count_nonzero():
             raise ValueError(
                 f"transformers' conversion of {name!r} changes its zeros, so it has no mask on both sides: "
                 "leave it dense, or store the model with sparsetensor.save"

@@ -16,7 +16,7 @@ from ...backends.allocation import give_back_freed_memory
 from ...files import packed, sources
 from ...files.folders import Weights
 from ...masks.zeros import packed_if_smaller
-from ...tensor import SparseTensor
+from ...tensor import SparseTensor, raw
 from . import conversions
 from .conversions import Tensors
 
@@ -158,7 +158,7 @@ class Reader(WeightConverter):
             tensor = packed_if_smaller(tensor, dtype, padding_row)
         parameter = nn.Parameter(tensor.to(self._device(name), dtype))
         if isinstance(parameter, SparseTensor):
-            parameter._packed.name = name
+            raw.set_name(parameter, name)
         return parameter
 
     def _trim_now_and_then(self, bytes_read: int) -> None:

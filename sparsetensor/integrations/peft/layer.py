@@ -16,10 +16,8 @@ from transformers.pytorch_utils import Conv1D
 from ...compat.torch_private import has_call_hooks
 from ...errors import SparsityWarning
 from ...masks.zeros import looks_pruned
-from ...tensor import SparseTensor
+from ...tensor import SparseTensor, raw
 from ...tensor.ops.low_rank import Update, kept_update, low_rank_linear, with_update
-from ...tensor.storage import PackedStorage
-from ...tensor.view import wrap_like
 
 _OTHER_MASKS = (
     "this adapter was trained under other masks than the model has: check that it is the right base"
@@ -58,7 +56,7 @@ class SparseLoraLinear(Linear):
         name, weight = options.get("target_name", ""), self.get_base_layer().weight
         stored = config.sparsetensor_masks.get(name)
         if isinstance(weight, SparseTensor):
-            config.masks_met[name] = digest = weight._packed.pattern.digest[:8].hex()
+            config.masks_met[name] = digest = raw.pattern(weight).digest[:8].hex()
             if stored not in (None, digest):
                 warnings.warn(_OTHER_MASKS, SparsityWarning, stacklevel=2)
         elif stored is not None:
@@ -174,13 +172,13 @@ class _Masked(LoraVariant):
         """Return the merged weight, and note what rounding takes from the old one."""
         weight = module.packed_weight()
         change = kept_update(weight, module.update_of(active_adapter), transposed=module.fan_in_fan_out)
-        pattern, old = weight._packed.pattern, weight._packed.values
+        old = raw.values(weight)
         merged = with_update(old, change.clone())
         slots = (with_update(merged, change.neg_()) != old).nonzero().flatten()
         module.rounded[active_adapter] = _Rounded(
-            slots.to("cpu", pattern.code.dtype), old[slots].cpu(), pattern.digest
+            slots.to("cpu", raw.pattern(weight).code.dtype), old[slots].cpu(), raw.pattern(weight).digest
         )
-        return wrap_like(weight, PackedStorage(pattern, merged))
+        return raw.with_values(weight, merged)
 
     @staticmethod
     def merge_unsafe(module: Any, active_adapter: str, orig_weight: torch.Tensor) -> None:
@@ -192,11 +190,11 @@ class _Masked(LoraVariant):
         """Return the weight as it was before the merge, to the bit."""
         weight = module.packed_weight()
         change = kept_update(weight, module.update_of(active_adapter), transposed=module.fan_in_fan_out)
-        pattern, values = weight._packed.pattern, with_update(weight._packed.values, change.neg_())
+        values = with_update(raw.values(weight), change.neg_())
         rounded = module.rounded.pop(active_adapter)
-        if rounded.digest == pattern.digest:
+        if rounded.digest == raw.pattern(weight).digest:
             values[rounded.slots.to(values.device)] = rounded.values.to(values)
-        return wrap_like(weight, PackedStorage(pattern, values))
+        return raw.with_values(weight, values)
 
 
 def refuse_layer(layer: nn.Module, *args: object, **options: object) -> NoReturn:

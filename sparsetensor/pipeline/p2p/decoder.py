@@ -9,10 +9,10 @@ import torch
 
 from ...backends.positions import bitmask_bytes, index_dtype
 from ...base import staging
+from ...tensor import raw
+from ...tensor.checks import DTYPES
 from ...tensor.geometry import order_of
 from ...tensor.pattern import Pattern
-from ...tensor.storage import DTYPES, PackedStorage
-from ...tensor.subclass import wrap
 from . import nonzeros, trees
 from .encoder import SPARE_BYTES, as_words, cached_bytes
 from .envelopes import require
@@ -193,8 +193,9 @@ class Decoder:
                 # The receiving stream made them, and must not reuse them while the caller's reads them.
                 for table in (pattern.code, pattern.block_starts):
                     staging.to_device(table, layout.device)
-            storage = PackedStorage(pattern, staging.to_device(values, layout.device))
-            return wrap(storage, layout.shape, layout.stride)
+            return raw.assemble(
+                pattern, staging.to_device(values, layout.device), layout.shape, layout.stride
+            )
 
         return Incoming([*masks, values], resolve_masks)
 

@@ -8,11 +8,9 @@ import torch
 from ...backends.interface import bits
 from ...base import staging
 from ...compat.torch_private import awaited, has_deferred_op, materialized
-from ...tensor import SparseTensor
+from ...tensor import SparseTensor, raw
 from ...tensor.geometry import compact_strides, flatten_in
-from ...tensor.packing import rearrange
 from ...tensor.pattern import Pattern
-from ...tensor.subclass import wrap
 from . import nonzeros
 from .options import ChannelOptions
 
@@ -26,9 +24,9 @@ def sendable(tensor: torch.Tensor) -> torch.Tensor:
     The result shares the tensor's memory where it can. Raise TypeError for a tensor that cannot travel.
     """
     if isinstance(tensor, SparseTensor):
-        if tensor.dtype == tensor._packed.values.dtype and not tensor.is_meta:
+        if tensor.dtype == raw.values(tensor).dtype and not tensor.is_meta:
             stride = compact_strides(tensor)
-            return wrap(rearrange(tensor.detach(), stride), tensor.shape, stride)  # type: ignore[arg-type]
+            return raw.in_order(tensor.detach(), stride)  # type: ignore[arg-type]
         tensor = tensor if tensor.is_meta else tensor.to_dense()
     tensor = awaited(tensor).detach()  # A parameter, or a step's loss, becomes a plain tensor.
     ordinary = type(tensor) is torch.Tensor and tensor.layout == torch.strided
@@ -96,7 +94,7 @@ class Encoder:
 
     def _sparse(self, tensor: SparseTensor, *, cache_mask: bool) -> tuple[list[object], list[torch.Tensor]]:
         """Return a SparseTensor's form and parts: its values, after its mask if the peer needs that."""
-        pattern, values = tensor._packed.pattern, tensor._packed.values
+        pattern, values = raw.pattern(tensor), raw.values(tensor)
         key = pattern.digest[:16].hex()
         if pattern.full:
             return ["sparse", "full", pattern.nnz, None], [values]

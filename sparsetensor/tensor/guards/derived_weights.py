@@ -6,6 +6,7 @@ a leaf of a stack of parameters.
 
 from collections.abc import Sequence
 from typing import Any, TypeGuard
+from weakref import WeakSet
 
 import torch
 
@@ -13,8 +14,12 @@ from ...compat import torch_private
 from ..geometry import compact_strides, flatten_in
 from ..packing import Pack, mask_of, pattern_in
 from ..pattern import Pattern
+from ..storage import PackedStorage
 from ..subclass import SparseTensor
 from ..tables import override
+
+# What `torch.stack` has made of packed parameters. A leaf over one becomes a parameter if it requires grad.
+stacks_of_parameters: WeakSet[PackedStorage] = WeakSet()
 
 
 def _may_mask_result(tensor: torch.Tensor) -> TypeGuard[SparseTensor]:
@@ -23,7 +28,7 @@ def _may_mask_result(tensor: torch.Tensor) -> TypeGuard[SparseTensor]:
         isinstance(tensor, SparseTensor)
         and tensor._is_param
         and tensor._order is not None
-        and tensor._packed.gradient_observer is None
+        and not tensor._packed.gradient_is_observed
         and not tensor.is_meta
         and not torch_private.ops_are_intercepted()
     )
@@ -57,5 +62,5 @@ def _stack(tensors: Sequence[torch.Tensor], *args: Any, **options: Any) -> torch
         mask = torch.stack([mask_of(p) for p in parameters], *args, **options)
         known[key] = Pattern.from_mask(flatten_in(mask, stride))
     packed = Pack.apply(stacked, known[key], stride, SparseTensor)
-    packed._packed.is_stack_of_parameters = True
+    stacks_of_parameters.add(packed._packed)
     return packed

@@ -9,8 +9,9 @@ import torch.distributed as dist
 from ...compat import torch_private
 from ...compat.callers import users_line
 from ...errors import MaskError, SparsityWarning
+from ..notes import DenseLoad, ParameterNotes
 from ..pattern import Pattern
-from ..storage import DenseLoad, PackedStorage
+from ..storage import PackedStorage
 from .optimizer_steps import in_optimizer_update
 
 # A line's warnings all name the same parameter, so that Python shows a loop over a whole model once.
@@ -73,14 +74,14 @@ def refuse_first_ranks_weights(storage: PackedStorage) -> None:
         )
 
 
-def report_regrowth(storage: PackedStorage) -> None:
+def report_regrowth(parameter: str, notes: ParameterNotes) -> None:
     """Warn, as training starts after a dense checkpoint was loaded, if that was sparser than the mask."""
-    dense_load, storage.dense_load = storage.dense_load, None
+    dense_load, notes.dense_load = notes.dense_load, None
     if dense_load is DenseLoad.WAS_SPARSER_THAN_THE_MASK:
         warn(
             "a loaded checkpoint is sparser than the model's mask (first for {0}), so training will regrow "
             "weights that it had pruned. To keep its masks, call sparsetensor.sparsify(model) after loading",
-            storage.describe(),
+            parameter,
         )
 
 

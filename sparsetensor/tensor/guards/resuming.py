@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 
 from ...compat import callers
 from ...errors import MaskError
-from ..checkpoint_loads import as_other_ranks_have_it
+from ..checkpoint_loads import as_other_ranks_have_it, dense_load_of
+from ..notes import DenseLoad
 from ..packing import pattern_in
 from ..parameter import change_mask, gradient_layout
-from ..storage import DenseLoad
 from ..subclass import SparseTensor, pack
 from ..tables import override
 
@@ -103,7 +103,7 @@ def adopt_loaded_state(optimizer: Optimizer, before: Mapping[str, object]) -> No
         vars(optimizer).update(before)
         raise
     for parameter, weight in restored:
-        change_mask(parameter, weight._packed)
+        change_mask(parameter, weight)
     for parameter in parameters:
         if isinstance(parameter, SparseTensor):
             convert_state(optimizer, parameter, partial(_packed_like, parameter))
@@ -124,12 +124,13 @@ def _under_runs_mask(optimizer: Optimizer, parameter: torch.Tensor) -> SparseTen
             "would regrow the pruned weights. Call sparsetensor.sparsify(model) before loading it. To go on "
             "dense, call sparsetensor.densify(model, optimizer) after that"
         )
-    if (storage := parameter._packed).dense_load is None or parameter._order is None:
+    storage, dense_load = parameter._packed, dense_load_of(parameter)
+    if dense_load is None or parameter._order is None:
         return None
     pattern = pattern_in(state, parameter.stride())
     weight = pack(parameter, pattern, parameter.stride())
     lost = (
-        storage.dense_load is DenseLoad.LOST_NONZEROS
+        dense_load is DenseLoad.LOST_NONZEROS
         or weight._packed.values.count_nonzero() < storage.values.count_nonzero()
     )
     if lost and pattern is not storage.pattern:
@@ -146,6 +147,6 @@ def _packed_like(parameter: SparseTensor, state: torch.Tensor) -> torch.Tensor:
 
     So does state whose mask keeps everything, unless the weights have come already, and without a mask.
     """
-    if isinstance(state, SparseTensor) and not (state._packed.pattern.full and parameter._packed.dense_load):
+    if isinstance(state, SparseTensor) and not (state._packed.pattern.full and dense_load_of(parameter)):
         return state
     return pack(state, *gradient_layout(parameter))

@@ -8,12 +8,14 @@ Only a module's parameter is guarded. The other tensor of a swap is one made for
 its contents freely.
 """
 
+import copy
 from typing import Any
 
 import torch
 
 from ...compat.torch_private import HookKind, no_torch_function
 from ...errors import MaskError
+from ..checkpoint_loads import is_being_loaded
 from ..packing import pattern_in
 from ..parameter import become_parameter
 from ..tables import getter
@@ -28,7 +30,7 @@ _dict_attribute = next(vars(base)["__dict__"] for base in torch.Tensor.__mro__ i
 
 def _is_guarded(tensor: PackedView) -> bool:
     """A checkpoint that is being loaded may bring another mask, or none."""
-    return tensor._in_module and not tensor._packed.awaited_loads
+    return tensor._in_module and not is_being_loaded(tensor)
 
 
 def _refusal(parameter: PackedView) -> MaskError:
@@ -55,7 +57,7 @@ def _set_dict(tensor: PackedView, attributes: dict[str, Any]) -> None:
             if pattern_in(tensor, order.stride).digest != storage.pattern.digest:
                 raise _refusal(tensor)
         attributes.update(users_attributes(tensor) | attributes, _in_module=True)
-        storage.name, storage.gradient_observer = tensor._packed.name, tensor._packed.gradient_observer
+        storage.name, storage.notes = tensor._packed.name, copy.copy(tensor._packed.notes)
         vars(tensor)[_FORMER_OWNER] = tensor
     elif (parameter := attributes.pop(_FORMER_OWNER, None)) is not None and tensor._is_param:
         _hand_over(parameter, tensor)

@@ -1,19 +1,21 @@
 """Using `.grad`, `.data` and `.requires_grad`, and registering hooks, without losing a mask."""
 
+import copy
 from collections.abc import Callable
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
 from ...compat import torch_private
-from ..checks import check_packable
+from ..checks import DTYPES, check_packable
 from ..geometry import compact_strides, flatten_in
 from ..guards import flat_buffers, lossy_writes
+from ..guards.derived_weights import stacks_of_parameters
 from ..guards.low_rank_writes import refuse_low_rank_change
 from ..packing import is_packed_as, pattern_in
 from ..parameter import as_gradient, become_parameter, repack_gradient
 from ..pattern import Pattern
-from ..storage import DTYPES, PackedStorage
+from ..storage import PackedStorage
 from ..subclass import SparseTensor, pack, wrap
 from ..tables import getter, override, setter
 from ..view import PackedView, plain
@@ -87,12 +89,9 @@ def _set_data(tensor: SparseTensor, source: torch.Tensor) -> None:
     tensor._packed, tensor._order = new._packed, new._order
     if old.mask_locked:
         storage = new._packed
-        storage.mask_locked, storage.name, storage.dense_load = True, old.name, old.dense_load
-        storage.gradient_observer, storage.may_lack_load_hooks = (
-            old.gradient_observer,
-            old.may_lack_load_hooks,
-        )
+        storage.mask_locked, storage.name = True, old.name
     if tensor._is_param:
+        new._packed.notes = copy.copy(old.notes)
         become_parameter(tensor)
 
 
@@ -156,9 +155,9 @@ def _set_requires_grad(tensor: SparseTensor, requires_grad: bool) -> None:
 
 def _note_whether_frozen(tensor: SparseTensor) -> None:
     storage = tensor._packed
-    if tensor._is_param:
-        storage.frozen = not tensor.requires_grad
-    elif storage.is_stack_of_parameters and tensor.requires_grad and tensor.is_leaf:
+    if tensor._is_param and storage.notes is not None:
+        storage.notes.frozen = not tensor.requires_grad
+    elif storage in stacks_of_parameters and tensor.requires_grad and tensor.is_leaf:
         tensor._is_param = storage.has_zero_background()
 
 

@@ -89,7 +89,7 @@ def _product_gradients(
         plan = plan_for(
             weight, grad.dtype, transposed=ctx.transposes_weight, features_last=spec.features_last
         )
-    if x is not None and (plan is None or weight._packed.gradient_observer is not None):
+    if x is not None and (plan is None or weight._packed.gradient_is_observed):
         # The weight's gradient is wanted dense. Without x, nothing below computes it again.
         left, right = (x, grad) if ctx.transposes_weight else (grad, x)
         weight_grad = outer_sum(left, right, features_last=spec.features_last).reshape(weight.shape)
@@ -139,7 +139,7 @@ class Lookup(torch.autograd.Function):
             if (
                 _needs_torch_ops(grad, weight)
                 or storage.pattern is not ctx.pattern
-                or storage.gradient_observer
+                or storage.gradient_is_observed
             ):
                 return None, dense_lookup_backward(grad, ids, view.rows, ctx.padding_id), None, None
             values_grad = lookup_backward(

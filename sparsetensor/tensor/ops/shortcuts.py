@@ -73,10 +73,11 @@ def weight_product(
     """
     if not (isinstance(x, torch.Tensor) and shortcut_applies(weight)):
         return None
-    dtype = product_dtype(weight, x, bias)
-    plan = dtype and plan_for(weight, dtype, transposed=transposed, features_last=features_last)
+    if (dtype := product_dtype(weight, x, bias)) is None:
+        return None
+    plan = plan_for(weight, dtype, transposed=transposed, features_last=features_last)
     storage = weight._packed
-    if dtype is None or plan is None or not operands_fit(plan.spec, x, bias, storage.pattern.device):
+    if plan is None or not operands_fit(plan.spec, x, bias, storage.pattern.device):
         return None
     x, bias = in_dtype(x, dtype), None if bias is None else in_dtype(bias, dtype)
     if torch.is_grad_enabled():

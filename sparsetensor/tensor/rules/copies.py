@@ -5,7 +5,13 @@ from weakref import WeakKeyDictionary
 import torch
 
 from ...compat.torch_private import OpOverload, is_fake
-from ..checkpoint_loads import as_other_ranks_have_it, claim_load, note_dense_load, note_unannounced_copy
+from ..checkpoint_loads import (
+    as_other_ranks_have_it,
+    claim_load,
+    note_dense_load,
+    note_packed_load,
+    note_unannounced_copy,
+)
 from ..geometry import flatten_in
 from ..guards import lossy_writes, offloaded_masks
 from ..guards.low_rank_writes import refuse_low_rank_change
@@ -38,7 +44,7 @@ def convert(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
     pattern = source.pattern.to(values.device)
     if values.is_cpu and pattern is not source.pattern:
         _on_host[source.pattern] = pattern
-    elif values.is_meta and tensor._packed.of_parameter and not (tensor.is_meta or is_fake(source.values)):
+    elif values.is_meta and tensor._packed.notes and not (tensor.is_meta or is_fake(source.values)):
         offloaded_masks.remember(tensor, pattern)
     return wrap(PackedStorage(pattern, values, name=source.name), tensor.shape, stride)
 
@@ -70,22 +76,15 @@ def _copy_packed(
     if packed.pattern.digest == storage.pattern.digest:
         _copy_values(storage, packed, options, loads_checkpoint=loads_checkpoint)
         if loads_checkpoint and packed is not storage:
-            storage.dense_load = None
+            note_packed_load(target)
         return True
     # A parameter takes the mask of a checkpoint, and any other tensor that of what it is given.
     takes_mask = not storage.mask_locked or (loads_checkpoint and packed.has_zero_background())
     if takes_mask and not storage.is_compiler_input:
         values = packed.values.to(storage.values, copy=True)
-        change_mask(target, PackedStorage(packed.pattern.to(values.device), values))
+        change_mask(target, wrap_like(target, PackedStorage(packed.pattern.to(values.device), values)))
         return True
-    if storage.may_lack_load_hooks and target._is_param and not lossy_writes.dropping_is_expected():
-        lossy_writes.warn(
-            "a packed tensor with another mask was copied into {0}, which kept its own. If this line is "
-            "load_state_dict on a model that an earlier release pickled, call sparsetensor.sparsify(model) "
-            "before it, and the model will take the checkpoint's masks",
-            storage.describe(),
-        )
-    elif not (loads_checkpoint or storage.is_compiler_input or lossy_writes.dropping_is_expected()):
+    if not (loads_checkpoint or storage.is_compiler_input or lossy_writes.dropping_is_expected()):
         note_unannounced_copy(target, packed)
     return False
 

@@ -3,9 +3,10 @@
 import torch
 
 from ...compat.torch_private import OpOverload, is_fake
+from ..checks import DTYPES
 from ..geometry import format_strides
 from ..packing import is_packed_as, pattern_in
-from ..storage import DTYPES, PackedStorage
+from ..storage import PackedStorage
 from ..subclass import SparseTensor, wrap
 from ..tables import Args, Kwargs, rule
 from ..view import plain

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from ...compat.torch_private import OpOverload, op_name
+from ..checks import DTYPES
 from ..guards import lossy_writes
-from ..storage import DTYPES, PackedStorage
+from ..storage import PackedStorage
 from ..subclass import SparseTensor
 from ..tables import Args, Kwargs, rule
 from .arguments import map_tensors, written_tensors

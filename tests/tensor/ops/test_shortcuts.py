@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import sparsetensor as st
+from sparsetensor.backends import backend_for
+from sparsetensor.tensor import raw
 from tests import architectures
 from tests.reference import (
     DEVICE,
@@ -229,13 +231,11 @@ def test_an_id_out_of_range_raises(bad):
 
 
 def test_the_dense_route_scatters_only_the_expert_in_use(monkeypatch):
-    from sparsetensor.backends import allocation
-
-    sizes, empty = [], allocation._empty
     _, (x, weight, _), _ = both("expert")
-    monkeypatch.setattr(
-        allocation, "_empty", lambda numel, *kind, **how: sizes.append(numel) or empty(numel, *kind, **how)
-    )
+    backend = backend_for(weight.device)
+    sizes, scatter = [], backend.scatter
+    monkeypatch.setattr(backend, "scatter", lambda *args: sizes.append(args[2].numel()) or scatter(*args))
+    raw.pattern(weight).tables.clear()  # A plan holds the backend's function.
     with st.route("dense"):
         F.linear(x, weight[1]).sum().backward()
         weight[2].sum(0)
