@@ -1,6 +1,5 @@
 """Train pruned PyTorch models with packed weights, gradients, optimizer state and traffic."""
 
-
 from . import distributed, optim, pipeline, pruning
 from .backends import backend, route
 from .base import migrations

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,16 +13,15 @@ from torch.optim.optimizer import ParamsT
 
 from ..base import staging
 from ..base.arguments import check_count
-from ..base.formats import check_version
 from ..compat.ddp_private import UnscalingOptimizer
-from ..tensor import SparseTensor, raw
+from ..tensor import SparseTensor
 from ..tensor.geometry import order_of
+from ..tensor.guards.resuming import FITS_ONE_MASK
 from . import host_state, trial
-from .flat_state import can_follow
+from .core import Group, Stepped, WrappingOptimizer
+from .flat_state import Piece, State, can_follow
 from .host_state import stored_values
-from .wrapping import Loss, loss_from, options_of, parameters_by_key, sample_of
 
-_FORMAT_VERSION = 1
 _MASTER = "master"
 _WAY_OUT = (
     "it cuts weights into buckets, and keeps a float of state for each value. For an optimizer that takes a "
@@ -54,11 +53,13 @@ class _Bucket(NamedTuple):
     events: list[torch.cuda.Event]
 
 
-class HostOffload(UnscalingOptimizer):
+class HostOffload(WrappingOptimizer, UnscalingOptimizer):
     """Runs any elementwise optimizer on the host, with float32 master values and packed state.
 
     The device keeps only the weights and gradients, usually in 16 bits. `param_groups` hold the model's own
     parameters, so schedulers, clipping and GradScaler work as usual. Dense parameters are offloaded too.
+    A step changes nothing if any gradient holds inf or NaN. Each parameter's state has its master values
+    under "master".
 
     Args:
         params: parameters or parameter groups.
@@ -83,6 +84,8 @@ class HostOffload(UnscalingOptimizer):
         torch.float32
     """
 
+    _PICKLED = (*WrappingOptimizer._PICKLED, "bucket_size", "max_grad_norm", "skipped_steps")
+
     def __init__(
         self,
         params: ParamsT,
@@ -92,101 +95,53 @@ class HostOffload(UnscalingOptimizer):
         max_grad_norm: float | None = None,
         **options: Any,
     ) -> None:
-        sample = sample_of(optimizer, options, "HostOffload")
         check_count(bucket_size, "bucket_size")
         if max_grad_norm is not None and not max_grad_norm > 0:
             raise ValueError(f"max_grad_norm must be positive, not {max_grad_norm!r}")
-        self._optimizer, self._options = optimizer, options
         self.bucket_size, self.max_grad_norm, self.skipped_steps = bucket_size, max_grad_norm, 0
-        super().__init__(params, sample.defaults)
+        super().__init__(params, optimizer, options)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add parameters, as for any optimizer.
+    def _state_device(self, parameter: torch.Tensor) -> torch.device:
+        return torch.device("cpu")
 
-        Args:
-            param_group: the parameters under "params", with any options of their own.
-
-        Raises:
-            TypeError: if a parameter is sharded or is a part of a larger tensor.
-            ValueError: if the optimizer is not elementwise under these options.
-        """
-        super().add_param_group(param_group)
-        group = self.param_groups.pop()
-        for parameter in group["params"]:
-            whole = order_of(parameter.shape, parameter.stride(), parameter.numel()) is not None
-            whole = raw.is_whole(parameter) if isinstance(parameter, SparseTensor) else whole
-            if type(parameter) not in (torch.Tensor, nn.Parameter, SparseTensor) or not whole:
-                raise TypeError(
-                    f"HostOffload takes whole plain or packed parameters, not this {type(parameter).__name__}"
-                    ". To offload shards, use FSDP2's own CPUOffloadPolicy"
-                )
+    def _trial_mode(self) -> trial.Mode:
         make = partial(HostOffload, optimizer=self._optimizer, bucket_size=trial.BUCKET_SIZE, **self._options)
-        mode = trial.Mode("HostOffload", make, way_out=_WAY_OUT)
-        trial.check_elementwise(self._optimizer, self._options, group, torch.device("cpu"), mode)
-        self.param_groups.append(group)
+        return trial.Mode("HostOffload", make, way_out=_WAY_OUT)
 
-    def __getstate__(self) -> dict[str, Any]:
-        names = ("_optimizer", "_options", "bucket_size", "max_grad_norm", "skipped_steps")
-        return super().__getstate__() | {name: getattr(self, name) for name in names}
+    def _check_parameter(self, parameter: torch.Tensor) -> None:
+        has_gaps = order_of(parameter.shape, parameter.stride(), parameter.numel()) is None
+        if type(parameter) not in (torch.Tensor, nn.Parameter, SparseTensor) or has_gaps:
+            raise TypeError(
+                f"HostOffload takes whole plain or packed parameters, not this {type(parameter).__name__}. "
+                "To offload shards, use FSDP2's own CPUOffloadPolicy"
+            )
+        super()._check_parameter(parameter)
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return the usual state dict, with a format version and a `master` in each parameter's state."""
-        return super().state_dict() | {"version": _FORMAT_VERSION}
+    def _loaded(self, state: State, parameter: torch.Tensor) -> State:
+        if FITS_ONE_MASK in state:
+            raise ValueError("HostOffload cannot continue from quantized optimizer state: use OnValues")
+        return super()._loaded(state, parameter)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Continue from a stored state. None of it goes to the device or to 16 bits.
-
-        Args:
-            state_dict: what `state_dict` returned, on a HostOffload or on the plain optimizer.
-
-        Raises:
-            ValueError: if the state does not fit the parameters, or has a newer format.
-        """
-        check_version({"version": _FORMAT_VERSION} | state_dict, _FORMAT_VERSION, "HostOffload")
-        owners = parameters_by_key(self, state_dict)
-        loaded = {owners[key]: state for key, state in state_dict["state"].items() if key in owners}
-        for parameter, state in loaded.items():
-            for value in state.values():
-                if isinstance(value, torch.Tensor) and value.dim() and value.shape != parameter.shape:
-                    raise ValueError(
-                        f"the state has shape {tuple(value.shape)}, not {tuple(parameter.shape)}"
-                    )
-        super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
-        for parameter, state in loaded.items():
-            self.state[parameter] = {
-                key: value.to("cpu", copy=True) if isinstance(value, torch.Tensor) else copy.deepcopy(value)
-                for key, value in state.items()
-            }
-
-    @torch.no_grad()
-    def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:  # type: ignore[override]
-        """Update the parameters, or change nothing at all if any gradient holds inf or NaN.
-
-        Args:
-            closure: a function that computes the loss and the gradients. It is called first.
-
-        Returns:
-            What `closure` returned, or None without one.
-        """
-        loss = loss_from(closure)
+    def _update(self) -> None:
         groups = [(group, [p for p in group["params"] if p.grad is not None]) for group in self.param_groups]
         factor = self._gradient_factor([parameter for _, parameters in groups for parameter in parameters])
         if factor is None:
             self.skipped_steps += 1
-            return loss
+            return
+        # Every chunk must start from the same counters, so new ones are stored only when all have stepped.
+        counters: dict[Any, Any] = {}
         for group, parameters in groups:
             for parameter in parameters:
                 self._prepare_state(parameter)
-            # Every chunk starts from the same counters, so new ones are stored only when all have stepped.
             updates: _Updates = {parameter: {} for parameter in parameters}
-            options: dict[str, Any] = {}
+            options: Group = {}
             for bucket in _prefetched(map(_fetch, self._buckets(parameters))):
-                options = self._step_bucket(group, bucket, factor, updates)
-            group.update({key: value for key, value in options.items() if key != "params"})
+                _, (options,), counters = self._step_bucket(group, bucket, factor, updates)
+            group.update(options)
             for parameter, update in updates.items():
                 self.state[parameter].update(update)
             torch.autograd.graph.increment_version(parameters)
-        return loss
+        self.state.update(counters)
 
     def _gradient_factor(self, parameters: list[torch.Tensor]) -> float | None:
         """Return the factor that unscales and clips the gradients, or None if any holds inf or NaN."""
@@ -234,51 +189,48 @@ class HostOffload(UnscalingOptimizer):
         if chunks:
             yield chunks
 
-    def _step_bucket(
-        self, group: dict[str, Any], bucket: _Bucket, factor: float, updates: _Updates
-    ) -> dict[str, Any]:
-        """Step one bucket with a new inner optimizer, and start to copy its weights back.
-
-        New state goes into `updates`. Returns the group's options as the inner optimizer left them.
-        """
+    def _step_bucket(self, group: Group, bucket: _Bucket, factor: float, updates: _Updates) -> Stepped:
+        """Step one bucket, put its new state into `updates`, and start to copy its weights back."""
         for event in bucket.events:
             event.synchronize()
-        masters = []
-        for (parameter, part), (weight, grad) in zip(bucket.chunks, bucket.on_host):
-            master = stored_values(self.state[parameter][_MASTER], parameter)[part]
-            rounded = master.to(weight.dtype)
-            if not torch.equal(rounded, weight):  # Someone has written to the weight since the last step.
-                master.copy_(torch.where(rounded == weight, master, weight))
-            master.grad = grad.to(master.dtype, copy=True)
-            if factor != 1:
-                master.grad.mul_(factor)
-            masters.append(master)
-        inner = self._optimizer([options_of(group) | {"params": masters}], **self._options)
-        for master, (parameter, part) in zip(masters, bucket.chunks):
-            for key, value in self.state[parameter].items():
-                if not _is_per_entry(key, value, parameter):
-                    inner.state[master][key] = copy.deepcopy(value)
-                elif key != _MASTER:
-                    inner.state[master][key] = stored_values(value, parameter)[part]
-        inner.step()
-        for master, (parameter, part), (weight, _) in zip(masters, bucket.chunks, bucket.on_host):
-            for key, value in inner.state[master].items():
+        pieces = [
+            self._piece(chunk, *on_host, factor) for chunk, on_host in zip(bucket.chunks, bucket.on_host)
+        ]
+        stepped = self._step_pieces([(group, pieces)])
+        for (master, _), (parameter, part), (weight, _) in zip(pieces, bucket.chunks, bucket.on_host):
+            update = updates[parameter]
+            for key, value in stepped.states[master].items():
                 if not can_follow(value, master):
                     raise ValueError(
-                        f"HostOffload cannot keep the state {key!r}, which is not one float for each value"
+                        f"HostOffload cannot keep the state {key!r}, which is not one float per value"
                     )
                 if isinstance(value, torch.Tensor) and value.shape == master.shape:
-                    whole = self.state[parameter].get(key, updates[parameter].get(key))
-                    whole = updates[parameter][key] = (
-                        host_state.zeros_for(parameter) if whole is None else whole
-                    )
+                    whole = self.state[parameter].get(key, update.get(key))
+                    whole = update[key] = host_state.zeros_for(parameter) if whole is None else whole
                     stored_values(whole, parameter)[part].copy_(value)  # Free, if it was stepped in place.
                 else:
-                    updates[parameter][key] = value
-            stored_values(parameter, parameter)[part].copy_(
-                weight.copy_(master), non_blocking=parameter.is_cuda
-            )
-        return inner.param_groups[0]
+                    update[key] = value
+            weight.copy_(master)
+            stored_values(parameter, parameter)[part].copy_(weight, non_blocking=parameter.is_cuda)
+        return stepped
+
+    def _piece(self, chunk: _Chunk, weight: torch.Tensor, grad: torch.Tensor, factor: float) -> Piece:
+        """Return a chunk's master values, with its scaled gradient and its part of the state."""
+        parameter, part = chunk
+        state = {
+            key: stored_values(value, parameter)[part]
+            if _is_per_entry(key, value, parameter)
+            else copy.deepcopy(value)
+            for key, value in self.state[parameter].items()
+        }
+        master = state.pop(_MASTER)
+        rounded = master.to(weight.dtype)
+        if not torch.equal(rounded, weight):  # Someone has written to the weight since the last step.
+            master.copy_(torch.where(rounded == weight, master, weight))
+        master.grad = grad.to(master.dtype, copy=True)
+        if factor != 1:
+            master.grad.mul_(factor)
+        return Piece(master, state)
 
 
 def _is_per_entry(key: str, value: object, parameter: torch.Tensor) -> bool:

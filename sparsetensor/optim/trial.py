@@ -19,7 +19,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..tensor import SparseTensor
-from .wrapping import options_of
 
 # The first weight is large enough for optimizers that factor or quantize only large ones.
 _SHAPES = ((192, 160), (24, 16), (16,))
@@ -34,7 +33,7 @@ _TOLERANCE, _QUANTIZED_TOLERANCE = 1e-3, 0.5
 # after it has ended, or take gigabytes for it.
 _REFUSED_BY_NAME = ("adafactor", "came", "galore", "kron", "shampoo", "soap")
 
-# The optimizers inside `OnValues`, which holds the trial for them.
+# The optimizers inside a `WrappingOptimizer`, which runs the trial for them.
 already_tried: WeakSet[Optimizer] = WeakSet()
 _is_running = ContextVar("is_running", default=False)
 
@@ -60,6 +59,11 @@ class _Result(NamedTuple):
 
     changes: list[torch.Tensor]
     optimizer: Optimizer
+
+
+def options_of(group: dict[str, Any]) -> dict[str, Any]:
+    """Return a parameter group without its parameters."""
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
 def check_elementwise(

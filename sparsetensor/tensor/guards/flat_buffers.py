@@ -8,13 +8,10 @@ Such a caller hands back the very values that it took, so that is refused.
 import torch
 
 from ...compat import torch_private
-from ...compat.torch_private import OpOverload
 from ..packing import is_packed_as
-from ..rules.fallback import fallback
-from ..tables import Args, Kwargs, rule
 from ..view import PackedView
 from . import lossy_writes
-from .origins import Origin, note_origin, origin_of
+from .origins import Origin, origin_of
 
 _NO_ALIAS = (
     "a packed parameter was given a part of a larger tensor as its .data (first {0}). It took a copy, so "
@@ -32,13 +29,6 @@ _NO_GRADIENT_BUFFER = (
     "the option that asks for this, such as delay_all_reduce_named_params, or call "
     "sparsetensor.densify(model) first. For a gradient of zeros, assign torch.zeros_like(parameter)"
 )
-
-
-@rule(torch.ops.aten.cat.default)
-def _cat(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
-    joined = fallback(op, args, kwargs)
-    note_origin(joined, Origin.CAT)
-    return joined
 
 
 def refuse_move_into_buffer(parameter: PackedView, source: torch.Tensor, packed: PackedView) -> None:

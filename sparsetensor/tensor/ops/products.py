@@ -54,7 +54,9 @@ class ProductPlan:
         self._kernels = kernels = product_kernels(pattern.device)
         self._dense_dtype = dtype if kernels is None else kernels.dense_dtype(dtype)
         self._linear = F.linear if kernels is None else kernels.dense_linear
-        self._short_lived_linear = F.linear if kernels is None else partial(kernels.dense_linear, short_lived=True)
+        self._short_lived_linear = (
+            F.linear if kernels is None else partial(kernels.dense_linear, short_lived=True)
+        )
         self._has_autocast = torch.amp.is_autocast_available(pattern.device_type)
         self._choices: dict[tuple[torch.Size, bool, bool], _Choice] = {}
 

@@ -15,7 +15,7 @@ from ..checkpoint_loads import (
 from ..geometry import flatten_in
 from ..guards import lossy_writes, offloaded_masks
 from ..guards.low_rank_writes import refuse_low_rank_change
-from ..guards.origins import Origin, origin_of
+from ..guards.origins import Origin, note_origin, origin_of
 from ..packing import rearrange
 from ..parameter import change_mask
 from ..pattern import Pattern
@@ -120,6 +120,14 @@ def _copy_kept_entries(
     storage.write(buffer)
     if loads_checkpoint:
         note_dense_load(target, lost_nonzeros=lost_nonzeros)
+
+
+@rule(aten.cat.default)
+def cat(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
+    """Join dense copies, and remember that the result came from packed tensors."""
+    joined = fallback(op, args, kwargs)
+    note_origin(joined, Origin.CAT)
+    return joined
 
 
 @rule(aten._pin_memory.default)

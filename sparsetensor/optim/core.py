@@ -1,0 +1,188 @@
+"""The base of `OnValues` and `HostOffload`, which run another optimizer on flat pieces of the parameters."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
+
+from ..base.formats import check_version
+from ..model.sharded import has_packed_part
+from ..tensor import SparseTensor, raw
+from ..tensor.guards.resuming import FITS_ONE_MASK
+from . import trial
+from .flat_state import Piece, State
+from .trial import options_of
+
+Loss = TypeVar("Loss")
+Group = dict[str, Any]
+_FORMAT_VERSION = 1
+
+
+class Stepped(NamedTuple):
+    """What a step of the inner optimizer has left, apart from the new values in the pieces.
+
+    Attributes:
+        states: the state of each piece, by the piece's tensor.
+        options: for each group, the options that the optimizer has changed, such as a step count.
+        counters: the state that belongs to no parameter, which some optimizers keep under a name.
+    """
+
+    states: dict[torch.Tensor, State]
+    options: list[Group]
+    counters: dict[str, Any]
+
+
+class WrappingOptimizer(Optimizer):
+    """Holds the model's own parameters and their state, and has an inner optimizer do the arithmetic.
+
+    A subclass cuts the parameters into pieces in `_update`, and passes those to `_step_pieces`.
+    """
+
+    # The attributes that a pickle stores, beside those of any optimizer.
+    _PICKLED: ClassVar[tuple[str, ...]] = ("_optimizer", "_options")
+    _inner: Optimizer | None = None
+
+    def __init__(self, params: ParamsT, optimizer: type[Optimizer], options: dict[str, Any]) -> None:
+        if not (isinstance(optimizer, type) and issubclass(optimizer, Optimizer)):
+            found = "an instance" if isinstance(optimizer, Optimizer) else f"{optimizer!r:.60}"
+            raise TypeError(
+                f"{self._name} takes an optimizer's class, such as torch.optim.AdamW, not {found}"
+            )
+        sample = optimizer([torch.nn.Parameter(torch.zeros(1, 1, device="cpu"))], **options)
+        self._optimizer, self._options = optimizer, options
+        self._block_size: int | None = getattr(sample, "block_size", None)  # torchao's optimizers have one.
+        super().__init__(params, sample.defaults)
+
+    @property
+    def _name(self) -> str:
+        return type(self).__name__
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {name: getattr(self, name) for name in self._PICKLED}
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Add parameters, as for any optimizer.
+
+        Args:
+            param_group: the parameters under "params", with any options of their own.
+
+        Raises:
+            TypeError: if a parameter is sharded, or is a part of a larger tensor.
+            ValueError: if the optimizer is not elementwise under these options.
+        """
+        super().add_param_group(param_group)
+        group = self.param_groups.pop()  # A group that is refused must not stay.
+        for parameter in group["params"]:
+            self._check_parameter(parameter)
+        if group["params"]:
+            device = self._state_device(group["params"][0])
+            trial.check_elementwise(self._optimizer, self._options, group, device, self._trial_mode())
+        self.param_groups.append(group)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the usual state dict, with a format version."""
+        return super().state_dict() | {"version": _FORMAT_VERSION}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Continue from a stored state. Unlike in torch's optimizers, the state keeps its dtypes.
+
+        Args:
+            state_dict: what `state_dict` returned, on this class or on one of torch's own optimizers.
+
+        Raises:
+            ValueError: if the state does not fit the parameters, or has a newer format.
+        """
+        check_version({"version": _FORMAT_VERSION} | state_dict, _FORMAT_VERSION, self._name)
+        keys = (key for group in state_dict["param_groups"] for key in group["params"])
+        owners = dict(zip(keys, (parameter for group in self.param_groups for parameter in group["params"])))
+        loaded: defaultdict[Any, Any] = defaultdict(dict)
+        for key, state in state_dict["state"].items():
+            loaded[owners.get(key, key)] = self._loaded(state, owners[key]) if key in owners else state
+        super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
+        self.state = loaded
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:  # type: ignore[override]
+        """Update the parameters.
+
+        Args:
+            closure: a function that computes the loss and the gradients. It is called first.
+
+        Returns:
+            What `closure` returned, or None without one.
+        """
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._update()
+        return loss
+
+    def _update(self) -> None:
+        raise NotImplementedError
+
+    def _state_device(self, parameter: torch.Tensor) -> torch.device:
+        return parameter.device
+
+    def _trial_mode(self) -> trial.Mode:
+        """Return how the trial makes this optimizer for its own small weights."""
+        return trial.Mode(self._name, partial(type(self), optimizer=self._optimizer, **self._options))
+
+    def _check_parameter(self, parameter: torch.Tensor) -> None:
+        if isinstance(parameter, SparseTensor) and not raw.is_whole(parameter):
+            raise TypeError(
+                f"{self._name} takes whole packed parameters, and one is a part of a larger tensor"
+            )
+        if has_packed_part(parameter):
+            raise TypeError(
+                f"{self._name} cannot step shards under tensor parallelism: use torch's optimizers"
+            )
+
+    def _loaded(self, state: State, parameter: torch.Tensor) -> State:
+        """Return a copy of one parameter's stored state, on the device where this optimizer keeps it."""
+
+        def copied(key: str, value: object) -> object:
+            if isinstance(value, dict):
+                return {name: copied(name, inner) for name, inner in value.items()}
+            if not isinstance(value, torch.Tensor):
+                return copy.deepcopy(value)
+            if FITS_ONE_MASK not in state and value.dim() and value.shape != parameter.shape:
+                raise ValueError(
+                    f"the state has shape {tuple(value.shape)}, not {tuple(parameter.shape)}: the optimizer "
+                    "needs the parameters of the stored run, in the same groups and order"
+                )
+            # An optimizer that reads its step count on the host would otherwise wait for the device.
+            stays = key == "step" and value.is_cpu
+            return value.to(value.device if stays else self._state_device(parameter), copy=True)
+
+        return {key: copied(key, value) for key, value in state.items()}
+
+    def _step_pieces(self, groups: Sequence[tuple[Group, Sequence[Piece]]]) -> Stepped:
+        """Run one step of the inner optimizer on these groups' pieces, and store none of its new state."""
+        before = [options_of(group) for group, _ in groups]
+        inner_groups = [
+            options | {"params": [piece.tensor for piece in pieces]}
+            for options, (_, pieces) in zip(before, groups)
+        ]
+        if self._inner is None:
+            self._inner = self._optimizer(inner_groups, **self._options)
+            trial.already_tried.add(self._inner)
+        else:
+            self._inner.param_groups, self._inner.state = [], defaultdict(dict)
+            for group in inner_groups:
+                self._inner.add_param_group(group)
+        state: dict[Any, Any] = self._inner.state
+        state.update({key: copy.deepcopy(value) for key, value in self.state.items() if isinstance(key, str)})
+        state.update({piece.tensor: piece.state for _, pieces in groups for piece in pieces if piece.state})
+        self._inner.step()
+        changed = [
+            {key: value for key, value in options_of(group).items() if value is not options.get(key)}
+            for options, group in zip(before, self._inner.param_groups)
+        ]
+        for group in self._inner.param_groups:
+            group["params"] = []  # The pieces hold the gradients, which `zero_grad` must be able to free.
+        states = {piece.tensor: state.pop(piece.tensor, {}) for _, pieces in groups for piece in pieces}
+        return Stepped(states, changed, dict(state))
