@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from . import opcodes
 from .limits import Allowance
+from .placeholders import name_of, unpickle
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 # A zip member's own header. It ends with the lengths of the two fields that lie between it and the data.
@@ -48,6 +48,9 @@ class Storage:
     numel: int
     data: torch.Tensor | None = None
 
+    def __setstate__(self, state: object) -> None:
+        raise ValueError("its pickle tries to change a tensor's storage")
+
     def fill(self, data: memoryview) -> None:
         """Take these bytes. They are copied only if some dtype would find them misaligned."""
         if len(data) != self.numel * self.dtype.itemsize:
@@ -57,7 +60,7 @@ class Storage:
 
 
 def parse(stream: Any, data: memoryview, allowance: Allowance) -> object:
-    """Return what a file holds as `opcodes.parse` does, with Storages. A damaged file can raise anything.
+    """Return what a file holds as `unpickle` does, with Storages. A damaged file can raise anything.
 
     Args:
         stream: the file, at its start.
@@ -72,10 +75,10 @@ def parse(stream: Any, data: memoryview, allowance: Allowance) -> object:
         raise UnsupportedError("it is a Git LFS pointer: fetch the file itself with `git lfs pull`")
     storages: dict[str, Storage] = {}
     persistent = partial(_declare, storages)
-    first = opcodes.parse(stream, persistent)
+    first = unpickle(stream, persistent)
     if first != _LEGACY_MAGIC:
         return first
-    _version, _system, stored, keys = (opcodes.parse(stream, persistent) for _ in range(4))
+    _version, _system, stored, keys = (unpickle(stream, persistent) for _ in range(4))
     start = stream.tell()
     for key in keys:
         storage = storages.pop(_text(key))
@@ -92,8 +95,8 @@ def _declare(storages: dict[str, Storage], saved: object) -> object:
     match saved:
         case ["module", module_class, *_]:  # The legacy format stores a module's class with its source.
             return module_class
-        case ["storage", opcodes.Global(kind), str(key), str(_device), int(numel), *part] if not any(part):
-            dtype = _STORAGE_DTYPES[kind.replace("torch.cuda.", "torch.")]
+        case ["storage", kind, str(key), str(_device), int(numel), *part] if not any(part):
+            dtype = _STORAGE_DTYPES[str(name_of(kind)).replace("torch.cuda.", "torch.")]
             storage = storages.setdefault(key, Storage(dtype, numel))
             if (storage.dtype, storage.numel) == (dtype, numel):
                 return storage
@@ -128,7 +131,7 @@ def _parse_zip(stream: Any, data: memoryview, allowance: Allowance) -> object:
         if "byteorder" in members and read("byteorder") != b"little":
             raise UnsupportedError("it was written on a big-endian machine: save it there as safetensors")
         storages: dict[str, Storage] = {}
-        stored = opcodes.parse(io.BytesIO(read("data.pkl")), partial(_declare, storages))
+        stored = unpickle(io.BytesIO(read("data.pkl")), partial(_declare, storages))
         for key, storage in storages.items():
             storage.fill(read(f"data/{key}"))
         return stored

@@ -1,4 +1,4 @@
-"""Making the tensors, arrays and dicts that a parsed pickle describes. All other objects are skipped."""
+"""Making the tensors, arrays and dicts that a pickle's placeholders stand for. All others are skipped."""
 
 import io
 import math
@@ -14,7 +14,7 @@ from ..tensor import SparseTensor, pickling, raw
 from . import archives
 from .archives import Storage
 from .limits import Allowance
-from .opcodes import Call, Global
+from .placeholders import Placeholder, name_of, named
 
 _TORCH_CONSTANTS = {
     f"torch.{name}": value
@@ -62,13 +62,13 @@ class Rebuilder:
 
     def value(self, node: Any) -> Any:
         """Return a node's value. Each is made once, and one that contains itself is cut there."""
-        if isinstance(node, Global):
-            return _TORCH_CONSTANTS.get(node.name, Skipped(node.name))
-        if not isinstance(node, Call | dict | list | tuple):
+        if (name := name_of(node)) is not None:
+            return _TORCH_CONSTANTS.get(name, Skipped(name))
+        if not isinstance(node, Placeholder | dict | list | tuple):
             return node
         if id(node) not in self.made:
             self.made[id(node)] = node, Skipped("a reference to itself")
-            if isinstance(node, Call):
+            if isinstance(node, Placeholder):
                 value = self._result(node)
             elif isinstance(node, dict):
                 value = {key: self.value(item) for key, item in node.items()}
@@ -77,7 +77,7 @@ class Rebuilder:
             self.made[id(node)] = node, value
         return self.made[id(node)][1]
 
-    def _result(self, call: Call) -> object:
+    def _result(self, call: Placeholder) -> object:
         name, arguments = call.name.replace("numpy._core.", "numpy.core."), call.arguments
         if rebuilds := torch_private.PICKLED_TENSOR.fullmatch(name):
             return self._tensor(rebuilds[1], call)
@@ -88,14 +88,14 @@ class Rebuilder:
             if isinstance(packed, SparseTensor) and packed.dtype != raw.values(packed).dtype:
                 raise ValueError("a packed tensor's dtype is not that of its values")
             return packed
-        if call.items or name in _DICTS:
+        if call.entries or name in _DICTS:
             match arguments:
-                case [list(pairs)] if not call.items:  # Python 2 stored an OrderedDict so.
+                case [list(pairs)] if not call.entries:  # Python 2 stored an OrderedDict so.
                     self.allowance.spend(1000 * len(pairs))
                     return {key: self.value(item) for key, item in pairs if isinstance(key, str)}
                 case [_, _, *_] if name in _DICTS:
                     raise ValueError("a dict is malformed")
-            return self.value(call.items)
+            return self.value(call.entries)
         match name, arguments:
             case "torch.Size", [size]:
                 return self.value(size)
@@ -104,7 +104,7 @@ class Rebuilder:
             case torch_private.PICKLED_STORAGE, [data]:
                 data = self._bytes(data)
                 return archives.parse(io.BytesIO(data), memoryview(data), self.allowance)
-            case "numpy.core.multiarray._reconstruct", [Global("numpy.ndarray"), *_]:
+            case "numpy.core.multiarray._reconstruct", [kind, *_] if name_of(kind) == "numpy.ndarray":
                 match call.state:
                     case [1, shape, dtype, int(is_fortran), data]:
                         return self._array(data, dtype, shape, "F" if is_fortran else "C")
@@ -120,12 +120,12 @@ class Rebuilder:
                 return any(m.has_weights if isinstance(m, Skipped) else m is not None for m in members)
         return False
 
-    def _tensor(self, kind: str, call: Call) -> object:
+    def _tensor(self, kind: str, call: Placeholder) -> object:
         """Return what torch's function `_rebuild_KIND` would, by public means that check every bound."""
         if kind == "from_type_v2":
             function, tensor_type, arguments, _attributes = call.arguments
             if tensor_type.name in ("torch.Tensor", "torch.nn.parameter.Parameter"):
-                return self.value(Call(function.name, arguments))
+                return self.value(named(function.name)(*arguments))
             return Skipped(tensor_type.name, has_weights=True)
         match kind, self.value(call.arguments):
             case _, [tensor, *_] if kind in _WRAPPERS:
@@ -157,7 +157,7 @@ class Rebuilder:
                 return torch.empty(size, dtype=dtype, device="meta")
         return Skipped(call.name, has_weights=True)
 
-    def _array(self, data: object, dtype: Call, shape: tuple[int, ...], order: Any) -> object:
+    def _array(self, data: object, dtype: Placeholder, shape: tuple[int, ...], order: Any) -> object:
         """Return a NumPy array as a tensor, if it holds plain numbers."""
         code, *_ = dtype.arguments
         _version, byte_order, *_ = dtype.state
@@ -169,7 +169,7 @@ class Rebuilder:
 
     def _bytes(self, node: Any) -> bytearray:
         """Return a copy of stored bytes. Protocol 2 has no instruction for them, and stores a string."""
-        if isinstance(node, Call) and node.name.endswith((".encode", ".bytes", ".bytearray")):
+        if isinstance(node, Placeholder) and node.name.endswith((".encode", ".bytes", ".bytearray")):
             node = node.arguments[0] if node.arguments else b""
         if not isinstance(node, str | bytes | bytearray):
             raise ValueError("an array has no data")
