@@ -15,6 +15,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 from transformers import PreTrainedModel
 
 from ...compat.torch_private import map_instances, tensors_in_tree
+from ...model.stacks import find_stacks, parameter_count
 from .stand_ins import StandIn, hidden_states_in, with_modules, zeros_like_output
 
 # A block returns its hidden states alone, or first in a tuple of one of these lengths.
@@ -52,13 +53,13 @@ class CannotCut(ValueError):
 
 
 def block_names(model: PreTrainedModel) -> list[str]:
-    """Return the names of the blocks: of the list that the pipeline plan names, or else of the largest."""
-    lists = {name: module for name, module in model.named_modules() if isinstance(module, nn.ModuleList)}
-    lists = {name: lists[name] for name in model.pp_plan or () if name in lists} or lists
-    if not any(lists.values()):
+    """Return the names of the blocks of the stack that the model's pipeline plan names, or of the largest."""
+    names = {module: name for name, module in model.named_modules()}
+    stacks = find_stacks(model, inner=False)
+    planned = [stack for stack in stacks if names[stack[0]].rpartition(".")[0] in (model.pp_plan or ())]
+    if not stacks:
         raise ValueError(f"{type(model).__name__} has no list of blocks")
-    stack = max(lists, key=lambda name: sum(parameter.numel() for parameter in lists[name].parameters()))
-    return [f"{stack}.{number}" for number in range(len(lists[stack]))]
+    return [names[block] for block in max(planned or stacks, key=lambda stack: parameter_count(*stack))]
 
 
 def find_stage_split(model: PreTrainedModel, skeleton: PreTrainedModel) -> StageSplit:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from ...model.stacks import StopForward
 from ...pipeline import Pipeline, batches
 from ...pipeline.batches import Microbatch
 from ...pipeline.p2p.trees import Message
@@ -35,10 +36,6 @@ class Blueprint(NamedTuple):
     parts: StageSplit
     stored_names: list[str]
     shared_buffers: dict[str, torch.Tensor]
-
-
-class _EndOfStage(BaseException):
-    """Leaves the model's forward pass with the next stage's input. No `except Exception` there stops it."""
 
 
 class _StageForward:
@@ -83,7 +80,7 @@ class _StageForward:
         self._received = received
         try:
             output = self.model(**inputs | self._without_cache | {"labels": labels})
-        except _EndOfStage as end:
+        except StopForward as end:
             return end.args[0]  # type: ignore[no-any-return]
         finally:
             self._received = None
@@ -91,7 +88,7 @@ class _StageForward:
 
 
 def _end_stage(*args: Any, **kwargs: Any) -> NoReturn:
-    raise _EndOfStage(hidden_states_in(args, kwargs))
+    raise StopForward(hidden_states_in(args, kwargs))
 
 
 class PretrainedPipeline(Pipeline):

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import torch
 
+from ...model.stacks import StopForward
 from ..layer_inputs import Receiver, Watched, patch_rows, watching_calls, watching_inputs
 from ..layouts import Kind, Layout
-from .replay import Call, Finished
+from .replay import BlockCall
 from .working_copy import WorkingCopy
 
 # A block is pruned in at most this many stages, as a transformer's block is by its attention and its MLP.
@@ -58,8 +59,8 @@ class MomentCollector:
         self,
         copy: WorkingCopy,
         layouts: Mapping[str, Layout],
-        calls: Sequence[Call],
-        dense_calls: Sequence[Call],
+        calls: Sequence[BlockCall],
+        dense_calls: Sequence[BlockCall],
     ) -> None:
         self._copy, self._layouts, self._calls, self._dense_calls = copy, layouts, calls, dense_calls
         self._watching: Callable[[Watched, Receiver], AbstractContextManager[None]] = watching_calls
@@ -143,17 +144,17 @@ class MomentCollector:
         return [(name, x.data_ptr()) for name, x in uses]
 
     def _run(
-        self, weights: Mapping[str, torch.Tensor], call: Call, receive: Receiver, ends: set[str]
+        self, weights: Mapping[str, torch.Tensor], call: BlockCall, receive: Receiver, ends: set[str]
     ) -> None:
         """Run one call, up to the first layer that is named in `ends`."""
 
         def receive_or_end(name: str, groups: slice, x: torch.Tensor) -> None:
             if name in ends:
-                raise Finished
+                raise StopForward
             receive(name, groups, x)
 
         watched = {name: (weights[name], layout) for name, layout in self._layouts.items()}
-        with self._watching(watched, receive_or_end), suppress(Finished):
+        with self._watching(watched, receive_or_end), suppress(StopForward):
             self._copy.run(weights, call)
 
 

@@ -13,7 +13,7 @@ from ..sparsities import NOfM
 from .admm import by_admm
 from .layer_problem import Kept, LayerProblem, Solution, by_magnitude, by_wanda
 from .moments import MomentCollector, Moments, Needs
-from .replay import Call
+from .replay import BlockCall
 from .sparsegpt import by_sparsegpt
 from .working_copy import WorkingCopy
 
@@ -56,7 +56,11 @@ class BlockPruner:
         self.reached: dict[str, torch.Tensor] = {}
 
     def prune(
-        self, sparsity: float | NOfM, method: Method, calls: Sequence[Call], dense_calls: Sequence[Call]
+        self,
+        sparsity: float | NOfM,
+        method: Method,
+        calls: Sequence[BlockCall],
+        dense_calls: Sequence[BlockCall],
     ) -> None:
         """Prune every weight, except one that has inputs but gets none of them from these calls."""
         for name in self._weights:
@@ -74,7 +78,7 @@ class BlockPruner:
                 if self.reached[name].any():
                     self._prune_weight(name, sparsity, method, moments.pop(name))
 
-    def wanda_scores(self, calls: Sequence[Call]) -> list[torch.Tensor]:
+    def wanda_scores(self, calls: Sequence[BlockCall]) -> list[torch.Tensor]:
         """Return `|weight| * input norm` for each weight that has inputs."""
         if not self._watched:
             return []

@@ -13,20 +13,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ...model.stacks import StopForward
 from ..batches import call_model, map_tensors, tensors_in
 from .blocks import Block
 
 
-class Call(NamedTuple):
+class BlockCall(NamedTuple):
     """The arguments that a block got for the piece of this number."""
 
     piece: int
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-
-
-class Finished(BaseException):
-    """Leaves a forward pass that has shown all that was wanted. No `except Exception` in a model stops it."""
 
 
 class Replay:
@@ -36,7 +33,7 @@ class Replay:
         self._model, self._blocks, self._pieces = model, list(blocks), pieces
         self._outputs: list[dict[int, object]] = [{} for _ in pieces]
 
-    def calls(self, block: Block) -> list[Call]:
+    def calls(self, block: Block) -> list[BlockCall]:
         """Return the block's call for each piece that reaches it. Earlier blocks must have been passed."""
         position, calls = self._blocks.index(block), []
         latest = {earlier.stack: earlier for earlier in self._blocks[:position]}
@@ -51,8 +48,8 @@ class Replay:
 
         def capture(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             if module is block.module:
-                calls.append(Call(number, args, kwargs))
-            raise Finished
+                calls.append(BlockCall(number, args, kwargs))
+            raise StopForward
 
         with ExitStack() as stack:
             for earlier in self._blocks[:position]:
@@ -61,11 +58,11 @@ class Replay:
                 stack.enter_context(_before_each_call(later.module, capture))
             for number, piece in enumerate(self._pieces):  # noqa: B007
                 scraps.clear()
-                with suppress(Finished):
+                with suppress(StopForward):
                     call_model(self._model, piece)
         return calls
 
-    def passed(self, block: Block, calls: Sequence[Call], outputs: Sequence[object]) -> None:
+    def passed(self, block: Block, calls: Sequence[BlockCall], outputs: Sequence[object]) -> None:
         """Store what the block gave for these calls."""
         for call, output in zip(calls, outputs, strict=True):
             self._outputs[call.piece][block.stack] = output
@@ -73,18 +70,18 @@ class Replay:
 
 def calls_in_full_runs(
     model: nn.Module, block: Block, pieces: Sequence[object], *, is_once: bool
-) -> list[Call]:
+) -> list[BlockCall]:
     """Return all calls of the block, from running the model as it is. One that runs once ends the pass."""
     calls = []
 
     def capture(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        calls.append(Call(number, *map_tensors(torch.clone, (args, kwargs))))
+        calls.append(BlockCall(number, *map_tensors(torch.clone, (args, kwargs))))
         if is_once:
-            raise Finished
+            raise StopForward
 
     with _before_each_call(block.module, capture):
         for number, piece in enumerate(pieces):  # noqa: B007
-            with suppress(Finished):
+            with suppress(StopForward):
                 call_model(model, piece)
     return calls
 
@@ -96,9 +93,9 @@ def can_replay(model: nn.Module, blocks: Sequence[Block], piece: object) -> bool
     def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         expected[module] = _fingerprint((args, kwargs))
         if module is blocks[-1].module:
-            raise Finished
+            raise StopForward
 
-    with ExitStack() as stack, suppress(Finished):
+    with ExitStack() as stack, suppress(StopForward):
         for block in blocks:
             stack.enter_context(_before_each_call(block.module, note))
         call_model(model, piece)

@@ -11,9 +11,9 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...compat.torch_private import OpOverload, TorchDispatchMode, base_of
+from ...model.stacks import StopForward
 from ..batches import call_model, tensors_in
 from .blocks import Block
-from .replay import Finished
 
 
 class Survey(NamedTuple):
@@ -63,7 +63,7 @@ def survey(
         if ends_before(block, calls):
             calls.append(block)
             flow.feed(args)
-            raise Finished
+            raise StopForward
         flow.used.clear()
 
     def after(block: Block, module: nn.Module, args: object, output: object) -> None:
@@ -79,7 +79,7 @@ def survey(
         for layer in set(layers):
             stack.enter_context(layer.register_forward_hook(flow.see_layer))
         for piece in pieces:
-            with suppress(Finished), flow:
+            with suppress(StopForward), flow:
                 call_model(model, piece)
             reached.update(dict.fromkeys(calls))
             if len(calls) > len(longest):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from ..batches import tensors_in
-from .replay import Call
+from .replay import BlockCall
 from .working_copy import WorkingCopy
 
 # Adam's largest step, as a share of a layer's mean kept magnitude. It is scaled by the square of the
@@ -19,7 +19,7 @@ _CALLS_TO_JUDGE_BY = 4
 def tune_block(
     copy: WorkingCopy,
     masks: Mapping[str, torch.Tensor],
-    calls: Sequence[Call],
+    calls: Sequence[BlockCall],
     targets: Sequence[object],
     epochs: int,
 ) -> None:

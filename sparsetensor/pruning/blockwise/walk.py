@@ -23,7 +23,7 @@ from .journal import Journal, PrunedBlock
 from .moments import Needs
 from .one_block import BlockPruner, Method
 from .plan import Plan
-from .replay import Call, Replay, calls_in_full_runs
+from .replay import BlockCall, Replay, calls_in_full_runs
 from .tuning import tune_block
 from .working_copy import WorkingCopy
 
@@ -87,7 +87,7 @@ class Walk:
         self,
         block: Block,
         sparsity: float | NOfM,
-        calls: list[Call],
+        calls: list[BlockCall],
         replay: Replay | None,
         dense_replay: Replay | None,
     ) -> None:
@@ -145,7 +145,7 @@ class Walk:
             Replay(self._model, list(self._plan.blocks), self._plan.pieces) if self._plan.can_replay else None
         )
 
-    def _calls(self, replay: Replay | None, block: Block) -> list[Call]:
+    def _calls(self, replay: Replay | None, block: Block) -> list[BlockCall]:
         if replay is not None:
             return replay.calls(block)
         return calls_in_full_runs(self._model, block, self._plan.pieces, is_once=self._plan.is_regular)
@@ -158,7 +158,7 @@ class Walk:
         return next(block.module.parameters(), next(self._model.parameters())).device
 
     def _outputs(
-        self, block: Block, copy: WorkingCopy, weights: Mapping[str, torch.Tensor], calls: Sequence[Call]
+        self, block: Block, copy: WorkingCopy, weights: Mapping[str, torch.Tensor], calls: Sequence[BlockCall]
     ) -> list[object]:
         """Return the block's outputs as the model would have them: on its device, and in its dtypes."""
         home = self._home(block)

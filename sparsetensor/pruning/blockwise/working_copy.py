@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ..batches import map_tensors
-from .replay import Call
+from .replay import BlockCall
 
 
 class WorkingCopy:
@@ -39,7 +39,7 @@ class WorkingCopy:
         """Return a context for the solvers, in which a caller's autocast does not round their products."""
         return torch.autocast(self._device.type, enabled=False)
 
-    def run(self, weights: Mapping[str, torch.Tensor], call: Call) -> Any:
+    def run(self, weights: Mapping[str, torch.Tensor], call: BlockCall) -> Any:
         """Return the block's output with these weights, which are `dense` or `pruned`."""
         tensors = self._tensors | {self._local_names[name]: weight for name, weight in weights.items()}
         args, kwargs = map_tensors(self.widened, (call.args, call.kwargs))
