@@ -7,7 +7,7 @@ import os
 import pytest
 import torch
 
-pytest_plugins = ["tests.marks", "tests.untrained"]
+pytest_plugins = ["tests.untrained"]
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when the kernels are first imported.

@@ -51,7 +51,6 @@ def test_a_part_that_will_not_stop_is_killed_and_keeps_its_output(monkeypatch):
         os.kill(int(output), 0)
 
 
-@pytest.mark.slow
 def test_a_cut_benchmark_and_a_failed_part_lose_nothing(monkeypatch, tmp_path):
     scripts = {
         "check": "print('FAILED: mark.'); sys.exit(1)",
@@ -84,7 +83,6 @@ def test_a_cut_benchmark_and_a_failed_part_lose_nothing(monkeypatch, tmp_path):
     assert (tmp_path / "rehearsal.log").read_text().count("== targets") == 2
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU the benchmarks have their full sizes")
 def test_results_are_carried_home_and_fill_the_page_but_a_rehearsals_do_not(clone, monkeypatch, capsys):  # noqa: F811
     def run_here(arguments, environment, seconds):

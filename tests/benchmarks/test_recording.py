@@ -149,7 +149,6 @@ def live_sections(monkeypatch):
     }
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="the recorded tables have the columns of a CPU")
 def test_live_tables_have_the_recorded_columns_and_fill_the_pages(clone, monkeypatch):
     machines, run = results.recorded(clone), start(clone)
@@ -169,7 +168,6 @@ def test_live_tables_have_the_recorded_columns_and_fill_the_pages(clone, monkeyp
     )
 
 
-@pytest.mark.slow
 def test_the_command_records_a_real_section(clone):
     command = [sys.executable, "-m", "benchmarks", "--only", "selection", "--record", "new"]
     subprocess.run(command, cwd=clone, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True, timeout=600)

@@ -16,7 +16,6 @@ from tests.cli.model_types import assert_pruned_rightly, outcome_of, run_command
 from tests.cli.tiny_folders import save_folder, tiny_model  # noqa: E402
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", ["rwkv", "gemma3n_text", "gemma4_text", "jetmoe", "xlm", "zamba2", "exaone", "mpt", "blt"]
 )
@@ -29,7 +28,6 @@ def test_experts_that_cannot_be_watched_are_refused_by_name():
     assert outcome == "refused" and "'transformer.blocks.0.ffn.experts.mlp.w1'" in reason
 
 
-@pytest.mark.slow
 def test_the_saved_class_keeps_its_vision_tower(tmp_path):
     model = tiny_model("qwen3_5", transformers.Qwen3_5ForConditionalGeneration)
     source = save_folder(model, tmp_path / "dense")

@@ -18,7 +18,6 @@ def shared_ranks():
     ranks.stop()
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*weight_norm", "ignore:.*fork", "ignore:.*torch.jit")
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: f"{row.library}: {row.action}")
 def test_a_row_has_its_verdict(row):

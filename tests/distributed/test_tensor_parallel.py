@@ -299,5 +299,6 @@ def with_replicas(rank, folder):
         assert_equal(resumed.to_local(), unbroken.to_local())
 
 
+@pytest.mark.equivalence
 def test_with_data_parallelism_on_a_mesh_of_two_dimensions(tmp_path):
     run_ranks(with_replicas, tmp_path, world=4)

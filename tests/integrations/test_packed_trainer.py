@@ -26,6 +26,7 @@ def train(model, folder, resume=None, extras=None, **options):
     return trainer.model
 
 
+@pytest.mark.equivalence
 def test_training_equals_the_reference(tmp_path):
     start = dense_model("tied llama", torch.float64)
     reference = Reference(start, mask := random_mask(start))

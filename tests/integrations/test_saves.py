@@ -210,7 +210,6 @@ class Saves(RuleBasedStateMachine):
             assert not self.has_masks or masks_of(loaded) == masks_of(self.saved)
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:nothing was packed")
 def test_saves_in_any_order():
     examples = max(2, settings().max_examples // 10)

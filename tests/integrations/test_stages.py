@@ -65,10 +65,12 @@ def every_family_and_then_pairs(rank, folder):
             trains_and_saves_like_one_process(family, folder / str(rank // 2), False, transport=pair)
 
 
+@pytest.mark.equivalence
 def test_three_grids_over_mpi(tmp_path):
     run_over("mpi", every_family_and_then_pairs, tmp_path, world=4)
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize(("world", "grids"), [(2, [2]), (4, [4, 2])])
 def test_three_grids_over_gloo(world, grids, tmp_path):
     run_over("torch", every_family, "torch", grids, tmp_path, world=world, select_gpu=False)
@@ -272,6 +274,7 @@ def on_two_ranks(rank, folder):
         dist.barrier()
 
 
+@pytest.mark.equivalence
 def test_folders_restarts_adapters_and_a_models_own_plan(tmp_path):
     run_ranks(on_two_ranks, tmp_path, select_gpu=False)
 
@@ -293,6 +296,7 @@ def all_three_kinds(rank, folder):
         assert_trained_like(from_pretrained(folder / "sharded"), reference)
 
 
+@pytest.mark.equivalence
 def test_stages_replicas_and_shards_together(tmp_path):
     run_ranks(all_three_kinds, tmp_path, world=8, select_gpu=False)
 

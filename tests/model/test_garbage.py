@@ -14,8 +14,6 @@ from tests.pipeline.models import language_model, perceptron, rows, sentences
 from tests.processes import run_over, run_ranks
 from tests.reference import DEVICE, adamw, step, twins
 
-pytestmark = pytest.mark.slow  # Each check runs the collector over everything that has been imported.
-
 
 def assert_leaves_no_tensor(work):
     for _ in range(3):  # First calls import and compile, and Python's own machinery makes cycles.

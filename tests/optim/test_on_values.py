@@ -75,6 +75,7 @@ def clip(parameters):
     nn.utils.clip_grad_norm_(parameters, 0.05)
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
@@ -255,6 +256,7 @@ def test_quantized_state_refuses_a_new_mask_first(library, starts_packed):
     assert_same_state(model, before)
 
 
+@pytest.mark.equivalence
 def test_gradients_are_freed_and_frozen_weights_and_added_groups_work():
     model, reference = twins(mlp())
     ours = OnValues(model[0].parameters(), torch.optim.SGD, lr=0.1, momentum=0.9)

@@ -44,7 +44,6 @@ def test_timings_alone_are_not_called_a_pass(monkeypatch, capsys):
     assert capsys.readouterr().out.endswith("No number was checked.\n")
 
 
-@pytest.mark.slow
 def test_a_kernel_that_raises_is_a_failed_row_and_the_fallback_is_checked(monkeypatch, capsys):
     monkeypatch.setattr(pytest.importorskip("sparsetensor.backends.cpu"), "mark", refuse)
     assert main(["check", "--device", "cpu", "--only", "mark", "count"]) == 1

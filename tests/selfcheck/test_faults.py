@@ -51,7 +51,6 @@ def triton_kernels():
 
 
 @needs_triton
-@pytest.mark.slow
 def test_the_check_passes_on_triton_and_launches_every_kernel(monkeypatch):
     kernels, launched = triton_kernels(), set()
     for path, name in kernels:

@@ -79,6 +79,7 @@ def advanced(name, when):
 each_moment = pytest.mark.parametrize("when", ["at once", "after backward", "after a step"])
 
 
+@pytest.mark.equivalence
 @each_moment
 @pytest.mark.parametrize("name", ["conv", "tied", "lstm"])
 @pytest.mark.parametrize("how", COPIES)
@@ -94,6 +95,7 @@ def test_a_copy_is_packed_independent_and_trainable(how, name, when):
             assert_packed_like(new, original)
 
 
+@pytest.mark.equivalence
 @each_moment
 @pytest.mark.parametrize("name", ["conv", "tied"])
 @pytest.mark.parametrize("how", CONVERSIONS)
@@ -243,6 +245,7 @@ def test_a_dense_checkpoint_rewinds_the_kept_weights(layer, frozen):
     assert_equal(layer.weight, torch.where(mask, checkpoint["weight"], 0))
 
 
+@pytest.mark.equivalence
 def test_a_packed_checkpoint_brings_its_mask():
     (model, make_inputs), (other, _) = architectures.build("linear"), architectures.build("linear")
     (model, _), (other, reference) = twins(model), twins(other)

@@ -108,6 +108,7 @@ def test_no_global_hook_exists_before_the_first_packed_parameter():
     assert run_python(source).split() == ["0", "3"]
 
 
+@pytest.mark.equivalence
 def test_state_follows_a_change_of_memory_format():
     model, reference = twins(nn.Conv2d(3, 4, 2).to(DEVICE, torch.float64))
     runs = (model, adamw(model.parameters())), (reference.model, reference.optimizer(adamw))

@@ -47,6 +47,7 @@ class Replicated(nn.Module):
         return torch.cat([replica(half) for replica, half in zip(replicas, x.chunk(2), strict=True)])
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize("chunk_bytes", [1, 2**20], ids=["each weight alone", "all together"])
 @pytest.mark.parametrize("name", ["linear", "conv", "tied"])
 def test_replicas_train_as_the_reference(name, chunk_bytes, monkeypatch):
@@ -77,6 +78,7 @@ def test_a_tensor_that_is_flattened_alone_has_memory(mode):
     assert _flatten_dense_tensors([dense]).data_ptr() == dense.data_ptr()
 
 
+@pytest.mark.equivalence
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_data_parallel_with_a_weight_that_fills_a_chunk():
     model = nn.Sequential(nn.Linear(2048, 1024), nn.Tanh(), nn.Linear(1024, 8)).to("cuda:0", torch.float64)

@@ -81,7 +81,6 @@ def test_a_trace_matches_on_new_inputs_and_weights(name):
         assert_close(traced(x), reference.model(x))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["3x3", "linear"])
 def test_onnx_export_is_refused_and_densify_works_afterwards(name):
     make, shape = LAYERS.get(name, (lambda: nn.Linear(4, 4), (2, 4)))

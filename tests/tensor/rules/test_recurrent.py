@@ -54,12 +54,14 @@ def dense_bytes_behind(tensors):
     return max(tensor.untyped_storage().nbytes() for tensor in plain)
 
 
+@pytest.mark.equivalence
 @pytest.mark.parametrize("ragged", [False, True], ids=["padded", "packed sequence"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_rnn_trains_as_the_reference(device, kind, ragged):
     train_both(*twins(Sequences(kind, ragged=ragged).to(device, torch.float64)), inputs_on(device), steps=2)
 
 
+@pytest.mark.equivalence
 def test_only_a_later_weight_is_packed_and_then_its_mask_changes(device):
     model = Sequences("lstm").to(device, torch.float64)
     for _ in range(2):
@@ -92,6 +94,7 @@ def test_no_dense_buffer_outlives_an_op(device, autocast, monkeypatch, request):
     assert model.weight_ih_l0.grad.values().any()
 
 
+@pytest.mark.equivalence
 def test_flattening_frees_the_buffer_that_the_dense_model_had():
     model = Sequences("lstm").double()
     with replayed("cudnn"):
