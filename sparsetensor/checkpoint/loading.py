@@ -1,4 +1,4 @@
-"""`load`: filling a model from a checkpoint. Nothing changes until all has been matched and read."""
+"""`load`: filling a model from a checkpoint. The model changes only after every tensor has been read."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from ..base import text
 from ..base.names import NameIndex
 from ..files import sources
 from ..files.contents import Contents, Entry
@@ -46,21 +47,22 @@ def load(
     """Fill a model from a checkpoint, in place, and return it.
 
     Each parameter that is packed in the file becomes packed, with the file's mask. Parameters keep their
-    identity, ties, dtype and device. At most one packed weight at a time is dense. Any other
-    checkpoint loads as it would after `sparsetensor pack`, and no code from it is run.
+    identity, ties, dtype and device. At most one packed weight at a time is dense. From a checkpoint that is
+    not packed, the weights that look pruned are packed, as by `sparsetensor pack`. No code from the file is
+    run.
 
     Args:
         model: a dense or packed model, which may be on the meta device. For a Pipeline, or under tensor
             parallelism, call this on every rank.
         path: a file from `save`, `sparsetensor pack`, `torch.save` or safetensors, or a model's folder.
         strict: whether names that only the file or only the model has are an error.
-        device: where parameters and buffers go that are on the meta device. By default, the CPU.
+        device: the device for parameters and buffers that are on the meta device. By default, the CPU.
         key: which state dict to take from a file that holds several, such as "ema".
         variant: which weights to take from a folder that holds several, such as "fp16".
 
     Raises:
-        ValueError: the file is damaged, foreign or newer, holds several models, or does not fit the model.
-            Nothing has changed.
+        ValueError: the file is damaged, is in an unknown or newer format, holds several models, or does not
+            fit the model. Nothing has changed.
 
     Example:
         >>> model = nn.Linear(10, 10)
@@ -93,7 +95,7 @@ def prepare_load(
     A pipeline's ranks can thus agree that all have read their parts before any of them changes.
 
     Args:
-        model, path, strict, device: as for `load`. A path that is a Source also chooses among models.
+        model, path, strict, device: as for `load`. A `Source` as the path also carries `key` and `variant`.
         elsewhere: the names that other ranks hold, each with this model's name for the same tensor, or None.
     """
     source = path if isinstance(path, Source) else Source(Path(path))
@@ -166,7 +168,7 @@ def _match_entries(
     missing = [name for name, tensor in state.items() if id(tensor) not in first_names]
     if (unknown or missing) and (strict or not (entries or elsewhere)):
         lacks = [
-            f"the {who} lacks {_first_few(keys)}"
+            f"the {who} lacks {text.some_names(keys, 3)}"
             for who, keys in (("model", unknown), ("file", missing))
             if keys
         ]
@@ -177,9 +179,9 @@ def _match_entries(
     unsaved = [name for name, b in model.named_buffers() if b.is_meta and id(b) not in first_names]
     if unsaved and strict:
         raise ValueError(
-            f"no checkpoint holds the buffer {_first_few(unsaved)}, which is on the meta device. Build the "
-            "model under accelerate's init_empty_weights(), which computes buffers, or pass strict=False and "
-            "set it"
+            f"no checkpoint holds the buffer {text.some_names(unsaved, 3)}, which is on the meta device. "
+            "Build the model under accelerate's init_empty_weights(), which computes buffers, or pass "
+            "strict=False and set it"
         )
     return entries
 
@@ -188,10 +190,6 @@ def _is_obsolete(model: nn.Module, key: str) -> bool:
     """Return whether a Hugging Face model lists this key as one that only its old checkpoints hold."""
     patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
     return any(re.search(pattern, key) for pattern in patterns)
-
-
-def _first_few(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _can_be_packed(target: torch.Tensor) -> bool:
@@ -205,7 +203,7 @@ def _needs_swap(target: torch.Tensor, entry: Entry) -> bool:
 
 
 def _read(name: str, target: torch.Tensor, entries: list[Entry], device: torch.device) -> torch.Tensor:
-    """Read a tensor in the form in which the target will hold it. A meta target's goes to `device`."""
+    """Read a tensor in the form that the target will hold. If the target is on meta, read it to `device`."""
     tensor = entries[0].read()
     for other in entries[1:]:
         if not torch.equal(tensor.to_dense(), other.read().to_dense().to(tensor.dtype)):

@@ -19,10 +19,10 @@ def _progress_bar(contents: Contents, title: str) -> tqdm:
 
 
 def as_packed(contents: Contents, *, check_all: bool = False) -> Contents:
-    """Return the same contents, with each dense entry that looks pruned as a packed one.
+    """Return the same contents, with each dense entry that looks pruned replaced by a packed entry.
 
-    Finding those takes one pass over the dense entries. With `check_all` the packed entries are read too, so
-    that a damaged one raises.
+    This reads every dense entry once. With `check_all` the packed entries are read too, so that a damaged
+    entry raises an error.
     """
     entries = dict(contents.entries)
     with _progress_bar(contents, "reading") as progress:
@@ -35,14 +35,14 @@ def as_packed(contents: Contents, *, check_all: bool = False) -> Contents:
 
 
 def packed_if_pruned(entry: Entry) -> Entry:
-    """Return a dense entry that looks pruned as a packed one, and any other as it is."""
+    """Return a packed version of a dense entry that looks pruned, and any other entry unchanged."""
     if entry.nnz is None and looks_pruned(tensor := entry.read()) and not _is_zeros_and_ones(tensor):
         return Entry(entry.spec, int(tensor.count_nonzero()), partial(_read_nonzeros, entry.read))
     return entry
 
 
 def _is_zeros_and_ones(tensor: torch.Tensor) -> bool:
-    """Recognise a buffer such as attention's triangle of ones, since a file does not say what is one."""
+    """Recognise a buffer such as a causal attention mask, since a file does not mark its buffers."""
     return bool(((tensor == 0) | (tensor == 1)).all())
 
 

@@ -22,7 +22,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     Args:
         model: a packed or dense model. For a Pipeline, or under `fully_shard` or tensor parallelism, call
             this on every rank: they gather the packed values, and rank 0 writes.
-        path: the file to write. It replaces any old one only once it is complete.
+        path: the file to write. An existing file is replaced only once the new file is complete.
 
     Raises:
         TypeError: the model's state holds something other than plain and packed tensors.
@@ -45,7 +45,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 
 def storable_state(model: nn.Module, state: dict[str, torch.Tensor] | None = None) -> dict[str, torch.Tensor]:
-    """Return the model's state dict, or the `state` that was gathered from it, if a file can hold that."""
+    """Return the model's state dict, or the already gathered `state`. Raise if a file cannot store it."""
     if (live := next(live_masks(model), None)) is not None:
         raise ValueError(
             f"PyTorch's pruning is still masking {live.name!r}, and the file would fit no plain model: call "

@@ -9,7 +9,7 @@ from ..tensor import SparseTensor
 
 
 def check_storable(state: Mapping[str, object]) -> None:
-    """Raise unless every value is a plain or packed tensor that has its shape."""
+    """Raise unless every value is a plain or packed tensor, and is not lazy."""
     for name, value in state.items():
         if not isinstance(value, torch.Tensor):
             raise TypeError(

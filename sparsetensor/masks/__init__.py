@@ -1,4 +1,4 @@
-"""From masks as people hold them to the patterns of a model's parameters. Nothing here changes the model."""
+"""Turning the user's masks into `Pattern`s for a model's parameters. Nothing here changes the model."""
 
 from .matching import Target, match
 

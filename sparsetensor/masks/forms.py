@@ -1,4 +1,4 @@
-"""Reducing masks in any form that users hold them in, from memory or from a file, to one flat dict."""
+"""Reading masks in any supported form, from memory or from a file, into one flat dict."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -14,7 +14,7 @@ Masks = Mapping[str, object] | str | os.PathLike[str]
 
 
 class DeferredMask:
-    """A packed tensor's mask, which is not expanded until its shape, declared by a file, is checked."""
+    """A packed tensor's mask, expanded only after its shape is checked, since a file may claim any shape."""
 
     def __init__(self, tensor: SparseTensor) -> None:
         self.tensor = tensor
@@ -47,7 +47,7 @@ def keyed_masks(masks: Masks) -> dict[str, object]:
 
 
 def _holds_weights(tensor: SparseTensor) -> bool:
-    """Return whether it has values other than 0 and 1, so that its mask is meant and not its contents."""
+    """Return whether the tensor has values other than 0 and 1, which makes it a weight and not a 0/1 mask."""
     values = raw.values(tensor)
     return not tensor.is_meta and bool((values * (values - 1)).any())
 

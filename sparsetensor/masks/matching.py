@@ -23,7 +23,7 @@ _MASK_KEY = re.compile(r"(.*)_mask|(.*\.|)parametrizations\.(\w+)\.0\.mask|(.*)\
 
 
 class Target(NamedTuple):
-    """A parameter to pack, with its pattern, its strides, and any pruning of PyTorch's that they replace."""
+    """A parameter to pack, with its pattern, its strides, and any PyTorch pruning that packing replaces."""
 
     name: str
     parameter: torch.Tensor
@@ -40,7 +40,7 @@ class Target(NamedTuple):
 
 
 class _NamedMask(NamedTuple):
-    """An unchecked mask, the key that it came under, and the name of the parameter that this key means."""
+    """An unchecked mask, the key that it was given under, and the name of the parameter that it masks."""
 
     key: str
     name: str
@@ -48,7 +48,7 @@ class _NamedMask(NamedTuple):
 
 
 def match(model: nn.Module, masks: Masks | None) -> list[Target]:
-    """Return one target for each masked parameter. Without `masks`, they are found in the model itself.
+    """Return one target for each masked parameter. If `masks` is None, find the masks in the model.
 
     A tied parameter may be masked under any of its names.
 
@@ -84,7 +84,7 @@ def match(model: nn.Module, masks: Masks | None) -> list[Target]:
 
 
 def check_convertible(parameter: torch.Tensor, what: str) -> None:
-    """Raise a MaskError, which calls the parameter `what`, unless it can be packed."""
+    """Raise a MaskError unless the parameter can be packed. `what` names the parameter in the message."""
     _check_has_values(parameter, what)
     if type(parameter) not in (nn.Parameter, SparseTensor):
         raise MaskError(

@@ -30,9 +30,9 @@ def looks_pruned(weight: torch.Tensor, padding_row: int | None = None) -> bool:
 
 
 def packed_if_smaller(weight: torch.Tensor, dtype: torch.dtype, padding_row: int | None) -> torch.Tensor:
-    """Return a weight on the host with only its nonzeros, if that takes fewer bytes once it has this dtype.
+    """Return a CPU weight packed to its nonzeros if that takes fewer bytes in `dtype`, or else dense.
 
-    What `looks_pruned` never counts stays dense here too.
+    As in `looks_pruned`, vectors and all-zero matrices stay dense, and `padding_row`'s zeros do not count.
     """
     if weight.dim() < 2 or weight.dtype not in DTYPES or dtype not in DTYPES:
         return weight

@@ -1,1 +1,1 @@
-"""What is done to a whole model: `sparsify`, `densify`, `summary` and `fallbacks`."""
+"""Operations on a whole model: `sparsify`, `densify`, `summary`, `fallbacks`, and support for sharding."""

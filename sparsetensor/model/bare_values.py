@@ -1,10 +1,16 @@
-"""A packed parameter as a plain one that holds only its values, which FSDP2 can shard like any other.
+"""FSDP2 support: replacing a packed parameter by a plain parameter that holds only its kept values.
 
-It keeps its name and its number of dimensions, as (values, 1, ...), so that weight-decay groups chosen by
-either stay as they were. While it is whole, its module's attribute gives the SparseTensor.
+FSDP2 can shard such "bare values" like any other parameter. The parameter keeps its name and its number of
+dimensions, with the shape (values, 1, ...), so that weight-decay groups that are chosen by either stay the
+same. A `PackingInfo` holds its mask and its real shape.
 
-Under tensor parallelism the values are those of this rank's shard, padded to one length on all ranks. They
-are then a DTensor too, so that a gradient's norm counts every shard.
+The parameter's module gets a subclass with a property of the parameter's name. While FSDP has the values
+gathered, the property wraps them as a SparseTensor, through an autograd node that turns the packed gradient
+back into a vector. The wrapper shares FSDP's buffer, so resharding frees it. The mask follows the values to
+their device in the first forward pass.
+
+Under tensor parallelism the values are those of this rank's shard, padded to the same length on all ranks.
+They are then a DTensor too, so that the gradient norm counts every shard.
 """
 
 import hashlib
@@ -30,14 +36,16 @@ if TYPE_CHECKING:
 
     from .dtensors import Spread
 
-_LAYOUTS, _LAYOUT, _DIGEST = "_packed_layouts", "_packed_layout", "_mask_digest"
+_MODULE_INFOS = "_packed_layouts"
+_PARAMETER_INFO = "_packed_layout"
+_DIGEST = "_mask_digest"
 
 
-class Layout(NamedTuple):
-    """Holds all that a packed parameter is, apart from its values.
+class PackingInfo(NamedTuple):
+    """Everything that is needed to rebuild a packed parameter from its values.
 
     Under tensor parallelism it describes this rank's shard. `spread` then says how the shards make up the
-    whole, and `digest` stands for all their masks.
+    whole tensor, and `digest` is a checksum of the masks of all shards.
     """
 
     name: str | None
@@ -52,9 +60,8 @@ class Layout(NamedTuple):
         own = values.data.view(-1)[: self.pattern.slots]
         pattern = self.pattern.to(values.device)
         tensor = raw.assemble(pattern, own, self.shape, self.stride, mask_locked=True, name=self.name)
-        raw.background(
-            tensor
-        ).zero_()  # A write to the shards, such as an initialiser's, may have changed it.
+        # A write to the shards, such as an initialiser's, may have changed the value of pruned entries.
+        raw.background(tensor).zero_()
         return tensor
 
 
@@ -62,7 +69,7 @@ class _Rebuild(torch.autograd.Function):
     """Wraps bare values as a SparseTensor, and turns its packed gradient back into a vector."""
 
     @staticmethod
-    def forward(ctx: AutogradContext, values: torch.Tensor, layout: Layout) -> SparseTensor:
+    def forward(ctx: AutogradContext, values: torch.Tensor, layout: PackingInfo) -> SparseTensor:
         ctx.layout, ctx.shape = layout, values.shape
         return layout.tensor(values)
 
@@ -79,9 +86,9 @@ class _Rebuild(torch.autograd.Function):
             return (F.pad(values, (0, padding)) if padding else values).view(ctx.shape), None
 
 
-def layouts_of(module: nn.Module) -> dict[str, Layout]:
-    """Return the layout, by name, of each of the module's own parameters that is bare values."""
-    return vars(module).get(_LAYOUTS, {})
+def packing_infos_of(module: nn.Module) -> dict[str, PackingInfo]:
+    """Return the `PackingInfo` of each of the module's own parameters that holds bare values, by name."""
+    return vars(module).get(_MODULE_INFOS, {})
 
 
 def is_digest(key: str) -> bool:
@@ -90,9 +97,9 @@ def is_digest(key: str) -> bool:
 
 
 def strip_shard(parameter: "DTensor", multiple: int) -> None:
-    """Make a packed parameter under tensor parallelism bare values, for `strip` to find.
+    """Replace a packed tensor-parallel parameter by its bare values. Call `strip` on its module afterwards.
 
-    Each rank gets a multiple of this many values. This is a collective.
+    Each rank's values are padded to a multiple of `multiple`. Every rank must call this.
     """
     from . import dtensors
 
@@ -106,39 +113,43 @@ def strip_shard(parameter: "DTensor", multiple: int) -> None:
     parameter.grad = None
     make_plain(parameter, spread.stacked(bare))
     digest = hashlib.sha256(repr(all_facts.tolist()).encode()).digest()
-    setattr(parameter, _LAYOUT, Layout(raw.name(local), pattern, local.shape, local.stride(), spread, digest))
+    setattr(
+        parameter,
+        _PARAMETER_INFO,
+        PackingInfo(raw.name(local), pattern, local.shape, local.stride(), spread, digest),
+    )
 
 
 def strip(module: nn.Module, name: str) -> None:
-    """Make this parameter of the module bare values, if it is packed or is tied to one that was."""
+    """Replace the module's parameter by its bare values, if it is packed or tied to a stripped parameter."""
     parameter = _registered(module, name)
     if isinstance(parameter, SparseTensor):
         pattern, stride = gradient_layout(parameter)
-        layout = Layout(raw.name(parameter), pattern, parameter.shape, stride)
+        layout = PackingInfo(raw.name(parameter), pattern, parameter.shape, stride)
         values = raw.values(pack(parameter, pattern, stride))
         parameter.grad = None
         make_plain(parameter, values.view(-1, *[1] * (parameter.dim() - 1)))
-        setattr(parameter, _LAYOUT, layout)
-    if not hasattr(parameter, _LAYOUT) or name in layouts_of(module):
+        setattr(parameter, _PARAMETER_INFO, layout)
+    if not hasattr(parameter, _PARAMETER_INFO) or name in packing_infos_of(module):
         return
-    layout = getattr(parameter, _LAYOUT)
-    if not layouts_of(module):
+    layout = getattr(parameter, _PARAMETER_INFO)
+    if not packing_infos_of(module):
         module.register_load_state_dict_pre_hook(check_checkpoint)
-        module.register_state_dict_post_hook(_guard_digests)
-    vars(module).setdefault(_LAYOUTS, {})[name] = layout
+        module.register_state_dict_post_hook(_wrap_digests)
+    vars(module).setdefault(_MODULE_INFOS, {})[name] = layout
     module.register_buffer(name + _DIGEST, _digest(layout).to(parameter.device))
     module.__class__ = _with_attribute(type(module), name)  # type: ignore[arg-type]
 
 
 def _registered(module: nn.Module, name: str) -> torch.Tensor:
-    """Return the parameter that the module has registered, whatever its attribute of that name gives."""
+    """Return the module's registered parameter, bypassing the property of the same name."""
     return dict(nn.Module.named_parameters(module, recurse=False, remove_duplicate=False))[name]
 
 
 @cache
 def _with_attribute(cls: type[nn.Module], name: str) -> type[nn.Module]:
     """Return a subclass whose attribute of this name is a property that gives the SparseTensor."""
-    # Dynamo cannot trace the making of a packed tensor over FSDP's buffer.
+    # Dynamo cannot trace the construction of a packed tensor over FSDP's buffer.
     read = torch.compiler.disable(lambda module: _read(module, name))
     return type(cls.__name__, (cls,), {name: property(read), "__module__": cls.__module__})
 
@@ -147,12 +158,12 @@ def _read(module: nn.Module, name: str) -> torch.Tensor:
     """Return the SparseTensor while FSDP has the values gathered, and otherwise the shard."""
     if name in vars(module):  # Tensor parallelism has put this rank's part there, for one call.
         return vars(module)[name]  # type: ignore[no-any-return]
-    values, spread = _registered(module, name), layouts_of(module)[name].spread
+    values, spread = _registered(module, name), packing_infos_of(module)[name].spread
     if spread is not None and getattr(values, "device_mesh", None) == spread.mesh:
         values = values.to_local()  # type: ignore[attr-defined]
     if type(values) not in (nn.Parameter, torch.Tensor):  # A shard, outside the forward pass.
         return values
-    layouts = layouts_of(module)
+    layouts = packing_infos_of(module)
     if layouts[name].pattern.device != values.device:  # FSDP has moved the values, and the mask follows once.
         layouts[name] = layouts[name]._replace(pattern=layouts[name].pattern.to(values.device))
     with no_torch_function():
@@ -161,26 +172,27 @@ def _read(module: nn.Module, name: str) -> torch.Tensor:
     return weight if spread is None else spread.tensor(weight)
 
 
-def _digest(layout: Layout) -> torch.Tensor:
+def _digest(layout: PackingInfo) -> torch.Tensor:
     return torch.tensor(
         list(layout.digest or layout.pattern.digest_of_indices()), dtype=torch.uint8, device="cpu"
     )
 
 
-def _guard_digests(module: nn.Module, state: dict[str, torch.Tensor], prefix: str, *_: object) -> None:
+def _wrap_digests(module: nn.Module, state: dict[str, torch.Tensor], prefix: str, *_: object) -> None:
     """Put a `Digest` in the state dict for each of the module's checksums."""
-    for name in layouts_of(module):
+    for name in packing_infos_of(module):
         key = prefix + name
         state[key + _DIGEST] = Digest.entry(state[key + _DIGEST].clone(), key)
 
 
 def check_checkpoint(module: nn.Module, state: dict[str, torch.Tensor], prefix: str, *_: object) -> None:
-    """Refuse whole weights, and values that were saved under another mask, which would load as nonsense.
+    """Refuse a checkpoint with full-shape weights, or with values saved under another mask.
 
-    This is a hook for `load_state_dict`. It checks the module's descendants too, so that none is loaded.
+    Either would load as nonsense. This `load_state_dict` pre-hook also checks the module's descendants, so
+    that nothing is loaded if any check fails.
     """
     for path, owner in module.named_modules(prefix=prefix.removesuffix("."), remove_duplicate=False):
-        for name, layout in layouts_of(owner).items():
+        for name, layout in packing_infos_of(owner).items():
             key = f"{path}.{name}".removeprefix(".")
             stored = state.get(key + _DIGEST)
             whole = layout.shape if layout.spread is None else layout.spread.shape

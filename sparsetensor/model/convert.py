@@ -39,7 +39,7 @@ def sparsify(
         mask: parameter or module name -> bool or 0/1 tensor or array of the parameter's shape, where True
             means keep; a state dict of `torch.nn.utils.prune`; or the path of a file with either. Without
             it, an already pruned model keeps its nonzeros, or the masks that PyTorch's pruning is applying.
-        optimizer: one that has already stepped. Its state is packed too.
+        optimizer: an optimizer that has already stepped. Its state is packed too.
 
     Raises:
         MaskError: a name, shape or value in `mask` is wrong. Nothing has changed.
@@ -83,7 +83,7 @@ def densify(model: Model, optimizer: torch.optim.Optimizer | None = None) -> Mod
 
     Args:
         model: a module with packed parameters. Delete any DistributedDataParallel wrapper first.
-        optimizer: one whose state is to be unpacked too.
+        optimizer: an optimizer whose state is to be unpacked too.
 
     Example:
         >>> layer = st.sparsify(nn.Linear(8, 8), {"weight": torch.eye(8)})
@@ -112,7 +112,7 @@ def replace_with_packed(
 ) -> None:
     """Give each of the module's parameters that `keep` names new values, packed under that mask.
 
-    All of them change or none does, also under Ctrl-C. The values and masks may be on any device.
+    Either all parameters change or none does, even on Ctrl-C. The values and masks may be on any device.
     """
     with converting(module):
         check_swappable((n, parameters[n]) for n in keep if not can_change_mask_in_place(parameters[n]))
@@ -133,7 +133,7 @@ def check_optimizer(optimizer: object) -> None:
 
 
 def _packed(target: masks.Target) -> SparseTensor:
-    """Return the target's weight packed under its pattern, unless the mask looks inverted."""
+    """Return the target's weight packed under its pattern, or raise if the mask looks inverted."""
     weight = target.weight()
     packed = repack(weight, target.pattern, target.stride)
     if target.pattern.nnz and not raw.values(packed).any() and weight.any():

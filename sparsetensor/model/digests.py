@@ -1,7 +1,8 @@
-"""The checksum of a mask, which stands beside a parameter's bare values in a sharded model's state dict.
+"""The checksum of a mask, which is stored beside a parameter's kept values in an FSDP2 model's state dict.
 
-Bare values mean nothing without their mask. The checksum travels with them, even through a gather, so it is
-what stops them from being exported as weights, or loaded under another mask.
+Under FSDP2 a packed parameter holds only its kept values (see `bare_values.py`), which mean nothing without
+their mask. The checksum stays with the values, even when the state dict is gathered. It prevents them from
+being exported as ordinary weights, or loaded under another mask.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,8 +33,8 @@ def other_mask_error(key: str) -> MaskError:
 
 def _refuse_export() -> NoReturn:
     raise RuntimeError(
-        "the state dict of a model after fully_shard holds the bare values of its packed weights, which "
-        "nothing could load from this file. Call sparsetensor.save(model, path) on every rank. For dense "
+        "the state dict of a model after fully_shard holds only the kept values of its packed weights, "
+        "so this file could not be loaded. Call sparsetensor.save(model, path) on every rank. For dense "
         "weights, load that file into an unsharded model with sparsetensor.load, and save that model"
     )
 
@@ -41,15 +42,15 @@ def _refuse_export() -> NoReturn:
 class Digest(torch.Tensor):
     """A state dict's copy of a checksum. It is pickled as a plain tensor.
 
-    Safetensors, and so `save_pretrained`, first looks for tied weights by the address of each storage. This
-    one's storage raises when it is asked for that.
+    Before writing, safetensors (and so `save_pretrained`) looks for tied weights by the address of each
+    storage. A Digest's storage raises an error when asked for its address, which stops the export.
     """
 
     _key: str
 
     @staticmethod
     def entry(checksum: torch.Tensor, key: str) -> "Digest":
-        """Return the entry that goes with the values under `key`. It takes over `checksum`."""
+        """Return the state dict entry for the values under `key`. It takes ownership of `checksum`."""
         digest = checksum.as_subclass(Digest)
         digest._key = key
         checksum.untyped_storage().data_ptr = _refuse_export  # type: ignore[method-assign]
@@ -69,7 +70,7 @@ class Digest(torch.Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        """Stay a digest when moved, and refuse to be overwritten by another, as a load in place would do."""
+        """Remain a Digest when moved, and raise if an in-place load copies in a different checksum."""
         digest = args[0] if args and isinstance(args[0], Digest) else None
         with no_torch_function():
             if digest is not None and func is torch.Tensor.copy_ and digest.tolist() != args[1].tolist():

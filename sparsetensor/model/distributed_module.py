@@ -1,4 +1,4 @@
-"""The base class of a model whose layers lie on several ranks."""
+"""The base class of a model whose layers are spread over several ranks."""
 
 import os
 
@@ -8,8 +8,8 @@ from torch import nn
 class DistributedModule(nn.Module):
     """One rank's part of a model, such as a Pipeline.
 
-    Code in the layers below a subclass reaches the other ranks through these methods. Every rank must call
-    each of them together.
+    Packages that cannot import the subclass, such as `pruning` and `checkpoint`, communicate with the other
+    ranks through these methods. Each method is a collective, which every rank must call.
     """
 
     def _on_any_rank(self, true_here: bool) -> bool:
@@ -17,7 +17,7 @@ class DistributedModule(nn.Module):
         raise NotImplementedError
 
     def _with_tied_copies(self, ids: set[int]) -> set[int]:
-        """Add to the ids of some parameters those of this rank's copies of what the other ranks name."""
+        """Return these parameter ids, plus those of local parameters tied to any that other ranks passed."""
         raise NotImplementedError
 
     def _save(self, path: str | os.PathLike[str]) -> None:

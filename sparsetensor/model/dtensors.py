@@ -1,6 +1,6 @@
-"""Parameters under tensor parallelism: DTensors on a mesh of one dimension, whose local part may be packed.
+"""Parameters under tensor parallelism: DTensors on a one-dimensional mesh, whose local shard may be packed.
 
-PyTorch's module is slow to import, so this one is imported only where a DTensor has been met.
+`torch.distributed.tensor` is slow to import, so import this module only once a DTensor has been seen.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from .swapping import make_plain
 
 
 class Spread(NamedTuple):
-    """How a tensor of this shape lies on the ranks of a mesh: cut as by `torch.chunk`, or whole on each."""
+    """How a tensor of this shape is distributed over a mesh: sharded as by `torch.chunk`, or replicated."""
 
     mesh: DeviceMesh
     placement: Placement
@@ -36,7 +36,7 @@ class Spread(NamedTuple):
 
     @property
     def dim(self) -> int | None:
-        """The dimension that is cut, if any is."""
+        """The sharded dimension, or None if the tensor is not sharded."""
         return self.placement.dim % len(self.shape) if isinstance(self.placement, Shard) else None
 
     def bounds(self, rank: int | None = None) -> tuple[int, int]:
@@ -51,12 +51,12 @@ class Spread(NamedTuple):
         return whole.detach().contiguous() if self.dim is None else cut(whole, self.dim, *self.bounds())
 
     def tensor(self, local: torch.Tensor) -> DTensor:
-        """Return the DTensor of which this rank holds `local`. The step is differentiable."""
+        """Return the DTensor whose local shard on this rank is `local`. This is differentiable."""
         stride = format_strides(self.shape, torch.contiguous_format)
         return DTensor.from_local(local, self.mesh, [self.placement], shape=self.shape, stride=tuple(stride))
 
     def stacked(self, local: torch.Tensor) -> DTensor:
-        """Return the DTensor that has the ranks' equally long tensors one after another, if any is cut."""
+        """Return a DTensor that concatenates the ranks' equally long tensors, unless `dim` is None."""
         return DTensor.from_local(local, self.mesh, [self.placement if self.dim is None else Shard(0)])
 
 
@@ -74,7 +74,7 @@ def new_parameter(spread: Spread, local: torch.Tensor, *, requires_grad: bool) -
 
 
 def fill(parameter: DTensor, local: torch.Tensor) -> None:
-    """Give the parameter's part these values in place and, if they are packed, their mask."""
+    """Copy `local` into the parameter's local shard in place, together with its mask if it is packed."""
     old = local_of(parameter)
     if parameter.is_meta or (isinstance(local, SparseTensor) and not isinstance(old, SparseTensor)):
         parameter.grad = None
@@ -89,7 +89,7 @@ def fill(parameter: DTensor, local: torch.Tensor) -> None:
 
 
 def _keep_mask(parameter: DTensor) -> None:
-    """Lock the mask of the parameter's part, and make every gradient lie on the ranks as it does."""
+    """Lock the mask of the local shard, and hook the gradient so that it is sharded and packed alike."""
     local = local_of(parameter)
     if isinstance(local, SparseTensor):
         nn.Parameter(local, parameter.requires_grad)  # This locks the storage, which all aliases share.
@@ -100,7 +100,7 @@ def _keep_mask(parameter: DTensor) -> None:
 
 
 def _gradient_like(spread: Spread, like: torch.Tensor | None, grad: DTensor | None) -> DTensor | None:
-    """Return the gradient spread as the parameter is, and packed like its part."""
+    """Return the gradient with the placement of `spread`, and packed with the mask of `like`."""
     if grad is None:
         return None
     if grad.placements != (spread.placement,):
@@ -120,7 +120,7 @@ def _repack_gradient(parameter: DTensor) -> None:
 
 
 class _Local(torch.autograd.Function):
-    """Gives a parameter's part. Its gradient is packed like it, and may be summed over the ranks."""
+    """Returns a parameter's local shard. Backward packs the gradient, and may sum it over the ranks."""
 
     @staticmethod
     def forward(ctx: AutogradContext, parameter: DTensor, sums_gradients: bool) -> torch.Tensor:
@@ -137,8 +137,9 @@ def for_computing(parameter: DTensor, *, sums_gradients: bool = False) -> torch.
     """Return this rank's part of the parameter, as a tensor through which its gradient flows.
 
     Args:
-        parameter: a DTensor of this file's kind.
-        sums_gradients: whether each rank uses the whole parameter on other inputs.
+        parameter: a DTensor on a one-dimensional mesh.
+        sums_gradients: whether to sum the gradient over the ranks, which is needed if each rank applies the
+            whole parameter to different inputs.
     """
     local: torch.Tensor = _Local.apply(parameter, sums_gradients)
     if isinstance(local, SparseTensor):

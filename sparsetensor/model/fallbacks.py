@@ -1,4 +1,4 @@
-"""`fallbacks`: which ops made dense copies, and how often."""
+"""`fallbacks`: a report of the ops that made dense copies of packed tensors, and how often."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ class Fallbacks:
 
     Attributes:
         rows: one for each op, the costliest first. Each has `op`, `calls`, `dense_bytes` and `parameter`,
-            the first name that the op was seen on.
+            the name of the first parameter that the op was seen on.
     """
 
     rows: tuple[tally.Fallback, ...]
@@ -30,10 +30,11 @@ class Fallbacks:
 
 
 def fallbacks(*, reset: bool = False) -> Fallbacks:
-    """Return the ops that have run on dense copies of packed tensors in this process, for want of a rule.
+    """Return the ops that have no packed implementation, and so have run on dense copies in this process.
 
-    Their results are exact, but each call costs a pass over the dense size. Products on the dense route
-    are no fallback, and neither is `to_dense()`. Compiled code counts only while it is traced.
+    Their results are exact, but each call costs a pass over the dense tensor. Matrix products that choose a
+    dense kernel do not count as fallbacks, and neither does `to_dense()`. Compiled code counts only while it
+    is traced.
 
     Args:
         reset: whether to start counting from zero after this call.

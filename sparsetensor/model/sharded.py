@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def is_shard(tensor: object) -> TypeGuard["DTensor"]:
-    # The module is slow to import, and is loaded already if there are any shards.
+    # DTensor's module is slow to import, and is already loaded if any DTensor exists.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
@@ -44,7 +44,7 @@ def cut_dim(tensor: torch.Tensor) -> int | None:
 
 
 def spread_like(like: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
-    """Return a tensor that lies on the ranks as `like` does, and of which this rank holds `local`."""
+    """Return a tensor that is distributed as `like` is, with `local` as this rank's shard."""
     if not is_shard(like):
         return local
     from .dtensors import Spread
@@ -53,7 +53,7 @@ def spread_like(like: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
 
 
 def own_part(like: "DTensor", whole: torch.Tensor) -> torch.Tensor:
-    """Return the part of a whole tensor that this rank holds of `like`, in its dtype and on its device."""
+    """Return this rank's shard of `whole`, with the sharding, dtype and device of `like`."""
     from .dtensors import Spread
 
     device = like.device_mesh.device_type if like.is_meta else like.device
@@ -62,14 +62,14 @@ def own_part(like: "DTensor", whole: torch.Tensor) -> torch.Tensor:
 
 
 def fill(parameter: "DTensor", local: torch.Tensor) -> None:
-    """Give this rank's part of the parameter these values in place and, if they are packed, their mask."""
+    """Copy `local` into the parameter's local shard in place, together with its mask if it is packed."""
     from . import dtensors
 
     dtensors.fill(parameter, local)
 
 
-def _gathered(shard: "DTensor", layout: bare_values.Layout | None) -> torch.Tensor:
-    """Return the whole tensor on the host, packed if it is. This is a collective."""
+def _gathered(shard: "DTensor", layout: bare_values.PackingInfo | None) -> torch.Tensor:
+    """Gather the whole tensor on the CPU. A packed tensor stays packed. This is a collective."""
     from . import dtensors
 
     if has_packed_part(shard):
@@ -82,19 +82,19 @@ def _gathered(shard: "DTensor", layout: bare_values.Layout | None) -> torch.Tens
     return dtensors.gathered(layout.spread, layout.tensor(values))
 
 
-def layouts_by_id(model: nn.Module) -> dict[int, bare_values.Layout]:
+def layouts_by_id(model: nn.Module) -> dict[int, bare_values.PackingInfo]:
     """Return the mask and shape of each parameter that holds only its packed values, by its id."""
     return {
-        id(parameter): bare_values.layouts_of(module)[name]
+        id(parameter): bare_values.packing_infos_of(module)[name]
         for module in model.modules()
         for name, parameter in module.named_parameters(recurse=False)
-        if name in bare_values.layouts_of(module)
+        if name in bare_values.packing_infos_of(module)
     }
 
 
 def has_shards(model: nn.Module) -> bool:
     """Return whether `fully_shard` or tensor parallelism, ours or PyTorch's, has sharded any of it."""
-    return any(map(bare_values.layouts_of, model.modules())) or any(map(is_shard, model.parameters()))
+    return any(map(bare_values.packing_infos_of, model.modules())) or any(map(is_shard, model.parameters()))
 
 
 def is_under_fsdp(model: nn.Module) -> bool:
@@ -114,7 +114,7 @@ def write_on_first_rank(model: nn.Module, write: Callable[[dict[str, torch.Tenso
 
     Every rank must call this. The others wait for rank 0, and raise if it does.
     """
-    state = model.state_dict(keep_vars=True)  # It also reshards what a forward pass left whole.
+    state = model.state_dict(keep_vars=True)  # This also reshards what a forward pass left gathered.
     layouts = layouts_by_id(model)
     shards = {id(value): value for value in state.values() if is_shard(value)}
     whole: dict[int, torch.Tensor] = {}

@@ -1,4 +1,4 @@
-"""Finding a model's stacks of repeated blocks, which `prune` works through and a pipeline is cut between."""
+"""Finding a model's stacks of repeated blocks, which `prune` works through and a pipeline is split along."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from torch import nn
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
-# A block is looked into if a stack of its own holds this share of its parameters, as in a stage of a Swin.
+# A block is split further if an inner stack holds this fraction of its parameters, as in a Swin stage.
 _SHARE_OF_AN_INNER_STACK = 2 / 3
 
 
 class StopForward(BaseException):
-    """Leaves a model's `forward` at a block. No `except Exception` in the model can catch it."""
+    """Raised by a hook to end a model's `forward` early. The model's `except Exception` cannot catch it."""
 
 
 def find_stacks(model: nn.Module, *, inner: bool) -> list[list[nn.Module]]:
@@ -43,7 +43,7 @@ def _stacks(module: nn.Module, inner: bool) -> Iterator[list[nn.Module]]:
 
 
 def _members(container: nn.Module) -> Iterator[nn.Module]:
-    """Yield a container's modules. A list among them cannot be called, so its own modules stand for it."""
+    """Yield a container's modules. A nested list or dict cannot be called, so yield its modules instead."""
     for child in container.children():
         yield from _members(child) if isinstance(child, nn.ModuleList | nn.ModuleDict) else [child]
 

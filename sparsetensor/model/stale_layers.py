@@ -23,7 +23,7 @@ def mark(layer: nn.Module) -> None:
 
 @contextmanager
 def tolerated(model: nn.Module) -> Iterator[None]:
-    """Let the block read the state dict of a model that is about to be loaded."""
+    """Within this context, allow `state_dict` on stale layers, for a model that is about to be loaded."""
     stale = [module for module in model.modules() if vars(module).get(_IS_STALE)]
     for layer in stale:
         vars(layer)[_IS_STALE] = False

@@ -1,4 +1,4 @@
-"""`summary`: what a model's training state takes, packed and dense."""
+"""`summary`: a report of the memory that weights, gradients and optimizer state take, packed and dense."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,8 +22,8 @@ class Row:
         shape: its dense shape.
         numel: how many entries it has, pruned ones included.
         nnz: how many of them are kept.
-        packed_bytes: what it takes now, with its mask, any gradient and its optimizer state.
-        dense_bytes: what the same tensors would take dense.
+        packed_bytes: its current size, with its mask, any gradient and its optimizer state.
+        dense_bytes: the size that the same tensors would have if they were dense.
     """
 
     name: str
@@ -76,9 +76,9 @@ class Summary:
 def summary(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> Summary:
     """Return each parameter's density, and its bytes as stored and as they would be dense.
 
-    Bytes are what exists now: weights, masks and any gradients. What several parameters share is counted at
-    the first. After `fully_shard`, bytes are this rank's. Under tensor parallelism they are too, and a packed
-    weight's row describes this rank's shard.
+    The bytes count the tensors that exist now: weights, masks and any gradients. Memory that several
+    parameters share is counted for the first of them. Under `fully_shard` or tensor parallelism, the bytes
+    are this rank's. Under tensor parallelism, a packed weight's row also describes only this rank's shard.
 
     Args:
         model: a packed or dense model.
@@ -141,7 +141,7 @@ def _tensors_in(value: object) -> Iterator[torch.Tensor]:
 
 
 def _stored_bytes(tensor: torch.Tensor, seen: set[Hashable]) -> int:
-    """Return the bytes that a tensor takes, less any storage or mask in `seen`, to which it adds its own."""
+    """Return a tensor's bytes, without any storage or mask that is in `seen`, and add those to `seen`."""
     if tensor.is_sparse:
         return tensor.coalesce().indices().nbytes + tensor.coalesce().values().nbytes
     if not isinstance(tensor, SparseTensor):

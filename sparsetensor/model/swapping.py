@@ -1,4 +1,4 @@
-"""Giving a parameter new contents of another type, while it stays the same object."""
+"""Changing a parameter between plain and packed in place, so that it remains the same Python object."""
 
 import weakref
 from collections.abc import Iterable, Iterator
@@ -22,7 +22,7 @@ def check_model(model: object) -> None:
 
 @contextmanager
 def converting(model: nn.Module) -> Iterator[None]:
-    """Let the block check and change the model's parameters, and then bring its modules up to date."""
+    """A context in which the model's parameters can be swapped. On exit, it updates the modules' hooks."""
     check_model(model)
     torch.clear_autocast_cache()  # It holds casts of the parameters, and references that forbid a swap.
     with (
@@ -38,13 +38,13 @@ def converting(model: nn.Module) -> Iterator[None]:
         for module in model.modules():
             update_load_hooks(module)
             if isinstance(module, nn.TransformerEncoder):
-                _keep_padded(module)
+                _disable_nested_tensors_if_packed(module)
 
 
-def _keep_padded(encoder: nn.TransformerEncoder) -> None:
-    """Turn off the encoder's nested tensors if a later layer is packed, since such a layer takes none.
+def _disable_nested_tensors_if_packed(encoder: nn.TransformerEncoder) -> None:
+    """Turn off the encoder's nested tensors if a later layer is packed, since packed layers reject them.
 
-    The encoder itself looks only at its first layer.
+    The encoder's own check looks only at its first layer.
     """
     packed = [any(isinstance(p, SparseTensor) for p in layer.parameters()) for layer in encoder.layers]
     if any(packed) and not packed[0]:
@@ -70,7 +70,7 @@ def check_swappable(parameters: Iterable[tuple[str, torch.Tensor]]) -> None:
 
 
 def make_packed(name: str, parameter: torch.Tensor, contents: SparseTensor) -> None:
-    """Make the parameter packed. `contents` has its compact strides, and the caller gives it up."""
+    """Make the parameter packed. It takes ownership of `contents`, which must have its compact strides."""
     if can_change_mask_in_place(parameter):
         assert isinstance(parameter, SparseTensor)
         change_mask(parameter, contents)

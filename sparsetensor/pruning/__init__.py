@@ -1,4 +1,10 @@
-"""Making masks: once, from the model as it is, or again and again while it trains."""
+"""Pruning methods, which choose a mask either once (one-shot) or repeatedly during training.
+
+`weights.py` selects the parameters to prune, and `layouts.py` classifies them. A method scores their entries,
+if need be from calibration batches (`calibration.py`, `layer_inputs.py`). `from_scores.py` turns the scores
+into a mask, with the per-layer counts of `budgets.py` and the top-k selection of `selection.py`. `blockwise/`
+is `sparsetensor.prune`, which also repairs the kept weights.
+"""
 
 from .early_bird import EarlyBird
 from .gradual import Gradual

@@ -1,4 +1,4 @@
-"""Batches as users give them: calling a model with one, and cutting one into its examples."""
+"""Handling the user's calibration batches: calling a model with a batch, slicing it, and removing padding."""
 
 import copy
 import inspect
@@ -19,15 +19,15 @@ Batch = TypeVar("Batch")
 
 # The label that Hugging Face's collators give to padding.
 _IGNORED_LABEL = -100
-# A stream has no length and may never end, so it is refused once it has given this much.
+# An iterable without a length may never end, so it is refused once it has yielded this much.
 _MOST_STREAMED_BATCHES, _MOST_STREAMED_BYTES = 4096, 2 * 10**9
 
 
 def map_tensors(convert: Callable[[torch.Tensor], object], tree: Any) -> Any:
-    """Return nested containers like these, with each tensor converted.
+    """Return a copy of the nested containers in `tree`, with `convert` applied to each tensor.
 
     Unlike PyTorch's pytrees, this also enters mappings such as a tokenizer's `BatchEncoding`. A Hugging Face
-    cache of keys and values is copied, since each call that gets one adds to it.
+    key-value cache is deep-copied, since each forward pass appends to the cache that it is given.
     """
 
     def converted(leaf: object) -> object:
@@ -37,9 +37,9 @@ def map_tensors(convert: Callable[[torch.Tensor], object], tree: Any) -> Any:
             return copy.deepcopy(leaf)
         if not isinstance(leaf, Mapping):
             return leaf
-        twin = copy.copy(leaf) if isinstance(leaf, MutableMapping) else {}
-        twin.update({key: map_tensors(convert, value) for key, value in leaf.items()})
-        return twin
+        mapping = copy.copy(leaf) if isinstance(leaf, MutableMapping) else {}
+        mapping.update({key: map_tensors(convert, value) for key, value in leaf.items()})
+        return mapping
 
     return map_instances(object, converted, tree)
 
@@ -56,7 +56,7 @@ def tensors_in(tree: object) -> list[torch.Tensor]:
 
 
 def each_batch(batches: Iterable[Batch]) -> Iterator[Batch]:
-    """Yield the batches, and raise if that is a single batch, or none, or a stream that goes on too long."""
+    """Yield the batches. Raise if `batches` is a single batch, is empty, or is too long a stream."""
     if isinstance(batches, torch.Tensor | Mapping | str) or not isinstance(batches, Iterable):
         advice = (
             "wrap it in a DataLoader" if isinstance(batches, torch.utils.data.Dataset) else "pass [batch]"
@@ -91,7 +91,7 @@ def call_model(model: nn.Module, batch: object) -> object:
 
 
 def as_keywords(model: nn.Module, batch: object) -> object:
-    """Return the batch as a plain dict, if the model's forward names all its parts. Otherwise return it."""
+    """Return the batch as a dict of keyword arguments if `forward` names all its parts, or else unchanged."""
     if isinstance(batch, Mapping):
         return dict(batch)
     parts = batch if isinstance(batch, tuple | list) else [batch]
@@ -101,7 +101,8 @@ def as_keywords(model: nn.Module, batch: object) -> object:
     if isinstance(mask, torch.Tensor) and not _could_be_a_mask(mask):
         raise TypeError(
             f"part {names.index('attention_mask') + 1} of a batch would be the model's attention_mask, "
-            "which it is not. If it is the labels, pass `(x for x, _ in loader)`, or use dicts"
+            "but it does not look like a mask. If it is the labels, pass `(x for x, _ in loader)`, or use "
+            "dicts"
         )
     return named if len(names) == len(parts) else batch
 
@@ -111,14 +112,14 @@ def _could_be_a_mask(part: torch.Tensor) -> bool:
 
 
 def _names_of_parts(model: nn.Module, parts: tuple[object, ...] | list[object]) -> list[str]:
-    """Return the names that the model's forward has for these arguments, as far as it has any."""
+    """Return the parameter names in the model's `forward` for these positional arguments, where known."""
     try:
         signature = inspect.signature(model.forward)
         bound = signature.bind(*parts).arguments
     except TypeError:
         raise TypeError(
             f"a batch has {len(parts)} parts, which the model's forward does not take. If one is the labels, "
-            "give wanda or prune `(x for x, _ in loader)`, and snip a loss_fn(model, batch)"
+            "pass `(x for x, _ in loader)` to wanda or prune, or pass a loss_fn(model, batch) to snip"
         ) from None
     except ValueError:  # Its forward has no signature.
         return []
@@ -139,10 +140,10 @@ def examples(batch: object, rows: slice | torch.Tensor) -> Any:
 
 
 def without_padding(model: nn.Module, batch: object) -> Iterator[object]:
-    """Yield a padded batch as batches of examples of one length, with their padding cut off.
+    """Split a padded batch into batches of examples of equal length, with their padding removed.
 
-    So padding reaches no layer, however the model flattens or routes its tokens. It is what an
-    `attention_mask` marks or, for a decoder, a `decoder_attention_mask` or ignored labels.
+    Padding thus reaches no layer, however the model flattens or routes its tokens. Padding is marked by an
+    `attention_mask` or, for a decoder, by a `decoder_attention_mask` or ignored labels.
     """
     named = as_keywords(model, batch)
     masks = _padding_masks(model, named) if isinstance(named, dict) else {}
@@ -167,7 +168,7 @@ def without_padding(model: nn.Module, batch: object) -> Iterator[object]:
 
 
 def _padding_masks(model: nn.Module, batch: dict[str, Any]) -> dict[str, torch.Tensor]:
-    """Return, for each part of the batch that runs along a padded sequence, where its real tokens are."""
+    """Return a mask of the real tokens for each tensor of the batch that has a padded sequence dimension."""
     tensors = {
         name: part for name, part in batch.items() if isinstance(part, torch.Tensor) and part.dim() >= 2
     }

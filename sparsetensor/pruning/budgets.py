@@ -1,4 +1,4 @@
-"""Sharing the kept weights out among layers, and keeping the highest-scoring ones in each."""
+"""Budgets: the rules that decide how many weights each layer keeps for a given overall sparsity."""
 
 import math
 import warnings
@@ -20,7 +20,7 @@ BUDGETS = ("global", "uniform", "erk")
 
 
 class Quota(NamedTuple):
-    """How much to prune in all, and the rule that shares the kept weights out among layers."""
+    """The overall sparsity, and the budget that divides the kept weights among the layers."""
 
     sparsity: float
     budget: Budget | Literal["row"]
@@ -64,7 +64,7 @@ def keep_best(ranking: Ranking, quota: Quota) -> Iterator[tuple[str, torch.Tenso
 
 
 def layer_counts(shapes: Mapping[str, torch.Size], quota: Quota) -> dict[str, int]:
-    """Return how many weights each layer keeps, under a budget that settles this without their scores."""
+    """Return how many weights each layer keeps, for a budget that does not depend on the scores."""
     return (_erk_counts if quota.budget == "erk" else uniform_counts)(shapes, quota.sparsity)
 
 
@@ -84,10 +84,10 @@ def uniform_counts(shapes: Mapping[str, torch.Size], sparsity: float) -> dict[st
 
 
 def _erk_counts(shapes: Mapping[str, torch.Size], sparsity: float) -> dict[str, int]:
-    """Return how many weights each layer keeps under the Erdős-Rényi-Kernel rule.
+    """Return how many weights each layer keeps under the Erdős-Rényi-Kernel (ERK) rule.
 
-    Beyond the fewest that it must keep, a layer's count is in proportion to the sum of its dimensions. The
-    layers that would be dense soonest are served first, so that what they cannot take goes to the others.
+    Beyond its minimum, a layer's count is proportional to the sum of its dimensions. The layers that would
+    become dense first are handled first, so that their excess goes to the other layers.
     """
     sizes = {name: shape.numel() for name, shape in shapes.items()}
     counts = {name: _fewest_kept(size, sparsity) for name, size in sizes.items()}

@@ -1,4 +1,7 @@
-"""What SNIP and Wanda learn from running a few batches. The model and the generators stay as they were."""
+"""Running calibration batches to collect input norms for Wanda, and gradients for SNIP.
+
+The model and the random number generators are left unchanged.
+"""
 
 import tempfile
 import warnings
@@ -16,25 +19,25 @@ from ..compat.callers import users_line
 from ..errors import SparsityWarning
 from .batches import Batch, call_model, each_batch, without_padding
 from .layer_inputs import channel_rows, watching_inputs
-from .layouts import Kind, Layout
+from .layouts import Kind, WeightLayout
 from .model_state import evaluating, preserve_state, unwrapped
 
-# The gradient that SNIP gives what no batch reaches. Such weights go first, in the order of their magnitudes.
+# SNIP's gradient for weights that no batch reaches, so that they are pruned first, in order of magnitude.
 _FAINT_GRADIENT = 1e-30
 
 
 def warn_of_unreached(names: Sequence[str], consequence: str) -> None:
     if names:
         warnings.warn(
-            f"no batch reaches {text.some_names(names)}, so {consequence}. Add batches that do, or name "
-            "those layers in exclude",
+            f"no batch reaches {text.some_names(names)}, so {consequence}. Add batches that reach them, or "
+            "name those layers in exclude",
             SparsityWarning,
             stacklevel=users_line().stack_level,
         )
 
 
-def unreached_names(name: str, layout: Layout, reached: torch.Tensor) -> list[str]:
-    """Return the weight's name if nothing of it was reached, or else a name for each expert that was not."""
+def unreached_names(name: str, layout: WeightLayout, reached: torch.Tensor) -> list[str]:
+    """Return the weight's name if no input reached it, or else a name for each expert without input."""
     if not reached.any():
         return [name]
     missed = reached.logical_not().nonzero().flatten().tolist() if layout.kind is Kind.EXPERTS else []
@@ -46,13 +49,13 @@ def unreached_names(name: str, layout: Layout, reached: torch.Tensor) -> list[st
 def squared_input_norms(
     model: nn.Module,
     weights: Mapping[str, torch.Tensor],
-    layouts: Mapping[int, Layout],
+    layouts: Mapping[int, WeightLayout],
     batches: Iterable[object],
 ) -> dict[str, torch.Tensor]:
     """Return the sum of squares of each input feature over the batches, by the name of the layer's weight.
 
-    Each has a shape that broadcasts to the weight. Only linear layers, convolutions and fused experts have
-    one. It is all ones for a layer or an expert that no batch reaches.
+    Each result broadcasts to its weight's shape. Only linear layers, convolutions and fused experts get a
+    result, which is all ones for a layer or an expert that no batch reaches.
     """
     watched = {name: weight for name, weight in weights.items() if layouts[id(weight)].has_inputs}
     sums, reached = {}, {}
@@ -84,7 +87,7 @@ def squared_input_norms(
     return sums
 
 
-def _broadcastable(by_group: torch.Tensor, layout: Layout, shape: torch.Size) -> torch.Tensor:
+def _broadcastable(by_group: torch.Tensor, layout: WeightLayout, shape: torch.Size) -> torch.Tensor:
     """Reshape a number for each group and input, so that it broadcasts to a weight of this shape."""
     if layout.kind is Kind.CONVOLUTION or (layout.kind is Kind.LINEAR and layout.groups > 1):
         by_output = by_group.repeat_interleave(shape[0] // len(by_group), 0)
@@ -94,7 +97,7 @@ def _broadcastable(by_group: torch.Tensor, layout: Layout, shape: torch.Size) ->
 
 
 def _own_loss(model: nn.Module, batch: object) -> object:
-    """Return the loss of a model that computes its own: its output, or the `loss` in that."""
+    """Return the loss of a model that computes its own loss: the output's `loss`, or the output itself."""
     output = call_model(model, batch)
     return output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
 
@@ -103,7 +106,7 @@ def _own_loss(model: nn.Module, batch: object) -> object:
 def summed_gradients(
     model: nn.Module,
     weights: Mapping[str, torch.Tensor],
-    layouts: Mapping[int, Layout],
+    layouts: Mapping[int, WeightLayout],
     batches: Iterable[Batch],
     loss_fn: Callable[[nn.Module, Batch], torch.Tensor] | None,
 ) -> Iterator[Callable[[str], torch.Tensor]]:
@@ -161,7 +164,5 @@ def summed_gradients(
                 for batch in each_batch(batches):
                     differentiate(model, batch)
         unreached = (unreached_names(name, layouts[id(w)], reached[name]) for name, w in weights.items())
-        warn_of_unreached(
-            [name for names in unreached for name in names], "those weights are the first to go"
-        )
+        warn_of_unreached([name for names in unreached for name in names], "those weights are pruned first")
         yield read_filled

@@ -16,7 +16,7 @@ _LAYERS_WITH_FILTERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def selected_scales(model: nn.Module, include: Selectors, exclude: Selectors) -> dict[str, torch.Tensor]:
-    """Return the scale of each BatchNorm layer that `include` and `exclude` leave, by the layer's name."""
+    """Return the scale of each BatchNorm layer that `include` and `exclude` select, by the layer's name."""
     norms = {name: module for name, module in model.named_modules() if isinstance(module, _NORMS)}
     scales = {name: norm.weight for name, norm in norms.items() if norm.weight is not None}
     if not scales:
@@ -68,7 +68,7 @@ def _preceding_layers(module: nn.Module, prefix: str) -> Iterator[tuple[str, str
     """
     if not any(isinstance(inner, _NORMS) for inner in module.modules()):
         return
-    try:  # Tracing runs the user's code and adds attributes, so it gets a copy over the same weights.
+    try:  # Tracing runs the user's code and adds attributes, so trace a copy that shares the weights.
         traced = copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()})
         calls = [node for node in torch.fx.Tracer().trace(traced).nodes if node.op == "call_module"]
     except Exception:

@@ -1,4 +1,4 @@
-"""Running compiled code uncompiled, for as long as anyone needs it."""
+"""Temporarily running `torch.compile`d code in eager mode, which RigL needs to see dense gradients."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,23 +8,23 @@ import torch
 from ..compat.torch_private import is_compiler_loaded
 
 _stance = ExitStack()
-_open_blocks = 0
+_open_contexts = 0
 
 
 @contextmanager
 def uncompiled_code() -> Iterator[None]:
-    """Make all compiled code in the process run uncompiled, until the last such block has ended.
+    """Run all compiled code in the process eagerly, until every open `uncompiled_code` context has exited.
 
-    The compiler's stance is global, and two pruners need not leave in the order in which they came. So the
-    blocks are counted, and only the first and the last change it.
+    The compiler's stance is global, and two pruners may exit their contexts in any order. So the open
+    contexts are counted, and only the first entry and the last exit change the stance.
     """
-    global _open_blocks
-    if _open_blocks == 0 and is_compiler_loaded():
+    global _open_contexts
+    if _open_contexts == 0 and is_compiler_loaded():
         _stance.enter_context(torch.compiler.set_stance("force_eager"))
-    _open_blocks += 1
+    _open_contexts += 1
     try:
         yield
     finally:
-        _open_blocks -= 1
-        if _open_blocks == 0:
+        _open_contexts -= 1
+        if _open_contexts == 0:
             _stance.close()

@@ -1,4 +1,4 @@
-"""`EarlyBird`: the moment in dense training at which the mask has settled."""
+"""`EarlyBird`: detecting the point in dense training at which the pruning mask stops changing."""
 
 from collections import deque
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from ..base.formats import check_version
 from ..model.distributed_module import DistributedModule
 from . import channels
 from .budgets import BUDGETS, Budget, Quota
-from .from_scores import Mask, mask_by_scores, reviving_nothing
+from .from_scores import Mask, clear_already_pruned, mask_by_scores
 from .selection import check_no_nan
 from .weights import Selectors, prunable_weights, reusable, selected_parameters
 from .wrong_callback import ExplainsWrongCallback
@@ -25,7 +25,7 @@ _SET_BITS_IN_BYTE = np.array([byte.bit_count() for byte in range(256)], np.uint8
 
 
 class EarlyBird(ExplainsWrongCallback):
-    """Watches a dense run, and gives its mask once that has stopped changing: an Early-Bird ticket.
+    """Watches dense training, and returns a mask once the mask stops changing: an Early-Bird ticket.
 
     The method is You et al.'s. Call `step` once an epoch, or every so many optimizer steps.
 
@@ -36,11 +36,10 @@ class EarlyBird(ExplainsWrongCallback):
         budget: how layers share the kept weights, as for `magnitude`.
         window: how many earlier masks the newest must be close to.
         tolerance: the distance below which two masks are close.
-        distance: "kept" is the fraction of kept entries that were replaced. "all", the original, is the
-            fraction of all entries that differ. From 95% sparsity up, that is at most 0.1 for any two masks.
-        average: rank by a running average of the scores, in which each `step` keeps this share of the old
-            one. With 0.8, a mask settles although the learning rate is still high. It costs a float32 for
-            each weight.
+        distance: "kept" is the fraction of kept entries that were replaced. "all", as in the paper, is the
+            fraction of all entries that differ, which is at most 0.1 for any two masks from 95% sparsity up.
+        average: the decay of an exponential moving average of the scores, or 0 for no averaging. With 0.8, a
+            mask settles even while the learning rate is high. Averaging costs a float32 per weight.
         include: the parameters to prune, as for `magnitude`.
         exclude: the parameters to leave alone, as for `magnitude`.
 
@@ -60,7 +59,7 @@ class EarlyBird(ExplainsWrongCallback):
     """
 
     _callback_advice = (
-        "It is no trainer's callback: call its step() from a callback of your own, once an epoch"
+        "EarlyBird is not a trainer callback: call its step() from a callback of your own, once an epoch"
     )
 
     def __init__(
@@ -87,14 +86,14 @@ class EarlyBird(ExplainsWrongCallback):
         check_choice(budget, "budget", BUDGETS)
         check_choice(distance, "distance", ("kept", "all"))
         if isinstance(model, DistributedModule):
-            raise TypeError("EarlyBird does not work on a Pipeline, whose stages settle apart: use Gradual")
+            raise TypeError("EarlyBird does not work on a Pipeline, which has a mask per stage: use Gradual")
         self._model, self._sparsity, self._budget = model, float(sparsity), budget
         self._tolerance, self._distance, self._score = tolerance, distance, score
         self._average = float(average)
         select = channels.selected_scales if score == "batchnorm" else prunable_weights
         include, exclude = reusable(include), reusable(exclude)
         self._sizes = {name: tensor.numel() for name, tensor in select(model, include, exclude).items()}
-        # Earlier releases also pruned gains and tables. A history of theirs goes on as it began.
+        # Old checkpoints also list gains and position tables, and keep that list when they are loaded.
         selected = selected_parameters(model, include, exclude)
         self._averages: dict[str, torch.Tensor] = {}
         self._earlier_sizes: dict[str, int] | None = {
@@ -110,7 +109,7 @@ class EarlyBird(ExplainsWrongCallback):
         """Compute the mask of the model as it is now, and compare it with those of the last `window` calls.
 
         Returns:
-            The mask, for `sparsify`, if it is close to each of them. Otherwise None.
+            The mask, for `sparsify`, if it is close to all of those earlier masks. Otherwise None.
         """
         quota = Quota(self._sparsity, self._budget)
         if self._score == "batchnorm":
@@ -129,11 +128,11 @@ class EarlyBird(ExplainsWrongCallback):
         if len(distances) != self._history.maxlen or (max(distances) >= self._tolerance and any(distances)):
             return None
         mask = channels.parameter_masks(self._model, mask) if self._score == "batchnorm" else mask
-        return reviving_nothing({name: self._model.get_parameter(name) for name in mask}, mask)
+        return clear_already_pruned({name: self._model.get_parameter(name) for name in mask}, mask)
 
     @torch.no_grad()
     def _averaged(self, weights: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
-        """Take the weights' magnitudes into the running averages, if there are any, and return the scores."""
+        """Return the scores: the weights themselves, or the updated moving averages of their magnitudes."""
         if not self._average:
             return weights
         for name, weight in weights.items():
@@ -147,7 +146,7 @@ class EarlyBird(ExplainsWrongCallback):
         return averages
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the distances, the window's masks at a bit a weight, and any averages, for `torch.save`."""
+        """Return the distances, the window's masks (a bit per weight) and any averages, for `torch.save`."""
         state = {
             "version": _PLAIN_VERSION,
             "of": self._settings(self._sizes),

@@ -1,4 +1,4 @@
-"""From each weight's scores to a mask: under a budget, for each output, or n of every m."""
+"""Turning scores into a mask: under a budget, with an equal count per output row, or in an n:m pattern."""
 
 import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -11,18 +11,18 @@ from ..compat.callers import users_line
 from ..errors import SparsityWarning
 from ..tensor import SparseTensor
 from .budgets import Quota, Ranking, keep_best, layer_counts, shapes_of
-from .layouts import Kind, Layout
+from .layouts import Kind, WeightLayout
 from .selection import even_shares, keep_highest, keep_highest_in_rows, key_dtype_for, sort_keys
 from .sparsities import NOfM
 
 Mask = dict[str, torch.Tensor]
-# Computes the named weight's scores, in its shape, plain or packed. Only their magnitudes count.
+# Computes the named weight's scores, as a plain or packed tensor of its shape. Signs are ignored.
 Scorer = Callable[[str], torch.Tensor]
 
 
 def choose_mask(
     weights: Mapping[str, torch.Tensor],
-    layouts: Mapping[int, Layout],
+    layouts: Mapping[int, WeightLayout],
     scores_of: Scorer,
     quota: Quota | NOfM,
     *,
@@ -37,7 +37,7 @@ def choose_mask(
         for name, weight in weights.items():
             quota.check_fits(name, weight.shape[layouts[id(weight)].input_dim])
     elif quota.budget == "global":
-        return reviving_nothing(weights, mask_by_scores(weights, scores_of, quota))
+        return clear_already_pruned(weights, mask_by_scores(weights, scores_of, quota))
     counts = {} if isinstance(quota, NOfM) else layer_counts(shapes_of(weights), quota)
 
     def mask_of(name: str, weight: torch.Tensor) -> torch.Tensor:
@@ -53,7 +53,7 @@ def choose_mask(
             keep = keep_highest_in_rows(rows, even_shares(counts[name], len(rows))[:, None])
         return layout.from_matrices(keep, weight.shape)
 
-    return reviving_nothing(weights, {name: mask_of(name, weight) for name, weight in weights.items()})
+    return clear_already_pruned(weights, {name: mask_of(name, weight) for name, weight in weights.items()})
 
 
 def mask_by_scores(weights: Mapping[str, torch.Tensor], scores_of: Scorer, quota: Quota) -> Mask:
@@ -67,11 +67,11 @@ def mask_by_scores(weights: Mapping[str, torch.Tensor], scores_of: Scorer, quota
     return {name: keep.view(weights[name].shape) for name, keep in keep_best(ranking, quota)}
 
 
-def reviving_nothing(weights: Mapping[str, torch.Tensor], mask: Mask) -> Mask:
-    """Take the entries that are pruned already out of the mask, in place, and warn if there are any."""
+def clear_already_pruned(weights: Mapping[str, torch.Tensor], mask: Mask) -> Mask:
+    """Clear the already pruned entries from the mask, in place, and warn if the mask kept any of them."""
     sparser = {}
     for name, weight in weights.items():
-        for keep, pruned in _beside_pruned(mask[name], weight):
+        for keep, pruned in _chunks_with_pruned_mask(mask[name], weight):
             if pruned.logical_and_(keep).any():
                 keep.logical_xor_(pruned)
                 sparser[name] = True
@@ -91,17 +91,19 @@ def warn_of_sparser(names: list[str]) -> None:
 
 @torch.no_grad()
 def _weight_keys(name: str, weight: torch.Tensor, scores_of: Scorer, key_dtype: torch.dtype) -> torch.Tensor:
-    """Return the weight's flat sort keys. Entries that are pruned already come lowest, below a kept zero."""
+    """Return the weight's flat sort keys. Entries that are already pruned rank lowest, below a kept zero."""
     keys = sort_keys(scores_of(name), key_dtype, f"the score of parameter {name!r}").add_(1)
-    for rows, pruned in _beside_pruned(keys.view(weight.shape), weight):
+    for rows, pruned in _chunks_with_pruned_mask(keys.view(weight.shape), weight):
         rows.masked_fill_(pruned, 0)
     return keys
 
 
-def _beside_pruned(tensor: torch.Tensor, weight: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Yield rows of a tensor of the weight's shape, with where the weight is pruned there, if it is packed.
+def _chunks_with_pruned_mask(
+    tensor: torch.Tensor, weight: torch.Tensor
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Yield chunks of `tensor`'s rows, each with a mask of the packed weight's pruned entries in that chunk.
 
-    They come in pieces, so that the whole mask is never held.
+    `tensor` has the weight's shape. Chunking avoids building the whole mask. A plain weight yields nothing.
     """
     if isinstance(weight, SparseTensor) and weight.numel():
         pieces = min(32, weight.numel() // 2**20 + 1)

@@ -1,4 +1,4 @@
-"""`Gradual`: magnitude pruning, a little at a time."""
+"""`Gradual`: magnitude pruning whose sparsity rises during training."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -19,10 +19,12 @@ from .weights import Selectors, prunable_weights
 class Gradual(Schedule):
     """Prunes the smallest weights during training, on Zhu and Gupta's cubic schedule.
 
-    Call `step(optimizer)` after each optimizer step. A pruned weight never returns.
+    Call `step(optimizer)` after each optimizer step. A pruned weight is never regrown. Updates rank only the
+    packed values, so they need no dense copy of a weight.
 
     Args:
-        model: it is packed at once, so make the pruner before DDP or `torch.compile` wraps it.
+        model: the model. It is packed immediately, so create the pruner before DDP or `torch.compile` wraps
+            it.
         sparsity: the fraction that is pruned from step `end` on.
         end: the step of the last update. Steps are calls of `step`.
         start: the step of the first update.
@@ -110,7 +112,7 @@ class Gradual(Schedule):
 
 
 def _pack_unpruned(model: nn.Module, weights: Mapping[str, torch.Tensor]) -> None:
-    """Pack the plain ones among these weights, under masks that keep everything.
+    """Pack the weights that are still plain, with masks that keep every entry.
 
     This cannot wait for the first update: a parameter that DDP holds can change its mask, but not its type.
     """

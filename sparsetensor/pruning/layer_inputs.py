@@ -1,7 +1,8 @@
-"""Seeing what each weight is multiplied by, while a model runs.
+"""Recording the inputs that each weight is multiplied by, while a model runs.
 
-A layer that is called shows its input to a hook. Fused experts and `nn.MultiheadAttention` multiply by parts
-of their parameters in their own code, so those are followed through the ATen ops.
+If a layer is called as a module, a forward pre-hook sees its input. Fused experts and `nn.MultiheadAttention`
+multiply by slices of their parameters in their own code. For them, a dispatch mode follows the weight through
+transposes, casts and the choice of an expert, up to the matrix product.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -15,22 +16,22 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..compat.torch_private import OpOverload, TorchDispatchMode
-from .layouts import CONVOLUTIONS, Kind, Layout
+from .layouts import CONVOLUTIONS, Kind, WeightLayout
 
-# Takes a weight's name, which of its groups were used, and their input.
+# A callback that receives a weight's name, the slice of its groups that were used, and their input.
 Receiver = Callable[[str, slice, torch.Tensor], None]
 # Weights by name, each with its layout.
-Watched = Mapping[str, tuple[torch.Tensor, Layout]]
+Watched = Mapping[str, tuple[torch.Tensor, WeightLayout]]
 
 _ALL_GROUPS = slice(None)
-# For each product, the position of its left factor among the arguments. The right one follows.
+# For each matrix product op, the position of its left operand. The right operand is the next argument.
 _PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1, "_grouped_mm": 0, "grouped_mm_fallback": 0}
 _COPIES = {"_to_copy", "clone", "detach", "alias", "expand", "view", "_unsafe_view", "unsqueeze", "squeeze"}
 
 
 @contextmanager
 def watching_inputs(weights: Watched, receive: Receiver) -> Iterator[None]:
-    """Within the block, show each input of these weights to `receive`, outside autocast."""
+    """Within this context, call `receive` with each input of these weights, with autocast turned off."""
     follower = _ProductFollower(weights, receive)
     try:
         with watching_calls(weights, follower.see_call), follower:
@@ -41,7 +42,7 @@ def watching_inputs(weights: Watched, receive: Receiver) -> Iterator[None]:
 
 @contextmanager
 def watching_calls(weights: Watched, receive: Receiver) -> Iterator[None]:
-    """Do the same for the layers that are called, which costs the other ops nothing."""
+    """Like `watching_inputs`, but only with hooks on layers that are called, which slows no other op."""
 
     def see_call(name: str, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         x, *_ = *args, *kwargs.values()
@@ -61,7 +62,7 @@ def _show(receive: Receiver, name: str, groups: slice, x: torch.Tensor) -> None:
             receive(name, groups, x)
 
 
-def channel_rows(layout: Layout, x: torch.Tensor) -> torch.Tensor:
+def channel_rows(layout: WeightLayout, x: torch.Tensor) -> torch.Tensor:
     """Return a layer's input as (groups, rows, features). A convolution has a row for each pixel."""
     if not isinstance(conv := layout.layer, CONVOLUTIONS):
         return x.reshape(1, -1, x.shape[-1])
@@ -69,8 +70,8 @@ def channel_rows(layout: Layout, x: torch.Tensor) -> torch.Tensor:
     return pixels.reshape(-1, conv.groups, conv.in_channels // conv.groups).transpose(0, 1)
 
 
-def patch_rows(layout: Layout, x: torch.Tensor) -> torch.Tensor:
-    """Return a layer's input as (groups, rows, inputs), to go with `Layout.matrices`."""
+def patch_rows(layout: WeightLayout, x: torch.Tensor) -> torch.Tensor:
+    """Return a layer's input as (groups, rows, inputs), to go with `WeightLayout.matrices`."""
     if not isinstance(conv := layout.layer, CONVOLUTIONS):
         return channel_rows(layout, x)
     dims = len(conv.kernel_size)
@@ -87,12 +88,12 @@ def patch_rows(layout: Layout, x: torch.Tensor) -> torch.Tensor:
     return x.flatten(1, 1 + dims).flatten(2)
 
 
-class _Part(NamedTuple):
-    """Whole matrices of a weight, after views and copies.
+class _WeightView(NamedTuple):
+    """Describes a tensor that holds whole matrices of a weight, as the result of views and copies.
 
     Attributes:
         groups: for each matrix, the weight's groups that it holds.
-        input_dim: -1 or -2, the dimension along which their inputs now lie.
+        input_dim: -1 or -2, the tensor's dimension of input features.
     """
 
     name: str
@@ -112,14 +113,14 @@ class _ProductFollower(TorchDispatchMode):
             if layout.kind is not Kind.CONVOLUTION:
                 size = 1 if layout.kind is Kind.EXPERTS else layout.groups
                 groups = [range(first, first + size) for first in range(0, layout.groups, size)]
-                self._parts[weight] = _Part(name, groups, layout.input_dim - weight.dim())
+                self._parts[weight] = _WeightView(name, groups, layout.input_dim - weight.dim())
 
     def forget(self) -> None:
         """Drop the weak references to the parameters, which would keep them from being packed."""
         self._parts.clear()
 
     def see_call(self, name: str, groups: slice, x: torch.Tensor) -> None:
-        """Pass on what a hook has seen. That weight's products are then not counted a second time."""
+        """Forward an input that a hook has seen, and ignore that weight's ops so as not to count it twice."""
         self._called.add(name)
         self._receive(name, groups, x)
 
@@ -135,9 +136,9 @@ class _ProductFollower(TorchDispatchMode):
         return result
 
     def _follow(self, kind: str, args: tuple[Any, ...], result: Any) -> None:
-        """Note the result as a part of the weight, if this op leaves its groups whole."""
+        """Record the op's result as a view of the weight, if the op leaves the weight's groups whole."""
         source, *rest = args
-        part: _Part = self._parts[source]
+        part: _WeightView = self._parts[source]
         if kind == "t" or (
             kind == "transpose" and {dim % source.dim() - source.dim() for dim in rest} == {-1, -2}
         ):
@@ -160,7 +161,7 @@ class _ProductFollower(TorchDispatchMode):
                 self._parts.update({one: part._replace(groups=[g]) for one, g in zip(result, part.groups)})
 
     def _see_product(self, left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor | None) -> None:
-        """Show what a weight meets along its inputs. `ends` bound each expert's rows, if grouped."""
+        """Report the other operand if one is a watched weight. `ends` are a grouped product's row offsets."""
         for weight, x, summed_dim in (right, left, -2), (left, right.mT, -1):
             part = self._parts.get(weight)
             if part is None or part.name in self._called or part.input_dim != summed_dim:

@@ -1,4 +1,7 @@
-"""What each parameter is to its layer, and along which of its dimensions the inputs lie."""
+"""Classifying a model's parameters (linear, convolution, experts, ...), and finding their input dimensions.
+
+The pruning methods use this to choose the default weights to prune, and to view each weight as matrices.
+"""
 
 import enum
 import re
@@ -11,8 +14,8 @@ from torch.nn.utils import parametrize
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-# The words by which transformers and timm name a bare parameter that is added or scales, and is no factor of
-# a product. Each must be a whole part of the name, between underscores.
+# Words in transformers' and timm's names for parameters that are added or used as scales, and are not matrix
+# operands. A word must be a whole part of the name, between underscores.
 _NOT_A_MATRIX = re.compile(
     r"(^|_)(bias(es)?|A_log|gain|gamma|scale|tokens?\d*|pos|positions?|positional|rpb|latents?|freqs|table"
     r"|level_embed|time_embeddings|ape|rel)(_|$)"
@@ -21,7 +24,7 @@ _PROJECTION = re.compile(r"proj|weight|kernel")
 
 
 class Kind(enum.Enum):
-    """What a parameter is."""
+    """The role of a parameter in its layer."""
 
     LINEAR = enum.auto()
     CONVOLUTION = enum.auto()
@@ -30,15 +33,15 @@ class Kind(enum.Enum):
     EMBEDDING = enum.auto()
     # Any other matrix, whose inputs are not watched: an RNN's, a transposed convolution's, or a user's own.
     OTHER_MATRIX = enum.auto()
-    # A gain, a bias, a table that is added, or part of an adapter. It is pruned only if it is asked for.
+    # A gain, a bias, an added table, or part of an adapter. It is pruned only if `include` names it.
     NO_MATRIX = enum.auto()
 
 
-class Layout(NamedTuple):
+class WeightLayout(NamedTuple):
     """A parameter's kind, and the layer that it belongs to.
 
     Attributes:
-        input_dim: the dimension along which its inputs lie.
+        input_dim: the dimension of its input features.
         groups: how many matrices it holds, each with inputs of its own. They are experts, the groups of a
             convolution, or the queries, keys and values of `nn.MultiheadAttention`.
     """
@@ -69,12 +72,12 @@ class Layout(NamedTuple):
         return matrices.reshape(moved).movedim(-1, self.input_dim)
 
 
-def layouts_of(model: nn.Module) -> dict[int, Layout]:
+def layouts_of(model: nn.Module) -> dict[int, WeightLayout]:
     """Return the layout of each parameter of two or more dimensions, by the parameter's id.
 
     A tied parameter has the layout of a layer that multiplies by it, if there is one.
     """
-    layouts: dict[int, Layout] = {}
+    layouts: dict[int, WeightLayout] = {}
     for path, layer in model.named_modules():
         if isinstance(layer, parametrize.ParametrizationList):
             continue
@@ -89,14 +92,14 @@ def layouts_of(model: nn.Module) -> dict[int, Layout]:
     return layouts
 
 
-def is_computed(layout: Layout) -> bool:
-    """Return whether the layer computes its weight from its parameters, as under `weight_norm`."""
+def is_computed(layout: WeightLayout) -> bool:
+    """Return whether the layer computes its weight from other parameters, as under `weight_norm`."""
     layer = layout.layer
     return parametrize.is_parametrized(layer) or any(hasattr(layer, f"weight_{end}") for end in ("v", "orig"))
 
 
 def _parameters_of(layer: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yield the layer's own parameters. One that a weight is computed from has that weight's name."""
+    """Yield the layer's own parameters. A source such as `weight_orig` gets the computed weight's name."""
     own = dict(layer.named_parameters(recurse=False))
     for name, parameter in own.items():
         stem, _, end = name.rpartition("_")
@@ -110,29 +113,29 @@ def _parameters_of(layer: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
             yield "gain" if len(parameters) > 1 and _is_vector(parameter) else name, parameter
 
 
-def _layout(path: str, layer: nn.Module, name: str, parameter: torch.Tensor) -> Layout:
+def _layout(path: str, layer: nn.Module, name: str, parameter: torch.Tensor) -> WeightLayout:
     if name == "weight":
         if isinstance(layer, nn.Linear) and parameter.dim() == 2:
-            return Layout(Kind.LINEAR, layer)
+            return WeightLayout(Kind.LINEAR, layer)
         if isinstance(layer, CONVOLUTIONS):
-            return Layout(Kind.CONVOLUTION, layer, groups=layer.groups)
+            return WeightLayout(Kind.CONVOLUTION, layer, groups=layer.groups)
         if isinstance(layer, _TRANSPOSED_CONVOLUTIONS):
-            return Layout(Kind.OTHER_MATRIX, layer, input_dim=0)
+            return WeightLayout(Kind.OTHER_MATRIX, layer, input_dim=0)
         if any(base.__name__ == "Conv1D" for base in type(layer).__mro__):  # Hugging Face's linear layer.
-            return Layout(Kind.LINEAR, layer, input_dim=0)
+            return WeightLayout(Kind.LINEAR, layer, input_dim=0)
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
-            return Layout(Kind.NO_MATRIX if _holds_sinusoids(parameter) else Kind.EMBEDDING, layer)
+            return WeightLayout(Kind.NO_MATRIX if _holds_sinusoids(parameter) else Kind.EMBEDDING, layer)
     if isinstance(layer, nn.MultiheadAttention) and name.endswith("weight"):
-        return Layout(Kind.LINEAR, layer, groups=3 if name == "in_proj_weight" else 1)
+        return WeightLayout(Kind.LINEAR, layer, groups=3 if name == "in_proj_weight" else 1)
     is_listed = isinstance(layer, nn.ParameterList | nn.ParameterDict | nn.RNNBase | nn.RNNCellBase)
     is_added = "bias" in name or (_NOT_A_MATRIX.search(name) and not _PROJECTION.search(name))
     is_norm = name == "weight" and type(layer).__name__.endswith("Norm")
     if is_added or is_norm or (_is_vector(parameter) and not is_listed):
-        return Layout(Kind.NO_MATRIX, layer)
+        return WeightLayout(Kind.NO_MATRIX, layer)
     if parameter.dim() == 3 and "expert" in f"{path} {type(layer).__name__}".lower():
         input_dim = 1 if _has_inputs_first(layer, parameter) else 2
-        return Layout(Kind.EXPERTS, layer, input_dim, groups=len(parameter))
-    return Layout(Kind.OTHER_MATRIX, layer)
+        return WeightLayout(Kind.EXPERTS, layer, input_dim, groups=len(parameter))
+    return WeightLayout(Kind.OTHER_MATRIX, layer)
 
 
 def _is_vector(parameter: torch.Tensor) -> bool:

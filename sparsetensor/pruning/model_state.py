@@ -1,4 +1,4 @@
-"""Running a model to learn about it, and leaving it as it was."""
+"""Context managers for running a model on calibration data without changing its state."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,7 +20,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 @contextmanager
 def preserve_state(model: nn.Module) -> Iterator[None]:
-    """Restore the model's buffers, and PyTorch's generators, after the block."""
+    """Restore the model's buffers and PyTorch's random number generators on exit."""
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     try:
         with own_generators(model), without_hub_kernels(model):
@@ -33,7 +33,7 @@ def preserve_state(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def own_generators(model: nn.Module) -> Iterator[None]:
-    """Restore the generators of the host and of the model's devices after the block."""
+    """Restore the random number generators of the CPU and of the model's devices on exit."""
     devices = {parameter.device for parameter in model.parameters() if not parameter.is_cpu}
     with torch.random.fork_rng(devices, device_type=next((device.type for device in devices), "cuda")):
         yield
@@ -41,9 +41,10 @@ def own_generators(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Put the model in eval mode for the block, and take no gradients.
+    """Put the model in eval mode and disable gradients, within this context.
 
-    The fused attention op and inference mode are turned off, since each hides products.
+    The attention fast path and inference mode are turned off, since both hide matrix products from hooks and
+    dispatch modes.
     """
     with ExitStack() as stack:
         for module in model.modules():
@@ -59,7 +60,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def without_hub_kernels(model: nn.Module) -> Iterator[None]:
-    """Turn off a Hugging Face model's kernels for the block. Some take one dtype, and have no backward."""
+    """Temporarily turn off a Hugging Face model's hub kernels. Some accept one dtype and lack a backward."""
     with ExitStack() as stack:
         modules: Iterable[Any] = model.modules()
         for module in modules:

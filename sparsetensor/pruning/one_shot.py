@@ -1,4 +1,4 @@
-"""Masks that are computed once. Each function returns what `sparsify` takes, and changes no model."""
+"""One-shot pruning methods. Each returns a mask for `sparsify`, and does not change the model."""
 
 import math
 import zlib
@@ -28,14 +28,14 @@ def magnitude(
 ) -> Mask:
     """Return a mask that prunes the weights of smallest magnitude.
 
-    Exactly `round(sparsity * n)` of n weights are pruned. Of equal magnitudes the earlier go first. Below a
-    sparsity of 1, every layer keeps a weight. Entries that are pruned already go first and stay pruned, with
-    a warning if that leaves fewer than were asked for.
+    Exactly `round(sparsity * n)` of n weights are pruned. Among equal magnitudes, earlier entries are pruned
+    first. Below a sparsity of 1, every layer keeps at least one weight. Entries that are already pruned rank
+    lowest and stay pruned, with a warning if the mask then keeps fewer weights than requested.
 
     Args:
         model: a dense or packed model. It is not changed.
         sparsity: the fraction to prune, from 0 to 1, or "n:m", such as "2:4", which keeps n of every m
-            consecutive weights along each layer's inputs, and takes no notice of `budget`.
+            consecutive weights along each layer's inputs, and ignores `budget`.
         budget: how layers share the kept weights. "global" compares weights across all layers, "uniform"
             prunes that fraction of each layer, and "erk" leaves small layers denser.
         include: the parameters to prune, as names or shell patterns of parameters or modules, "re:" and a
@@ -76,7 +76,7 @@ def random(
         model: a dense or packed model. It is not changed.
         sparsity: the fraction to prune, from 0 to 1, or "n:m" as for `magnitude`.
         budget: how layers share the kept weights, as for `magnitude`.
-        seed: decides the mask. PyTorch's generators play no part, so every rank gets the same one.
+        seed: determines the mask. PyTorch's global seed is not used, so every rank gets the same mask.
         include: the parameters to prune, as for `magnitude`.
         exclude: the parameters to leave alone, as for `magnitude`.
 
@@ -116,7 +116,7 @@ def snip(
         exclude: the parameters to leave alone, as for `magnitude`.
 
     Raises:
-        TypeError: the loss is no scalar with a gradient, or the model does not take a batch's parts.
+        TypeError: the loss is not a scalar with a gradient, or the model's forward does not accept a batch.
 
     Example:
         >>> def loss_fn(model, x):
@@ -150,11 +150,11 @@ def wanda(
 ) -> Mask:
     """Return a mask that keeps the largest `|weight| * norm ** power`, which is Wanda (Sun et al.).
 
-    The norm is that of the input feature that the weight multiplies, over all batches, without the
-    padding that an `attention_mask` marks. An expert is scored by its own tokens. A weight without inputs,
-    such as an embedding, is ranked by magnitude, and so, with a warning, is one that no batch reaches. The
-    defaults give torchao's masks, and the paper's own rule is `budget="row", power=1`. For a pretrained
-    model, `sparsetensor.prune` is far more accurate.
+    The norm is that of the input feature that the weight multiplies, over all batches, without the padding
+    that an `attention_mask` marks. An expert is scored on the tokens that are routed to it. A weight without
+    inputs, such as an embedding, is ranked by magnitude. A weight that no batch reaches is also ranked by
+    magnitude, with a warning. The defaults give torchao's masks, and the paper's own rule is
+    `budget="row", power=1`. For a pretrained model, `sparsetensor.prune` is far more accurate.
 
     Args:
         model: a dense or packed model. It is run in eval mode, and then left as it was.
@@ -168,7 +168,7 @@ def wanda(
         exclude: the parameters to leave alone, as for `magnitude`.
 
     Raises:
-        TypeError: the model does not take a batch's parts, as when one of them is the labels.
+        TypeError: the model's forward does not accept a batch, as when the batch includes the labels.
 
     Example:
         >>> mask = st.pruning.wanda(nn.Linear(10, 3), 0.5, [torch.randn(32, 10)], budget="row", power=1)
@@ -203,7 +203,7 @@ def n_of_m(
         exclude: the parameters to leave alone, as for `magnitude`.
 
     Raises:
-        ValueError: a layer's number of inputs is no multiple of m.
+        ValueError: a layer's number of inputs is not a multiple of m.
 
     Example:
         >>> st.pruning.n_of_m(nn.Linear(8, 1))["weight"].view(2, 4).sum(dim=1).tolist()
@@ -217,7 +217,7 @@ def n_of_m(
 def random_scores(weight: torch.Tensor, *seeds: int) -> torch.Tensor:
     """Return positive scores in the weight's shape, in a random order that depends on the seeds alone."""
     generator = torch.Generator().manual_seed(zlib.crc32(repr(tuple(map(int, seeds))).encode()))
-    # They are drawn as bits, since `rand` has too few distinct values for a large layer.
+    # The scores are drawn as bit patterns, since `rand` has too few distinct values for a large layer.
     bits = torch.empty(weight.shape, dtype=torch.int32, device="cpu")
     return bits.random_(2**24, 2**30, generator=generator).view(torch.float32).to(weight.device)
 

@@ -1,4 +1,4 @@
-"""What RigL keeps of a layer's dense gradient, and the optimizer state that it gives a grown weight."""
+"""RigL's helpers: a compact record of a layer's dense gradient, and optimizer state for regrown weights."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from ..tensor.pattern import Pattern
 from ..tensor.subclass import pack
 from .selection import top_positions
 
-# State by which torch's optimizers divide a step, with the power of the gradient that it follows.
+# The state entries by which torch's optimizers divide a step, each with the power of the gradient it tracks.
 _DIVISORS = {"exp_avg_sq": 2, "max_exp_avg_sq": 2, "square_avg": 2, "sum": 2, "exp_inf": 1, "step_size": 0}
 
 
@@ -45,7 +45,7 @@ class TruncatedGradient:
         self._entries = _Entries(kept_values, positions, flat[positions])
 
     def to_dense(self, like: torch.Tensor) -> torch.Tensor:
-        """Return the flat gradient, zero where none is held, in `like`'s dtype but at least in float32."""
+        """Return the flat gradient, zero at unstored positions, in `like`'s dtype but at least in float32."""
         dtype = torch.promote_types(like.dtype, torch.float32)
         if self._entries is None:
             return torch.zeros(self._pattern.numel, dtype=dtype, device=like.device)
@@ -61,9 +61,9 @@ def initialize_grown_state(
 ) -> None:
     """Give newly grown weights optimizer state that keeps their first steps small.
 
-    Late in training, Adam has no bias correction left, so from a second moment of zero it would move a new
-    weight by up to six times the learning rate. Each gets the survivors' mean instead, scaled up by its own
-    gradient.
+    Late in training, Adam's bias correction has no effect, so from a second moment of zero it would move a
+    new weight by up to six times the learning rate. Each new weight instead gets the mean state of the
+    surviving weights, scaled up by its own gradient.
 
     Args:
         optimizer: its state for `weight` is changed.
@@ -75,7 +75,7 @@ def initialize_grown_state(
     for key in _DIVISORS.keys() & state.keys():
         old = state[key]
         if isinstance(old, torch.Tensor) and old.shape == weight.shape:
-            # It may still have the old mask, since host offload keeps it on another device.
+            # The state may still have the old mask, since host offload keeps it on another device.
             state[key] = pack(old, raw.pattern(weight).to(old.device), weight.stride())
             values = raw.kept(state[key])
             mean = values.sum(dtype=relative_gradient.dtype) / max(1, len(values) - len(relative_gradient))

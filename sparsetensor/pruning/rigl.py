@@ -1,4 +1,10 @@
-"""`RigL`: training at one sparsity, while the weakest weights give way to more promising ones."""
+"""`RigL`: training at a fixed sparsity, while the smallest weights are dropped and others are regrown.
+
+Growing by gradient needs the dense gradient, which a packed weight does not normally compute. So before an
+update step, each weight gets a gradient observer. The backward pass then computes that weight's gradient
+dense, and the gradient hook passes it to the observer before masking it. The observer keeps only a
+`TruncatedGradient`.
+"""
 
 import math
 from collections.abc import Sequence
@@ -31,20 +37,21 @@ class RigL(Schedule):
     The method is Evci et al.'s. Call `step(optimizer)` after each optimizer step.
 
     Args:
-        model: with a `sparsity` it is packed at once, so make the pruner before DDP or `torch.compile`
-            wraps it.
+        model: the model. With a `sparsity` it is packed immediately, so create the pruner before DDP or
+            `torch.compile` wraps it.
         sparsity: the fraction that a random first mask prunes. Without it, the parameters that are packed
             already start from their own masks.
         end: the masks change only before this step, usually 3/4 of the run. Steps are calls of `step`.
         every: the number of steps between updates.
-        fraction: the part of a layer's weights that an update replaces. It falls along a cosine to zero
-            at `end`.
+        fraction: the fraction of a layer's kept weights that an update replaces. It decays along a cosine to
+            zero at `end`.
         regrow: "gradient" grows where the step's dense gradient is largest. "random" is SET (Mocanu et al.).
         budget: how layers share the kept weights of the first mask, as for `magnitude`.
         seed: decides the first mask, and random growth.
         include: the parameters to prune, as for `magnitude`.
         exclude: the parameters to leave alone, as for `magnitude`.
-        process_group: the data-parallel ranks, if not all. They add up their gradients, and so agree.
+        process_group: the data-parallel ranks, by default all ranks. They sum their gradients, so that all
+            choose the same mask.
 
     Raises:
         ValueError: there is neither a sparsity nor a packed weight that trains.
@@ -127,7 +134,7 @@ class RigL(Schedule):
         return round(weight.nnz * self._fraction * (1 + math.cos(math.pi * step / self._end)) / 2)
 
     def _continue_from(self, steps: int) -> None:
-        """If the next step is an update, ask for each dense gradient, to be truncated as it arrives."""
+        """If the next step is an update, observe each dense gradient and truncate it as it arrives."""
         super()._continue_from(steps)
         self._pause()
         self._gradients = {}
@@ -154,7 +161,7 @@ class RigL(Schedule):
         if not self._by_gradient:
             return one_shot.random_scores(weight, self._seed, step, self._names.index(name)).view(-1)
         truncated = self._gradients.pop(name, None)
-        if truncated is None:  # It reads as zeros, and this rank still takes part in the sum.
+        if truncated is None:  # No gradient arrived. This rank still joins the all-reduce, with zeros.
             truncated = TruncatedGradient(raw.pattern(weight), weight.stride(), candidates=0)
         gradient = truncated.to_dense(like=raw.values(weight))
         if dist.is_available() and dist.is_initialized():
@@ -169,7 +176,7 @@ class RigL(Schedule):
         old = raw.pattern(weight).kept_indices().long()
         survives = keep_highest(sort_keys(raw.kept(weight), key_dtype_for([weight]), name), len(old) - count)
         old_scores = scores[old]
-        # Where there are too few gradients, as after an overflow, the dropped come back before any other.
+        # If too few gradients are nonzero, as after an overflow, the dropped entries are regrown first.
         scores[old] = torch.where(survives, 0, old_scores.clamp(min=torch.finfo(scores.dtype).tiny))
         positions, is_grown = _merge_positions(old, survives, top_positions(scores, count))
         apply_pattern(name, weight, Pattern.from_indices(positions, len(scores)), optimizers)
@@ -187,7 +194,7 @@ def _merge_positions(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the surviving and the chosen positions in order, and a mask of those that are not in `old`.
 
-    Both kinds ascend and have no position in common, so merging them needs no pass over the whole layer.
+    Both sets of positions are sorted and disjoint, so merging them needs no pass over the whole layer.
     """
     survivors = old[survives]
     slots = torch.searchsorted(survivors, chosen) + torch.arange(len(chosen), device=old.device)

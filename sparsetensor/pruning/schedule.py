@@ -23,7 +23,7 @@ _FORMAT_VERSION = 1
 class Schedule(ExplainsWrongCallback):
     """A pruner that counts optimizer steps, and updates the masks of the named parameters at some of them.
 
-    The count is all of its state, since the masks are the model's. Steps are numbered from 1.
+    The step count is its only state, since the model holds the masks. Steps are numbered from 1.
     """
 
     def __init__(self, model: nn.Module, names: Iterable[str]) -> None:
@@ -68,7 +68,7 @@ class Schedule(ExplainsWrongCallback):
             state: what `state_dict` returned.
 
         Raises:
-            ValueError: it is no pruner's state, or a newer release wrote it.
+            ValueError: it is not a pruner's state, or a newer release wrote it.
         """
         check_version(state, _FORMAT_VERSION, type(self).__name__)
         check_count(state.get("steps"), "the stored step count", least=0)
@@ -99,11 +99,11 @@ class Schedule(ExplainsWrongCallback):
         """Give the weights, and the optimizers' state, the masks that they have after this step."""
         raise NotImplementedError
 
-    # What the trainers' callbacks in `sparsetensor.integrations` use, beside `_model` and `_names`.
-    # Users need none of it, hence the underscores.
+    # The trainer callbacks in `sparsetensor.integrations` use the methods below, and `_model` and `_names`.
+    # Users do not need them, hence the underscores.
 
     def _continue_from(self, steps: int) -> None:
-        """Take this many steps as done, and prepare the weights, as they are now, for the next one."""
+        """Set the step count, and prepare the current weights for the next step."""
         self._steps = steps
 
     def _pause(self) -> None:
@@ -134,9 +134,9 @@ def check_schedule(pruner: object) -> None:
 def apply_pattern(
     name: str, weight: SparseTensor, pattern: Pattern, optimizers: Sequence[torch.optim.Optimizer]
 ) -> None:
-    """Give a packed parameter, and the optimizers' state for it, another mask.
+    """Change the mask of a packed parameter, and of the optimizers' state for that parameter.
 
-    Entries that both masks keep hold on to their values and their state. Newly kept ones start at zero.
+    Entries that both masks keep retain their values and their state. Newly kept entries start at zero.
     """
     if pattern is not raw.pattern(weight):
         convert = partial(repack, pattern=pattern, stride=weight.stride())

@@ -1,7 +1,8 @@
-"""Finding the highest scores across many tensors, without sorting or joining them.
+"""Finding the highest scores across many tensors, without sorting or concatenating them.
 
-Scores are compared through their sort keys. The bits of a non-negative float, read as an integer, are in the
-same order as the float itself, and integers can be selected one digit at a time.
+Scores are compared through integer sort keys: the bits of a non-negative float, read as an integer, sort in
+the same order as the float. A radix select then finds the threshold key. Each pass determines 16 of its bits
+from a histogram, and reads one layer at a time.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,7 +13,7 @@ import torch
 from ..tensor import SparseTensor
 
 _DIGIT_BITS = 16
-# Scores looked at in one go, which bounds the temporaries however large a layer is.
+# The number of scores processed at once, which bounds the size of temporaries however large a layer is.
 _CHUNK = 2**22
 _SAMPLES = 2**14
 
@@ -72,8 +73,8 @@ def even_shares(count: int, parts: int) -> torch.Tensor:
 def drop_lowest(layers: Sequence[KeyReader], count: int, key_dtype: torch.dtype) -> Iterator[torch.Tensor]:
     """Yield a flat mask for each layer. Together they are false at exactly the `count` lowest sort keys.
 
-    Of equal keys the earlier are dropped first. Each layer's keys are computed again in every pass, so that
-    only one layer's exist at a time.
+    Among equal keys, earlier ones are dropped first. Each layer's keys are recomputed in every pass, so that
+    only one layer's keys are in memory at a time.
     """
     threshold, ties_to_drop = _radix_select(layers, count, key_bits=8 * key_dtype.itemsize)
     for read_keys in layers:
@@ -84,7 +85,7 @@ def drop_lowest(layers: Sequence[KeyReader], count: int, key_dtype: torch.dtype)
                 tied = (chunk == threshold).nonzero().view(-1)[:ties_to_drop]
                 kept[tied] = False
                 ties_to_drop -= len(tied)
-        del keys, chunk  # They would last while the next layer's are computed.
+        del keys, chunk  # Free these keys before the next layer's keys are computed.
         yield keep
 
 
@@ -102,7 +103,7 @@ def _radix_select(layers: Sequence[KeyReader], count: int, key_bits: int) -> tup
                 if shift + _DIGIT_BITS < key_bits:
                     digits = digits[digits >> _DIGIT_BITS == prefix] & (2**_DIGIT_BITS - 1)
                 histogram += torch.bincount(digits, minlength=2**_DIGIT_BITS).cpu()
-            del chunk  # It would keep all these keys while the next ones are computed.
+            del chunk  # This view would keep the layer's keys alive while the next are computed.
         digit = int((histogram.cumsum(0) < count).sum())
         count -= int(histogram[:digit].sum())
         prefix = prefix << _DIGIT_BITS | digit
@@ -112,8 +113,8 @@ def _radix_select(layers: Sequence[KeyReader], count: int, key_bits: int) -> tup
 def top_positions(scores: torch.Tensor, count: int) -> torch.Tensor:
     """Return the ascending positions of the `count` highest positive scores in a flat tensor.
 
-    If fewer scores are positive, it returns all of those. A sample gives a floor that few more than `count`
-    scores pass, so the exact choice is among those alone.
+    If fewer scores are positive, it returns all positive ones. A sample gives a threshold that slightly more
+    than `count` scores exceed, so the exact selection only has to consider those scores.
     """
     step = len(scores) // _SAMPLES | 1
     sample = scores[::step]
@@ -129,7 +130,7 @@ def top_positions(scores: torch.Tensor, count: int) -> torch.Tensor:
 
 
 def _positions_above(scores: torch.Tensor, floor: float) -> torch.Tensor:
-    # NumPy finds a few among many in half of torch's time.
+    # When few entries pass, NumPy finds them in half of torch's time.
     if scores.is_cpu and scores.dtype in (torch.float32, torch.float64):
         return torch.from_numpy(np.flatnonzero(scores.detach().numpy() > floor))
     return (scores > floor).nonzero().view(-1)

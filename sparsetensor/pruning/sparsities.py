@@ -1,4 +1,4 @@
-"""The two forms of a sparsity: a fraction, and "n:m"."""
+"""Parsing the `sparsity` argument, which is either a fraction or an "n:m" pattern."""
 
 import re
 from typing import NamedTuple

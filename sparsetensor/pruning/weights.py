@@ -1,4 +1,4 @@
-"""Which of a model's parameters a method prunes."""
+"""Selecting the parameters to prune, from the `include` and `exclude` arguments of the pruning methods."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -21,10 +21,11 @@ Selectors = _Selector | Iterable[_Selector] | None
 
 
 def prunable_weights(model: nn.Module, include: Selectors, exclude: Selectors) -> dict[str, torch.Tensor]:
-    """Return, by name, the matrices of products and embeddings that are selected, and any packed parameter.
+    """Return, by name, the selected weight matrices and embeddings, and any selected packed parameter.
 
-    A selector in `include` that covers none of those brings in the other parameters that it covers, if they
-    have two or more dimensions. So a gain or an adapter is pruned only if it is asked for.
+    If a selector in `include` matches no weight matrix or embedding, the other parameters that it matches are
+    returned too, provided that they have two or more dimensions. So a gain or an adapter is pruned only on
+    request.
     """
     include = reusable(include)
     selected = selected_parameters(model, include, exclude)
@@ -51,7 +52,7 @@ def prunable_weights(model: nn.Module, include: Selectors, exclude: Selectors) -
 
 
 def selected_parameters(model: nn.Module, include: Selectors, exclude: Selectors) -> dict[str, torch.Tensor]:
-    """Return, by name, the floating-point parameters of any shape that `include` and `exclude` leave.
+    """Return, by name, the floating-point parameters of any shape that `include` and `exclude` select.
 
     A tied parameter is included, or excluded, if any of its names is.
     """
@@ -75,12 +76,12 @@ def selected_parameters(model: nn.Module, include: Selectors, exclude: Selectors
 
 
 def reusable(selectors: Selectors) -> Selectors:
-    """Return selectors that can be read more than once, which a generator of them cannot."""
+    """Turn an iterator of selectors into a list, so that the selectors can be read more than once."""
     return list(selectors) if isinstance(selectors, Iterator) else selectors
 
 
 def _covered_ids(model: nn.Module, selectors: object, argument: str) -> Iterator[set[int]]:
-    """Yield, for each selector, the ids of the parameters that it covers. Errors call them `argument`."""
+    """Yield the ids of the parameters that each selector matches. `argument` names the option in errors."""
     if selectors is None:
         return
     if isinstance(selectors, str | type | nn.Module) or not isinstance(selectors, Iterable):
@@ -112,7 +113,7 @@ def _found_anywhere(model: nn.Module, found_here: bool) -> bool:
 
 
 def _matches(name: str, named: nn.Module | torch.Tensor, selector: str, argument: str) -> bool:
-    """Return whether a shell pattern, a class's name, or "re:" and a regex means this module or parameter."""
+    """Return whether a selector (shell pattern, class name, or "re:" and a regex) matches this name."""
     forms = name, without_wrappers(name)
     if selector.startswith("re:"):
         try:

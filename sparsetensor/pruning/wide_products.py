@@ -21,14 +21,15 @@ _PRODUCTS = {
     torch.Tensor.matmul,
     torch.Tensor.__matmul__,
 }
-# A large weight, such as an output head, is widened this many entries at a time.
+# A large weight, such as an output head, is converted to float32 this many entries at a time.
 _ENTRIES_AT_ONCE = 2**20
 
 
 def wide_products(model: nn.Module) -> AbstractContextManager[object]:
-    """Return a context in which such a CPU computes dense products in float32, and rounds their results.
+    """Return a context that computes dense 16-bit matrix products in float32 on a CPU that is slow at them.
 
-    Packed weights do this by themselves. The model is not changed, and no copy of a weight is kept.
+    The results are rounded back to 16 bits. Packed weights do this by themselves. The model is not changed,
+    and no copy of a weight is kept.
     """
     dtypes = {parameter.dtype for parameter in model.parameters() if parameter.is_cpu}
     if not (narrow := dtypes & {torch.bfloat16, torch.float16}):

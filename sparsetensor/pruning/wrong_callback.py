@@ -1,4 +1,4 @@
-"""Saying what to write when a trainer is given a bare pruner, or another trainer's callback."""
+"""A helpful error for a trainer that is given a pruner as a callback, or another trainer's callback."""
 
 from typing import TYPE_CHECKING, NoReturn
 

@@ -1,8 +1,16 @@
-"""Choosing a matrix's mask and its kept weights together, by ADMM.
+"""Choosing a matrix's mask and its kept weights together, by the alternating direction method (ADMM).
 
-The method is that of Boža, and of ALPS (Meng et al.). The problem is split in two, which take turns: a dense
-matrix solves the least squares while it is pulled toward a sparse one, and the sparse one keeps its largest
-entries. Their differences add up in a third matrix, which in the end makes them agree.
+The method is that of Boža, and of ALPS (Meng et al.). It fits a layer so that, on the pruned model's inputs,
+the layer produces the dense model's outputs. Each step has three parts:
+
+1. A dense matrix solves the least-squares problem, with a penalty that pulls it toward a sparse matrix.
+2. The sparse matrix keeps the largest entries of the dense matrix.
+3. A third matrix, the dual variable, accumulates their differences, which makes them agree in the end.
+
+What limits accuracy most is that a few calibration batches miss much of what a model will meet. Three
+measures keep the solver from overfitting them: it treats each input feature as somewhat more active than it
+was seen to be, it damps the weights toward their dense values, and it corrects only three quarters of the
+earlier layers' error. The first two also handle dead inputs and a singular Hessian.
 """
 
 import torch
@@ -10,16 +18,16 @@ import torch
 from ..sparsities import NOfM
 from .layer_problem import Kept, LayerProblem, Solution, damped_factor, keep_best_scores
 
-# A few batches miss much of what a model will meet, and these three keep it from fitting them too closely.
-# Each input counts as this much more active, as a share of the median input, since a quiet one may wake.
+# Added to each input feature's sum of squares, as a fraction of the median sum, since a feature that is quiet
+# in calibration may be active later.
 _UNSEEN_ACTIVITY = 0.5
-# This holds weights near the dense ones. It and the pulls are for inputs that are scaled to a norm of 1.
+# Holds the weights near their dense values. This and the penalties assume input features of norm 1.
 DAMPING = 0.15
-# How much of the earlier layers' error a layer tries to undo.
+# The fraction of the earlier layers' error that a layer tries to correct.
 _DRIFT_SHARE = 0.75
-# The strength of the pull in each round. It rises, so that the mask settles. The last round keeps the mask.
-_PULLS = (0.1, 0.2, 0.4, 0.8, 1.6, 0.5)
-_STEPS_A_ROUND = 5
+# The ADMM penalty of each round. It rises so that the mask settles. The last round runs with a fixed mask.
+_PENALTIES = (0.1, 0.2, 0.4, 0.8, 1.6, 0.5)
+_STEPS_PER_ROUND = 5
 # The sparsity rises along a cubic curve for this many steps.
 _RAMP = 12
 _SAMPLES = 2**15
@@ -36,15 +44,15 @@ def by_admm(problem: LayerProblem, kept: Kept) -> Solution:
     goal = sparse @ gram
     if problem.drift is not None:
         goal.add_(problem.weight @ problem.drift / norms, alpha=_DRIFT_SHARE)
-    differences, step, last_pull = torch.zeros_like(sparse), 0, _PULLS[0]
-    last_choice = (len(_PULLS) - 1) * _STEPS_A_ROUND
-    for pull in _PULLS:
-        inverse = torch.cholesky_inverse(damped_factor(gram, pull))
-        differences *= last_pull / pull
-        last_pull = pull
-        for _ in range(_STEPS_A_ROUND):
+    differences, step, last_penalty = torch.zeros_like(sparse), 0, _PENALTIES[0]
+    last_choice = (len(_PENALTIES) - 1) * _STEPS_PER_ROUND
+    for penalty in _PENALTIES:
+        inverse = torch.cholesky_inverse(damped_factor(gram, penalty))
+        differences *= last_penalty / penalty
+        last_penalty = penalty
+        for _ in range(_STEPS_PER_ROUND):
             step += 1
-            dense = torch.addmm(differences, goal.add(sparse - differences, alpha=pull), inverse)
+            dense = torch.addmm(differences, goal.add(sparse - differences, alpha=penalty), inverse)
             if step < last_choice:
                 mask = _rough_mask(dense, kept, problem.allowed, progress=min(1, step / _RAMP))
             elif step == last_choice:
@@ -58,7 +66,7 @@ def by_admm(problem: LayerProblem, kept: Kept) -> Solution:
 def _rough_mask(
     dense: torch.Tensor, kept: Kept, allowed: torch.Tensor | None, progress: float
 ) -> torch.Tensor:
-    """Return a mask of about the right count for this point of the ramp, with a threshold from a sample."""
+    """Return a mask of about the right sparsity for this point of the ramp, by a sampled threshold."""
     scores = dense.abs() if allowed is None else dense.abs().mul_(allowed)
     if isinstance(kept, NOfM):  # The n best of each group are safe, and the ramp removes the others.
         groups = scores.reshape(-1, kept.m)

@@ -1,4 +1,8 @@
-"""Finding a model's blocks, and the weights that each has to prune."""
+"""Finding a model's blocks, and the weights to prune in each block.
+
+The blocks are the members of the model's outermost `nn.ModuleList`s and `nn.Sequential`s, or of the stacks
+inside them. Any other layer is a block of its own.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -7,14 +11,14 @@ import torch
 from torch import nn
 
 from ...model.stacks import find_stacks
-from ..layouts import Layout
+from ..layouts import WeightLayout
 
 
 class Block(NamedTuple):
     """A module that is pruned in one go: a member of a stack, or a single layer outside all stacks.
 
     Attributes:
-        stack: a number that the consecutive members of one container share. A single layer has its own.
+        stack: a number that consecutive members of one container share. A single layer gets a unique number.
         is_stacked: whether it is a member of a container.
     """
 
@@ -24,7 +28,7 @@ class Block(NamedTuple):
     is_stacked: bool
 
 
-def product_layers(layouts: Mapping[int, Layout]) -> list[nn.Module]:
+def product_layers(layouts: Mapping[int, WeightLayout]) -> list[nn.Module]:
     """Return the layers that multiply their input by a weight."""
     return [one.layer for one in layouts.values() if one.has_inputs or isinstance(one.layer, nn.RNNBase)]
 
@@ -43,12 +47,13 @@ def find_blocks(model: nn.Module, layers: Sequence[nn.Module]) -> list[Block]:
 def weights_by_block(
     blocks: Sequence[Block],
     weights: Mapping[str, torch.Tensor],
-    layouts: Mapping[int, Layout],
+    layouts: Mapping[int, WeightLayout],
     users: Mapping[int, Collection[Block]],
 ) -> dict[Block, dict[str, torch.Tensor]]:
-    """Give each weight to the first block that holds its layer.
+    """Assign each weight to the first block that contains its layer.
 
-    Blocks may share a weight that only some of them use. `users` has those, by the weight's id.
+    Several blocks may share a weight that only some of them use, and the weight is then assigned to one that
+    uses it. `users` maps a weight's id to the blocks that use it.
     """
     owners = {module: block for block in reversed(blocks) for module in block.module.modules()}
     shares: dict[Block, dict[str, torch.Tensor]] = {block: {} for block in blocks}

@@ -1,4 +1,4 @@
-"""`prune`: its arguments, and the order of its work."""
+"""The entry point of `prune`, which checks the arguments, makes a plan and carries it out."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from ...base.arguments import check_choice, check_count
 from ...model.distributed_module import DistributedModule
 from ...model.swapping import converting
-from ..layouts import Layout, layouts_of
+from ..layouts import WeightLayout, layouts_of
 from ..model_state import evaluating, own_generators, unwrapped, without_hub_kernels
 from ..sparsities import NOfM, parse_sparsity
 from ..weights import Selectors, prunable_weights
@@ -21,7 +21,7 @@ from .blocks import Block, product_layers
 from .journal import Journal
 from .memory import check_memory
 from .one_block import METHODS
-from .plan import Plan, check_plan, make_plan
+from .plan import PruningPlan, check_plan, make_plan
 from .replay import without_caches
 from .walk import Settings, Walk
 
@@ -51,22 +51,24 @@ def prune(
         sparsity: the fraction to prune, from 0 to 1, or "n:m", such as "2:4", to keep n of every m inputs.
         batches: a list or loader of typical inputs, such as 32 rows of 512 tokens. A dict is passed as
             `model(**batch)`, a tuple or list as `model(*batch)`, and anything else as `model(batch)`.
-            Padding that an `attention_mask` marks does not count. A stream without a length must end within
-            4,096 batches and 2 GB.
+            Padding that an `attention_mask` marks does not count. An iterable without a length must end
+            within 4,096 batches and 2 GB.
         method: how a layer is pruned. "admm" fits the mask and the kept weights to the dense model's
             outputs. "sparsegpt" is less accurate. "wanda" and "magnitude" only choose a mask.
-        tune: for how many epochs each block's kept weights are then trained toward the dense model's outputs.
+        tune: the number of epochs for which each block's kept weights are then trained toward the dense
+            model's outputs, or 0 for no tuning.
         budget: "uniform" prunes each layer alike. "owl" prunes less in blocks that have many outliers.
         include: the parameters to prune, as for `pruning.magnitude`. By default, the linear layers,
             convolutions and experts, without embeddings, output layers, routers and constants.
         exclude: the parameters to leave alone, in the same forms.
-        device: where each block is worked on, such as "cuda" for a model on the host. By default, its own.
+        device: the device on which each block is pruned, such as "cuda" for a model in CPU memory. By
+            default, the block's own device.
         progress: whether to show a bar with the block and the time left.
 
     Raises:
         ValueError: an argument is wrong, nothing is left to prune, a weight or activation is not finite, or
             a GPU lacks the memory for a block.
-        TypeError: the model does not take a batch's parts, as when one of them is the labels.
+        TypeError: the model's forward does not accept a batch, as when the batch includes the labels.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 4))
@@ -80,7 +82,7 @@ def prune(
 
 @dataclass(frozen=True)
 class Job:
-    """The options of `prune`. Making one raises if they are wrong, whatever the model."""
+    """The options of `prune`. The constructor makes every check that needs no model."""
 
     sparsity: float | str
     method: str
@@ -108,7 +110,7 @@ class Job:
             return plan.weights
 
     def run(self, model: nn.Module, batches: Iterable[object], journal: Journal | None = None) -> None:
-        """Prune the model. The blocks that a journal holds are taken from it, and the others added to it."""
+        """Prune the model. Blocks that `journal` holds are restored, and the others are saved to it."""
         parsed = parse_sparsity(self.sparsity)
         settings = Settings(
             METHODS[self.method], self.tune, usable_device(self.device), self.progress, journal
@@ -119,10 +121,10 @@ class Job:
             if self.budget == "owl" and isinstance(parsed, float):
                 sparsities = {**sparsities, **walk.owl_sparsities(parsed)}
             try:
-                walk.prune_loose_weights(parsed)
+                walk.prune_weights_outside_blocks(parsed)
                 walk.prune_blocks(sparsities)
             finally:
-                # Modules above the blocks, or tied to them, learn of the packed weights.
+                # Update the hooks of modules that contain the blocks, or whose weights are tied to them.
                 with converting(unwrapped(model)):
                     pass
         walk.warn()
@@ -130,7 +132,7 @@ class Job:
     @contextmanager
     def _planned(
         self, model: nn.Module, batches: Iterable[object]
-    ) -> Iterator[tuple[Plan, dict[int, Layout]]]:
+    ) -> Iterator[tuple[PruningPlan, dict[int, WeightLayout]]]:
         """Yield a checked plan and the parameters' layouts, while the model is set up for calibration."""
         if isinstance(model, DistributedModule):
             raise TypeError("prune needs the whole model: prune it before it goes into the Pipeline")

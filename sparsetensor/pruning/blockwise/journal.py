@@ -1,4 +1,7 @@
-"""The finished blocks of a pruning run on disk, so that the run can continue after an interruption."""
+"""Storing each finished block on disk, so that a pruning run can resume after an interruption.
+
+A resumed run reads the finished blocks' weights from here, and computes the activations again.
+"""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +21,7 @@ class PrunedBlock(NamedTuple):
     Attributes:
         values: each pruned weight as a dense tensor, in the model's dtype.
         masks: their masks.
-        reached: for each weight whose inputs were watched, whether each of its groups had any.
+        reached: for each weight whose inputs were recorded, one flag per group: whether it received input.
     """
 
     values: dict[str, torch.Tensor]
@@ -27,7 +30,7 @@ class PrunedBlock(NamedTuple):
 
 
 class Journal:
-    """A folder with one packed file for each finished block. It serves one model, input and Job."""
+    """A folder with one packed file per finished block. It is valid for one model, set of batches and Job."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -1,4 +1,4 @@
-"""The least-squares problem of pruning one matrix, and what its solvers share."""
+"""The least-squares problem of pruning one matrix, its two simplest solvers, and helpers for all solvers."""
 
 from typing import NamedTuple
 
@@ -14,12 +14,12 @@ Kept = int | NOfM
 class LayerProblem(NamedTuple):
     """Find a sparse V for which `X @ V.T` is closest to `Z @ weight.T`.
 
-    The rows of X are the layer's inputs in the pruned model, and those of Z the same in the dense model.
+    The rows of X are the layer's inputs in the pruned model, and those of Z its inputs in the dense model.
 
     Attributes:
         weight: the dense matrix, (outputs, inputs).
-        gram: `X.T @ X`, which is half the Hessian. Wanda has only its diagonal, and magnitude has ones.
-        drift: `(Z - X).T @ X`, or None to take X for Z.
+        gram: `X.T @ X`, which is half the Hessian. Wanda gets only its diagonal, and magnitude gets ones.
+        drift: `(Z - X).T @ X`, or None to assume that Z equals X.
         allowed: where V may be nonzero, or None for anywhere.
     """
 
@@ -30,7 +30,7 @@ class LayerProblem(NamedTuple):
 
 
 class Solution(NamedTuple):
-    """A matrix, and its mask. It is zero where that is false."""
+    """A pruned matrix and its mask. The matrix is zero where the mask is false."""
 
     weight: torch.Tensor
     mask: torch.Tensor
@@ -48,13 +48,13 @@ def keep_best_scores(scores: torch.Tensor, kept: Kept, allowed: torch.Tensor | N
 
 
 def by_magnitude(problem: LayerProblem, kept: Kept) -> Solution:
-    """Keep the largest weights, as they are."""
+    """Keep the largest weights, unchanged."""
     mask = keep_best_scores(problem.weight, kept, problem.allowed)
     return Solution(problem.weight * mask, mask)
 
 
 def by_wanda(problem: LayerProblem, kept: Kept) -> Solution:
-    """Keep, for each output, the largest weights times their inputs' norms (Sun et al.), as they are."""
+    """Keep, for each output, the largest weights times their inputs' norms (Sun et al.), unchanged."""
     scores = problem.weight * problem.gram.sqrt()
     if isinstance(kept, NOfM):
         mask = keep_best_scores(scores, kept, problem.allowed)
@@ -74,7 +74,7 @@ def _within(mask: torch.Tensor, allowed: torch.Tensor | None) -> torch.Tensor:
 
 
 def damped_factor(gram: torch.Tensor, damping: float) -> torch.Tensor:
-    """Return the Cholesky factor of `gram + damping * I`, with more damping if rounding calls for it."""
+    """Return the Cholesky factor of `gram + damping * I`, with ten times the damping after each failure."""
     diagonal = gram.diagonal()
     undamped = diagonal.clone()  # The damping is added in place, since a copy may take gigabytes.
     while True:

@@ -1,14 +1,14 @@
-"""The memory that pruning a block takes, so that a GPU with too little is refused before the work starts."""
+"""Estimating the memory needed to prune a block, so that too small a GPU is refused at the start."""
 
 from collections.abc import Mapping
 
 import torch
 
 from ...base import text
-from ..layouts import Layout
+from ..layouts import WeightLayout
 from .blocks import Block
 from .moments import Needs
-from .plan import Plan
+from .plan import PruningPlan
 
 # Beside each group's Gram matrix, ADMM and SparseGPT hold this many inputs x inputs matrices, and this many
 # of the weight's shape.
@@ -18,7 +18,11 @@ _TUNING_COPIES = 4
 
 
 def check_memory(
-    plan: Plan, layouts: Mapping[int, Layout], needs: Needs, epochs: int, device: torch.device | None
+    plan: PruningPlan,
+    layouts: Mapping[int, WeightLayout],
+    needs: Needs,
+    epochs: int,
+    device: torch.device | None,
 ) -> None:
     """Raise ValueError if a block cannot fit on its GPU, which is `device`, or else the block's own."""
     for block, weights in plan.blocks.items():
@@ -36,7 +40,7 @@ def check_memory(
 def working_bytes(
     block: Block,
     weights: Mapping[str, torch.Tensor],
-    layouts: Mapping[int, Layout],
+    layouts: Mapping[int, WeightLayout],
     needs: Needs,
     epochs: int,
 ) -> int:
@@ -54,7 +58,7 @@ def working_bytes(
 
 
 def free_bytes(gpu: torch.device) -> int:
-    """Return what the GPU has free, with what PyTorch has cached and does not use."""
+    """Return the GPU's free memory, including memory that PyTorch has cached but is not using."""
     return (
         torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
     )

@@ -1,4 +1,9 @@
-"""What the solvers need to know of each layer's inputs, summed over the pieces."""
+"""Collecting the statistics of each layer's inputs that the solvers need, summed over the calibration data.
+
+For ADMM, a block's layers are pruned in up to four stages, and the statistics are collected again for each
+stage. Later layers thus compensate for the errors of earlier ones. An expert is fitted to its own outputs
+instead of the dense model's, since the two models route different tokens to it.
+"""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
@@ -11,16 +16,16 @@ import torch
 
 from ...model.stacks import StopForward
 from ..layer_inputs import Receiver, Watched, patch_rows, watching_calls, watching_inputs
-from ..layouts import Kind, Layout
+from ..layouts import Kind, WeightLayout
 from .replay import BlockCall
 from .working_copy import WorkingCopy
 
-# A block is pruned in at most this many stages, as a transformer's block is by its attention and its MLP.
+# Four stages suit a transformer block: two for its attention, and two for its MLP.
 _MOST_STAGES = 4
 
 
 class Needs(Enum):
-    """What a method needs to know of a layer's inputs. `LayerProblem` has the formulas."""
+    """The statistics of a layer's inputs that a method needs. `LayerProblem` has the formulas."""
 
     NOTHING = auto()
     NORMS = auto()
@@ -30,7 +35,7 @@ class Needs(Enum):
 
 @dataclass
 class Moments:
-    """The sums for one weight, for each of its groups, and whether any input has reached that group."""
+    """One weight's statistics, with one entry per group. `reached` marks the groups that received input."""
 
     gram: torch.Tensor
     drift: torch.Tensor | None
@@ -46,11 +51,11 @@ class _Terms(NamedTuple):
 
 
 class MomentCollector:
-    """Runs a block's calls, and sums what its layers get.
+    """Runs a block on its calibration inputs, and sums the statistics of each layer's inputs.
 
     Args:
-        copy: the block. Its `pruned` weights may change between one stage and the next.
-        layouts: those of the weights whose inputs are wanted, by name.
+        copy: the block's working copy. Its `pruned` weights may change between one stage and the next.
+        layouts: the layouts of the weights to collect statistics for, by name.
         calls: the block's calls in the pruned model.
         dense_calls: the same calls in the dense model.
     """
@@ -58,7 +63,7 @@ class MomentCollector:
     def __init__(
         self,
         copy: WorkingCopy,
-        layouts: Mapping[str, Layout],
+        layouts: Mapping[str, WeightLayout],
         calls: Sequence[BlockCall],
         dense_calls: Sequence[BlockCall],
     ) -> None:
@@ -69,11 +74,11 @@ class MomentCollector:
             self._watching = watching_inputs
             self._uses = self._first_calls_uses()
         counts = Counter(name for name, _ in self._uses)
-        # These run once, on all tokens, so a pass can end where one of them begins.
+        # These layers run once and on all tokens, so a forward pass can stop when it reaches one of them.
         self._regular = {name for name in layouts if counts[name] == 1 and not self._is_routed(name)}
 
     def stages(self, needs: Needs) -> list[list[str]]:
-        """Return the weights in groups, to be pruned in turn, so that each makes up for those before it."""
+        """Return the weights' names in stages. Each stage can compensate for the errors of earlier stages."""
         if needs is not Needs.GRAM_AND_DRIFT:
             return [list(self._layouts)]
         stages: list[list[str]] = []
@@ -92,7 +97,7 @@ class MomentCollector:
         return list(merged.values())
 
     def collect(self, names: Sequence[str], later: Sequence[str], needs: Needs) -> dict[str, Moments]:
-        """Return the moments of these weights. `later` are those of the stages to come."""
+        """Return the statistics of the named weights. `later` names the weights of the remaining stages."""
         moments = {name: self._zeros(name, needs) for name in names}
         ends = self._regular.intersection(later) if self._regular.issuperset(names) else set()
         dense_inputs: dict[str, deque[torch.Tensor]] = defaultdict(deque)
@@ -109,7 +114,7 @@ class MomentCollector:
             dense_x = dense_inputs[name].popleft() if dense_inputs[name] else None
             layout = self._layouts[name]
             if last is None or last.x is not x or layout.kind is not Kind.LINEAR:
-                last = None  # The old terms go before the new ones come.
+                last = None  # Free the old terms before computing the new ones.
                 last = _terms(layout, x, dense_x, sums.gram.dtype, needs)
             sums.gram[groups] += last.gram
             sums.reached[groups] = True
@@ -159,12 +164,12 @@ class MomentCollector:
 
 
 def _terms(
-    layout: Layout, x: torch.Tensor, dense_x: torch.Tensor | None, dtype: torch.dtype, needs: Needs
+    layout: WeightLayout, x: torch.Tensor, dense_x: torch.Tensor | None, dtype: torch.dtype, needs: Needs
 ) -> _Terms:
     rows = patch_rows(layout, x)
     wide = rows.to(dtype)
     gram = wide.square().sum(1) if needs is Needs.NORMS else wide.mT @ wide
     if dense_x is None or dense_x.shape != x.shape:
         return _Terms(x, gram, None)
-    # The drift is a small correction that is never factored, so 16 bits do for its terms.
+    # The drift is a small correction that is never factored, so 16 bits suffice for its terms.
     return _Terms(x, gram, patch_rows(layout, dense_x - x).mT @ rows)

@@ -1,4 +1,4 @@
-"""Pruning the layers of one block's working copy."""
+"""Pruning the layers of one block: building each layer's least-squares problem, and calling its solver."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import torch
 
 from ...tensor import SparseTensor
 from ..budgets import uniform_counts
-from ..layouts import Layout, is_computed
+from ..layouts import WeightLayout, is_computed
 from ..selection import even_shares
 from ..sparsities import NOfM
 from .admm import by_admm
@@ -19,7 +19,7 @@ from .working_copy import WorkingCopy
 
 
 class Method(NamedTuple):
-    """A solver of one matrix's problem, and what it needs to know."""
+    """A solver for one matrix, and the input statistics that it needs."""
 
     solve: Callable[[LayerProblem, Kept], Solution]
     needs: Needs
@@ -43,11 +43,11 @@ class BlockPruner:
 
     Attributes:
         masks: the mask of each weight that has been pruned.
-        reached: for each of those whose inputs were watched, whether each of its groups had any.
+        reached: for each weight whose inputs were recorded, one flag per group: whether it received input.
     """
 
     def __init__(
-        self, copy: WorkingCopy, weights: Mapping[str, torch.Tensor], layouts: Mapping[int, Layout]
+        self, copy: WorkingCopy, weights: Mapping[str, torch.Tensor], layouts: Mapping[int, WeightLayout]
     ) -> None:
         self._copy, self._weights = copy, weights
         self._layouts = {name: layouts[id(weight)] for name, weight in weights.items()}
@@ -62,7 +62,7 @@ class BlockPruner:
         calls: Sequence[BlockCall],
         dense_calls: Sequence[BlockCall],
     ) -> None:
-        """Prune every weight, except one that has inputs but gets none of them from these calls."""
+        """Prune every weight, except weights whose inputs can be recorded but that no call reaches."""
         for name in self._weights:
             if method.needs is Needs.NOTHING or name not in self._watched:
                 self._prune_weight(name, sparsity, method, None)
@@ -114,7 +114,8 @@ class BlockPruner:
             if moments is None or not moments.reached[group]:
                 solve = by_magnitude
             elif is_computed(layout) and method.needs is not Needs.NORMS:
-                # The layer multiplies by something else than this parameter, so a repair would miss.
+                # The layer computes its weight from this parameter, as under `weight_norm`, so repairing the
+                # parameter would not have the intended effect. Fall back on Wanda's mask.
                 problem, solve = problem._replace(gram=moments.gram[group].diagonal()), by_wanda
             else:
                 drift = None if moments.drift is None else moments.drift[group]

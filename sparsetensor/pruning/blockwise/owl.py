@@ -1,10 +1,10 @@
-"""OWL's budget, by Yin et al.: a block with more outliers among its Wanda scores is pruned less."""
+"""The OWL budget (Yin et al.), which prunes a block less if its Wanda scores have more outliers."""
 
 from collections.abc import Iterable, Sequence
 
 import torch
 
-# An outlier's score is this many times its block's mean.
+# A score is an outlier if it exceeds this many times its block's mean score.
 _OUTLIER = 5
 # The most by which two blocks' sparsities differ, which is twice the paper's lambda.
 _SPREAD = 0.16
@@ -23,7 +23,7 @@ def block_sparsities(shares: Iterable[float], sizes: Iterable[int], sparsity: fl
     span = (outliers.max() - outliers.min()).item()
     if not span:
         return [sparsity] * len(outliers)
-    # Near either end the spread narrows, so that no block is emptied.
+    # Near a sparsity of 0 or 1 the spread narrows, so that no block loses all its weights.
     spread = min(_SPREAD, sparsity, 0.8 * (1 - sparsity))
     offsets = (outliers - (outliers * weights).sum() / weights.sum()) * spread / span
     return (sparsity - offsets).clamp(0, 1).tolist()

@@ -1,4 +1,8 @@
-"""Cutting the user's batches into pieces, each of which is one step of tuning."""
+"""Regrouping the user's calibration batches into "pieces": batches of about 512 tokens, without padding.
+
+The rest of `prune` sees only pieces, so the user's batch size does not affect the result. Tuning takes one
+optimizer step per piece.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
@@ -18,7 +22,7 @@ from ..batches import (
 )
 
 # A piece has about this many tokens, unless one example has more, or that would give too few pieces.
-_TOKENS_A_PIECE = 512
+_TOKENS_PER_PIECE = 512
 _FEWEST_PIECES = 32
 _FIRST_TOKENS = 16
 
@@ -53,15 +57,16 @@ def pieces_of(batches: list[Any]) -> list[Any]:
         if not (count := example_count(batch)):
             pieces.append(batch)
             continue
-        size = max(1, min(total // _FEWEST_PIECES, _TOKENS_A_PIECE // _tokens_an_example(batch)))
+        size = max(1, min(total // _FEWEST_PIECES, _TOKENS_PER_PIECE // _tokens_per_example(batch)))
         pieces += [examples(batch, slice(first, first + size)) for first in range(0, count, size)]
     return pieces
 
 
 def first_tokens(model: Any, piece: object) -> object:
-    """Return the start of a causal language model's piece, and any other piece whole.
+    """Shorten a causal language model's piece to its first tokens. Return any other piece unchanged.
 
-    An encoder may change its layers for a short input, as BigBird does.
+    An encoder's input is never shortened, since an encoder may change its layers for a short input, as
+    BigBird does.
     """
     is_causal = (
         hasattr(model, "can_generate") and model.can_generate() and not model.config.is_encoder_decoder
@@ -82,7 +87,7 @@ def _shapes_of_an_example(batch: object) -> Hashable:
     return None
 
 
-def _tokens_an_example(batch: object) -> int:
-    """Estimate how many rows an example gives a layer: one for each integer, or each vector of floats."""
+def _tokens_per_example(batch: object) -> int:
+    """Estimate the number of tokens per example: one for each integer, or for each vector of floats."""
     counts = (t.shape[1 : -1 if t.is_floating_point() else None].numel() for t in tensors_in(batch))
     return max(1, *counts)

@@ -1,4 +1,4 @@
-"""Deciding what `prune` will do, and refusing what it cannot, before anything changes."""
+"""Deciding which weights `prune` will prune and in what order, and raising errors before anything changes."""
 
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -14,7 +14,7 @@ from ...errors import SparsityWarning
 from ...masks.matching import check_convertible
 from ...model.swapping import can_change_mask_in_place, check_swappable, converting
 from ..batches import map_tensors
-from ..layouts import Kind, Layout
+from ..layouts import Kind, WeightLayout
 from ..sparsities import NOfM
 from . import spared
 from .blocks import Block, find_blocks, product_layers, weights_by_block
@@ -22,24 +22,24 @@ from .pieces import first_tokens, pieces_of, unpadded_batches
 from .replay import can_replay
 from .survey import Survey, survey
 
-_BY_DEFAULT = "by default, prune takes linear layers, convolutions and experts, but no output layer"
+_BY_DEFAULT = "by default, prune selects linear layers, convolutions and experts, but no output layer"
 
 
-class Plan(NamedTuple):
+class PruningPlan(NamedTuple):
     """The work to do.
 
     Attributes:
-        blocks: each block in running order, up to the last that is pruned, with its weights by name.
-        loose: weights outside those blocks, which are pruned by magnitude.
+        blocks: the blocks in running order, up to the last pruned one, each with its weights to prune.
+        outside_blocks: the weights to prune that belong to no block. They are pruned by magnitude.
         unreached: the names of weights in blocks that no batch reaches.
-        pieces: the batches, regrouped.
-        is_regular: whether each block runs once.
+        pieces: the regrouped calibration batches.
+        is_regular: whether each block runs once per forward pass, and always in the same order.
         can_replay: whether a `Replay` finds the blocks' arguments.
-        output_dtypes: those of each block's output tensors.
+        output_dtypes: the dtypes of each block's output tensors.
     """
 
     blocks: dict[Block, dict[str, torch.Tensor]]
-    loose: dict[str, torch.Tensor]
+    outside_blocks: dict[str, torch.Tensor]
     unreached: list[str]
     pieces: list[object]
     is_regular: bool
@@ -49,34 +49,35 @@ class Plan(NamedTuple):
     @property
     def weights(self) -> dict[str, torch.Tensor]:
         """All the weights to prune, by name."""
-        return self.loose | {name: w for share in self.blocks.values() for name, w in share.items()}
+        return self.outside_blocks | {name: w for share in self.blocks.values() for name, w in share.items()}
 
 
 def make_plan(
     model: nn.Module,
     weights: dict[str, torch.Tensor],
-    layouts: Mapping[int, Layout],
+    layouts: Mapping[int, WeightLayout],
     batches: Iterable[object],
     *,
     by_default: bool,
     is_offloaded: bool,
-) -> Plan:
-    """Plan to prune these weights or, `by_default`, those of them that a user is likely to mean.
+) -> PruningPlan:
+    """Plan to prune these weights. With `by_default`, leave out the layers that `spared.py` keeps dense.
 
-    Planning runs the whole model three times. One that `is_offloaded` to the host gets only a few tokens.
+    Planning runs the whole model three times. If the model `is_offloaded`, and so stays on the CPU, those
+    runs use only a few tokens.
     """
     for name, weight in weights.items():
         check_convertible(weight, f"parameter {name!r}")
-    # The head is found by its place among all layers, also if `exclude` has named it already.
+    # The head is found by its position among all layers, even if `exclude` has already named it.
     layers = product_layers(layouts)
     blocks = find_blocks(model, layers)
-    twins, head = spared.twins_of(blocks, layouts), spared.vocabulary_head(model)
-    constants = spared.constant_layers(model, layouts, twins)
+    counterparts, head = spared.counterparts_of(blocks, layouts), spared.vocabulary_head(model)
+    constants = spared.constant_layers(model, layouts, counterparts)
     candidates = spared.default_weights(model, weights, layouts) if by_default else weights
     wanted = {block for block, share in weights_by_block(blocks, candidates, layouts, {}).items() if share}
 
     def ends_before(block: Block, called: Collection[Block]) -> bool:
-        """A head's logits can take more memory than the whole model, so it runs only if it must."""
+        """Stop before the head if possible, since its logits can take more memory than the whole model."""
         return block.module is head and (by_default or wanted.issubset(called))
 
     def run(pieces: list[object]) -> Survey:
@@ -85,7 +86,7 @@ def make_plan(
 
     pieces, seen = _surveyed(unpadded_batches(model, batches), run)
     if by_default and len(layers) > 1:
-        dense = constants | spared.output_layers(seen.last_layers, twins)
+        dense = constants | spared.output_layers(seen.last_layers, counterparts)
         candidates = {name: w for name, w in candidates.items() if layouts[id(w)].layer not in dense}
     shares = weights_by_block([*seen.blocks, *blocks], candidates, layouts, seen.users)
     meant = set(spared.without_the_ends(seen.blocks, layouts) if by_default else seen.blocks)
@@ -95,7 +96,7 @@ def make_plan(
         del planned[order.pop()]
     unreached = [name for block in blocks if block not in seen.blocks for name in shares[block]]
     owned = {name for share in shares.values() for name in share}
-    loose = {name: weight for name, weight in candidates.items() if name not in owned}
+    outside_blocks = {name: weight for name, weight in candidates.items() if name not in owned}
     passed_over = _without_inputs(weights, layouts) if by_default else {}
     advice = f"Name others in include{', such as ' * bool(passed_over)}{text.some_names(list(passed_over))}"
     if experts := [name for name in passed_over if ".experts." in name]:
@@ -103,7 +104,7 @@ def make_plan(
             f"the experts {text.some_names(experts, 3)} are stored in a form whose inputs cannot be watched. "
             "Name them in exclude to leave them dense, or in include to prune them by magnitude"
         )
-    if not (planned or loose):
+    if not (planned or outside_blocks):
         raise ValueError(
             f"no batch reaches the layers to prune, such as {unreached[0]!r}"
             if unreached
@@ -113,11 +114,15 @@ def make_plan(
         message = f"most of the model's matrices stay dense: {_BY_DEFAULT}. {advice}"
         warnings.warn(message, SparsityWarning, stacklevel=users_line().stack_level)
     replays = bool(order) and seen.is_regular and can_replay(model, order, seen.piece)
-    return Plan(planned, loose, unreached, pieces, seen.is_regular, replays, seen.output_dtypes)
+    return PruningPlan(
+        planned, outside_blocks, unreached, pieces, seen.is_regular, replays, seen.output_dtypes
+    )
 
 
-def check_plan(model: nn.Module, plan: Plan, layouts: Mapping[int, Layout], sparsity: float | NOfM) -> None:
-    """Raise now whatever would otherwise stop the work halfway."""
+def check_plan(
+    model: nn.Module, plan: PruningPlan, layouts: Mapping[int, WeightLayout], sparsity: float | NOfM
+) -> None:
+    """Raise, before any change, the errors that would otherwise stop the pruning halfway."""
     weights = plan.weights
     for name, weight in weights.items():
         if isinstance(sparsity, NOfM):
@@ -129,7 +134,7 @@ def check_plan(model: nn.Module, plan: Plan, layouts: Mapping[int, Layout], spar
 
 
 def _surveyed(whole: list[object], run: Callable[[list[object]], Survey]) -> tuple[list[object], Survey]:
-    """Survey the batches' examples in pieces, or the batches whole, if the model takes no part of one."""
+    """Make the trial run on pieces, or on the original batches if the model rejects the pieces."""
     pieces = pieces_of(whole)
     with suppress(RuntimeError, ValueError, IndexError, AssertionError):
         return pieces, run(pieces)
@@ -144,6 +149,8 @@ def _surveyed(whole: list[object], run: Callable[[list[object]], Survey]) -> tup
         raise
 
 
-def _without_inputs(weights: Mapping[str, torch.Tensor], layouts: Mapping[int, Layout]) -> dict[str, int]:
+def _without_inputs(
+    weights: Mapping[str, torch.Tensor], layouts: Mapping[int, WeightLayout]
+) -> dict[str, int]:
     """Return the sizes of the matrices whose inputs cannot be watched, such as an RNN's, by name."""
     return {name: w.numel() for name, w in weights.items() if layouts[id(w)].kind is Kind.OTHER_MATRIX}

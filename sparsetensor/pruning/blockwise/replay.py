@@ -1,8 +1,13 @@
-"""Finding a block's arguments for every piece, without running the blocks before it again.
+"""Finding a block's arguments for each calibration batch, without recomputing the blocks before it.
 
-The model's own forward runs up to the block, so masks, rotary positions and whatever else it computes between
-blocks are right for each. The earlier blocks do no work: each returns what the latest block of its stack
-gave. That is right if a block depends on the earlier ones only through the latest, which `can_replay` tests.
+The model's own `forward` runs up to the block, so attention masks, rotary positions and anything else that
+the model computes between blocks are correct for any architecture. The earlier blocks do no work: each
+returns the stored output of the latest finished block of its stack. We call this a replay.
+
+A replay is correct if a block depends on earlier blocks only through that latest output, which `can_replay`
+tests. The test fails when blocks are shared, or when the model adds their outputs between them.
+`calls_in_full_runs` then runs the real model up to each block. That takes time quadratic in the number of
+blocks, and is less accurate, since the dense model's activations are no longer available as targets.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +24,7 @@ from .blocks import Block
 
 
 class BlockCall(NamedTuple):
-    """The arguments that a block got for the piece of this number."""
+    """The arguments that a block received for one piece (calibration batch). `piece` is the piece's index."""
 
     piece: int
     args: tuple[Any, ...]
@@ -27,24 +32,25 @@ class BlockCall(NamedTuple):
 
 
 class Replay:
-    """The pieces on their way through the blocks, with the latest output of each stack."""
+    """Finds the arguments of one block after another, and stores each stack's latest output per piece."""
 
     def __init__(self, model: nn.Module, blocks: Sequence[Block], pieces: Sequence[object]) -> None:
         self._model, self._blocks, self._pieces = model, list(blocks), pieces
         self._outputs: list[dict[int, object]] = [{} for _ in pieces]
 
     def calls(self, block: Block) -> list[BlockCall]:
-        """Return the block's call for each piece that reaches it. Earlier blocks must have been passed."""
+        """Return the block's call for each piece that reaches it. Call `passed` for earlier blocks first."""
         position, calls = self._blocks.index(block), []
         latest = {earlier.stack: earlier for earlier in self._blocks[:position]}
-        scraps: dict[int, object] = {}
+        copies: dict[int, object] = {}
 
         def stored_output(earlier: Block, /, *args: object, **kwargs: object) -> object:
-            # The model may write into what it gets. Those blocks whose outputs do not count share one copy.
-            if earlier is latest[earlier.stack] or earlier.stack not in scraps:
+            # The model may modify an output in place, so it gets a copy. Blocks before the latest of their
+            # stack share one copy, since their outputs are not used.
+            if earlier is latest[earlier.stack] or earlier.stack not in copies:
                 stored = self._outputs[number][earlier.stack]
-                scraps[earlier.stack] = map_tensors(torch.clone, stored)
-            return scraps[earlier.stack]
+                copies[earlier.stack] = map_tensors(torch.clone, stored)
+            return copies[earlier.stack]
 
         def capture(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             if module is block.module:
@@ -57,13 +63,13 @@ class Replay:
             for later in self._blocks[position:]:
                 stack.enter_context(_before_each_call(later.module, capture))
             for number, piece in enumerate(self._pieces):  # noqa: B007
-                scraps.clear()
+                copies.clear()
                 with suppress(StopForward):
                     call_model(self._model, piece)
         return calls
 
     def passed(self, block: Block, calls: Sequence[BlockCall], outputs: Sequence[object]) -> None:
-        """Store what the block gave for these calls."""
+        """Store the block's outputs for these calls, so that later blocks can be replayed."""
         for call, output in zip(calls, outputs, strict=True):
             self._outputs[call.piece][block.stack] = output
 
@@ -71,7 +77,7 @@ class Replay:
 def calls_in_full_runs(
     model: nn.Module, block: Block, pieces: Sequence[object], *, is_once: bool
 ) -> list[BlockCall]:
-    """Return all calls of the block, from running the model as it is. One that runs once ends the pass."""
+    """Return all calls of the block by running the real model. With `is_once`, stop at the block's call."""
     calls = []
 
     def capture(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -112,7 +118,7 @@ def can_replay(model: nn.Module, blocks: Sequence[Block], piece: object) -> bool
 
 
 def _fingerprint(tree: object) -> torch.Tensor:
-    """Return a few norms of each tensor, of which some depend on the order of its entries."""
+    """Return a few norms of each tensor, over strided slices so that the order of its entries matters."""
     norms = [0.0]
     for tensor in tensors_in(tree):
         flat = tensor.flatten().cpu().to(torch.complex128).abs().nan_to_num(posinf=0)
@@ -140,7 +146,7 @@ def _forward_replaced(module: nn.Module, forward: Callable[..., object]) -> Iter
 
 @contextmanager
 def without_caches(model: nn.Module) -> Iterator[None]:
-    """Keep a Hugging Face model from storing keys and values, which a block that runs twice would add to."""
+    """Turn off a Hugging Face model's key-value cache, which would grow each time that a block runs again."""
     with ExitStack() as stack:
         for module in model.modules():
             if getattr(config := getattr(module, "config", None), "use_cache", False):

@@ -7,15 +7,15 @@ import torch
 from torch import nn
 
 from ...tensor import SparseTensor
-from ..layouts import CONVOLUTIONS, Layout
+from ..layouts import CONVOLUTIONS, WeightLayout
 from .blocks import Block, product_layers
 
-# For each layer, those in the same place of the other blocks of its class.
-Twins = Mapping[nn.Module, Sequence[nn.Module]]
+# Maps a layer to its counterparts: the layers of the same name and shape in all blocks of the same class.
+Counterparts = Mapping[nn.Module, Sequence[nn.Module]]
 
 
 def default_weights(
-    model: nn.Module, weights: Mapping[str, torch.Tensor], layouts: Mapping[int, Layout]
+    model: nn.Module, weights: Mapping[str, torch.Tensor], layouts: Mapping[int, WeightLayout]
 ) -> dict[str, torch.Tensor]:
     """Return the weights that multiply an input, without heads, routers and depthwise convolutions."""
     spared: list[nn.Module] = []
@@ -24,7 +24,7 @@ def default_weights(
         if is_depthwise or isinstance(module, nn.Embedding | nn.EmbeddingBag):
             spared.append(module)
         spared += _routers_in(module)
-        # A language model inside another, as BLT's patcher is, has a head whose output goes on.
+        # A language model inside another, as BLT's patcher is, has a head that feeds other layers.
         spared += [child for name, child in module.named_children() if name == "lm_head"]
     ids = {id(parameter) for module in spared for parameter in module.parameters()}
     return {name: w for name, w in weights.items() if layouts[id(w)].has_inputs and id(w) not in ids}
@@ -40,8 +40,8 @@ def _routers_in(module: nn.Module) -> Iterator[nn.Module]:
             yield child
 
 
-def twins_of(blocks: Sequence[Block], layouts: Mapping[int, Layout]) -> Twins:
-    """Return the twins of each layer that lies inside a block."""
+def counterparts_of(blocks: Sequence[Block], layouts: Mapping[int, WeightLayout]) -> Counterparts:
+    """Return the counterparts of each layer that is inside a block. A layer without any is left out."""
     layers, places = set(product_layers(layouts)), defaultdict[object, list[nn.Module]](list)
     for block in blocks:
         for name, layer in block.module.named_modules():
@@ -51,10 +51,12 @@ def twins_of(blocks: Sequence[Block], layouts: Mapping[int, Layout]) -> Twins:
     return {layer: alike for alike in places.values() if len(alike) > 1 for layer in alike}
 
 
-def constant_layers(model: nn.Module, layouts: Mapping[int, Layout], twins: Twins) -> set[nn.Module]:
-    """Return the layers whose weights were written down and not learned, such as a detector's box decoder.
+def constant_layers(
+    model: nn.Module, layouts: Mapping[int, WeightLayout], counterparts: Counterparts
+) -> set[nn.Module]:
+    """Return the layers whose weights are fixed constants and not learned, such as a detector's box decoder.
 
-    Such a weight holds only whole numbers, or it is frozen in a trainable model and has no twin.
+    Such a weight holds only whole numbers, or it is frozen in a trainable model and has no counterpart.
     """
     weights = [p for p in model.parameters() if id(p) in layouts and layouts[id(p)].has_inputs]
     is_trainable = 2 * sum(w.numel() for w in weights if w.requires_grad) > sum(w.numel() for w in weights)
@@ -62,7 +64,7 @@ def constant_layers(model: nn.Module, layouts: Mapping[int, Layout], twins: Twin
         layouts[id(weight)].layer
         for weight in weights
         if _holds_whole_numbers(weight)
-        or (is_trainable and not weight.requires_grad and layouts[id(weight)].layer not in twins)
+        or (is_trainable and not weight.requires_grad and layouts[id(weight)].layer not in counterparts)
     }
 
 
@@ -70,9 +72,12 @@ def _holds_whole_numbers(weight: torch.Tensor) -> bool:
     return not isinstance(weight, SparseTensor) and not weight.frac().any() and bool(weight.any())
 
 
-def output_layers(last: Collection[nn.Module], twins: Twins) -> set[nn.Module]:
-    """Return those of the layers that feed no other, without the end of an ordinary block in a backbone."""
-    return {layer for layer in last if all(twin in last for twin in twins.get(layer, ()))}
+def output_layers(last: Collection[nn.Module], counterparts: Counterparts) -> set[nn.Module]:
+    """Return the output layers among `last`, which are the layers that feed no other layer.
+
+    A layer whose counterparts do feed other layers is only the end of a backbone, and is not an output layer.
+    """
+    return {layer for layer in last if all(other in last for other in counterparts.get(layer, ()))}
 
 
 def vocabulary_head(model: nn.Module) -> nn.Module | None:
@@ -84,11 +89,11 @@ def vocabulary_head(model: nn.Module) -> nn.Module | None:
     return layers[-1] if layers and layers[-1].out_features in sizes else None
 
 
-def without_the_ends(blocks: Sequence[Block], layouts: Mapping[int, Layout]) -> list[Block]:
-    """Return these blocks, which are in running order, without the model's way in and its head.
+def without_the_ends(blocks: Sequence[Block], layouts: Mapping[int, WeightLayout]) -> list[Block]:
+    """Return these blocks, which are in running order, without the model's input layers and its head.
 
-    Those are the layers before the first and after the last block of several layers. In a model that has no
-    such block, only the last layer is left out.
+    This drops the layers before the first and after the last multi-layer block. In a model without a
+    multi-layer block, it drops only the last layer.
     """
     layers = set(product_layers(layouts))
     counts = [sum(module in layers for module in block.module.modules()) for block in blocks]

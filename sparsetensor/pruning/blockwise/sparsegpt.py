@@ -1,4 +1,4 @@
-"""SparseGPT, by Frantar and Alistarh: prune column by column, and let the later columns make up for each."""
+"""SparseGPT (Frantar and Alistarh): prune column by column, and adjust the later columns to compensate."""
 
 import math
 
@@ -7,13 +7,14 @@ import torch
 from ..sparsities import NOfM
 from .layer_problem import Kept, LayerProblem, Solution, damped_factor, keep_best_scores
 
-# Both as in the paper. The damping is a share of the Hessian's mean diagonal.
+# Both values are the paper's. The damping is a fraction of the mean of the Hessian's diagonal. It handles
+# dead inputs and a singular Hessian.
 DAMPING = 0.01
 PANEL = 128
 
 
 def by_sparsegpt(problem: LayerProblem, kept: Kept, panel: int = PANEL) -> Solution:
-    """Solve the problem, without its drift. The mask is chosen for `panel` columns at a time, or for m.
+    """Solve the problem, ignoring its drift. Choose the mask `panel` columns at a time, or m for "n:m".
 
     With `U.T @ U` the inverse Hessian and U upper triangular, zeroing `w[j]` while the earlier columns stay
     fixed costs `(w[j] / U[j, j]) ** 2`, and the best change to the later ones is `-w[j] / U[j, j] * U[j]`.
@@ -26,7 +27,7 @@ def by_sparsegpt(problem: LayerProblem, kept: Kept, panel: int = PANEL) -> Solut
     ).contiguous()
     del factor
     pivots = upper.diagonal()
-    importance = (gram.diagonal() > 0) / pivots  # The weights of a dead input are the first to go.
+    importance = (gram.diagonal() > 0) / pivots  # The weights of a dead input are pruned first.
     columns = problem.weight.T.clone(memory_format=torch.contiguous_format)
     mask = torch.empty_like(columns, dtype=torch.bool)
     at_once = kept.m if isinstance(kept, NOfM) else panel
@@ -49,7 +50,7 @@ def by_sparsegpt(problem: LayerProblem, kept: Kept, panel: int = PANEL) -> Solut
 
 
 def _share(problem: LayerProblem, kept: int, earlier: torch.Tensor, chosen: slice) -> int:
-    """Return how many entries of these columns to keep: their part of what the earlier columns have left."""
+    """Return how many entries of these columns to keep: their proportional share of the remaining count."""
     remaining = (
         problem.weight[:, chosen.start :] if problem.allowed is None else problem.allowed[:, chosen.start :]
     )

@@ -1,4 +1,4 @@
-"""A trial run of the model, which shows the order of its blocks and the layers that end it."""
+"""A trial run of the model, which finds the order of its blocks and its output layers."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -17,15 +17,15 @@ from .blocks import Block
 
 
 class Survey(NamedTuple):
-    """What running the model has shown.
+    """The results of the trial run.
 
     Attributes:
-        blocks: those that ran, in the order of their first calls.
-        is_regular: whether each runs once, and in one order.
-        piece: the piece that reaches the most of them.
-        output_dtypes: those of the tensors that each returns.
+        blocks: the blocks that ran, in the order of their first calls.
+        is_regular: whether each block runs once per forward pass, and always in the same order.
+        piece: the calibration batch that reaches the most blocks.
+        output_dtypes: the dtypes of each block's output tensors.
         last_layers: the layers whose outputs reach no other layer.
-        users: for each parameter's id, the blocks that have computed with it.
+        users: for each parameter's id, the blocks that used the parameter.
     """
 
     blocks: list[Block]
@@ -43,21 +43,21 @@ def survey(
     pieces: Sequence[object],
     ends_before: Callable[[Block, Collection[Block]], bool],
 ) -> Survey:
-    """Run pieces through the model until every block has been reached, or none is left.
+    """Run calibration batches through the model until every block has been reached, or the batches run out.
 
     Args:
         model: the model.
         blocks: its blocks.
         layers: its layers that have learned weights.
-        pieces: its inputs.
-        ends_before: tells whether a pass need not run a block, given those that it has run.
+        pieces: the regrouped calibration batches.
+        ends_before: returns whether a forward pass can stop before a block, given the blocks run so far.
     """
     calls: list[Block] = []
     reached: dict[Block, None] = {}
     longest, piece_of_longest = list[Block](), pieces[0]
     dtypes: dict[Block, list[torch.dtype]] = {}
     users: dict[int, set[Block]] = {}
-    flow = _Flow()
+    flow = _OutputTracker()
 
     def before(block: Block, module: nn.Module, args: object) -> None:
         if ends_before(block, calls):
@@ -87,7 +87,7 @@ def survey(
             calls.clear()
             if len(reached) == len(blocks):
                 break
-    # An activation that a container holds several times is no block, and simply runs where it stands.
+    # An activation module that a container holds several times is not treated as a block.
     shared = {
         block for block, count in Counter(longest).items() if count > 1 and not [*block.module.parameters()]
     }
@@ -96,13 +96,13 @@ def survey(
     return Survey(ordered, ordered == longest, piece_of_longest, dtypes, flow.called - flow.feeding, users)
 
 
-class _Flow(TorchDispatchMode):
+class _OutputTracker(TorchDispatchMode):
     """Follows each layer's output through the ops, up to the next layers.
 
     Attributes:
         called: the layers that have run.
-        feeding: those whose output has reached a layer.
-        used: the ids of the parameters that ops have taken.
+        feeding: the layers whose output has reached another layer.
+        used: the ids of the parameters that were passed to an op.
     """
 
     supports_higher_order_operators = True
@@ -125,7 +125,7 @@ class _Flow(TorchDispatchMode):
         self.feeding |= self._sources_of(tensors)
 
     def see_layer(self, layer: nn.Module, args: object, output: object) -> None:
-        self.feed(output)  # The output still has the sources of the inputs, however those were passed.
+        self.feed(output)  # The output carries the sources of all inputs, positional or keyword.
         self.called.add(layer)
         self._mark(output, {layer})
 

@@ -1,4 +1,9 @@
-"""Training a block's kept weights toward the outputs that the dense model has there."""
+"""Training a block's kept weights so that its outputs approach those of the same block in the dense model.
+
+Adam takes one step per piece (a regrouped calibration batch), with a linear warm-up and decay. The loss is
+each token's squared error divided by the mean square of its target, with less weight on large features. The
+tuning of a block is undone if it does not lower that loss.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,11 +13,11 @@ from ..batches import tensors_in
 from .replay import BlockCall
 from .working_copy import WorkingCopy
 
-# Adam's largest step, as a share of a layer's mean kept magnitude. It is scaled by the square of the
+# The peak learning rate, as a fraction of a layer's mean kept magnitude. It is scaled by the square of the
 # sparsity, since a smaller error needs finer steps.
-_PEAK_RATE = 0.04
+_PEAK_LEARNING_RATE = 0.04
 _WARM_UP = 0.1
-# Tuning is undone unless it lowers the loss of this many calls.
+# Tuning is undone unless it lowers the loss on about this many evenly spaced calls.
 _CALLS_TO_JUDGE_BY = 4
 
 
@@ -23,7 +28,7 @@ def tune_block(
     targets: Sequence[object],
     epochs: int,
 ) -> None:
-    """Change `copy.pruned` under these masks, by one step of Adam for each call and epoch."""
+    """Train the kept entries of `copy.pruned` in place, with one Adam step per call and epoch."""
     weights = {name: copy.pruned[name] for name in masks}
 
     emphasis = _emphasis(copy, targets)
@@ -37,7 +42,7 @@ def tune_block(
     before, untuned = judged_loss(), {name: weight.clone() for name, weight in weights.items()}
     if not before > 0:
         return
-    rates = [_peak_rate(weight, masks[name]) for name, weight in weights.items()]
+    rates = [_peak_learning_rate(weight, masks[name]) for name, weight in weights.items()]
     optimizer = torch.optim.Adam([{"params": [w]} for w in weights.values()], eps=1e-12, fused=True)
     generator, steps = torch.Generator().manual_seed(0), epochs * len(calls)
     order = torch.cat([torch.randperm(len(calls), generator=generator, device="cpu") for _ in range(epochs)])
@@ -64,15 +69,15 @@ def tune_block(
             weight.copy_(untuned[name])
 
 
-def _peak_rate(weight: torch.Tensor, mask: torch.Tensor) -> float:
+def _peak_learning_rate(weight: torch.Tensor, mask: torch.Tensor) -> float:
     kept = max(1, int(mask.count_nonzero()))
-    return _PEAK_RATE * (1 - kept / max(1, mask.numel())) ** 2 * weight.abs().sum().item() / kept
+    return _PEAK_LEARNING_RATE * (1 - kept / max(1, mask.numel())) ** 2 * weight.abs().sum().item() / kept
 
 
 def _loss(copy: WorkingCopy, output: object, target: object, emphasis: torch.Tensor | float) -> torch.Tensor:
-    """Return the mean, over tokens, of the squared error as a share of the target's mean square.
+    """Return the mean, over tokens, of the squared error divided by the target's mean square.
 
-    So the few tokens with huge activations count no more than the others, as under the next norm layer.
+    The few tokens with huge activations thus count no more than the others, as after the next norm layer.
     """
     loss = torch.zeros((), device="cpu")
     for ours, stored in zip(_results(output), _results(target)):
@@ -83,7 +88,7 @@ def _loss(copy: WorkingCopy, output: object, target: object, emphasis: torch.Ten
 
 
 def _emphasis(copy: WorkingCopy, targets: Sequence[object]) -> torch.Tensor | float:
-    """Return a factor for each feature's squared error, so that a few large features do not rule the loss."""
+    """Return a weight for each feature's squared error, so that a few large features do not dominate."""
     goals = [result for target in targets for result in _results(target)]
     if len({goal.shape[-1] for goal in goals}) != 1:
         return 1.0

@@ -1,4 +1,4 @@
-"""The walk through a model's blocks, which prunes each in turn."""
+"""Carrying out a `PruningPlan`: visiting the blocks in order, and pruning, tuning and packing each one."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -15,14 +15,14 @@ from ..batches import map_tensors
 from ..budgets import Quota, uniform_counts
 from ..calibration import unreached_names, warn_of_unreached
 from ..from_scores import choose_mask, warn_of_sparser
-from ..layouts import Layout
+from ..layouts import WeightLayout
 from ..sparsities import NOfM
 from . import owl
 from .blocks import Block
 from .journal import Journal, PrunedBlock
 from .moments import Needs
 from .one_block import BlockPruner, Method
-from .plan import Plan
+from .plan import PruningPlan
 from .replay import BlockCall, Replay, calls_in_full_runs
 from .tuning import tune_block
 from .working_copy import WorkingCopy
@@ -39,10 +39,13 @@ class Settings(NamedTuple):
 
 
 class Walk:
-    """Takes the pieces through the blocks twice: as the dense model would, and as the pruned one does."""
+    """Runs the calibration batches through the dense and the pruned blocks, and prunes each block in turn.
+
+    The pruned model's activations are a block's inputs, and the dense model's activations are its targets.
+    """
 
     def __init__(
-        self, model: nn.Module, plan: Plan, layouts: Mapping[int, Layout], settings: Settings
+        self, model: nn.Module, plan: PruningPlan, layouts: Mapping[int, WeightLayout], settings: Settings
     ) -> None:
         self._model, self._plan, self._layouts, self._settings = model, plan, layouts, settings
         self._left_dense, self._by_magnitude, self._sparser = list(plan.unreached), list[str](), list[str]()
@@ -61,12 +64,10 @@ class Walk:
         sizes = [self._size(block) for block in shares]
         return dict(zip(shares, owl.block_sparsities(shares.values(), sizes, sparsity))) if shares else {}
 
-    def prune_loose_weights(self, sparsity: float | NOfM) -> None:
-        """Prune by magnitude what lies in no block, such as an embedding that `include` names."""
-        weights, quota = (
-            self._plan.loose,
-            sparsity if isinstance(sparsity, NOfM) else Quota(sparsity, "uniform"),
-        )
+    def prune_weights_outside_blocks(self, sparsity: float | NOfM) -> None:
+        """Prune by magnitude the weights that belong to no block, such as an embedding named in `include`."""
+        weights = self._plan.outside_blocks
+        quota = sparsity if isinstance(sparsity, NOfM) else Quota(sparsity, "uniform")
         for name, weight in weights.items():
             mask = choose_mask({name: weight}, self._layouts, weights.__getitem__, quota)
             replace_with_packed(self._model, {name: weight}, {name: weight}, mask)
@@ -75,10 +76,8 @@ class Walk:
         settings = self._settings
         needs_calls = settings.epochs or settings.method.needs is not Needs.NOTHING
         needs_dense_calls = settings.epochs or settings.method.needs is Needs.GRAM_AND_DRIFT
-        replay, dense_replay = (
-            self._replay() if needs_calls else None,
-            self._replay() if needs_dense_calls else None,
-        )
+        replay = self._replay() if needs_calls else None
+        dense_replay = self._replay() if needs_dense_calls else None
         for block in self._with_progress("pruning"):
             calls = self._calls(replay, block) if needs_calls else []
             self._prune_block(block, sparsities[block], calls, replay, dense_replay)
@@ -92,11 +91,13 @@ class Walk:
         dense_replay: Replay | None,
     ) -> None:
         weights, copy = self._plan.blocks[block], self._working_copy(block)
-        # Without a replay the dense model's activations are gone, so the dense block on ours stands for them.
+        # Without a replay the dense model's activations are not available, so the targets are the dense
+        # block's outputs on the pruned model's inputs.
         dense_calls = calls if dense_replay is None else dense_replay.calls(block)
         if [call.piece for call in dense_calls] != [call.piece for call in calls]:
             dense_calls = calls  # Pruning has changed which pieces take this branch.
-        journal, number = self._settings.journal if weights else None, list(self._plan.blocks).index(block)
+        journal = self._settings.journal if weights else None
+        number = list(self._plan.blocks).index(block)
         stored = None if journal is None else journal.read(number)
         pruner = BlockPruner(copy, weights, self._layouts)
         if stored is None:
@@ -118,17 +119,17 @@ class Walk:
             copy.pruned[name].copy_(values)
         if replay is not None:
             replay.passed(block, calls, self._outputs(block, copy, copy.pruned, calls))
-        self._take_notes(weights, result, sparsity)
+        self._record_warnings(weights, result, sparsity)
         replace_with_packed(block.module, weights, result.values, result.masks)
 
     def warn(self) -> None:
-        """Name what was not pruned as asked."""
+        """Warn about the weights that could not be pruned as requested."""
         warn_of_unreached(self._left_dense, "those weights are left as they were")
         warn_of_unreached(self._by_magnitude, "those experts are pruned by magnitude")
         if self._sparser:
             warn_of_sparser(self._sparser)
 
-    def _take_notes(
+    def _record_warnings(
         self, weights: Mapping[str, torch.Tensor], result: PrunedBlock, sparsity: float | NOfM
     ) -> None:
         for name, reached in result.reached.items():
@@ -180,7 +181,7 @@ class Walk:
         return sum(weight.numel() for weight in self._plan.blocks[block].values())
 
     def _with_progress(self, verb: str) -> Iterable[Block]:
-        """Yield the blocks that have to run, under a bar that counts their weights."""
+        """Yield the blocks that have to run, and show a progress bar that advances by their weight counts."""
         blocks = [block for block, weights in self._plan.blocks.items() if weights or self._plan.can_replay]
         layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}, {remaining} left"
         with tqdm(

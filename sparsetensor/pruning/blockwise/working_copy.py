@@ -1,4 +1,8 @@
-"""A block's parameters in full precision on the working device, so that the block itself stays as it is."""
+"""Running a block on full-precision copies of its parameters, so that the block itself is not changed.
+
+The copies are in float32, or in float64 for a float64 model, and `torch.func.functional_call` runs the block
+with them. Its matrix products run in bfloat16 where the hardware supports that.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,10 +15,10 @@ from .replay import BlockCall
 
 
 class WorkingCopy:
-    """Runs a block with copies of its parameters and buffers, of which those being pruned exist twice.
+    """Copies of a block's parameters and buffers on the working device, with two of each weight to prune.
 
     Attributes:
-        dense: the weights to prune as the block has them, by their names in the model.
+        dense: the original values of the weights to prune, by their names in the model.
         pruned: the same weights, to be changed in place.
     """
 
@@ -48,7 +52,7 @@ class WorkingCopy:
 
 
 def multiplies_bfloat16(device: torch.device) -> bool:
-    """Return whether products are faster in bfloat16 there. Its rounding is small beside pruning's harm."""
+    """Return whether the device multiplies faster in bfloat16, whose error is far below that of pruning."""
     if device.type == "cpu":
         from ...backends.cpu.vendor import dense_dtype  # This loads Numba.
 
