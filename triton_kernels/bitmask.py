@@ -1,8 +1,9 @@
-"""Between packed values and a dense buffer, by a bitmask. A program serves one block of entries.
+"""Scatter and gather for a mask that is stored as a bitmask. Each program handles one block of entries.
 
 The bitmask has a bit for each entry, lowest bit first, and is padded with zeros to a multiple of 32.
 `block_starts[b]` is the number of bits that are set before block b. So entry i of a block has its value in
-slot `block_starts[b] + (the bits that are set in the block before i)`.
+slot `block_starts[b] + (the bits that are set in the block before i)`. The kernels get that second term from
+the popcounts of the block's 32-bit words and their prefix sum.
 """
 
 import torch
@@ -19,10 +20,10 @@ from .tiles import as_matrix, expand_pairs
 def block_slots(
     words_ptr: tl.tensor, length: tl.tensor, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Return the number of each entry of a block, its slot, and whether it is kept.
+    """Return each entry's index in a block, its slot, and whether it is kept.
 
-    `words_ptr` points to the block's bitmask, as int32, and `length` of its entries exist. Numbers and slots
-    count from the block's first. All three results have the shape (BLOCK / 32, 32).
+    `words_ptr` points to the block's bitmask, as int32. Only the first `length` entries exist. Indices and
+    slots are relative to the start of the block. All three results have the shape (BLOCK / 32, 32).
     """
     numbers = tl.arange(0, BLOCK // 32)
     marks = tl.load(words_ptr + numbers, mask=numbers * 32 < length, other=0).to(tl.uint32, bitcast=True)
@@ -49,7 +50,7 @@ def _scatter_kernel(
     """`out[p - start] = values[slot of p] if bit p is set else background`, for `length` entries.
 
     `out` has the shape (length,). With HAS_BACKGROUND, `values` has the shape (nnz + 1,) and ends in the
-    background. Without, the background is zero and `nnz` is not read. Program n serves block
+    background. Otherwise the background is zero and `nnz` is not read. Program n handles block
     `first_block + n`.
     """
     block = tl.program_id(0).to(tl.int64) + first_block
@@ -78,7 +79,7 @@ def _gather_kernel(
     """`out[slot of p] = dense[p]` for each set bit p and, with HAS_BACKGROUND, `out[nnz] = 0`.
 
     `dense` has the shape (length,). `out` has a slot for each set bit, and one more with HAS_BACKGROUND.
-    Program n serves block n.
+    Program n handles block n.
     """
     block = tl.program_id(0).to(tl.int64)
     words_ptr = bitmask_ptr.to(tl.pointer_type(tl.int32)) + block * (BLOCK // 32)
@@ -103,7 +104,7 @@ def prepare_scatter(
 ) -> Launch:
     """Return the launch `(values, out)` that writes `length` entries of the dense buffer, from `start` on.
 
-    With `background`, the value after the first `nnz` is that of the pruned entries. Without, they are zero.
+    Pruned entries become `values[nnz]` if `background` is set, and zero otherwise.
     """
     first_block = start // block
     return Launch(

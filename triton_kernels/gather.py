@@ -16,11 +16,11 @@ def _gather_kernel(
 ) -> None:
     """`out[n] = dense[indices[n]]`, and `out[nnz] = 0`.
 
-    `indices` has the shape (nnz,) and `out` (nnz + 1,). A program serves TILE slots.
+    `indices` has the shape (nnz,) and `out` (nnz + 1,). Each program handles TILE slots.
     """
     first = tl.program_id(0).to(tl.int64) * TILE
     slots = first + tl.arange(0, TILE)
-    # nnz has no known alignment, so a mask would force scalar accesses. Only the last tile needs one.
+    # nnz has no known alignment, so masked accesses would be scalar. Only the last tile needs a mask.
     if first + TILE <= nnz:
         tl.store(out_ptr + slots, converted(tl.load(dense_ptr + tl.load(indices_ptr + slots)), out_ptr))
     else:

@@ -1,9 +1,10 @@
-"""The bitmask of a mask that is stored as indices, which the fused products read in its place."""
+"""Converting a mask that is stored as indices to a bitmask, which the fused products need."""
 
 import triton
 import triton.language as tl
 
-# Indices placed per round. They keep at most 130 of a block's 4096 entries on average: one round as a rule.
+# Indices placed per round. A mask is stored as indices only if it keeps at most about 130 of a block's 4096
+# entries on average, so one round is usually enough.
 TILE = 256
 
 
@@ -18,7 +19,7 @@ def mark_indices(
 ) -> None:
     """`bit p of the bitmask = (first_block * BLOCK + p) is among the indices`.
 
-    The bitmask has BLOCK / 32 int32 for each program. Program n serves block `first_block + n`.
+    The bitmask has BLOCK / 32 int32 words per program. Program n handles block `first_block + n`.
     """
     block = tl.program_id(0).to(tl.int64) + first_block
     words_ptr = bitmask_ptr + tl.program_id(0).to(tl.int64) * (BLOCK // 32)

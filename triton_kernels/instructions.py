@@ -1,13 +1,13 @@
-"""Operations on bits that a GPU does in one instruction, and that the compiler would not always find.
+"""Bit operations that a GPU does in one instruction, which the compiler would not always choose.
 
-Each also has a plain form, which the interpreter runs.
+Each function also has a version in plain Triton, for the interpreter.
 """
 
 import triton
 import triton.language as tl
 from triton.language import target_info
 
-# Triton decides this when a kernel is defined.
+# Triton chooses between compiling and interpreting when a kernel is defined.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -33,7 +33,8 @@ def count_bits(words: tl.tensor) -> tl.tensor:
 def has_bits(words: tl.tensor, bits: tl.tensor) -> tl.tensor:
     """Return `words & bits != 0`, for uint32.
 
-    Shown the `and`, LLVM would gather many such tests into a vector, at four instructions each.
+    Inline assembly hides the `and` from LLVM, which would vectorise many such tests at a cost of four
+    instructions each.
     """
     if not INTERPRETED and target_info.is_cuda():
         shared = tl.inline_asm_elementwise(

@@ -1,4 +1,7 @@
-"""A launch that is prepared once and run many times."""
+"""Launching a Triton kernel repeatedly without the host time of Triton's argument binding.
+
+The tests exercise this path without a GPU, through the stand-in driver of `benchmarks/idle_driver.py`.
+"""
 
 from collections.abc import Callable
 
@@ -8,32 +11,36 @@ from triton.language import target_info
 
 from .instructions import INTERPRETED
 
-# A prepared launch calls a compiled kernel's launcher as torch.compile's code does. Triton does not promise
-# that call's form, so versions that the tests have not seen take the usual way.
+# A prepared launch calls a compiled kernel's launcher directly, as torch.compile's generated code does. That
+# call is not a stable API, so Triton versions that the tests do not cover use `kernel[grid](...)`.
 _KNOWS_THE_LAUNCHER = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "7"], ["3", "8"])
 _runtime = triton.knobs.runtime
 
 
 def compiler_options(warps: int) -> dict[str, int]:
-    """Return the options with which to compile a kernel of many scattered loads, for the current device."""
-    # Triton's pipelining of loads serves only those with regular addresses, and costs registers.
+    """Return the compiler options for a kernel with many scattered loads, on the current device."""
+    # Triton's load pipelining helps only loads with regular addresses, and costs registers.
     options = {"num_warps": warps, "num_stages": 1}
     if not INTERPRETED and target_info.is_cuda():
-        # Without a limit, NVIDIA's assembler picks a low one so as to fit more warps. It then spills, or
-        # waits for one load before it starts the next. This is the highest: it takes what it needs.
+        # Without a register limit, NVIDIA's assembler picks a low one in order to fit more warps. The kernel
+        # then spills, or waits for one load before it starts the next. With the highest limit, the assembler
+        # uses as many registers as the kernel needs.
         options["maxnreg"] = 255
     return options
 
 
 class Launch:
-    """A kernel with its grid and with all of its arguments but the first few, which are tensors.
+    """A kernel with its grid and its fixed arguments. Each call supplies the leading tensor arguments.
 
     On every call, `kernel[grid](...)` binds the arguments, derives a specialisation from them and looks up
-    the compiled code. Here only the first call does. Later ones hand addresses to the compiled kernel, so
-    their tensors must have the first call's dtypes and device.
+    the compiled code. A `Launch` does that only on its first call. Later calls pass addresses straight to the
+    compiled kernel, so their tensors must have the same dtypes and device as in the first call.
+
+    A call still goes through `kernel[grid](...)` if a tensor is not aligned to 16 bytes, if a profiler has
+    installed a launch hook, or if the version of Triton is untested.
 
     Attributes:
-        captured: a set that gains the kernel's name if a CUDA graph ever captures the launch.
+        captured: a set to which the kernel's name is added if a CUDA graph captures the launch.
     """
 
     def __init__(
@@ -53,7 +60,7 @@ class Launch:
         addresses, unaligned = [], 0
         for tensor in tensors:
             addresses.append(address := tensor.data_ptr())
-            unaligned |= address & 15  # Triton compiles other code for such an address.
+            unaligned |= address & 15  # Triton compiles different code for an unaligned address.
         # A profiler's hook must see every launch.
         if self._launcher is None or unaligned or getattr(_runtime.launch_enter_hook, "calls", True):
             return self._bind_and_launch(tensors, keep=not unaligned)
@@ -72,15 +79,15 @@ class Launch:
             if tensors[0].is_cuda:
                 self._note_capture()
             if keep and _KNOWS_THE_LAUNCHER and not INTERPRETED:
-                driver, last = triton.runtime.driver.active, self.kernel.arg_names[len(tensors) :]
+                driver = triton.runtime.driver.active
+                last = self.kernel.arg_names[len(tensors) :]
                 self._current_device: Callable[[], int] = driver.get_current_device
                 self._current_stream: Callable[[int], int] = driver.get_current_stream
                 self._device_index = self._current_device()
-                # The last three are for the hooks. Triton unloads a compiled kernel that nothing holds.
-                self._compiled, self._handles = (
-                    compiled,
-                    (compiled.function, compiled.packed_metadata, None, None, None),
-                )
+                # Triton unloads a compiled kernel that nothing refers to.
+                self._compiled = compiled
+                # The three Nones are the launch metadata and the two profiler hooks.
+                self._handles = compiled.function, compiled.packed_metadata, None, None, None
                 self._last_arguments = tuple(_as_integer(self.arguments[name]) for name in last)
                 self._launcher = compiled.run
 

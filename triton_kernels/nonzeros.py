@@ -1,4 +1,7 @@
-"""The bitmask of the nonzeros among dense integers, and its counts. A program serves one block of entries."""
+"""Marking the nonzeros of a dense integer vector in a bitmask, and counting them, for pipeline messages.
+
+Each program handles one block of entries. The gather and scatter of `bitmask.py` then move the nonzeros.
+"""
 
 import torch
 import triton
@@ -42,5 +45,5 @@ def mark(dense: torch.Tensor, bitmask: torch.Tensor, *, block: int) -> None:
 
 
 def count(bitmask: torch.Tensor, counts: torch.Tensor, *, block: int) -> None:
-    """Write into `counts` how many of each `block` bits are set."""
+    """Write the number of set bits in each block of `block` bits into `counts`."""
     _count_kernel[(len(counts),)](bitmask_ptr=bitmask, counts_ptr=counts, nbytes=len(bitmask), BLOCK=block)

@@ -1,12 +1,20 @@
 """Fused products: a few tokens times a packed matrix, straight from its values and bitmask.
 
-In all kernels W is the row-major matrix of the shape (rows, columns) that lies in its buffer from entry
-`start` on. `x` has the shape (tokens, inputs) and `out` (parts, tokens, outputs). A weight is rounded to x's
-dtype, as autocast would round it, and sums are float32.
+    along_rows          x @ W.T   expands each word of the bitmask, with zeros where pruned
+    along_kept_values   x @ W.T   visits only the kept values, which is cheaper from about 80% sparsity
+    across_rows         x @ W     expands like `along_rows`, but walks down a strip of columns
 
-The program (n, part) serves one tile of outputs for one group of TOKENS tokens, and sums over `part_length`
-inputs. If there are several parts, `add_parts` adds them in a fixed order. Nothing is atomic, so a result is
-the same in every run. One token is multiplied in registers, and a group of 16 by `tl.dot`.
+In all kernels, W is the row-major matrix of the shape (rows, columns) that begins at entry `start` of its
+buffer. `x` has the shape (tokens, inputs) and `out` (parts, tokens, outputs). A weight is rounded to x's
+dtype, as autocast would round it, and sums are float32. An inf or NaN in x spreads as in a dense product.
+
+Each thread handles one 32-bit word of the bitmask. The word's first slot is its block's start plus a prefix
+sum of the popcounts of the words before it, so no table of row offsets is needed.
+
+Program (n, part) computes one tile of outputs for one group of TOKENS tokens, and sums over `part_length`
+inputs. The inputs are split into several parts when there would otherwise be too few programs, and
+`add_parts` then adds the parts in a fixed order. Nothing is atomic, so results are deterministic. One token
+is multiplied in registers, and a group of 16 by `tl.dot`.
 
 Loops are `while` loops, since Triton 3.6's interpreter cannot run a `range` of tensors with NumPy 2.4.
 """
@@ -18,8 +26,8 @@ from .floats import converted
 from .instructions import INTERPRETED, count_bits
 from .tiles import as_matrix, expand_pairs, load_each, load_pairs, load_words, slots_at
 
-# The values may lie anywhere in FSDP's buffer. Wide loads of the bitmask would give a thread other words than
-# those that it goes on to expand.
+# Do not specialise on alignment. The values may start at any offset of FSDP's buffer, and vectorised loads of
+# the bitmask would give a thread different words from the ones that it expands.
 _product_kernel = triton.jit(
     do_not_specialize=["start", "tokens"],
     do_not_specialize_on_alignment=["values_ptr", "bias_ptr", "bitmask_ptr", "block_starts_ptr"],
@@ -28,8 +36,8 @@ _product_kernel = triton.jit(
 
 @triton.jit
 def _dot(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    """Return `sums + left @ right`. Float32 operands keep all their digits."""
-    if INTERPRETED:  # It would multiply bfloat16 as if it were integers.
+    """Return `sums + left @ right`. Float32 operands keep their full precision, without TF32."""
+    if INTERPRETED:  # The interpreter would multiply bfloat16 as if it were integers.
         left, right = left.to(tl.float32), right.to(tl.float32)
     return tl.dot(left, right, sums, input_precision="ieee")
 
@@ -109,7 +117,7 @@ def along_rows(
     next_words = load_words(words_ptr, row_starts + begin, end - begin, WORDS, ALIGNED)
     after = begin
     while after < end:
-        # The next words are on their way while these wait for their values.
+        # Start loading the next words now, so that the load overlaps with the loads of the values.
         words, first, after = next_words, after, after + 32 * WORDS
         next_words = load_words(words_ptr, row_starts + after, end - after, WORDS, ALIGNED)
         counts = count_bits(words)
@@ -184,7 +192,10 @@ def across_rows(
 def _take_lowest(
     value_ptr: tl.tensor, before_word_ptr: tl.tensor, words: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Return the value and the input of each word's lowest set bit, or zeros, and the words without it."""
+    """Return the value and the input at each word's lowest set bit, and the words with that bit cleared.
+
+    An empty word gives a value and an input of zero.
+    """
     live, below = words != 0, words - 1
     x = load_each(before_word_ptr + count_bits(words ^ below).to(tl.uint32), live)
     return load_each(value_ptr, live), x, words & below
@@ -210,10 +221,10 @@ def along_kept_values(
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`out = x @ W.T + bias`, with work for each kept value, for one token a program.
+    """`out = x @ W.T + bias`, with work only for the kept values. Each program handles one token.
 
-    In each round a thread takes the lowest bit out of its word, and multiplies the next value by the input of
-    that column. A tile takes as many rounds as its fullest word has bits.
+    In each round, a thread clears the lowest set bit of its word, and multiplies the next value by the input
+    of that bit's column. A tile needs as many rounds as its fullest word has set bits.
     """
     tl.static_assert(TOKENS == 1)
     first_row, token = _tile_and_tokens(rows, ROWS, TOKENS)
@@ -223,7 +234,8 @@ def along_kept_values(
     row_starts = start + tl.minimum(first_row + tl.arange(0, ROWS), rows - 1).to(tl.int64) * columns
     next_ptr = values_ptr + slots_at(words_ptr, block_starts_ptr, row_starts + begin, WORDS, BLOCK)
     sums = tl.zeros((ROWS, WORDS), tl.float32)
-    # Zero times every input. Read as float16, a bfloat16 that is inf or NaN is still so.
+    # `zeros` sums zero times every input, so it becomes NaN if any input is inf or NaN. A bfloat16 inf or NaN
+    # is still not finite when its bits are read as float16.
     HALF: tl.constexpr = x_ptr.dtype.element_ty.primitive_bitwidth == 16
     zeros = tl.zeros((32 * WORDS,), tl.float16 if HALF else tl.float32)
 
@@ -241,7 +253,7 @@ def along_kept_values(
         before_word_ptr = x_ptr + first + 32 * tl.arange(0, WORDS)[None, :] - 1
         done, rounds = 0, tl.max(counts)
         while done < rounds:
-            # Two rounds, whose loads are all on their way before the first is needed.
+            # Two rounds at once, so that all their loads are issued before the first result is needed.
             weight, x, words = _take_lowest(value_ptr + done, before_word_ptr, words)
             next_weight, next_x, words = _take_lowest(value_ptr + done + 1, before_word_ptr, words)
             sums += converted(weight, x_ptr).to(tl.float32) * x.to(tl.float32)
@@ -276,7 +288,7 @@ def add_parts(
 ) -> None:
     """`out = parts.sum(0) + bias`, where `parts` has the shape (parts, length) and the bias (outputs,).
 
-    `length` is tokens x outputs. A program serves TILE entries, and reads PARTS parts at a time.
+    `length` is tokens x outputs. Each program handles TILE entries, and reads PARTS parts at a time.
     """
     where = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     sums = tl.zeros((PARTS, TILE), tl.float32)

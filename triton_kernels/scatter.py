@@ -1,4 +1,8 @@
-"""Copying packed values into a dense buffer, by their indices. One launch fills it and places the values."""
+"""Copying packed values into a dense buffer, by their indices.
+
+Each program fills one block with the background, passes a barrier, and then places the block's values, so a
+scatter needs only one launch.
+"""
 
 import torch
 import triton
@@ -7,7 +11,8 @@ import triton.language as tl
 from .floats import converted
 from .launch import Launch
 
-# Values placed per round. Indices keep at most 130 of a block's 4096 entries on average: one round as a rule.
+# Values placed per round. A mask is stored as indices only if it keeps at most about 130 of a block's 4096
+# entries on average, so one round is usually enough.
 TILE = 256
 
 
@@ -24,10 +29,10 @@ def _scatter_kernel(
     BLOCK: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """`out[:] = values[nnz]`, and then `out[indices[n] - start] = values[n]` wherever that lies in `out`.
+    """`out[:] = values[nnz]`, and then `out[indices[n] - start] = values[n]` wherever that is within `out`.
 
     `values` has the shape (nnz + 1,), `indices` (nnz,) and `out` (length,). `block_starts` has the first slot
-    of each block, and the end. Program n serves block `first_block + n`.
+    of each block, followed by nnz. Program n handles block `first_block + n`.
     """
     # A program owns one block of the output, so the only ordering needed is among its own threads.
     block = tl.program_id(0).to(tl.int64) + first_block

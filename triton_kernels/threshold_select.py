@@ -1,7 +1,9 @@
-"""Error feedback and threshold selection. The earliest entries get the slots, however programs are scheduled.
+"""Error feedback and threshold selection, for top-k gradient compression.
 
-The first kernel updates the residual, marks the candidates in a bitmask and counts each tile's. A prefix sum
-of the counts gives each tile its first slot. The second kernel reads only the marked entries.
+The first kernel updates the residual, marks the candidates in a bitmask, and counts them per tile. A prefix
+sum of the counts gives each tile its first output slot. The second kernel reads only the marked entries, and
+copies them out. So if there are too few slots, the entries with the lowest indices get them, however the
+programs are scheduled.
 """
 
 import torch
@@ -33,7 +35,7 @@ def _update_kernel(
     length: tl.int64,
     TILE: tl.constexpr,
 ) -> None:
-    """`residual = residual * keep + gradient * gain`, and a mark on what reaches the threshold.
+    """`residual = residual * keep + gradient * gain`, and mark the entries that reach the threshold.
 
     `gradient` and `residual` have the shape (length,), and `factors` is (keep, gain, threshold). A term that
     would make the sum inf or NaN is left out. `tile_counts` has the shape (3, tiles), for three kinds of
@@ -67,7 +69,7 @@ def _update_kernel(
 
 @triton.jit
 def _counted_before(sums_ptr: tl.tensor, kind: tl.constexpr, tile: tl.tensor) -> tl.tensor:
-    """Return how many entries of one kind lie in the tiles before `tile`."""
+    """Return how many entries of one kind are in the tiles before `tile`."""
     row = kind * tl.num_programs(0)
     before_tile = tl.load(sums_ptr + row + tile - 1, mask=row + tile > 0, other=0)
     return before_tile - tl.load(sums_ptr + row - 1, mask=row > 0, other=0)
@@ -85,7 +87,7 @@ def _select_kernel(
     tie_slots: tl.int64,
     TILE: tl.constexpr,
 ) -> None:
-    """Copy out the marked entries of the residual, in the order of their indices. A lane serves one word.
+    """Copy out the residual's marked entries, in the order of their indices. A lane handles one word.
 
     `sums` is the prefix sum of the flattened `tile_counts`. `values` and `indices` have the shape
     (boundary + tie_slots,): entries above the threshold go before `boundary`, and those equal to it after.
@@ -99,7 +101,7 @@ def _select_kernel(
         slots = kind * boundary + _counted_before(sums_ptr, kind, tile) + tl.cumsum(marked) - marked
         room = boundary + kind * tie_slots
         fits = (words != 0) & (slots < room)
-        while tl.max(fits.to(tl.int32)) > 0:  # Each turn takes every word's lowest bit.
+        while tl.max(fits.to(tl.int32)) > 0:  # Each iteration handles every word's lowest set bit.
             where = tile * TILE + 32 * numbers + count_bits(words ^ (words - 1)) - 1
             tl.store(values_ptr + slots, tl.load(residual_ptr + where, mask=fits), mask=fits)
             tl.store(indices_ptr + slots, where, mask=fits)
@@ -122,10 +124,8 @@ def threshold_select(
 ) -> None:
     """Add the gradient to the residual, and copy out the earliest entries that reach the threshold."""
     tiles = triton.cdiv(len(residual), TILE)
-    marks, tile_counts = (
-        counts.new_empty(2, tiles, TILE // 32, dtype=torch.int32),
-        counts.new_empty(3 * tiles),
-    )
+    marks = counts.new_empty(2, tiles, TILE // 32, dtype=torch.int32)
+    tile_counts = counts.new_empty(3 * tiles)
     _update_kernel[(tiles,)](
         gradient_ptr=gradient,
         residual_ptr=residual,

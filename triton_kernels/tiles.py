@@ -1,7 +1,7 @@
-"""Reading a tile of a packed matrix by its bitmask, for the fused products and the scatter.
+"""Reading a tile of a packed matrix through its bitmask, for the fused products and the scatter.
 
 The matrix is row-major, and may start at any entry of its buffer. A tile has ROWS rows, and WORDS words of 32
-columns. One thread serves a whole word. `bitmask.py` describes the bitmask and its `block_starts`.
+columns. One thread handles a whole word. `bitmask.py` describes the bitmask and its `block_starts`.
 """
 
 import triton
@@ -18,9 +18,10 @@ def _lowest_bits(count: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_each(element_ptr: tl.tensor, live: tl.tensor, other: tl.tensor = 0) -> tl.tensor:
-    """Load the live elements, and `other` elsewhere, with the last dimension spread over the threads.
+    """Load the elements where `live` is true, and `other` elsewhere.
 
-    For scattered addresses, each version of Triton would choose another dimension. A vector has only one.
+    The addresses are flattened first, so that their last dimension is the one spread over the threads. For
+    scattered addresses, each version of Triton would otherwise choose a different dimension.
     """
     element_ptr, live = tl.broadcast(element_ptr, live)
     addresses = element_ptr.to(tl.int64).reshape(live.numel)  # AMD's backend cannot reshape pointers.
@@ -36,9 +37,9 @@ def slots_at(
     WORDS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Return how many bits are set before each of `positions`, which is a vector of entries that exist.
+    """Return how many bits are set before each of `positions`, which must be within the buffer.
 
-    The WORDS threads of a row share the counting of its block.
+    The WORDS threads of a row share the work of counting the bits in that row's block.
     """
     block, within = positions.to(tl.uint64) // BLOCK, (positions & (BLOCK - 1)).to(tl.int32)
     first_ptr = words_ptr + block * (BLOCK // 32)
@@ -72,10 +73,10 @@ def load_words(
 def expand_pairs(
     first_ptr: tl.tensor, words: tl.tensor, pruned: tl.tensor = 0
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return a tile's even columns and its odd ones, with `pruned` in the gaps, each as (16, ROWS, WORDS).
+    """Return a tile's even and odd columns, each as (16, ROWS, WORDS), with `pruned` at pruned entries.
 
-    `first_ptr` points to the first value of each word. One address serves a pair of columns: the odd column's
-    value lies there, and the even one's right before.
+    `first_ptr` points to the first value of each word. A pair of columns needs only one popcount and one
+    address: the odd column's value is at that address, and the even column's value is right before it.
     """
     even_bit = tl.full((), 1, tl.uint32) << (2 * tl.arange(0, 16)).to(tl.uint32)[:, None, None]
     odd_bit, words = even_bit << 1, words[None]
@@ -92,7 +93,7 @@ def as_matrix(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_pairs(x_ptr: tl.tensor, length: tl.tensor, WORDS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Return the even and the odd entries of a vector of this length, laid out as `expand_pairs` has them.
+    """Return the even and the odd entries of a vector of this length, in the layout of `expand_pairs`.
 
     Each thread loads its own 32 entries, 16 bytes at a time, so that they need not move between threads.
     """

@@ -1,4 +1,4 @@
-"""Memory for large temporaries."""
+"""Allocation of large CPU temporaries through NumPy, whose memory glibc reuses better than torch's."""
 
 import ctypes
 import platform
@@ -6,11 +6,12 @@ import platform
 import numpy as np
 import torch
 
-# From here up, glibc maps fresh pages for every allocation. NumPy asks for huge ones, which took a
-# 64 MB scatter from 30 ms to 4.4 ms.
+# From this size up, glibc maps fresh pages for every allocation. NumPy asks for huge pages, which cut the
+# time of a 64 MB scatter from 30 ms to 4.4 ms.
 _HUGE_BYTES = 32 * 2**20
-# glibc often cannot give a freed block to the next aligned request of that size, and torch's requests are
-# aligned. So the heap grows, and its new pages fault. NumPy makes plain requests.
+# From this size up, temporaries come from NumPy. torch requests aligned memory, and glibc often cannot reuse
+# a freed block for the next aligned request of the same size. The heap then grows, and its new pages fault.
+# NumPy's requests are not aligned.
 _REUSED_BYTES = 2**20
 
 
@@ -22,9 +23,10 @@ def allocate(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tens
 
 
 def temporary(like: torch.Tensor, shape: tuple[int, int], stride: tuple[int, int]) -> torch.Tensor:
-    """Return an uninitialised matrix with the dtype and device of `like`, which is freed at once.
+    """Return an uninitialised matrix with the dtype and device of `like`, for a caller that frees it soon.
 
-    No user may see it, since its storage cannot always be resized. The strides must leave no gaps.
+    Never return the matrix to a user, because its storage cannot always be resized. The strides must leave no
+    gaps.
     """
     if like.is_cpu and (numel := shape[0] * shape[1]) * like.itemsize >= _REUSED_BYTES:
         return _from_numpy(numel, like.dtype).as_strided(shape, stride)
@@ -32,10 +34,10 @@ def temporary(like: torch.Tensor, shape: tuple[int, int], stride: tuple[int, int
 
 
 def give_back_freed_memory() -> None:
-    """Have glibc return its heap's free pages to the system.
+    """Make glibc return its heap's free pages to the system.
 
-    It keeps those below any block in use. Work that leaves a few results among many temporaries, again and
-    again, would so raise the peak with each round.
+    glibc keeps the free pages that are below any block in use. Without this call, a loop that leaves a few
+    results among many temporaries would raise the peak memory with each iteration.
     """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

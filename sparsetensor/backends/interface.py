@@ -1,4 +1,4 @@
-"""What a backend provides, and the descriptions of work that it is given."""
+"""The protocols that a backend implements, and the types of their arguments."""
 
 from enum import Enum, auto
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -7,21 +7,18 @@ import torch
 
 from .positions import Positions
 
-# The most tokens for which a product is worth preparing. More come in ever new shapes, and take long enough.
-MOST_FEW_TOKENS = 16
-
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def bits(tensor: torch.Tensor) -> torch.Tensor:
-    """View a tensor as integers of the same width, which copy and compare -0.0 and NaN like any value."""
+    """View a tensor as integers of the same width, so that -0.0 and NaN are copied and compared by bits."""
     return tensor.view(_BITS[tensor.element_size()])
 
 
 class Matrix(NamedTuple):
-    """A row-major matrix that takes up part of a packed buffer, from entry `start` on.
+    """A row-major matrix that occupies part of a packed buffer, beginning at entry `start`.
 
-    Its pruned entries are zero. `positions` and `values` are those of the whole buffer.
+    The matrix's pruned entries are zero. `positions` and `values` describe the whole buffer.
     """
 
     positions: Positions
@@ -32,10 +29,14 @@ class Matrix(NamedTuple):
 
 
 class Candidates(NamedTuple):
-    """Zeroed slots for `threshold_select`. The last `tie_slots` are for entries equal to the threshold.
+    """The zero-filled outputs of `threshold_select`.
 
-    `counts` is three int64: the entries above the threshold, whether or not they found a slot; those equal
-    to it, counted at least until their slots are full; and those that were not finite.
+    Attributes:
+        values, indices: one slot for each selected entry.
+        counts: three int64 counts. The first counts the entries above the threshold, including any that found
+            no slot. The second counts the entries equal to the threshold, at least until their slots are
+            full. The third counts the entries that were not finite.
+        tie_slots: how many of the last slots are reserved for entries equal to the threshold.
     """
 
     values: torch.Tensor
@@ -65,23 +66,26 @@ class Backend(Protocol):
     ) -> None:
         """Make one pass of top-k with error feedback.
 
-        It sets `residual` to `residual * keep + gradient * gain`, leaving out each term that would make it
-        inf or NaN. It copies the nonzero results whose magnitude reaches the threshold into `found`, in the
-        order of their indices, until the slots are full.
+        Sets `residual` to `residual * keep + gradient * gain`, leaving out any gradient term that would make
+        an entry inf or NaN. Then copies the nonzero entries whose magnitude reaches the threshold into
+        `found`, in the order of their indices, until the slots are full.
+
         `factors` is (keep, gain, threshold), in the residual's dtype: float32 or float64.
         """
 
     def mark(self, dense: torch.Tensor, bitmask: torch.Tensor) -> None:
-        """Set a bit for each nonzero integer, lowest bit first. `bitmask` is bytes, padded with zeros to a
-        multiple of eight."""
+        """Set a bit of `bitmask` for each nonzero integer of `dense`, lowest bit first.
+
+        `bitmask` is uint8, and is padded with zeros to a multiple of eight bytes.
+        """
 
     def count(self, bitmask: torch.Tensor, counts: torch.Tensor) -> None:
-        """Write how many of each BLOCK bits are set, as int64."""
+        """Write the number of set bits in each block of BLOCK bits into `counts`, as int64."""
 
     def compress(
         self, dense: torch.Tensor, bitmask: torch.Tensor, starts: torch.Tensor, values: torch.Tensor
     ) -> None:
-        """Copy the marked entries into `values`. `starts` is the number of them before each BLOCK."""
+        """Copy the marked entries into `values`. `starts[b]` is the number of marks before block b."""
 
     def expand(
         self, values: torch.Tensor, bitmask: torch.Tensor, starts: torch.Tensor, dense: torch.Tensor
@@ -90,59 +94,61 @@ class Backend(Protocol):
 
 
 class ProductKind(Enum):
-    """What is asked of a product, as far as that decides which kernels can run it."""
+    """The kind of product that a caller needs, which decides the kernels that can compute it."""
 
-    # Only the result, for a row of features for each token.
+    # Only the product, of an input whose features are its last dimension.
     PLAIN = auto()
-    # The matrix's gradient too, or features that do not come last.
+    # The matrix's gradient as well, or an input whose features are not its last dimension.
     GENERAL = auto()
     # A convolution, whose dense route is the vendor's convolution.
     CONVOLUTION = auto()
 
 
 class PreparedProduct(Protocol):
-    """A product whose matrix, dtype and number of tokens are settled. It takes any values of that matrix."""
+    """A product prepared for one mask, dtype and number of tokens. The values may change between calls."""
 
     def __call__(
         self, values: torch.Tensor, source: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
     ) -> None:
-        """Do as `SparseProducts.multiply` does with a length of 1. The source may hold inf and NaN."""
+        """Compute `out` as `SparseProducts.multiply` does for `length=1`. `source` may hold inf and NaN."""
 
 
 @runtime_checkable
 class SparseProducts(Protocol):
-    """What a backend may add: kernels that touch only a matrix's kept entries, and the choice of route.
+    """A backend's optional matrix products: kernels for the sparse route, and helpers for the dense route.
 
-    See `cpu/products.py` and `cpu/vendor.py`, and `triton_products.py`. The "torch" backend has none.
+    `cpu/products.py` with `cpu/vendor.py`, and `triton_products.py`, implement this protocol. The "torch"
+    backend does not.
 
-    An operand is contiguous and laid out as `(batch, features, length)`. That is `batch * length` tokens, and
-    with a length of 1 it is the usual row of features for each token. Operands and the bias share a dtype.
-    The matrix's values have the same or, under autocast, another: they are read as they are stored, and sums
-    are kept in float32 at least.
+    An operand is contiguous, has the layout `(batch, features, length)`, and holds `batch * length` tokens. A
+    length of 1 gives the usual layout, with one row of features per token. The operands and the bias share a
+    dtype. Under autocast the matrix's values may have a different dtype. Kernels read the values as they are
+    stored, and accumulate in at least float32.
     """
 
     def sparse_pays(
         self, matrix: Matrix, dtype: torch.dtype, tokens: int, kind: ProductKind, *, transposed: bool
     ) -> bool:
-        """Return whether these kernels are faster than a dense copy and the vendor's kernel."""
+        """Return whether the sparse route is estimated to be faster than the dense route."""
 
     def prepare_product(
         self, matrix: Matrix, dtype: torch.dtype, tokens: int, *, transposed: bool
     ) -> PreparedProduct | None:
-        """Return the kernel for a few tokens, which the caller keeps and calls again.
+        """Return a kernel for a few tokens, or None if `multiply` should compute this product.
 
-        It returns None if `multiply` should take these tokens instead.
+        The backend does not cache the result. The caller keeps it, and calls it for each product.
         """
 
     def dense_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        """Return the dtype in which the vendor multiplies operands of this one fastest."""
+        """Return the dtype in which the vendor's kernel multiplies operands of `dtype` fastest."""
 
     def dense_linear(
         self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *, short_lived: bool = False
     ) -> torch.Tensor:
-        """Compute `F.linear` by the vendor's fastest kernel, outside autograd.
+        """Compute `F.linear` with the vendor's fastest kernel, outside autograd.
 
-        The caller frees a `short_lived` result at once, so its memory may be a `temporary`.
+        With `short_lived`, the caller promises to free the result soon, so its memory may come from
+        `allocation.temporary`.
         """
 
     def multiply(
@@ -157,29 +163,30 @@ class SparseProducts(Protocol):
         other_operand: torch.Tensor | None = None,
         values_grad: torch.Tensor | None = None,
     ) -> bool:
-        """Compute either or both of these, with M the matrix or, if `transposed`, its transpose:
+        """Compute either or both of these, where M is the matrix or, if `transposed`, its transpose:
 
             out = M @ source + bias                                     (SpMM)
             values_grad = other_operand @ source.T, at M's kept entries (SDDMM)
 
         M has the shape (outputs, inputs), `source` (batch, inputs, length), and `out` and `other_operand`
         (batch, outputs, length). `values_grad` is summed over the batch, and laid out like the values.
-        `length` is 1 when features come last, and otherwise the tokens in each item of the batch.
+        `length` is 1 when features come last, and otherwise the number of tokens in each item of the batch.
 
-        Returns False, with nothing written, if only a dense product can give the result. The backend may
-        lack a kernel for the call, or one that spreads an inf or NaN in `source` through pruned entries.
+        Returns False, with nothing written, if the caller must take the dense route. Either the backend has
+        no kernel for the call, or `source` holds an inf or NaN, which a dense product would also spread
+        through the pruned entries.
         """
 
 
 @runtime_checkable
 class SparseLookups(Protocol):
-    """What a backend may add for embeddings. Only the CPU backend has them, in `cpu/rows.py`."""
+    """A backend's optional kernels for embeddings. Only the CPU backend has them, in `cpu/rows.py`."""
 
     def look_up(self, matrix: Matrix, ids: torch.Tensor, out: torch.Tensor) -> None:
         """Do `out[t] = matrix[ids[t]]`, in any dtype. The ids are int64, and the caller has checked them."""
 
     def sum_rows(self, matrix: Matrix, ids: torch.Tensor, rows: torch.Tensor, padding_id: int) -> None:
-        """Do `matrix[ids[t]] += rows[t]` at the kept entries of a matrix of zeros.
+        """Do `matrix[ids[t]] += rows[t]` at the kept entries, skipping the row `padding_id`.
 
-        The row `padding_id` is left out.
+        The matrix's values must be zero before the call.
         """

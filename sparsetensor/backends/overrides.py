@@ -1,7 +1,9 @@
-"""What the `route` and `backend` blocks of this thread are forcing.
+"""The choices that `with route(...)` and `with backend(...)` blocks force, recorded per thread.
 
-A block belongs to the thread that entered it. It is recorded in PyTorch's own state for that thread, which
-autograd hands to the threads that run a backward pass. Work for any other thread goes through `carrying`.
+A block applies to the thread that entered it. It is recorded in PyTorch's thread-local state, which autograd
+passes on to the threads that run a backward pass. Other threads do not inherit the block. So a pipeline
+channel wraps the work for its thread in `carrying`, and a collective's callback keeps the backend that its
+DDP hook chose.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,7 +15,7 @@ from ..compat.torch_private import ThreadStateSlot
 
 
 class BackendName(StrEnum):
-    """The backends, by the names that `backend` takes."""
+    """The backend names that `backend` accepts."""
 
     TRITON = "triton"
     CPU = "cpu"
@@ -21,7 +23,7 @@ class BackendName(StrEnum):
 
 
 class Route(StrEnum):
-    """The routes, by the names that `route` takes."""
+    """The route names that `route` accepts."""
 
     SPARSE = "sparse"
     DENSE = "dense"
@@ -35,7 +37,7 @@ class Choices(NamedTuple):
 
 
 class _ThreadBlocks(NamedTuple):
-    """A thread's open blocks, outermost first and each under its own token, and what they force together."""
+    """A thread's open blocks, outermost first and keyed by unique tokens, and their combined choices."""
 
     blocks: dict[object, Choices]
     choices: Choices
@@ -43,12 +45,13 @@ class _ThreadBlocks(NamedTuple):
 
 _NO_BLOCKS = _ThreadBlocks({}, Choices())
 _thread_blocks = ThreadStateSlot("sparsetensor.overrides", default=_NO_BLOCKS)
-# The tokens of all threads' open blocks. While there are none, a product need not look at its thread.
+# The tokens of all threads' open blocks. While this set is empty, `forced_choices` skips the thread-local
+# lookup.
 _open_anywhere: set[object] = set()
 
 
 def forced_choices() -> Choices:
-    """Return the route and the backend that this thread's blocks are forcing now."""
+    """Return the route and the backend that this thread's open blocks force."""
     if not _open_anywhere:
         return _NO_BLOCKS.choices
     blocks, choices = _thread_blocks.get()
@@ -58,7 +61,7 @@ def forced_choices() -> Choices:
 
 @contextmanager
 def forcing(choices: Choices) -> Iterator[None]:
-    """Force these choices on this thread. Blocks may end in any order, as those of two generators do."""
+    """Force these choices on this thread. Blocks may end in any order, as happens inside generators."""
     token = object()
     _open_anywhere.add(token)
     try:
@@ -70,13 +73,13 @@ def forcing(choices: Choices) -> Iterator[None]:
 
 
 def carrying(work: Callable[[], None]) -> Callable[[], None]:
-    """Return a function that does the work under this thread's present choices, on whichever thread."""
+    """Wrap `work` so that it runs under this thread's current choices, whichever thread calls it."""
     choices = forced_choices()
     return work if choices == _NO_BLOCKS.choices else forcing(choices)(work)
 
 
 def _set_blocks(blocks: dict[object, Choices]) -> Choices:
-    """Record as this thread's those of the blocks that are still open, and return what they force."""
+    """Drop the blocks that have ended, record the rest for this thread, and return what they force."""
     blocks = {token: block for token, block in blocks.items() if token in _open_anywhere}
     choices = Choices()
     for block in blocks.values():

@@ -1,4 +1,4 @@
-"""The kept positions of a flat buffer, as a bitmask or as indices."""
+"""How a mask is encoded for kernels: the kept positions of a flat buffer, as a bitmask or as indices."""
 
 from collections.abc import Callable, Hashable
 from functools import cached_property
@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-# A bitmask has a count for each block of this many entries, and a GPU program serves one block: 16 KB of
-# fp32, which is eight 16-byte stores for each thread of four warps.
+# A bitmask stores one count per block of this many entries, and one GPU program handles one block. A block of
+# fp32 is 16 KB, which is eight 16-byte stores for each thread of four warps.
 BLOCK = 4096
-# Work on a whole mask goes in pieces of this many entries, so that its temporaries stay small.
+# A whole mask is processed in pieces of this many entries, so that temporaries stay small.
 PIECE = 1024 * BLOCK
 
 _MOST_TABLES = 4096
@@ -18,7 +18,7 @@ _Table = TypeVar("_Table")
 
 
 def index_dtype(numel: int) -> torch.dtype:
-    """Return the dtype of the code of a buffer with this many entries."""
+    """Return the dtype of `Positions.code` for a buffer with this many entries."""
     return torch.int32 if numel < 2**31 else torch.int64
 
 
@@ -28,31 +28,35 @@ def bitmask_bytes(numel: int) -> int:
 
 
 def bitmask_is_smaller(numel: int, nnz: int) -> bool:
-    """Return whether a bitmask with its counts is smaller than indices, as from about 3.2% kept."""
+    """Return whether a bitmask with its counts is smaller than indices, which holds above about 3.2% kept."""
     return bitmask_bytes(numel) // index_dtype(numel).itemsize + -(-numel // BLOCK) + 1 < nnz
 
 
 class Positions:
-    """`nnz` positions in a flat buffer of `numel` entries. Kernels trust them unchecked.
+    """The `nnz` kept positions of a flat buffer of `numel` entries. Kernels use them without bounds checks.
 
     `code` is one vector of integers, in one of two encodings:
 
     - indices: the positions, strictly ascending;
     - a bitmask: a bit for each entry, lowest bit first, followed by `block_starts`.
 
-    Both have the same dtype, so that compiled code serves either. The value of the n-th position lies in
-    slot n of the packed values.
+    Both encodings have the same dtype, so that the same compiled code works for either. A slot is an index
+    into the packed values: the value at the n-th kept position is in slot n.
+
+    `tables` caches whatever is derived from the positions, such as row offsets, prepared launches and product
+    plans.
     """
 
     def __init__(self, code: torch.Tensor, numel: int, nnz: int, *, is_bitmask: bool) -> None:
         self.code, self.numel, self.nnz, self.is_bitmask = code, numel, nnz, is_bitmask
         self.tables: dict[Hashable, Any] = {}
-        # The names of the kernels that a CUDA graph has captured with this code.
+        # The names of the kernels that a CUDA graph has captured with this mask. Replacing such a mask gives
+        # a warning.
         self.captured: set[str] = set()
 
     @staticmethod
     def of_bitmask(bitmask: torch.Tensor, numel: int) -> "Positions":
-        """Build positions from a copy of a bitmask's bytes, which are on the host and need no padding."""
+        """Build positions from a copy of a bitmask's bytes. The bytes are on the CPU, and may be unpadded."""
         dtype, padded = index_dtype(numel), bitmask_bytes(numel)
         code = torch.zeros(padded // dtype.itemsize + -(-numel // BLOCK) + 1, dtype=dtype, device="cpu")
         memory = code.view(torch.uint8)
@@ -66,31 +70,32 @@ class Positions:
 
     @cached_property
     def bitmask(self) -> torch.Tensor:
-        """The bytes of a code that is a bitmask, with their padding."""
+        """The bitmask's bytes, with their padding. Valid only if `is_bitmask`."""
         return self.code.view(torch.uint8)[: bitmask_bytes(self.numel)]
 
     @cached_property
     def block_starts(self) -> torch.Tensor:
-        """How many positions lie below each multiple of BLOCK, up to the first at or past the end."""
+        """The number of kept positions before each block of BLOCK entries, followed by `nnz`."""
         if self.is_bitmask:
             return self.code[bitmask_bytes(self.numel) // self.code.itemsize :]
         edges = torch.arange(0, self.numel + BLOCK, BLOCK, device=self.code.device).clamp(max=self.numel)
         return torch.searchsorted(self.code, edges.to(self.code.dtype)).to(self.code.dtype)
 
     def table(self, key: Hashable, build: Callable[[], _Table]) -> _Table:
-        """Return the small table cached under `key`, which `build` makes on first use.
+        """Return the small object cached under `key`, calling `build` to make it on first use.
 
-        The cache may drop it, so hold it while a kernel reads it.
+        The cache may drop the object at any time, so keep a reference while a kernel reads it.
         """
         table = self.tables.get(key)
         if table is None:
-            if len(self.tables) >= _MOST_TABLES:  # A caller that slices anew each time must not leak.
+            # Bound the cache, in case a caller uses a new slice each time.
+            if len(self.tables) >= _MOST_TABLES:
                 self.tables = {}
             table = self.tables.setdefault(key, build())
         return table
 
     def slot_at(self, position: int) -> int:
-        """Return how many positions lie below this one. The first call for each waits for the device."""
+        """Return how many kept positions precede `position`. An uncached call waits for the device."""
 
         def count() -> int:
             if not self.is_bitmask:
@@ -104,14 +109,14 @@ class Positions:
 
     @property
     def nbytes(self) -> int:
-        """The size of the code, and of everything that has been cached beside it."""
+        """The size of `code` and of the tables cached for it."""
         cached = [*self.tables.values(), None if self.is_bitmask else vars(self).get("block_starts")]
         return self.code.nbytes + sum(getattr(table, "nbytes", 0) for table in cached)
 
 
 def _count_blocks(bitmask: torch.Tensor) -> torch.Tensor:
     """Count the set bits in each block, by adding neighbouring counts in ever wider fields."""
-    words = np.from_dlpack(bitmask).view(np.uint64)  # `numpy` would lock the storage's size.
+    words = np.from_dlpack(bitmask).view(np.uint64)  # `Tensor.numpy` would make the storage unresizable.
     pairs = words - (words >> np.uint64(1) & np.uint64(0x5555555555555555))
     counts = pairs >> np.uint64(2) & np.uint64(0x3333333333333333)
     pairs &= np.uint64(0x3333333333333333)

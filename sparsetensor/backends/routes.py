@@ -1,4 +1,4 @@
-"""Which way a product goes: by kernels that touch only kept weights, or by a dense copy and the vendor's."""
+"""The choice of a product's route: sparse kernels, or a dense copy and the vendor's kernel."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,15 +15,18 @@ from .selection import lookups_for, products_for
 def route(name: Literal["sparse", "dense"]) -> Iterator[None]:
     """Force how products and embedding lookups run, in this thread, while a `with` block runs.
 
-    By default the CPU takes the sparse route for embeddings, and for each product that it estimates to be
-    faster that way. A GPU takes it for products of a few tokens. Both routes give the same results up to
-    rounding. Backward chooses its route anew, so put it inside the block too. Blocks may nest.
-    A backward pass that starts in the block follows it on autograd's threads too.
+    By default, a CPU takes the sparse route for embeddings and for each product that it estimates to be
+    faster that way, and a GPU takes the sparse route for products of a few tokens. Both routes give the same
+    results up to rounding. Blocks may nest.
+
+    The backward pass chooses its route separately, so call `backward()` inside the block too. The block then
+    also applies on autograd's threads.
 
     Args:
-        name: "sparse" for kernels that read the packed weight directly. A call that they cannot serve still
-            takes the dense route, as lookups and a trained weight's backward do on a GPU. "dense" to scatter
-            each weight into a short-lived dense copy, and run the vendor's kernel on that.
+        name: "sparse" uses kernels that read the packed weight directly. A call that has no such kernel still
+            takes the dense route. On a GPU, that includes embedding lookups and the backward pass of a
+            trainable weight. "dense" scatters each weight into a short-lived dense copy, and runs torch's
+            usual kernel on the copy.
 
     Raises:
         ValueError: The name is neither of these.
@@ -43,11 +46,12 @@ def route(name: Literal["sparse", "dense"]) -> Iterator[None]:
 
 
 def product_kernels(device: torch.device) -> SparseProducts | None:
-    """Return the device's sparse products, or None if it has none and the sparse route is not forced."""
+    """Return the device's sparse products. If it has none, return None, or raise under `route("sparse")`."""
     kernels = products_for(device)
     if kernels is None and forced_choices().route is Route.SPARSE:
         raise RuntimeError(
-            f"route('sparse') needs the 'cpu' or the 'triton' backend, but {device} is using 'torch'"
+            f"route('sparse') needs the 'cpu' or the 'triton' backend, but {device} is using 'torch'. "
+            "Remove the route('sparse') block, or use one of those backends"
         )
     return kernels
 

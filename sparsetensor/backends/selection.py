@@ -1,4 +1,4 @@
-"""Which backend serves a device. Numba and Triton are imported on first use."""
+"""The choice of a backend for each device. Numba and Triton are imported on first use."""
 
 import importlib.util
 import warnings
@@ -21,9 +21,12 @@ _PACKAGES = {BackendName.TRITON: "triton", BackendName.CPU: "numba", BackendName
 def backend(name: Literal["triton", "cpu", "torch"]) -> Iterator[None]:
     """Force one set of kernels, in this thread, while a `with` block runs.
 
-    By default CUDA and ROCm tensors use "triton", and CPU tensors use "cpu". Other devices use "torch", and
-    so do those two where Triton or Numba is missing, or where Triton fails its first launch, with a warning.
-    Blocks may nest. A backward pass or a send that starts in the block follows it on other threads too.
+    By default, CUDA and ROCm tensors use "triton", CPU tensors use "cpu", and other devices use "torch". A
+    GPU or CPU falls back to "torch" if Triton or Numba is not installed. A GPU also falls back, with a
+    warning, if Triton's first launch fails.
+
+    Blocks may nest. A backward pass or a pipeline send that starts inside the block uses the forced backend
+    on its other threads too.
 
     Args:
         name: "triton" for the GPU kernels, which also run on CPU tensors, slowly, if Python was started with
@@ -32,8 +35,8 @@ def backend(name: Literal["triton", "cpu", "torch"]) -> Iterator[None]:
 
     Raises:
         ValueError: The name is none of these.
-        RuntimeError: The backend's package is not installed. An op inside the block also raises it, if the
-            backend cannot run on its tensors' device.
+        RuntimeError: The backend's package is not installed, or an op inside the block has tensors on a
+            device that the backend does not support.
 
     Example:
         >>> with st.backend("torch"):
@@ -53,7 +56,7 @@ def backend(name: Literal["triton", "cpu", "torch"]) -> Iterator[None]:
 
 
 def backend_for(device: torch.device) -> Backend:
-    """Return the module of kernels that serves a device now."""
+    """Return the backend that this thread forces, or else the device's default backend."""
     return _choose(forced_choices().backend, device)
 
 
@@ -71,7 +74,7 @@ def lookups_for(device: torch.device) -> SparseLookups | None:
 def _choose(forced: BackendName | None, device: torch.device) -> Backend:
     name = _DEFAULTS.get(device.type, BackendName.TORCH)
     if forced is not None and device.type != "meta":
-        _check_serves(forced, device)
+        _check_supports(forced, device)
         name = forced
     elif not _is_installed(name) or (name is BackendName.TRITON and not _triton_works(device)):
         name = BackendName.TORCH
@@ -108,7 +111,7 @@ def _triton_works(device: torch.device) -> bool:
         raise
     except Exception as error:
         warnings.warn(
-            f"Triton cannot launch a kernel on {device}, so it gets the slower 'torch' backend. "
+            f"Triton cannot launch a kernel on {device}, so the device uses the slower 'torch' backend. "
             f"Triton needs a C compiler and Python's headers. It raised {type(error).__name__}: {error}",
             RuntimeWarning,
             stacklevel=1,
@@ -121,7 +124,7 @@ def _is_installed(name: BackendName) -> bool:
     return importlib.util.find_spec(_PACKAGES[name]) is not None
 
 
-def _check_serves(name: BackendName, device: torch.device) -> None:
+def _check_supports(name: BackendName, device: torch.device) -> None:
     """Raise if a forced backend cannot run on this device."""
     if name is BackendName.CPU and device.type != "cpu":
         raise RuntimeError(f"backend('cpu') cannot run on {device}: use 'triton' or 'torch'")

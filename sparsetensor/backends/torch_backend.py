@@ -1,6 +1,6 @@
-"""The "torch" backend, in plain torch ops: the oracle for the others, and the path for every other device.
+"""The "torch" backend, in plain torch ops: the reference for the other backends, and their fallback.
 
-It implements `Backend`, which documents each function.
+It runs on any device, and implements `Backend`, which documents each function.
 """
 
 from collections.abc import Iterator
@@ -12,9 +12,10 @@ from .positions import BLOCK, PIECE, Positions
 
 
 def _pieces(positions: Positions, start: int, stop: int) -> Iterator[tuple[slice, torch.Tensor]]:
-    """Yield entries `start` to `stop` of a bitmask in pieces: a slice, counted from `start`, and its slots.
+    """Walk entries `start` to `stop` of a bitmask in pieces, without waiting for the device.
 
-    A pruned entry gets the background's slot. Nothing here waits for the device.
+    Yields each piece's slice, relative to `start`, and the slot of each of its entries. A pruned entry gets
+    the background's slot.
     """
     for first in range(start - start % BLOCK, stop, PIECE):
         low, high = max(first, start), min(first + PIECE, stop)
@@ -59,7 +60,7 @@ def threshold_select(
     found.counts.copy_(torch.stack([above.sum(), tied.sum(), (~finite).sum()]))
     boundary = len(found.values) - found.tie_slots
     for chosen, first, room in ((above, 0, boundary), (tied, boundary, found.tie_slots)):
-        positions = chosen.nonzero_static(size=room).view(-1)  # It pads with -1, and waits for no device.
+        positions = chosen.nonzero_static(size=room).view(-1)  # Pads with -1, and does not synchronise.
         indices = found.indices[first : first + room].copy_(positions.clamp(min=0))
         found.values[first : first + room] = residual[indices].where(positions >= 0, 0)
 

@@ -1,6 +1,9 @@
-"""The "triton" backend: it launches `triton_kernels` on the current stream of the tensors' device.
+"""The "triton" backend, which launches `triton_kernels` on the current stream of the tensors' device.
 
-It implements `Backend` and `SparseProducts`, which document each function.
+It implements `Backend` and `SparseProducts`, which document each function. Scatters and gathers cache their
+prepared launches in `Positions.tables`. While `torch.compile` captures a CUDA graph, a custom op passes in
+fresh positions over the code that it was given (see `tensor/pattern.py`), so that a replay reads only the
+graph's inputs.
 """
 
 import torch
@@ -16,7 +19,8 @@ from .interface import Candidates
 from .positions import BLOCK, Positions
 from .triton_products import dense_dtype, dense_linear, multiply, prepare_product, sparse_pays  # noqa: F401
 
-# Triton decides this when a kernel is defined, so it is read once, beside their import.
+# Triton chooses between compiling and interpreting when a kernel is defined, so the setting is read once,
+# right after the kernels are imported.
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 
@@ -96,6 +100,6 @@ def expand(values: torch.Tensor, bitmask: torch.Tensor, starts: torch.Tensor, de
 
 
 def probe(device: torch.device) -> None:
-    """Launch one small kernel, and so raise whatever keeps Triton from working on this device."""
+    """Launch one small kernel, so that any error that keeps Triton from working on this device is raised."""
     indices, dense = torch.zeros(1, dtype=torch.int32, device=device), torch.zeros(1, device=device)
     gather_kernels.prepare_gather(indices)(dense, dense.new_empty(2))

@@ -1,8 +1,8 @@
-"""The fused Triton kernels' tiles, and what a product would cost by each. The cheapest one runs.
+"""The cost model that chooses a fused Triton kernel and its tile shape, or else the dense route.
 
-Everything here is counted, and nothing is timed. Costs are for one entry of the matrix, in bytes of memory
-traffic. Instructions are those of one thread in the code for sm_90, and `benchmarks/product_counts.py` counts
-them. A test fails if they drift from the figures here.
+Costs are counted, never timed. They are per entry of the matrix, in bytes of memory traffic. Instruction
+counts are per thread, in the code compiled for sm_90. `benchmarks/product_counts.py` counts the instructions,
+and a test fails if they drift from the figures here. docs/gpu.md explains the rule.
 """
 
 import math
@@ -14,12 +14,14 @@ import torch
 
 from .interface import Matrix
 
-# What a GPU is taken to issue in the time that it moves one byte. An H100's peak rates give about 9. But
-# integer instructions issue at half of that rate, and newer GPUs have more bandwidth for each instruction.
+# The instructions that a GPU is assumed to issue in the time that it moves one byte. An H100's peak rates
+# give about 9. The figure here is lower because integer instructions issue at half the peak rate, and newer
+# GPUs have more bandwidth per instruction.
 INSTRUCTIONS_PER_BYTE = 2.5
-# A product is cut into parts along its inputs until it has about this many warps to hide latency with.
-_WARPS = 2048
-# A part has at least this many tiles of inputs, so that its partial sums cost little beside it.
+# A product is split into parts along its input features until it has about this many warps, which hide the
+# memory's latency.
+_TARGET_WARPS = 2048
+# A part covers at least this many tiles of input features, so that its partial sums add little to its cost.
 _LEAST_STEPS = 8
 
 
@@ -32,7 +34,7 @@ class Kernel(StrEnum):
 
 
 class Tiling(NamedTuple):
-    """One way to run a product: a kernel, the shape of its tile, and its instructions for each entry."""
+    """One way to run a product: a kernel, its tile shape, and its instructions per matrix entry."""
 
     kernel: Kernel
     tokens: int
@@ -40,7 +42,7 @@ class Tiling(NamedTuple):
     words: int
     warps: int
     instructions: float
-    # The further instructions of each round of `along_kept_values`, which takes one bit out of every word.
+    # The extra instructions per round of `along_kept_values`. A round handles one set bit of every word.
     a_round: float = 0
 
     @property
@@ -48,7 +50,7 @@ class Tiling(NamedTuple):
         return self.kernel is Kernel.ACROSS_ROWS
 
 
-# By the bytes of an input.
+# The available tilings, keyed by the element size of the input in bytes.
 TILINGS = {
     2: (
         Tiling(Kernel.ALONG_ROWS, tokens=1, rows=2, words=32, warps=1, instructions=9.1),
@@ -69,15 +71,18 @@ TILINGS = {
 
 @lru_cache
 def tilings_on(device: torch.device, itemsize: int) -> tuple[Tiling, ...]:
-    """Return the tilings for a device. Below sm_80, those of 16 tokens get no tensor cores, and spill."""
+    """Return the tilings that suit a device.
+
+    Below sm_80 the 16-token tilings are left out, because they get no tensor cores and spill registers.
+    """
     is_old = (
         device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] < 8
     )
     return tuple(tiling for tiling in TILINGS[itemsize] if tiling.tokens == 1 or not is_old)
 
 
-class Plan(NamedTuple):
-    """A tiling, with the grid on which it serves one product, and what that costs for each entry."""
+class FusedPlan(NamedTuple):
+    """A tiling, its launch grid for one product, and the cost of that product per matrix entry."""
 
     tiling: Tiling
     programs: int
@@ -91,23 +96,25 @@ class Plan(NamedTuple):
         return max(self.bytes, self.instructions / INSTRUCTIONS_PER_BYTE)
 
 
-def cheapest_plan(matrix: Matrix, dtype: torch.dtype, tokens: int, *, transposed: bool) -> Plan:
-    """Return the plan with the fewest instructions, since those, not the bytes, limit these kernels."""
+def cheapest_plan(matrix: Matrix, dtype: torch.dtype, tokens: int, *, transposed: bool) -> FusedPlan:
+    """Return the plan with the fewest instructions. Instructions, not bytes, limit these kernels."""
     tilings = tilings_on(matrix.values.device, dtype.itemsize)
     plans = [plan(tiling, matrix, tokens) for tiling in tilings if tiling.transposed == transposed]
-    # A plan in parts needs a second launch, so it must save a tenth.
+    # A plan with several parts needs a second launch, so it must save 10% to be chosen.
     return min(plans, key=lambda plan: plan.instructions * (1 if plan.parts == 1 else 1.1))
 
 
-def plan(tiling: Tiling, matrix: Matrix, tokens: int) -> Plan:
-    """Lay a product out in tiles, and count its work. Padding to whole tiles counts too."""
+def plan(tiling: Tiling, matrix: Matrix, tokens: int) -> FusedPlan:
+    """Divide a product into tiles and count its work, including the padding to whole tiles."""
     down, across = math.ceil(matrix.rows / tiling.rows), math.ceil(matrix.columns / (32 * tiling.words))
     tiles, steps = (across, down) if tiling.transposed else (down, across)
     step_length, outputs = (
         (tiling.rows, matrix.columns) if tiling.transposed else (32 * tiling.words, matrix.rows)
     )
     groups = math.ceil(tokens / tiling.tokens)
-    part_steps = max(_LEAST_STEPS, math.ceil(steps / max(1, _WARPS // (tiles * groups * tiling.warps))))
+    part_steps = max(
+        _LEAST_STEPS, math.ceil(steps / max(1, _TARGET_WARPS // (tiles * groups * tiling.warps)))
+    )
     parts = math.ceil(steps / part_steps)
 
     positions, entries = matrix.positions, matrix.rows * matrix.columns
@@ -119,7 +126,7 @@ def plan(tiling: Tiling, matrix: Matrix, tokens: int) -> Plan:
     # Indices become a bitmask first, which is written and then read.
     read = _packed_bytes(matrix) + (0 if positions.is_bitmask else 2 / 8)
     partial_sums = 0 if parts == 1 else 2 * torch.float32.itemsize * parts * tokens * outputs / entries
-    return Plan(
+    return FusedPlan(
         tiling,
         programs=tiles * groups,
         parts=parts,
@@ -141,6 +148,9 @@ def _packed_bytes(matrix: Matrix) -> float:
 
 @lru_cache
 def expected_rounds(density: float, words: int) -> float:
-    """Return the mean count of bits in the fullest of some random words, rounded up to an even number."""
+    """Return the expected rounds of `along_kept_values` for a tile of random 32-bit words.
+
+    That is the number of set bits in the tile's fullest word, rounded up to an even number.
+    """
     chances = [math.comb(32, bits) * density**bits * (1 - density) ** (32 - bits) for bits in range(33)]
     return sum(2 * (1 - sum(chances[: done + 1]) ** words) for done in range(0, 32, 2))

@@ -1,4 +1,9 @@
-"""The "triton" backend's `SparseProducts`: products of a few tokens, straight from the packed values."""
+"""The "triton" backend's `SparseProducts`: products of a few tokens, straight from the packed values.
+
+This module prepares the launches of the kernels in `triton_kernels/products.py`, with the tiling that
+`triton_costs.py` chooses. The kernels need a bitmask, so a mask that is stored as indices is converted to a
+temporary bitmask in each call.
+"""
 
 from functools import partial
 
@@ -9,23 +14,26 @@ import triton
 from ..triton_kernels import index_bitmask, products
 from ..triton_kernels.launch import Launch
 from . import triton_costs
-from .interface import MOST_FEW_TOKENS, Matrix, PreparedProduct, ProductKind
+from .interface import Matrix, PreparedProduct, ProductKind
 from .positions import BLOCK
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-# Inside a group of tokens, the kernels count inputs in 32 bits.
+# A product of more tokens takes the dense route, unless the sparse route is forced.
+_MOST_TOKENS = 16
+# Within a group of tokens, the kernels index the input with 32-bit integers.
 _MOST_FEATURES = 2**26
-# `add_parts` reads this many parts at a time, for this many entries a program.
+# `add_parts` reads this many parts at a time, and handles this many entries per program.
 _ADDED_PARTS, _ADDED_TILE = 16, 64
 
 
 class FusedProduct:
     """The launches of one product, prepared for a matrix, a dtype and a number of tokens.
 
-    It owns no device memory, so any stream may run it, and a CUDA graph may capture it.
+    Scratch memory is allocated in each call, so any stream may run the product, and a CUDA graph may capture
+    it.
     """
 
-    def __init__(self, matrix: Matrix, plan: triton_costs.Plan, tokens: int) -> None:
+    def __init__(self, matrix: Matrix, plan: triton_costs.FusedPlan, tokens: int) -> None:
         positions, _, start, rows, columns = matrix
         tiling = plan.tiling
         first_block, start = divmod(start, BLOCK)
@@ -73,7 +81,7 @@ class FusedProduct:
             PARTS=_ADDED_PARTS,
             TILE=_ADDED_TILE,
         )
-        # Each of these is by whether there is a bias.
+        # Both dicts are keyed by whether the call has a bias.
         self.multiply = {has_bias: multiply(HAS_BIAS=has_bias) for has_bias in (False, True)}
         self.add_parts = {has_bias: add_parts(HAS_BIAS=has_bias) for has_bias in (False, True)}
         for launch in self.multiply.values():
@@ -104,7 +112,7 @@ def _can_multiply(matrix: Matrix, dtype: torch.dtype) -> bool:
 def sparse_pays(
     matrix: Matrix, dtype: torch.dtype, tokens: int, kind: ProductKind, *, transposed: bool
 ) -> bool:
-    if kind is not ProductKind.PLAIN or not 0 < tokens <= MOST_FEW_TOKENS or not _can_multiply(matrix, dtype):
+    if kind is not ProductKind.PLAIN or not 0 < tokens <= _MOST_TOKENS or not _can_multiply(matrix, dtype):
         return False
     plan = triton_costs.cheapest_plan(matrix, dtype, tokens, transposed=transposed)
     return plan.cost < triton_costs.by_dense_copy(matrix, dtype)

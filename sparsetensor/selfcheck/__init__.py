@@ -1,5 +1,5 @@
-"""`sparsetensor check`: whether the kernels give right numbers on this machine, and how fast they are.
+"""`sparsetensor check`, which tests the kernels for correct results on this machine, and times them.
 
-`procedure.py` has the order of the whole check. `kernels.py`, `products.py`, `training.py` and `ranks.py`
-have its cases, and `report.py` what it prints. Nothing here is public but the command.
+`procedure.py` runs the whole check. `kernels.py`, `products.py`, `training.py` and `ranks.py` define the test
+cases, `timings.py` the timings, and `report.py` the output. Only the command is public.
 """

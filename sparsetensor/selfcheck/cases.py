@@ -1,4 +1,4 @@
-"""A case of the check, how it compares numbers, and how it becomes a result."""
+"""What a test case is, how it is run, and how it compares tensors."""
 
 from collections.abc import Callable, Sequence
 from enum import StrEnum
@@ -9,15 +9,16 @@ import torch
 from ..base import text
 from .target import Target
 
-# The dtypes that products have kernels for on every device, and all that a parameter may have.
+# PRODUCT_DTYPES have product kernels on every device. DTYPES are all the dtypes that a parameter may have.
 PRODUCT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 DTYPES = (*PRODUCT_DTYPES, torch.float64)
-# A mask keeps its launches prepared, so a second call, on new tensors, takes another way than the first.
+# Cases call a kernel twice, on different tensors. The first call prepares and caches the launch, and the
+# second takes the cached path.
 CALLS = 2
 
 
 class Case(NamedTuple):
-    """One use of a kernel, to be tried in each of `dtypes`. `run` raises unless all its numbers are right."""
+    """One use of a kernel, to be tested in each of `dtypes`. `run` raises if any result is wrong."""
 
     name: str
     variant: str
@@ -66,7 +67,7 @@ def describe(error: Exception) -> str:
 
 
 def attempt(case: Case, target: Target, dtype: torch.dtype) -> Result:
-    """Run a case on the same random numbers as on any other machine. What it raises becomes its result."""
+    """Run a case with a fixed random seed. An exception is not raised, but recorded in the result."""
     status, detail = Status.OK, ""
     try:
         if dtype is torch.float64 and target.device.type == "mps":
@@ -85,9 +86,9 @@ def attempt(case: Case, target: Target, dtype: torch.dtype) -> Result:
 def expect(
     what: str, actual: torch.Tensor, expected: torch.Tensor, tolerance: torch.Tensor | None = None
 ) -> None:
-    """Raise `WrongNumber` unless each entry is the expected one, exactly or within its tolerance.
+    """Raise `WrongNumber` unless `actual` equals `expected`, exactly or within each entry's tolerance.
 
-    `expected` and `tolerance` are on the CPU. NaN is never right.
+    `expected` and `tolerance` are on the CPU. A NaN always counts as wrong.
     """
     actual = actual.detach().cpu()
     if actual.shape != expected.shape:

@@ -1,7 +1,8 @@
-"""Cases for each function of `Backend`, against plain torch on the CPU.
+"""Test cases for each function of `Backend`, compared with plain torch on the CPU.
 
-Every output starts full of poison and lies between two margins of it, so an entry that is left out shows, and
-so does one that is written outside. Lengths are odd, and so end inside a block, a word and a vector.
+Every output is prefilled with a poison value, and has a margin of that value on both sides. This reveals
+entries that a kernel fails to write, and writes out of bounds. Lengths are odd, so that they end in the
+middle of a block, a word and a vector.
 """
 
 from collections.abc import Iterator
@@ -28,7 +29,7 @@ class Encoding(StrEnum):
 
 
 class _Output:
-    """A poisoned vector for a kernel to write to."""
+    """An output vector for a kernel, filled with the poison value and surrounded by margins of it."""
 
     def __init__(self, length: int, dtype: torch.dtype, device: torch.device) -> None:
         self._memory = torch.full((BLOCK + length + BLOCK,), _POISON, dtype=dtype, device=device)
@@ -47,9 +48,10 @@ class _Output:
 
 
 def _mask(target: Target) -> torch.Tensor:
-    """Return a mask with a full block, an empty one, and others that grow from nearly empty to nearly full.
+    """Return a mask with a full block, an empty block, and others that grow from nearly empty to nearly full.
 
-    It is long enough for two CPU threads to share it, unless that would keep the interpreter busy.
+    The mask is long enough for two CPU threads to share the work. Triton's interpreter is slow, so it gets a
+    shorter mask.
     """
     length = (4 if target.interpreted else 33) * BLOCK + 1235
     kept = torch.rand(length) < torch.linspace(0, 1, length)
@@ -82,7 +84,7 @@ def _positions(kept: torch.Tensor, encoding: Encoding, device: torch.device) -> 
 def _scatter(
     target: Target, dtype: torch.dtype, *, encoding: Encoding, stored: torch.dtype | None = None
 ) -> None:
-    """Scatter a part of the buffer, with a background that is not zero, from values of the dtype `stored`."""
+    """Scatter part of a buffer with a nonzero background. The values have the dtype `stored`, if given."""
     device, kept = target.device, _mask(target)
     positions, start, stop = _positions(kept, encoding, device), 37, len(kept) - 5
     for values in torch.randn(CALLS, positions.nnz + 1, dtype=stored or dtype):
@@ -104,7 +106,7 @@ def _gather(
 
 
 def _threshold_select(target: Target, dtype: torch.dtype) -> None:
-    """Select among halves of integers, whose sums are exact. More of them tie than there are slots for."""
+    """Select among multiples of 0.5, whose sums are exact. There are more ties than slots for ties."""
     device, wide, length = target.device, torch.promote_types(dtype, torch.float32), len(_mask(target))
     gradient, old = (torch.randint(-8, 9, (length,)).to(one) for one in (dtype, wide))
     gradient[5], gradient[-1] = torch.inf, torch.nan
@@ -129,7 +131,7 @@ def _threshold_select(target: Target, dtype: torch.dtype) -> None:
 
 
 def _nonzeros(target: Target, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return a mask, and the bits of a vector that is zero just where that prunes."""
+    """Return a mask, and an integer view of a vector that is zero exactly at the pruned entries."""
     kept = _mask(target)
     return kept, bits((torch.rand(len(kept)) + 1).where(kept, 0).to(dtype))
 

@@ -1,4 +1,7 @@
-"""The whole check, in order: each rank's own cases, those between ranks, the timings, and any fallback."""
+"""Runs the whole check: each rank's own cases, the cases between ranks, and the timings.
+
+If a kernel fails, the "torch" backend is checked too, so that the report can recommend it as a fallback.
+"""
 
 import multiprocessing
 from collections.abc import Collection, Iterable
@@ -17,12 +20,12 @@ from .target import Target, choose_device, device_name, targeting, versions
 
 
 def own_cases() -> list[Case]:
-    """Return the cases that need no other rank. A kernel comes before those that use it."""
+    """Return the cases that need no other rank. A kernel's case comes before the cases that depend on it."""
     return [*kernels.cases(), *products.cases(), *training.cases()]
 
 
 def _attempt_all(cases: Iterable[Case], target: Target, *, show_progress: bool) -> list[Result]:
-    """Run the cases. On a terminal, a bar names the one that is running, which tells where a crash was."""
+    """Run the cases. On a terminal, a progress bar names the running case, which helps to locate a crash."""
     results = []
     pairs = [(case, dtype) for case in cases for dtype in case.dtypes]
     with tqdm(pairs, unit="case", leave=False, disable=None if show_progress else True) as progress:
@@ -38,14 +41,17 @@ def _passes(device: torch.device, backend: BackendName) -> bool:
 
 
 def check_fallback(device: torch.device) -> Fallback:
-    """Check the "torch" backend in a new process. After a kernel's bad access, this one's GPU is unusable."""
+    """Check the "torch" backend in a new process.
+
+    After a kernel's illegal memory access, the current process can no longer use its GPU.
+    """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         outcome = pool.submit(_passes, device, BackendName.TORCH)
         return Fallback(BackendName.TORCH, passed=outcome.exception() is None and outcome.result())
 
 
 def _attempt_together(cases: Iterable[Case], target: Target, ranks: Ranks, *, failed: bool) -> list[Result]:
-    """Run each case on all ranks at once, until any rank has failed. The others would only wait for it."""
+    """Run each case on all ranks at once. Once a rank has failed, skip the rest, which would wait for it."""
     results: list[Result] = []
     for case in cases:
         for dtype in case.dtypes:
@@ -61,9 +67,9 @@ def check(ranks: Ranks, *, device: str | None, backend: BackendName | None, only
     """Check this rank's device, and return the report of all ranks. This is a collective.
 
     Args:
-        ranks: this process's place.
-        device, backend: what to check, if not the accelerator and the backend that it gets by default.
-        only: the names of the cases to run, with "timings" for those. If it is empty, everything runs.
+        ranks: this process's rank, and how it reaches the other ranks.
+        device, backend: what to check. The defaults are the accelerator and its default backend.
+        only: the names of the cases to run, and "timings" to run the timings. If empty, everything runs.
 
     Raises:
         ValueError: if there is no such device or case, or the backend cannot be loaded for the device.

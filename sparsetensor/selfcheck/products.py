@@ -1,4 +1,4 @@
-"""Cases for products and embeddings, called as a model calls them, against float64 on the CPU."""
+"""Test cases for products and embeddings, called as a model would, and compared with float64 on the CPU."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -16,27 +16,28 @@ from ..tensor import SparseTensor
 from .cases import CALLS, PRODUCT_DTYPES, Case, expect
 from .target import Target
 
-# The first two take a bitmask, and the last indices.
+# Masks of the first two sparsities are stored as bitmasks, and masks of the last as indices.
 _SPARSITIES = (0.5, 0.9, 0.99)
 _TOKENS = (1, 4, 40)
-# How far a float32 sum may be off, as a share of its terms' magnitudes.
+# The error allowed in a float32 sum, relative to the sum of its terms' magnitudes.
 _FLOAT32_SUM = 2**-18
 # The precision of TF32, in which a vendor may multiply float32.
 _TF32 = 2**-10
 
 
-class _Layout(StrEnum):
-    """Where a weight's rows begin: anywhere in a word of the mask or, as in most models, at its start."""
+class _RowAlignment(StrEnum):
+    """Whether a weight's rows begin anywhere in a word of the bitmask or, as in most models, at its start."""
 
     RAGGED = "ragged"
     ALIGNED = "aligned"
 
     def shape(self, target: Target) -> tuple[int, int]:
-        """Return a shape that kernels cut into several tiles and parts. The interpreter gets a small one.
+        """Return a shape that kernels split into several tiles and parts, or a small one for the interpreter.
 
-        Rows nearly fill their last tile, or one token's kernels would lose to those with narrower tiles.
+        The rows nearly fill their last tile. Otherwise the cost model would prefer narrower tiles, and the
+        one-token kernels would go untested.
         """
-        if self is _Layout.RAGGED:
+        if self is _RowAlignment.RAGGED:
             return (11, 1003) if target.interpreted else (139, 2029)
         return (8, 1024) if target.interpreted else (256, 9216)
 
@@ -51,12 +52,12 @@ class Orientation(StrEnum):
         return F.linear(x, weight) if self is Orientation.LINEAR else x @ weight
 
     def inputs(self, rows: int, columns: int) -> int:
-        """Return the features of a token, for a weight of this shape."""
+        """Return the number of input features, for a weight of this shape."""
         return columns if self is Orientation.LINEAR else rows
 
 
 def kernels_route(target: Target) -> AbstractContextManager[None]:
-    """Force the sparse route or, on the backend that has no kernels for it, the dense one."""
+    """Force the sparse route, or the dense route on the "torch" backend, which has no sparse products."""
     return route("dense" if target.backend is BackendName.TORCH else "sparse")
 
 
@@ -66,7 +67,7 @@ def packed_weight(dense: torch.Tensor, kept: torch.Tensor) -> nn.Parameter:
 
 @contextmanager
 def _poisoned_allocations() -> Iterator[None]:
-    """Have `torch.empty` fill its tensors with NaN, which it does while algorithms must be deterministic."""
+    """Make `torch.empty` fill its tensors with NaN, which it does in deterministic mode."""
     mode = torch.get_deterministic_debug_mode()
     torch.set_deterministic_debug_mode("warn")
     try:
@@ -78,7 +79,7 @@ def _poisoned_allocations() -> Iterator[None]:
 def _weights(
     shape: tuple[int, int], sparsity: float, dtype: torch.dtype, device: torch.device
 ) -> tuple[nn.Parameter, torch.Tensor]:
-    """Return a packed weight with an empty row and a full word, and the same in float64 on the CPU."""
+    """Return a packed weight with an empty row and a full word, and its dense float64 copy on the CPU."""
     dense = torch.randn(shape).to(dtype)
     kept = torch.rand(shape) >= sparsity
     kept[3], kept[-1, -32:] = False, True
@@ -86,8 +87,8 @@ def _weights(
     return packed_weight(dense.to(device), kept.to(device)), dense.double() * kept
 
 
-def _expect_vendors(what: str, actual: torch.Tensor, exact: torch.Tensor) -> None:
-    """Compare what may be a vendor's product, which is free to round its partial sums."""
+def _expect_loosely(what: str, actual: torch.Tensor, exact: torch.Tensor) -> None:
+    """Compare with a loose tolerance, since the vendor's kernel may round its partial sums."""
     expect(what, actual, exact, 2 * max(torch.finfo(actual.dtype).eps, _TF32) * exact.abs().max())
 
 
@@ -96,11 +97,11 @@ def _product(
     dtype: torch.dtype,
     *,
     orientation: Orientation,
-    layout: _Layout,
+    layout: _RowAlignment,
     sparsity: float,
     tokens: int,
 ) -> None:
-    """Multiply without gradients. Our kernels must add up in float32, and round once."""
+    """Multiply without gradients. The sparse kernels must accumulate in float32, and round only once."""
     weight, dense = _weights(layout.shape(target), sparsity, dtype, target.device)
     calls = 1 if target.interpreted else CALLS
     for x in torch.randn(calls, tokens, orientation.inputs(*dense.shape)).to(dtype):
@@ -108,7 +109,7 @@ def _product(
             out = orientation.multiply(x.to(target.device, copy=True), weight)
         exact, info = orientation.multiply(x.double(), dense), torch.finfo(dtype)
         if target.backend is BackendName.TORCH:
-            _expect_vendors("the product", out, exact)
+            _expect_loosely("the product", out, exact)
         else:
             magnitudes = orientation.multiply(x.double().abs(), dense.abs())
             expect(
@@ -118,7 +119,7 @@ def _product(
 
 def _gradients(target: Target, dtype: torch.dtype, *, sparsity: float) -> None:
     """Run a layer with a bias forward and backward."""
-    device, (rows, columns), tokens = target.device, _Layout.RAGGED.shape(target), max(_TOKENS)
+    device, (rows, columns), tokens = target.device, _RowAlignment.RAGGED.shape(target), max(_TOKENS)
     weight, dense = _weights((rows, columns), sparsity, dtype, device)
     given = [torch.randn(shape).to(device, dtype) for shape in ((tokens, columns), (rows,), (tokens, rows))]
     x, bias, grad = given
@@ -126,14 +127,14 @@ def _gradients(target: Target, dtype: torch.dtype, *, sparsity: float) -> None:
         out = F.linear(x.requires_grad_(), weight, bias)
         x_grad, weight_grad = torch.autograd.grad(out, (x, weight), grad)
     x, bias, grad = (tensor.detach().cpu().double() for tensor in given)
-    _expect_vendors("the output", out, F.linear(x, dense, bias))
-    _expect_vendors("the input's gradient", x_grad, grad @ dense)
-    _expect_vendors("the weight's gradient", weight_grad.to_dense(), grad.T @ x * (dense != 0))
+    _expect_loosely("the output", out, F.linear(x, dense, bias))
+    _expect_loosely("the input's gradient", x_grad, grad @ dense)
+    _expect_loosely("the weight's gradient", weight_grad.to_dense(), grad.T @ x * (dense != 0))
 
 
 def _embedding(target: Target, dtype: torch.dtype, *, sparsity: float) -> None:
-    """Look up some rows, a few of them twice, and send back small integers, whose sums are exact."""
-    device, (rows, columns) = target.device, _Layout.RAGGED.shape(target)
+    """Look up some rows, a few of them twice. The gradients are small integers, so their sums are exact."""
+    device, (rows, columns) = target.device, _RowAlignment.RAGGED.shape(target)
     weight, dense = _weights((rows, columns), sparsity, dtype, device)
     ids = torch.cat([torch.randint(rows, (50,)), torch.tensor([0, 3, rows - 1, rows - 1])])
     grad = torch.randint(-4, 5, (len(ids), columns)).double()
@@ -146,9 +147,9 @@ def _embedding(target: Target, dtype: torch.dtype, *, sparsity: float) -> None:
 
 
 def cases() -> Iterator[Case]:
-    # A compiler makes other code for aligned rows. That costs compilations, so they get only one dtype.
-    dtypes = {_Layout.RAGGED: PRODUCT_DTYPES, _Layout.ALIGNED: (torch.bfloat16,)}
-    for orientation, layout, sparsity, tokens in product(Orientation, _Layout, _SPARSITIES, _TOKENS):
+    # Aligned rows are compiled to different code. They are tested in only one dtype, to save compile time.
+    dtypes = {_RowAlignment.RAGGED: PRODUCT_DTYPES, _RowAlignment.ALIGNED: (torch.bfloat16,)}
+    for orientation, layout, sparsity, tokens in product(Orientation, _RowAlignment, _SPARSITIES, _TOKENS):
         variant = f"{orientation}, {layout}, at {sparsity:.0%}, {tokens} token{'s' * (tokens > 1)}"
         run = partial(_product, orientation=orientation, layout=layout, sparsity=sparsity, tokens=tokens)
         yield Case("product", variant, dtypes[layout], run)

@@ -1,7 +1,7 @@
-"""The check under torchrun or mpiexec: joining the ranks, and the cases for DDP's hook and for a channel.
+"""The check under torchrun or mpiexec: process group setup, and test cases for DDP's hook and for `Channel`.
 
-Each case talks over a group of its own, with a timeout. So a rank that fails in the middle of one leaves the
-default group in step, and the ranks can still tell each other their results there.
+Each case communicates over its own process group, with a timeout. So if a rank fails in the middle of a case,
+the default group stays in sync, and the ranks can still exchange their results over it.
 """
 
 import os
@@ -29,7 +29,7 @@ _MPI_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 
 
 class Ranks(NamedTuple):
-    """This process's place among the ranks. `transport` is a channel's, or None without a launcher."""
+    """This process's place among the ranks. `transport` is for `Channel`, and None without a launcher."""
 
     transport: str | None = None
     rank: int = 0
@@ -57,7 +57,7 @@ def _meet_by_torchrun() -> tuple[Ranks, "dist.Store", int]:
 
 
 def _meet_by_mpi() -> tuple[Ranks, "dist.Store", int]:
-    """Do as `_meet_by_torchrun` does. DDP needs a store, so rank 0 opens one and sends its port over MPI."""
+    """Return the same as `_meet_by_torchrun`. Rank 0 opens the store for DDP, and sends its port over MPI."""
     try:
         from mpi4py.MPI import COMM_WORLD as world
     except (ImportError, RuntimeError) as error:
@@ -76,7 +76,7 @@ def _meet_by_mpi() -> tuple[Ranks, "dist.Store", int]:
 
 @contextmanager
 def joined() -> Iterator[Ranks]:
-    """Make the default process group of the launcher's ranks, if a launcher has started this process."""
+    """Create the default process group, if torchrun or mpiexec started this process. Yields its `Ranks`."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         ranks, store, neighbours = _meet_by_torchrun()
     elif any(int(os.environ.get(name) or 1) > 1 for name in _MPI_SIZES):
@@ -100,23 +100,26 @@ def joined() -> Iterator[Ranks]:
 
 
 def _hook(target: Target, dtype: torch.dtype, *, ranks: Ranks) -> None:
-    """Train under DDP, each rank on its own inputs, beside a reference that sees those of all ranks."""
+    """Train under DDP with different inputs per rank, and compare with a dense model that sees them all."""
     from ..distributed import register_comm_hook
 
     group = dist.new_group(timeout=timedelta(seconds=CASE_SECONDS))
-    twins = training.Twins(target.device)
-    batches = twins.batches(ranks.size)
-    ddp = torch.nn.parallel.DistributedDataParallel(twins.packed, process_group=group)
+    models = training.ModelPair(target.device)
+    batches = models.batches(ranks.size)
+    ddp = torch.nn.parallel.DistributedDataParallel(models.packed, process_group=group)
     traffic = register_comm_hook(ddp)
     training.train(ddp, training.sgd, batches[:, ranks.rank], dtype)
-    training.train(twins.reference, training.sgd, batches, dtype)
-    twins.expect_same_updates(dtype)
+    training.train(models.reference, training.sgd, batches, dtype)
+    models.expect_same_updates(dtype)
     if not 0 < traffic.bytes_sent < traffic.bytes_dense / 2:
         raise WrongNumber(f"the hook sent {traffic.bytes_sent:,} bytes in place of {traffic.bytes_dense:,}")
 
 
 def _channel(target: Target, dtype: torch.dtype, *, ranks: Ranks) -> None:
-    """Pass a tensor of each form round the ring of ranks, twice, since a mask travels only the first time."""
+    """Send a dense, a mostly zero and a packed tensor to the next rank in a ring.
+
+    This is done twice, because a mask is sent only the first time.
+    """
     from ..pipeline import Channel
 
     if ranks.size == 1:

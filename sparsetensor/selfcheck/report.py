@@ -1,4 +1,4 @@
-"""What the check has found, as JSON and as text."""
+"""The results of the check, formatted as JSON and as text."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -38,7 +38,7 @@ class RankReport(NamedTuple):
 
 
 class Report(NamedTuple):
-    """The results of every rank, and the timings of the first."""
+    """The results of every rank, and the timings of rank 0."""
 
     ranks: list[RankReport]
     timings: list[Timing]

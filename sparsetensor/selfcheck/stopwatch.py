@@ -1,4 +1,4 @@
-"""Timing variants of one job against each other: by a GPU's own events, and elsewhere by the host's clock."""
+"""Timing variants of one job against each other, with CUDA events on a GPU and the host's clock elsewhere."""
 
 import math
 import time
@@ -7,10 +7,10 @@ from functools import partial
 
 import torch
 
-# The calls of one variant, each on other inputs. What they return is dropped.
+# The calls of one variant, each with different inputs. Their results are discarded.
 Calls = Sequence[Callable[[], object]]
 
-# A graph holds at least this many calls, so that its own launch counts for little.
+# A CUDA graph holds at least this many calls, so that the time to launch the graph is negligible.
 _CALLS_A_GRAPH = 16
 
 
@@ -20,7 +20,7 @@ def _call_all(calls: Calls) -> None:
 
 
 def _captured(calls: Calls) -> Callable[[], None]:
-    """Return the replay of a CUDA graph of the calls. They first run once on its stream, to warm up."""
+    """Run the calls once to warm up, capture them in a CUDA graph, and return the graph's `replay`."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -52,10 +52,10 @@ def _seconds(run: Callable[[], None], device: torch.device) -> float:
 def compare(
     variants: Mapping[str, Calls], device: torch.device, *, rounds: int, in_graphs: bool
 ) -> dict[str, list[float]]:
-    """Let the variants take turns, and return the seconds of one call of each, for every round.
+    """Time the variants in alternation, and return each variant's seconds per call in every round.
 
-    With `in_graphs`, a GPU replays the calls from CUDA graphs, which leaves the host's time out. It must be
-    the current device.
+    With `in_graphs`, a GPU replays the calls from CUDA graphs, which excludes the host's time. That GPU must
+    be the current device.
     """
     runs: dict[str, tuple[Callable[[], None], int]] = {}
     for name, calls in variants.items():
@@ -64,7 +64,7 @@ def compare(
             run = _captured(calls)
         else:
             run = partial(_call_all, calls)
-        run()  # Compiles, and makes any state.
+        run()  # A warm-up run, which compiles kernels and creates any state.
         runs[name] = run, len(calls)
     samples: dict[str, list[float]] = {name: [] for name in variants}
     for _ in range(rounds):

@@ -1,4 +1,4 @@
-"""What is checked: a device, the backend that serves it, and the versions of the libraries beneath."""
+"""What the check runs on: a device, its backend, and the versions of the underlying libraries."""
 
 import importlib.metadata
 import platform
@@ -19,7 +19,7 @@ class Target(NamedTuple):
 
     Attributes:
         interpreted: whether Triton's interpreter runs the kernels, in NumPy.
-        note: why the device does not have its usual backend, or "" if it has, or if another was asked for.
+        note: why the device has fallen back to the "torch" backend, or "" if it has not.
     """
 
     device: torch.device
@@ -29,7 +29,7 @@ class Target(NamedTuple):
 
 
 def choose_device(name: str | None, forced: BackendName | None, local_rank: int = 0) -> torch.device:
-    """Return the named device or, by default, the accelerator. Without an index, it is this rank's own."""
+    """Return the named device, or by default the accelerator. Without an index, `local_rank` selects one."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     try:
         device = torch.device(name or (None if forced is BackendName.CPU else accelerator) or "cpu")
@@ -48,7 +48,7 @@ def choose_device(name: str | None, forced: BackendName | None, local_rank: int 
 
 @contextmanager
 def targeting(device: torch.device, forced: BackendName | None) -> Iterator[Target]:
-    """Select the device, and force the backend if one is given. Otherwise it is the one that a model gets."""
+    """Select the device, and force the backend if one is given. Otherwise the default backend is used."""
     with ExitStack() as stack:
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
@@ -70,7 +70,7 @@ def targeting(device: torch.device, forced: BackendName | None) -> Iterator[Targ
 
 
 def device_name(device: torch.device) -> str:
-    """Return the make of a device, with the instructions that its kernels are compiled for."""
+    """Return a device's model name, and the instruction set that its kernels are compiled for."""
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         return f"{gpu.name}, {gpu.gcnArchName if torch.version.hip else f'sm_{gpu.major}{gpu.minor}'}"
@@ -91,8 +91,8 @@ def installed_version(package: str) -> str | None:
 
 
 def versions(checked: BackendName) -> dict[str, str | None]:
-    """Return the versions that decide which code runs. What is not there has None."""
-    # Builds of torch bring Triton under several names.
+    """Return the versions of the libraries that decide which code runs, with None for a missing library."""
+    # Different builds of torch install Triton under different package names.
     tritons = map(installed_version, ("triton", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm"))
     return {
         "sparsetensor": installed_version("sparsetensor"),

@@ -1,4 +1,7 @@
-"""The check's three timings, and the rotating inputs that `make gpu` also times. None can fail the check."""
+"""The check's timings of a scatter, a product and a training step. A timing never fails the check.
+
+`make gpu` reuses the inputs that are defined here.
+"""
 
 import copy
 import math
@@ -52,9 +55,9 @@ def sizes_for(target: Target) -> Sizes:
 
 
 class Weights:
-    """Weights of one shape, dense and packed, with enough of each kind to outgrow the cache.
+    """Dense and packed weights of one shape, with enough copies of each to exceed the cache.
 
-    Equal masks would be one object, so each packed weight has the first one's mask, shifted.
+    Equal masks would be interned as one object, so each packed weight has a shifted copy of the first mask.
     """
 
     def __init__(self, sizes: Sizes, sparsity: float, dtype: torch.dtype, device: torch.device) -> None:
@@ -68,7 +71,7 @@ class Weights:
             self.packed.append(packed_weight(dense, kept.roll(shift)).requires_grad_(False))
 
     def scatters_and_copies(self) -> dict[str, Calls]:
-        """Return scatters, and copies of the dense weights. Both write to as many buffers as those are."""
+        """Return calls that scatter the packed weights, and that copy the dense ones, to the same buffers."""
         outs = [torch.empty_like(dense).view(-1) for dense in self.dense]
         scatter = backend_for(outs[0].device).scatter
         return {
@@ -81,7 +84,7 @@ class Weights:
 
     @property
     def scatter_over_copy_bytes(self) -> float:
-        """A scatter reads a packed weight where a copy reads a dense one, and both write a dense one."""
+        """The bytes that a scatter moves, relative to a dense copy. They differ only in what they read."""
         return (self.packed_bytes + self.dense[0].nbytes) / (2 * self.dense[0].nbytes)
 
     def products(self, orientation: Orientation, tokens: int) -> dict[str, Calls]:
@@ -100,7 +103,7 @@ def _parts(weight: torch.Tensor) -> tuple[Pattern, torch.Tensor]:
 
 
 class Timing(NamedTuple):
-    """The median seconds of one of our calls and of its baseline's. After an error, both are None."""
+    """The median seconds per call of sparsetensor and of its baseline. After an error, both are None."""
 
     name: str
     work: str
@@ -128,12 +131,13 @@ def _product(target: Target, sizes: Sizes) -> Timing:
     calls = Weights(sizes, _SPARSITY, torch.bfloat16, target.device).products(Orientation.LINEAR, tokens=1)
     with kernels_route(target), torch.no_grad():
         ours, vendors = _medians(calls, target, sizes, in_graphs=True)
-    work, verdict = "{} x {}, bfloat16, 1 token".format(*sizes.shape), f"{vendors / ours:.2f} times its speed"
+    work = "{} x {}, bfloat16, 1 token".format(*sizes.shape)
+    verdict = f"{vendors / ours:.2f} times its speed"
     return Timing("product", work, "the vendor's", seconds=ours, baseline_seconds=vendors, verdict=verdict)
 
 
 def _step(target: Target, sizes: Sizes) -> Timing:
-    """Time an MLP with AdamW, under autocast on a GPU. There is no graph, so the host's time counts."""
+    """Time an MLP with AdamW, under autocast on a GPU. No CUDA graph is used, so host time is included."""
     device, width = target.device, sizes.width
     dtype, fused = (torch.bfloat16, True) if device.type == "cuda" else (torch.float32, None)
     with device:
@@ -156,7 +160,7 @@ def _step(target: Target, sizes: Sizes) -> Timing:
 
 
 def measure(target: Target) -> Iterator[Timing]:
-    """Yield each timing at 90% sparsity. One that raises, as for want of memory, says so in its verdict."""
+    """Yield each timing at 90% sparsity. An error, such as running out of memory, becomes its verdict."""
     for name, time in (("scatter", _scatter), ("product", _product), ("step", _step)):
         try:
             yield time(target, sizes_for(target))

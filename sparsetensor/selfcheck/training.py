@@ -1,4 +1,4 @@
-"""Cases that train a packed model for a few steps, beside the same model kept dense and masked."""
+"""Test cases that train a packed model for a few steps, and compare it with a masked dense model."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -14,16 +14,16 @@ from .cases import Case, WrongNumber
 from .target import Target
 
 _STEPS, _TOKENS, _WIDTH = 3, 40, 64
-# The share of its update by which a parameter may differ from the reference's. It leaves room for TF32.
+# How far a parameter may be from the reference, relative to the size of its update. This allows for TF32.
 _TOLERANCE = {torch.float32: 0.005, torch.bfloat16: 0.05}
 
 MakeOptimizer = Callable[[Iterator[nn.Parameter]], torch.optim.Optimizer]
 sgd: MakeOptimizer = partial(torch.optim.SGD, lr=0.1, momentum=0.9)
-# With its usual eps, Adam gives a full step to a gradient that is only rounding.
+# With its default eps, Adam would take a full step for a gradient that is only rounding noise.
 _adamw: MakeOptimizer = partial(torch.optim.AdamW, lr=0.01, eps=1e-3)
 
 
-class Twins:
+class ModelPair:
     """A packed model with a mask of each encoding, and its dense reference with masked gradients."""
 
     def __init__(self, device: torch.device) -> None:
@@ -44,12 +44,10 @@ class Twins:
         return torch.randn(_STEPS, ranks, _TOKENS, _WIDTH).to(self.device)
 
     def expect_same_updates(self, dtype: torch.dtype) -> None:
-        """Compare how far each parameter has moved. Close weights alone would pass an untrained model."""
+        """Compare the updates. Comparing only the weights would pass a model that did not train."""
         for name, ours in self.packed.named_parameters():
-            theirs, start = (
-                self.reference.get_parameter(name).detach(),
-                self._start.get_parameter(name).detach(),
-            )
+            theirs = self.reference.get_parameter(name).detach()
+            start = self._start.get_parameter(name).detach()
             apart, moved = float((ours.detach().to_dense() - theirs).norm()), float((theirs - start).norm())
             if not apart < _TOLERANCE[dtype] * moved:
                 raise WrongNumber(f"{name} is {apart:.3g} from the dense model's, which moved by {moved:.3g}")
@@ -58,7 +56,7 @@ class Twins:
 def step(
     model: nn.Module, optimizer: torch.optim.Optimizer, inputs: torch.Tensor, dtype: torch.dtype
 ) -> None:
-    """Take a training step of a float32 model, under autocast if `dtype` is another."""
+    """Take a training step of a float32 model, under autocast if `dtype` is not float32."""
     optimizer.zero_grad()
     with nullcontext() if dtype is torch.float32 else torch.autocast(inputs.device.type, dtype):
         out = model(inputs)
@@ -73,13 +71,14 @@ def train(model: nn.Module, make_optimizer: MakeOptimizer, batches: torch.Tensor
 
 
 def _training(target: Target, dtype: torch.dtype, *, make_optimizer: MakeOptimizer) -> None:
-    twins = Twins(target.device)
-    batches = twins.batches()
-    train(twins.reference, make_optimizer, batches, dtype)
-    # Autocast takes the route of a GPU's training step. A CPU would otherwise compile more products for it.
+    models = ModelPair(target.device)
+    batches = models.batches()
+    train(models.reference, make_optimizer, batches, dtype)
+    # Under autocast, force the dense route, which a GPU's training step takes. A CPU would otherwise compile
+    # more product kernels.
     with nullcontext() if dtype is torch.float32 else route("dense"):
-        train(twins.packed, make_optimizer, batches, dtype)
-    twins.expect_same_updates(dtype)
+        train(models.packed, make_optimizer, batches, dtype)
+    models.expect_same_updates(dtype)
 
 
 def cases() -> Iterator[Case]:

@@ -1,7 +1,15 @@
 """The "cpu" backend: threaded Numba kernels, compiled on first use and cached on disk.
 
-This module implements `Backend`, `SparseProducts` and `SparseLookups`, which `interface.py` documents.
-`launch.py` explains how a kernel is written and run.
+This package implements `Backend`, `SparseProducts` and `SparseLookups`, which `interface.py` documents. Start
+with `launch.py`, which explains how a kernel is written and run.
+
+    copies                      scatter, gather, nonzeros, threshold_select, rows (embeddings)
+    the choice of a product     products, costs
+    products of a few tokens    few_tokens, few_token_kernels, token_groups
+    products of many tokens     tiled, tiled_kernels, tiles, lists, list_products
+    the dense route             vendor
+    reading a mask              spans, bitmasks, line_starts
+    SIMD and memory access      features, instructions, vectors, floats, memory, streaming, numba_types
 """
 
 from .gather import gather

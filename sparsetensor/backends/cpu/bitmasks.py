@@ -1,7 +1,8 @@
-"""Vector steps over a bitmask: spreading packed values out, packing them, and listing the set bits.
+"""SIMD operations on a bitmask: expanding packed values into a vector, the reverse, and listing set bits.
 
-`marks` is an integer whose bits say which of a step's entries are kept. A step may read, or write, as many
-packed values as it has entries, so the caller leaves that much room.
+A step is one such operation, on one vector of consecutive entries. `marks` is an integer whose bits say which
+of a step's entries are kept. A step may read or write as many packed values as it has entries, so the caller
+must leave that much room. `features.py` lists the instructions that each CPU uses.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,27 +15,8 @@ from numba.extending import intrinsic
 from . import instructions
 from .features import HAS_AVX2, HAS_AVX512, PATH, VectorPath
 from .floats import BFLOAT16, convert
-from .instructions import (
-    INT8,
-    INT16,
-    INT32,
-    INT64,
-    joined,
-    lanes_of,
-    load_as,
-    splat,
-    store_at,
-    table_row,
-)
-from .numba_types import (
-    Builder,
-    Context,
-    Intrinsic,
-    NumbaType,
-    Signature,
-    TypingContext,
-    Values,
-)
+from .instructions import INT8, INT16, INT32, INT64, joined, lanes_of, load_as, splat, store_at, table_row
+from .numba_types import Builder, Context, Intrinsic, NumbaType, Signature, TypingContext, Values
 from .vectors import PAIRS, VectorType, widen_pairs
 
 
@@ -67,18 +49,18 @@ def _set_bits(marks: int) -> list[int]:
 
 
 def _sources_when_expanding(marks: int, entries: int) -> list[int | None]:
-    """List, for each entry, the packed value that it takes, or None if it is pruned."""
+    """Return, for each entry, the index of its packed value, or None if the entry is pruned."""
     kept = _set_bits(marks)
     return [kept.index(entry) if entry in kept else None for entry in range(entries)]
 
 
 def _sources_when_compressing(marks: int, entries: int) -> list[int | None]:
-    """List, for each packed value, the entry that it comes from, or None past the last."""
+    """Return, for each packed value, the entry that it comes from, padded with None."""
     return [*_set_bits(marks), *[None] * entries][:entries]
 
 
 class _Shuffle(NamedTuple):
-    """A shuffle of one register by a table. It moves `entries` elements, each `units` lanes wide."""
+    """A table-driven shuffle of one register. It moves `entries` elements, each `units` lanes wide."""
 
     register: ir.VectorType
     entries: int
@@ -113,7 +95,7 @@ class _Shuffle(NamedTuple):
     def steps(
         self, builder: Builder, values: ir.Value, marks: ir.Value
     ) -> Iterator[tuple[int, ir.Value, ir.Value]]:
-        """Yield the shuffles that serve eight entries: each one's first entry, marks and packed values."""
+        """Yield the first entry, marks and values pointer of each shuffle needed for eight entries."""
         for first in range(0, 8, self.entries):
             own = builder.and_(builder.lshr(marks, INT64(first)), INT64(2**self.entries - 1))
             yield first, own, values
@@ -163,9 +145,9 @@ def _expand_eight(
 
 @intrinsic
 def widest_of(typing_context: TypingContext, values: NumbaType) -> Intrinsic:
-    """Return the widest vector, of zeros of a pointer's type, that `expand` and `compress` take.
+    """Return the widest vector that `expand` and `compress` accept, as zeros of a pointer's element type.
 
-    They also take vectors of eight.
+    Both also accept vectors of eight elements.
     """
     width = values.dtype.bitwidth
     has_instruction = PATH is VectorPath.VBMI2 if width == 16 else HAS_AVX512 and width == 32
@@ -233,7 +215,7 @@ def compress(
 
 @intrinsic
 def list_bits(typing_context: TypingContext, word: NumbaType, first: NumbaType, out: NumbaType) -> Intrinsic:
-    """Write `first` plus the number of each set bit, as 16-bit integers, and up to 32 stray ones."""
+    """Write `first` plus the index of each set bit, as 16-bit integers. Up to 32 junk entries may follow."""
     count = 32 if PATH is VectorPath.VBMI2 else 8
     vector = ir.VectorType(INT16, count)
 
@@ -256,14 +238,14 @@ def list_bits(typing_context: TypingContext, word: NumbaType, first: NumbaType, 
 
 
 def step_entries(itemsize: int) -> int:
-    """Return how many entries `expand_floats` gives at once, for values of this size."""
+    """Return how many entries `expand_floats` returns at once, for values of this size."""
     if PATH is VectorPath.VBMI2:
         return 64 // itemsize
     return 16 if HAS_AVX512 else 8
 
 
 def _lane_order(stored: NumbaType, inputs: NumbaType) -> list[int]:
-    """List the entry of a step that each lane holds.
+    """Return which entry of a step each lane holds.
 
     With VBMI2, bfloat16 is widened most cheaply as the even entries and then the odd ones.
     """
@@ -276,7 +258,7 @@ def _lane_order(stored: NumbaType, inputs: NumbaType) -> list[int]:
 def copy_step(
     typing_context: TypingContext, values: NumbaType, source: NumbaType, target: NumbaType
 ) -> Intrinsic:
-    """Copy and convert a step's entries, into the order in which `expand_floats` gives their weights."""
+    """Copy and convert one step of inputs, in the lane order in which `expand_floats` returns weights."""
     order = _lane_order(values.dtype, target.dtype)
 
     def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
@@ -290,7 +272,7 @@ def copy_step(
 
 @intrinsic
 def lane_of(typing_context: TypingContext, values: NumbaType, entry: NumbaType) -> Intrinsic:
-    """Return the lane in which `expand_floats` gives an entry of its step as float32."""
+    """Return the lane that holds an entry of a step, when `expand_floats` returns float32."""
 
     def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
         _, number = args
@@ -319,7 +301,7 @@ def step_marks(
 
 
 def _expand_bfloat16_by_avx2(builder: Builder, values: ir.Value, marks: ir.Value) -> ir.Value:
-    """A single shuffle spreads the values and widens them, by putting two zero bytes below each."""
+    """Expand and widen the values with a single shuffle, which puts two zero bytes below each value."""
     rows = [
         [
             byte
@@ -338,7 +320,7 @@ def expand_floats(
 ) -> Intrinsic:
     """Return a step's entries, with zeros where pruned, from packed values of 16 or 32 bits.
 
-    They come as float32, or as pairs if the `inputs` that they will multiply are bfloat16.
+    The result is float32, or pairs of bfloat16 if the `inputs` that it will multiply are bfloat16.
     """
     stored, width = values.dtype, values.dtype.bitwidth
     count = step_entries(width // 8)
@@ -354,7 +336,7 @@ def expand_floats(
                 builder, _expand_eight(builder, pointer, marks, elements(None), width), stored, types.float32
             )
         flags = _flags(builder, marks, count)
-        if PATH is VectorPath.AVX512 and width == 16:  # It expands only 32-bit lanes, so widen first.
+        if PATH is VectorPath.AVX512 and width == 16:  # This path expands only 32-bit lanes: widen first.
             wide = builder.bitcast(
                 convert(builder, load_as(builder, elements, pointer), stored, types.float32), words
             )

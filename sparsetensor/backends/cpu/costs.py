@@ -1,8 +1,9 @@
-"""What a product would cost by each kernel. The cheapest one runs.
+"""The cost model that chooses among the dense route, the tiled kernels and the kernels for a few tokens.
 
-Only the shape, the density, the dtype and the CPU's features count, never a timing, so that ranks on equal
-hardware choose alike, and so does every run. Costs are for one entry of the matrix. Their unit is what a
-dense float32 product with AVX2 spends on it for one token. docs/performance.md has the measurements.
+The estimates depend only on the shape, the density, the dtype and the CPU's features, never on a timing. So
+every run makes the same choice, as do all ranks on equal hardware. Costs are per entry of the matrix. The
+unit is the time that a dense float32 product with AVX2 spends on one entry for one token. docs/performance.md
+has the measurements.
 """
 
 import math
@@ -22,26 +23,26 @@ from .vendor import dense_dtype
 class _VendorCost(NamedTuple):
     """What the vendor's dense product costs in one dtype."""
 
-    # Its cost for each token.
+    # The cost per token.
     token: float
-    # The density at which a tiled product of many tokens costs as much.
+    # The density at which a tiled product of many tokens costs the same as the vendor's product.
     break_even: float
 
 
 # The cost of one group of tokens in `few_tokens`.
-_GROUP = {
+_GROUP_COST = {
     VectorPath.VBMI2: 4.5,
     VectorPath.AVX512: 4.5,
     VectorPath.AVX2: 6.5,
     VectorPath.NEON: 10,
     VectorPath.PORTABLE: 50,
 }
-# The cost of the dense route's copy and the vendor's packing of it, for each of its bytes.
+# The cost per byte of making the dense route's copy, plus the vendor's repacking of that copy.
 _COPY_ON_AMD, _COPY = 12, 18
-# The cost of the tiled product's lists: for each entry, and for each kept one.
+# The cost of building the tiled product's lists: per entry, and per kept entry.
 _LIST_ENTRY, _LIST_KEPT = 8, 60
-# The cost of the transposes of one input or output feature, in kept weights.
-_EDGE_ON_AMD, _EDGE = 4, 6
+# The cost of transposing one input or output feature, as an equivalent number of kept weights.
+_TRANSPOSE_ON_AMD, _TRANSPOSE = 4, 6
 # oneDNN's convolutions are harder to beat than its matrix products.
 _CONVOLUTION_BREAK_EVEN = 0.25
 
@@ -60,9 +61,11 @@ def _vendor_cost(dtype: torch.dtype) -> _VendorCost:
 
 
 def _effective_density(matrix: Matrix) -> float:
-    """Return the share of kept entries, with the operands' transposes counted as more of them."""
-    edge = _EDGE_ON_AMD if features.IS_AMD else _EDGE
-    return matrix.positions.nnz / matrix.positions.numel + edge / matrix.rows + edge / matrix.columns
+    """Return the matrix's density, raised to account for the cost of transposing the operands."""
+    transpose = _TRANSPOSE_ON_AMD if features.IS_AMD else _TRANSPOSE
+    return (
+        matrix.positions.nnz / matrix.positions.numel + transpose / matrix.rows + transpose / matrix.columns
+    )
 
 
 def by_dense_copy(dtype: torch.dtype, tokens: int) -> float:
@@ -73,11 +76,9 @@ def by_dense_copy(dtype: torch.dtype, tokens: int) -> float:
 
 def by_tiles(matrix: Matrix, dtype: torch.dtype, tokens: int) -> float:
     """Estimate the cost of the kernels in `tiled_kernels.py`, which pad the tokens to whole tiles."""
-    vendor, tile, density = (
-        _vendor_cost(dense_dtype(dtype)),
-        tile_shape(tokens, dtype).tokens,
-        _effective_density(matrix),
-    )
+    vendor = _vendor_cost(dense_dtype(dtype))
+    tile = tile_shape(tokens, dtype).tokens
+    density = _effective_density(matrix)
     return _LIST_ENTRY + density * (
         _LIST_KEPT + math.ceil(tokens / tile) * tile * vendor.token / vendor.break_even
     )
@@ -89,7 +90,7 @@ def by_few_tokens(matrix: Matrix, dtype: torch.dtype, tokens: int) -> float:
         return math.inf
     padding = math.ceil(matrix.columns / WORD) * WORD / matrix.columns
     group = few_tokens.group_size(matrix.values.dtype, dtype, tokens, transposed=False)
-    return _GROUP[PATH] * math.ceil(tokens / group) * padding
+    return _GROUP_COST[PATH] * math.ceil(tokens / group) * padding
 
 
 def tiles_beat_convolution(matrix: Matrix, dtype: torch.dtype) -> bool:

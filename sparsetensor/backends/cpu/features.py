@@ -1,6 +1,18 @@
-"""What this CPU can do, as Numba sees it: its kernels are compiled for these features, and cached by them.
+"""The CPU's instruction sets, as Numba reports them. Kernels are compiled and cached for these features.
 
-`NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` therefore make a newer CPU take an older one's paths.
+The vector paths differ in how they expand packed values into a register by a bitmask:
+
+    path        16-bit values                                 32-bit values
+    VBMI2       one expanding load for 32 entries             one expanding load for 16 entries
+    AVX512      products widen 16 entries and then expand     one expanding load for 16 entries
+                them; other kernels do as AVX2 does
+    AVX2        a byte shuffle for 8, from a table of 256     a lane permutation for 8, from a table
+    NEON        `tbl` for 8 entries, from a table             `tbl` for 4 entries
+    PORTABLE    a branch per entry; float16 products take     a branch per entry
+                the dense route
+
+Setting `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` makes a newer CPU use an older CPU's path, which is how the
+x86 paths are tested. The tests compile the NEON path, but it has not run on an Arm CPU.
 """
 
 from enum import Enum
@@ -11,7 +23,7 @@ from numba.core.codegen import get_host_cpu_features
 
 
 class VectorPath(Enum):
-    """The instructions that spread packed values over a register by a bitmask."""
+    """The instruction set that expands packed values into a register. See the table above."""
 
     VBMI2 = "AVX-512 with VBMI2"
     AVX512 = "AVX-512"
@@ -37,7 +49,7 @@ def _vector_path() -> VectorPath:
 PATH = _vector_path()
 HAS_AVX512 = PATH in (VectorPath.VBMI2, VectorPath.AVX512)
 HAS_AVX2 = HAS_AVX512 or PATH is VectorPath.AVX2
-# On NEON and older x86, LLVM makes one such register out of two.
+# The register size that kernels assume. On NEON and on x86 without AVX, LLVM uses two 16-byte registers.
 REGISTER_BYTES = 64 if HAS_AVX512 else 32
 
 CONVERTS_FLOAT16 = PATH is not VectorPath.PORTABLE

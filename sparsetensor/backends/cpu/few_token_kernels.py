@@ -1,10 +1,15 @@
-"""Products of a few tokens with a matrix that has a bitmask: `out = source @ M.T + bias`, for M the matrix or
-its transpose, with `source` of shape (tokens, features).
+"""The kernels for products of a few tokens, as in generation. `few_tokens.py` prepares and launches them.
 
-Each step spreads the next packed values over a register, with zeros where pruned, and multiplies as a dense
-product would. So the values and the bitmask are read once, in order, and an inf or NaN spreads as it should.
-Three rows go at once, from three parts of a thread's share: they reuse what is loaded of the tokens, and
-three streams draw more from memory than one. Tokens go in groups of a constant size.
+They compute `out = source @ M.T + bias`, where M is the matrix or its transpose, and `source` has the shape
+(tokens, features). The mask must be a bitmask.
+
+With few tokens, most of the time goes into reading the weight. Each step expands the next packed values into
+a register, with zeros where pruned, and multiplies as a dense product would. So the values and the bitmask
+are read once, in order, and an inf or NaN spreads as in a dense product.
+
+A thread processes three rows at once, one from each third of its range. The three rows share the loads of the
+input, and three streams get more memory bandwidth than one. Tokens are processed in groups of one, four or
+eight.
 """
 
 from typing import NamedTuple
@@ -38,13 +43,13 @@ _AHEAD_BYTES, _MARKS_AHEAD_BYTES = 2048, 512
 
 
 class Row(NamedTuple):
-    """A place in a row of the matrix: the row's bitmask, and its next packed values."""
+    """A cursor in a row of the matrix: the row's bitmask, and its next packed values."""
 
     bitmask: Pointer
     values: Pointer
 
 
-class Call(NamedTuple):
+class FewTokenCall(NamedTuple):
     """The arguments that change from call to call. `bias_at` is 0 if there is no bias."""
 
     shape_at: int
@@ -53,14 +58,14 @@ class Call(NamedTuple):
     bias_at: int
     out_at: int
     work_at: int
-    # Zero at first. Threads count themselves here as they finish. It must be the last field.
+    # Starts at zero, and each thread increments it when it finishes. This must be the last field.
     finished: int
 
 
 def call_fields(
     *, shape_at: int, values_at: int, source_at: int, bias_at: int, out_at: int, work_at: int
 ) -> tuple[int, ...]:
-    """Return the fields of a new `Call` as a plain tuple, which saves a microsecond of every product."""
+    """Return the fields of a new `FewTokenCall` as a plain tuple, which saves a microsecond per product."""
     return shape_at, values_at, source_at, bias_at, out_at, work_at, 0
 
 
@@ -75,7 +80,7 @@ class Shape(NamedTuple):
     padded_columns: int
     tokens: int
     row_starts_at: int
-    # For the transposed product: the parts into which the rows are cut, whatever the number of threads.
+    # For the transposed product: the number of groups of rows. It does not depend on the thread count.
     panels: int
     # Each thread's work memory begins with room for three copied rows, of this many bytes each.
     row_bytes: int
@@ -89,10 +94,11 @@ def _steps_at_once(entries: int) -> int:
 
 @inlined_helper
 def _row(shape: Shape, values: Pointer, row: int, end: int, room_at: int) -> Row:
-    """Return a row's bitmask and values, in memory where whole steps may read them.
+    """Return a row's bitmask and values, in memory where whole steps can safely read them.
 
-    They are read in place, unless the row does not begin at a byte and end at a word, or its values are among
-    the last. Then they are copied to `room_at`. A row at or past `end` is empty.
+    Both are usually read in place. The bitmask is copied to `room_at` if the row does not begin at a byte
+    boundary or is not a whole number of words long. The values are copied there if they are near the end of
+    their buffer. A row at or past `end` is empty.
     """
     low, starts = shape.start + row * shape.columns, pointer(shape.row_starts_at, np.int64)
     bitmask, copied = pointer(shape.bitmask_at, np.uint8), pointer(room_at, np.int64)
@@ -118,7 +124,7 @@ def _row(shape: Shape, values: Pointer, row: int, end: int, room_at: int) -> Row
 def _three_rows(
     shape: Shape, values: Pointer, row: int, stride: int, end: int, room_at: int
 ) -> tuple[Row, Row, Row]:
-    """Return `_row` for three rows that lie `stride` rows apart."""
+    """Return `_row` for three rows that are `stride` rows apart."""
     return (
         _row(shape, values, row, end, room_at),
         _row(shape, values, row + stride, end, room_at + shape.row_bytes),
@@ -128,7 +134,7 @@ def _three_rows(
 
 @helper
 def _step(row: Row, step: int, inputs: Pointer) -> tuple[Vector, Row]:
-    """Return a step's weights, in the form that suits `inputs`, and the row moved on past them."""
+    """Return a step's weights, in the form that suits `inputs`, and the row's cursor advanced past them."""
     bitmask, values = row
     marks = step_marks(values, bitmask, step)
     return expand_floats(values, marks, inputs), Row(bitmask, shift(values, count_bits(marks)))
@@ -156,7 +162,7 @@ def _prefetch_ahead(rows: tuple[Row, Row, Row]) -> None:
 
 @helper
 def _place(entries: int, group: int, padded: int, token: int, column: int) -> int:
-    """Return where a token's step from this column lies in the layout of `_lay_out`."""
+    """Return the offset, in the layout of `_lay_out`, of the step that begins at this token and column."""
     return (token // group * padded + column) * group + token % group * entries
 
 
@@ -166,7 +172,7 @@ def _lay_out(
 ) -> None:
     """Copy the source into `tokens`, ordered by group, step and token, as the steps read it.
 
-    Past the last token and the last column it writes zeros.
+    The padding past the last token and the last column is filled with zeros.
     """
     edge = scratch(source, WORD)
     for token in range((shape.tokens + group - 1) // group * group):
@@ -183,7 +189,7 @@ def _lay_out(
 
 
 def multiplies_pairs(value: type, operand: type) -> bool:
-    """Return whether `along_rows` leaves both sides in bfloat16, for the CPU's dot product."""
+    """Return whether `along_rows` keeps both operands in bfloat16, for the CPU's dot product instruction."""
     return PATH is VectorPath.VBMI2 and HAS_BFLOAT16_DOT and value is operand is STORED_AS[torch.bfloat16]
 
 
@@ -192,8 +198,8 @@ def along_rows(value: type, operand: type, group: int) -> KernelBody:
     """`out[t, r] = sum(W[r, c] * source[t, c] for c) + bias[r]`: a dot product for each row and token.
 
     W has the shape (rows, columns), `source` (tokens, columns) and `out` (tokens, rows). `value` is the type
-    of W's values, `operand` that of the other tensors, and `group` the number of tokens that go at once. A
-    thread takes a range of rows.
+    of W's values, `operand` the type of the other tensors, and `group` the number of tokens that are
+    processed at once. Each thread handles a range of rows.
     """
     entries = step_entries(np.dtype(value).itemsize)
     element, token_lanes = (
@@ -202,7 +208,7 @@ def along_rows(value: type, operand: type, group: int) -> KernelBody:
     lanes, steps = group * token_lanes, _steps_at_once(entries)
 
     def run(arguments_at: int, part: int, parts: int) -> None:
-        call = read_fields(arguments_at, Call)
+        call = read_fields(arguments_at, FewTokenCall)
         shape, zero = read_fields(call.shape_at, Shape), zero_floats(lanes)
         values, padded = pointer(call.values_at, value), shape.padded_columns
         bias, out = pointer(call.bias_at, operand), pointer(call.out_at, operand)
@@ -236,9 +242,10 @@ def along_rows(value: type, operand: type, group: int) -> KernelBody:
 def _scales(
     zero: Vector, entries: int, shape: Shape, source: Pointer, token: int, row: int, end: int, each: Pointer
 ) -> Vector:
-    """Return `source[token + n, row]` over the lanes of a step, for each member n of a group of tokens.
+    """Return `source[token + n, row]`, repeated over a step's lanes, for each token n of a group.
 
-    It is zero past the last token, and from row `end` on. `each` is room for a float for each member.
+    The result is zero past the last token, and from row `end` on. `each` is scratch memory for one float per
+    token.
     """
     for member in range(width(zero) // entries):
         present = token + member < shape.tokens and row < end
@@ -249,17 +256,18 @@ def _scales(
 
 @kernel
 def across_rows(value: type, operand: type, group: int) -> KernelBody:
-    """`out[t, c] = sum(source[t, r] * W[r, c] for r) + bias[c]`: the product with the transpose.
+    """`out[t, c] = sum(source[t, r] * W[r, c] for r) + bias[c]`: the transposed product, as in `Conv1D`.
 
-    W has the shape (rows, columns), `source` (tokens, rows) and `out` (tokens, columns). The constants are
-    those of `along_rows`. Each row, times a token's entry for it, is added to that token's totals. Each panel
-    of rows has totals of its own. The last thread to finish adds them up, always in one order.
+    W has the shape (rows, columns), `source` (tokens, rows) and `out` (tokens, columns). The arguments are
+    the same as for `along_rows`. Each row is scaled by a token's input for that row, and added to the token's
+    totals. The rows are split into a fixed number of panels, each with its own totals. The last thread to
+    finish adds up the panels in a fixed order, so the result does not depend on the thread count.
     """
     entries = step_entries(np.dtype(value).itemsize)
     lanes, steps = group * entries, _steps_at_once(entries)
 
     def run(arguments_at: int, part: int, parts: int) -> None:
-        call = read_fields(arguments_at, Call)
+        call = read_fields(arguments_at, FewTokenCall)
         shape, zero = read_fields(call.shape_at, Shape), zero_floats(lanes)
         values, padded = pointer(call.values_at, value), shape.padded_columns
         source, bias = pointer(call.source_at, operand), pointer(call.bias_at, operand)

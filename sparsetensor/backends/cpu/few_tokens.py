@@ -1,6 +1,6 @@
-"""Planning and launching the products of a few tokens, as in generation.
+"""Preparing and launching the kernels of `few_token_kernels.py`.
 
-`costs.py` says how many count as a few: the denser the matrix, the more, up to some dozens.
+`costs.py` decides how many tokens count as a few. The limit grows with the density, up to several dozen.
 """
 
 from array import array
@@ -14,12 +14,12 @@ from .launch import launch, thread_count
 from .line_starts import line_starts
 from .memory import workspace
 
-# The transposed product adds up its panels on one thread, so they should be few beside their rows.
+# The transposed product adds up its panels on one thread, so there should be far fewer panels than rows.
 _PANEL_ROWS, _MOST_PANELS = 256, 32
 
 
 def group_size(value: torch.dtype, operand: torch.dtype, tokens: int, *, transposed: bool) -> int:
-    """Return how many tokens go at once. Each has totals for three rows, and all must fit in registers."""
+    """Return how many tokens to process at once. Their totals for three rows must all fit in registers."""
     if tokens == 1:
         return 1
     return (
@@ -28,7 +28,7 @@ def group_size(value: torch.dtype, operand: torch.dtype, tokens: int, *, transpo
 
 
 def _panels(rows: int) -> int:
-    """Return how many panels to cut the rows into: a power of two, which the usual thread counts divide."""
+    """Return how many panels to split the rows into: a power of two, so that threads share them evenly."""
     return min(2 ** (max(rows // _PANEL_ROWS, 2).bit_length() - 1), _MOST_PANELS)
 
 

@@ -1,4 +1,4 @@
-"""Reading and writing 16-bit floats as they are stored. Numba has none, so integer types stand for them."""
+"""Converting 16-bit floats inside kernels. Numba has no such types, so integer types stand in for them."""
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from .features import CONVERTS_FLOAT16
 from .instructions import INT16, INT32
 from .numba_types import Builder, Context, Intrinsic, NumbaType, Signature, TypingContext, Values
 
-# How a kernel names each dtype that it can convert.
+# The NumPy type that represents each supported dtype in a kernel.
 STORED_AS: dict[torch.dtype, type] = {
     torch.float64: np.float64,
     torch.float32: np.float32,
@@ -21,7 +21,7 @@ BFLOAT16, FLOAT16 = types.uint16, types.int16
 
 
 def summed_as(stored: type) -> type:
-    """Return the type in which sums of a stored type are kept."""
+    """Return the type in which values of a stored type are accumulated."""
     return np.float64 if stored is np.float64 else np.float32
 
 
@@ -41,7 +41,7 @@ def _to_float32(builder: Builder, value: ir.Value, source: NumbaType) -> ir.Valu
 
 
 def _from_float32(builder: Builder, value: ir.Value, target: NumbaType) -> ir.Value:
-    """Emit a rounding to the nearest, with ties to even, as torch's is."""
+    """Emit a conversion that rounds to nearest, with ties to even, as torch does."""
     halves, words = _shaped(value, INT16), _shaped(value, INT32)
     if target == BFLOAT16:
         bits = builder.bitcast(value, words)
@@ -56,7 +56,7 @@ def _from_float32(builder: Builder, value: ir.Value, target: NumbaType) -> ir.Va
 
 
 def convert(builder: Builder, value: ir.Value, source: NumbaType, target: NumbaType) -> ir.Value:
-    """Emit the conversion of a scalar or a vector between two types. Within one type it keeps its bits."""
+    """Emit the conversion of a scalar or a vector between two types. Equal types keep their bits."""
     return value if source == target else _from_float32(builder, _to_float32(builder, value, source), target)
 
 
@@ -75,9 +75,10 @@ def converted(typing_context: TypingContext, value: NumbaType, like: NumbaType) 
 def rounded(
     typing_context: TypingContext, value: NumbaType, stored: NumbaType, operand: NumbaType
 ) -> Intrinsic:
-    """Round a scalar or a vector as autocast would, and keep it in the precision of sums.
+    """Round a scalar or a vector as autocast would round a weight, without changing its type.
 
-    `stored` and `operand` are pointers that give two types. If those differ, it rounds to the operand's.
+    `stored` and `operand` are pointers, of which only the element types are used. If the two types differ,
+    the value is rounded to the operand's precision.
     """
     element = getattr(value, "element", value)
 

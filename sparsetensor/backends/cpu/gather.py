@@ -23,7 +23,7 @@ def _gather_kernel(source: type, value: type) -> KernelBody:
     """`values[n] = dense[position n]`, and `values[nnz] = 0` if there is a slot for the background.
 
     `dense` has the shape (numel,) and the type `source`. `values` has the shape (nnz + 1,) or (nnz,), and the
-    type `value`. A thread takes a range of blocks.
+    type `value`. Each thread handles a range of blocks.
     """
 
     def run(arguments_at: int, part: int, parts: int) -> None:
@@ -43,7 +43,7 @@ def _gather_kernel(source: type, value: type) -> KernelBody:
 
 
 def gather_by(mask: Mask, dense: torch.Tensor, values: torch.Tensor) -> None:
-    """Launch the kernel, for a mask of a pattern or of a message. A message's values have no background."""
+    """Gather by a `Mask`. `values` may lack the background's slot, as it does in a pipeline message."""
     types = element_types(dense.dtype, values.dtype)
     if types is None:
         return gather_by(mask, dense.to(values.dtype), values)

@@ -1,4 +1,4 @@
-"""LLVM code for single instructions: the few that only one kind of CPU has, and shorthands for others."""
+"""Helpers that emit LLVM code for single instructions, both portable and specific to one kind of CPU."""
 
 from collections.abc import Sequence
 
@@ -6,9 +6,7 @@ from llvmlite import binding, ir
 from numba.core import cgutils
 
 from .features import PATH, VectorPath
-from .numba_types import (
-    Builder,
-)
+from .numba_types import Builder
 
 INT8, INT16, INT32, INT64 = (ir.IntType(width) for width in (8, 16, 32, 64))
 
@@ -30,7 +28,7 @@ def lanes_of(builder: Builder, vector: ir.Value, first: int, count: int) -> ir.V
 
 
 def joined(builder: Builder, vectors: Sequence[ir.Value]) -> ir.Value:
-    """Concatenate vectors. They are equally wide, and a power of two in number."""
+    """Concatenate vectors of equal width. The number of vectors must be a power of two."""
     while len(vectors) > 1:
         lanes = range(2 * vectors[0].type.count)
         vectors = [shuffle(builder, low, high, lanes) for low, high in zip(vectors[::2], vectors[1::2])]
@@ -73,7 +71,10 @@ def table_row(
 
 
 def pick_bytes(builder: Builder, source: ir.Value, picks: ir.Value) -> ir.Value:
-    """Byte i is byte `picks[i]` of `source`, or zero for -1. Each 16 bytes pick among their own."""
+    """Return a vector whose byte i is byte `picks[i]` of `source`, or zero if `picks[i]` is -1.
+
+    Each group of 16 bytes can pick only from the same group.
+    """
     if PATH is VectorPath.NEON:
         name = "llvm.aarch64.neon.tbl1.v16i8"
     else:
@@ -82,12 +83,12 @@ def pick_bytes(builder: Builder, source: ir.Value, picks: ir.Value) -> ir.Value:
 
 
 def pick_words(builder: Builder, source: ir.Value, picks: ir.Value) -> ir.Value:
-    """Of eight 32-bit lanes, lane i is lane `picks[i] % 8` of `source`. It needs AVX2."""
+    """Return eight 32-bit lanes, where lane i is lane `picks[i] % 8` of `source`. It needs AVX2."""
     return call_intrinsic(builder, "llvm.x86.avx2.permd", source.type, source, picks)
 
 
 def expand_load(builder: Builder, pointer: ir.Value, flags: ir.Value, others: ir.Value) -> ir.Value:
-    """Load consecutive integers into the flagged lanes of `others`. Without AVX-512 it branches for each."""
+    """Load consecutive integers into the flagged lanes of `others`. Without AVX-512, each lane branches."""
     vector = others.type
     name = f"llvm.masked.expandload.v{vector.count}i{vector.element.width}"
     return call_intrinsic(
@@ -103,9 +104,10 @@ def compress_store(builder: Builder, vector: ir.Value, pointer: ir.Value, flags:
 
 
 def fresh_zeros(builder: Builder, vector: ir.VectorType) -> ir.Value:
-    """Return zeros that LLVM cannot see through, for AVX-512 to expand or compress into.
+    """Return zeros that LLVM cannot optimise away, for AVX-512 to expand or compress into.
 
-    On AMD, the forms that clear the other lanes themselves wait for their register's old contents.
+    LLVM would otherwise use the zero-masking form of those instructions, which on AMD has a false dependency
+    on the register's old contents.
     """
     return builder.asm(ir.FunctionType(vector, [vector]), "", "=v,0", [vector(None)], side_effect=False)
 

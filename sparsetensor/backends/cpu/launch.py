@@ -1,11 +1,16 @@
 """Compiling a kernel, and running it on as many threads as torch uses.
 
-A kernel is a C function `(arguments_at, part, parts)` that does share number `part` of the work. So one
-threaded loop, compiled once, launches them all.
+A kernel is a C function `(arguments_at, part, parts)` that does part number `part` of the work. Because all
+kernels have this signature, one threaded Numba loop, compiled once, launches them all.
 
-Its arguments are a named tuple of integers: sizes, flags, and addresses, whose names end in `_at`. `launch`
-writes them to memory as int64, and the kernel gets them back by `read_fields(arguments_at, TheTuple)`. A
-kernel that walks a mask takes a `Mask` first, with its own arguments right behind.
+A kernel's arguments are a named tuple of integers: sizes, flags and addresses. The names of addresses end in
+`_at`. `launch` writes the tuple to memory as int64, and the kernel reads it back with
+`read_fields(arguments_at, TheTuple)`. A kernel that reads a mask takes a `Mask` first, followed directly by
+its own arguments.
+
+On Linux, Numba shares torch's OpenMP runtime. It uses its own `workqueue` pool if `libgomp` is missing, and
+on other systems, where a second OpenMP runtime can crash. `NUMBA_THREADING_LAYER` overrides this choice, and
+`sparsetensor check` prints the result. Each launch sets Numba's thread count, and restores it afterwards.
 """
 
 import hashlib
@@ -37,7 +42,7 @@ class CompiledKernel(Protocol):
     ctypes: KernelBody
 
 
-# Below this many entries a thread, waking it costs more than it saves.
+# The fewest entries per thread. With less work, waking a thread costs more time than it saves.
 GRAIN = 32768
 
 _SIGNATURE = "void(int64, int64, int64)"
@@ -56,13 +61,13 @@ if hasattr(os, "register_at_fork"):
 
 
 def _cached(decorator: Callable[..., Any], function: Callable[..., Any]) -> Any:
-    """Apply a Numba decorator that compiles at once, with the disk cache if that works.
+    """Apply a Numba decorator that compiles immediately, using the disk cache if possible.
 
-    A damaged entry is replaced. A full or read-only disk means compiling once in each process.
+    A damaged cache entry is replaced. If the disk is full or read-only, each process compiles for itself.
     """
     try:
         return decorator(cache=True)(function)
-    except (OSError, RuntimeError):  # Numba raises the second if no folder can be written.
+    except (OSError, RuntimeError):  # Numba raises RuntimeError if no cache folder is writable.
         pass
     except Exception:  # Unpickling a damaged file can raise anything.
         with suppress(Exception):
@@ -85,7 +90,7 @@ def helper(function: Callable[..., object]) -> Callable[..., Any]:
 
 
 def inlined_helper(function: Callable[..., object]) -> Callable[..., Any]:
-    """Compile a `helper` into its callers, where passing its many arguments would cost too much."""
+    """Compile a `helper` that is always inlined, because passing its many arguments would be too slow."""
     return numba.njit(
         function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True
     )
@@ -100,8 +105,9 @@ def kernel(specialise: Callable[..., KernelBody]) -> Callable[..., CompiledKerne
     @cache
     def compiled(*constants: type | int, **flags: bool) -> CompiledKernel:
         body = specialise(*constants, **flags)
-        # A cache file each, since ranks that compile at once could mix up the entries of a shared one. Numba
-        # watches only the kernel's own source, so the name also stands for its helpers'.
+        # Give each specialisation its own cache file, since ranks that compile at the same time could mix up
+        # the entries of a shared file. Numba notices changes only in the kernel's own source file, so the
+        # name includes a hash of the helpers' sources too.
         names = [getattr(one, "__name__", str(one)) for one in (*constants, *chain(*flags.items()))]
         body.__qualname__ = "_".join([specialise.__name__, _source_digest(), *names])
         return _cached(partial(numba.cfunc, _SIGNATURE, error_model="numpy"), body)
@@ -121,9 +127,9 @@ def _threaded_loop() -> Callable[[int, int, int], None]:
 
 
 def thread_count(work: int) -> int:
-    """Return how many threads to give `work` entries.
+    """Return how many threads to use for `work` entries.
 
-    A forked child gets one, because OpenMP does not survive a fork.
+    A forked child process uses one thread, because OpenMP does not survive a fork.
     """
     if work < 2 * GRAIN or _forked:
         return 1
@@ -131,7 +137,7 @@ def thread_count(work: int) -> int:
 
 
 def launch(compiled: CompiledKernel, arguments: tuple[int, ...], *, threads: int) -> None:
-    """Run a kernel to its end. The caller keeps alive every tensor whose address is among the arguments."""
+    """Run a kernel and wait for it. The caller must keep alive each tensor whose address it passes."""
     memory = array("q", arguments)
     arguments_at, _ = memory.buffer_info()
     if threads == 1:
@@ -150,15 +156,17 @@ def launch(compiled: CompiledKernel, arguments: tuple[int, ...], *, threads: int
 
 @cache
 def _thread_pool() -> AbstractContextManager[object]:
-    """Start Numba's threads, and return what a launch must hold."""
-    # On Linux, Numba's OpenMP layer shares torch's threads, and TBB's would compete with them. Elsewhere it
-    # loads a second OpenMP runtime, which can crash. A layer or an order that the user has chosen stands.
+    """Start Numba's threads, and return the context manager that a launch must enter."""
+    # On Linux, Numba's OpenMP layer shares torch's threads, while TBB's threads would compete with them. On
+    # other systems the OpenMP layer loads a second runtime, which can crash. If the user has chosen a layer
+    # or a priority order, that choice is kept.
     if list(numba.config.THREADING_LAYER_PRIORITY) == _NUMBAS_OWN_PRIORITY and _PRIORITY not in os.environ:
         first = ["omp", "workqueue"] if sys.platform == "linux" else ["workqueue", "omp"]
         numba.config.THREADING_LAYER_PRIORITY = [*first, "tbb"]
     torch_count = torch.get_num_threads()
     numba.get_num_threads()
-    if torch.get_num_threads() != torch_count:  # They share one OpenMP runtime, whose count Numba just set.
+    # Numba has just set the thread count of the shared OpenMP runtime.
+    if torch.get_num_threads() != torch_count:
         torch.set_num_threads(torch_count)
     # Numba's own pool aborts the process when two threads enter it.
     return _WORKQUEUE_LOCK if numba.threading_layer() == "workqueue" else nullcontext()

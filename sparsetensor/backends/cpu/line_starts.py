@@ -1,4 +1,7 @@
-"""Counting the kept entries before each row, or each column, of a matrix. The pattern caches the counts."""
+"""Counting the kept entries before each row or column of a matrix, like the offsets of CSR and CSC.
+
+The counts are cached in `Positions.tables`.
+"""
 
 from typing import NamedTuple
 
@@ -51,10 +54,9 @@ def _count_lines() -> KernelBody:
 
 
 def line_starts(matrix: Matrix, *, by_columns: bool) -> torch.Tensor:
-    """Return the first slot of each row and then the end, as int64.
+    """Return the first slot of each row, followed by the slot after the last row, as int64.
 
-    With `by_columns`, return how many kept entries lie left of each column, and then how many there are in
-    all.
+    With `by_columns`, return the number of kept entries to the left of each column, followed by their total.
     """
     positions, _, start, rows, columns = matrix
 

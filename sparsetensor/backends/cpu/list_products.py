@@ -1,12 +1,9 @@
-"""The inner loops of the tiled products: each weight of a list picks a vector from a tile of the source."""
+"""The inner loops of the tiled products: each weight of a list multiplies one vector of a source tile."""
 
 from .launch import helper
 from .lists import LIST_STEP, Lists
 from .memory import shift
-from .numba_types import (
-    Pointer,
-    Vector,
-)
+from .numba_types import Pointer, Vector
 from .vectors import add, add_sums, add_two_scaled, as_picked, partial_dot, pick
 
 
@@ -14,7 +11,7 @@ from .vectors import add, add_sums, add_two_scaled, as_picked, partial_dot, pick
 def spmm(total: Vector, zero: Vector, source: Pointer, lists: Lists, begin: int, end: int) -> Vector:
     """Return `total + sum(weights[e] * source[picks[e]] for e)`, over the entries from `begin` to `end`."""
     picks, weights, other = lists.picks, lists.weights, zero
-    for entry in range(begin, end, LIST_STEP):  # Two sums, so that one need not wait for the other.
+    for entry in range(begin, end, LIST_STEP):  # Two accumulators, so that their additions can overlap.
         a, b = pick(zero, source, picks[entry]), pick(zero, source, picks[entry + 1])
         total = add_two_scaled(total, shift(weights, entry), a, b)
         a, b = pick(zero, source, picks[entry + 2]), pick(zero, source, picks[entry + 3])
@@ -41,12 +38,11 @@ def spmm_and_sddmm(
 ) -> Vector:
     """Return `spmm`, and also do `sums[e] += dot(source[picks[e]], other_operand)` for each entry.
 
-    Backward needs both, and so reads each vector once.
+    The backward pass needs both results, and computing them together reads each vector only once.
     """
     operand = as_picked(other_operand, source)
-    for entry in range(
-        begin, end, LIST_STEP
-    ):  # Four dot products share the shuffles that add up their lanes.
+    # Four dot products share the shuffles that add up their lanes.
+    for entry in range(begin, end, LIST_STEP):
         total, a, b = _two_weights(total, operand, source, lists, entry)
         total, c, d = _two_weights(total, operand, source, lists, entry + 2)
         add_sums(lists.sums, entry, (a, b, c, d))

@@ -1,9 +1,12 @@
-"""A chunk of a matrix as lists, which the tiled products read. They last for one call.
+"""Decoding a chunk of a matrix into lists of kept weights, which the tiled products read.
 
-A line is one output feature: a row of the matrix, or a column of it for the transposed product. The source's
-features are cut into panels, and each line has a list for each panel: its kept weights there, each with the
-feature that it picks. Lists are padded with zero weights to a multiple of LIST_STEP. They lie panel by panel,
-in the order in which a tile reads them.
+A line is one output feature: a row of the matrix, or a column for the transposed product. A chunk is a range
+of lines. The source's features are split into panels, and each line has one list per panel. The list holds
+the line's kept weights in that panel, each with the index of the feature that it multiplies. Lists are padded
+with zero weights to a multiple of LIST_STEP. They are stored panel by panel, in the order in which a tile
+reads them.
+
+The lists are rebuilt in every call, because keeping them would take more memory than the weight itself.
 """
 
 from typing import NamedTuple
@@ -22,20 +25,20 @@ NO_SLOT = -1
 
 
 class Lists(NamedTuple):
-    """List n has the entries from `bounds[n]` to `bounds[n + 1]` of the other four."""
+    """The lists of one chunk. List n is entries `bounds[n]` to `bounds[n + 1]` of the other four arrays."""
 
     bounds: Pointer
     # The source feature that the weight multiplies, counted from the panel's first.
     picks: Pointer
     # The weights are in the precision of the sums, or in bfloat16 for the CPU's dot product.
     weights: Pointer
-    # For the gradient of the weights: its sums, and the slots that they belong in.
+    # For the weight's gradient: each entry's sum, and the slot that the sum belongs in.
     sums: Pointer
     slots: Pointer
 
 
 class Weights(NamedTuple):
-    """The matrix that is listed. `like_operands` is a null pointer of the type to round its values to."""
+    """The matrix to decode. `like_operands` is a null pointer of the type to round its values to."""
 
     mask: Mask
     values: Pointer
@@ -71,7 +74,10 @@ def _weight(matrix: Weights, slot: int, lists: Lists) -> Scalar:
 def list_row(
     matrix: Weights, low: int, high: int, slot: int, lists: Lists, begin: int, with_grad: bool
 ) -> tuple[int, int]:
-    """List a span of a row from entry `begin` on. Returns its count of weights, and the padded list's end."""
+    """Decode a span of a row into the lists, beginning at entry `begin`.
+
+    Returns the number of kept weights, and the end of the padded list.
+    """
     count, like = list_span(matrix.mask, low, high, slot, shift(lists.picks, begin)), eight_of(lists.weights)
     if slot + count + 8 <= matrix.mask.nnz:
         for entry in range(0, count, 8):
@@ -91,7 +97,10 @@ def list_row(
 def list_rows(
     matrix: Weights, first: int, count: int, panel: int, cursors: Pointer, lists: Lists, with_grad: bool
 ) -> int:
-    """List `count` rows from the `first`. `cursors` has each one's first slot. Returns the lists' end."""
+    """Decode `count` rows, beginning at row `first`, and return the end of the last list.
+
+    `cursors` holds each row's first slot.
+    """
     lists.bounds[0] = end = number = 0
     for left in range(0, matrix.columns, panel):
         for line in range(count):
@@ -126,8 +135,11 @@ def list_columns(
     sorting: Sorting,
     with_grad: bool,
 ) -> int:
-    """List `count` columns from the `first`, by a counting sort of each panel of rows. `cursors` has each
-    row's first slot in these columns, and moves on past them. Returns the last list's end."""
+    """Decode `count` columns, beginning at column `first`, and return the end of the last list.
+
+    Each panel of rows is ordered by column with a counting sort. `cursors` holds each row's first slot in
+    these columns, and is advanced past them.
+    """
     columns, row_ends, places = sorting
     lists.bounds[0] = end = number = 0
     for top in range(0, matrix.rows, panel):

@@ -1,6 +1,6 @@
-"""How kernels reach memory: by address.
+"""Raw pointers, scratch memory and prefetching for kernels, which access tensors by address.
 
-`Tensor.numpy()` would cost more than a small kernel does, and leave the storage unresizable for good.
+`Tensor.numpy()` would take longer than a small kernel, and would make the storage permanently unresizable.
 """
 
 import threading
@@ -14,16 +14,7 @@ from numba.extending import intrinsic
 
 from ..allocation import temporary
 from .features import IS_AMD
-from .numba_types import (
-    Builder,
-    Context,
-    Generate,
-    Intrinsic,
-    NumbaType,
-    Signature,
-    TypingContext,
-    Values,
-)
+from .numba_types import Builder, Context, Generate, Intrinsic, NumbaType, Signature, TypingContext, Values
 
 # Each thread keeps work memory of this size, since allocating it takes as long as a small kernel does.
 _KEPT_BYTES = 2**18
@@ -39,9 +30,9 @@ def bits_type(dtype: torch.dtype) -> type:
 
 
 def workspace(nbytes: int) -> tuple[object, int]:
-    """Return memory for a kernel to work in: its owner, to be held until the kernel ends, and its address.
+    """Return scratch memory for a kernel, as its owner and its address.
 
-    The thread's next call may give the same memory.
+    Keep a reference to the owner until the kernel ends. The thread's next call may return the same memory.
     """
     if nbytes > _KEPT_BYTES:
         large = temporary(_BYTES, (1, nbytes), (nbytes, 1))
@@ -77,7 +68,7 @@ def pointer_like(typing_context: TypingContext, like: NumbaType, address: NumbaT
 
 @intrinsic
 def shift(typing_context: TypingContext, start: NumbaType, offset: NumbaType) -> Intrinsic:
-    """Return the pointer that lies `offset` elements further on."""
+    """Return the pointer advanced by `offset` elements."""
 
     def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
         start_ptr, elements = args
@@ -135,7 +126,7 @@ def _prefetching(locality: int) -> Generate:
         address = builder.bitcast(builder.gep(start_ptr, [elements]), cgutils.voidptr_t)
         kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, *map(cgutils.int32_t, (0, locality, 1))])  # To read; data.
+        builder.call(function, [address, *map(cgutils.int32_t, (0, locality, 1))])  # A read of data.
 
     return generate
 
@@ -148,9 +139,10 @@ def prefetch(typing_context: TypingContext, start: NumbaType, offset: NumbaType)
 
 @intrinsic
 def prefetch_once(typing_context: TypingContext, start: NumbaType, offset: NumbaType) -> Intrinsic:
-    """Prefetch an element that is read once, and so should push nothing else out of the caches.
+    """Prefetch an element that is read only once, and so should not evict other data from the caches.
 
-    Intel's form of that hint bypasses the L2 cache, which a stream from memory needs.
+    Only AMD gets the non-temporal hint. On Intel that hint bypasses the L2 cache, which streaming from memory
+    needs.
     """
     return types.void(start, types.int64), _prefetching(locality=0 if IS_AMD else 2)
 

@@ -1,4 +1,7 @@
-"""Converting between dense integers and their nonzeros with a bitmask, for messages."""
+"""Converting between a dense integer vector and its nonzeros plus a bitmask, for pipeline messages.
+
+Marking compares 64 entries at once. The usual gather and scatter kernels then move the nonzeros.
+"""
 
 from typing import NamedTuple
 
@@ -13,15 +16,7 @@ from .bitmasks import count_bits
 from .gather import gather_by
 from .launch import KernelBody, kernel, launch, thread_count
 from .memory import bits_type, pointer, read_fields, shift
-from .numba_types import (
-    Builder,
-    Context,
-    Intrinsic,
-    NumbaType,
-    Signature,
-    TypingContext,
-    Values,
-)
+from .numba_types import Builder, Context, Intrinsic, NumbaType, Signature, TypingContext, Values
 from .scatter import scatter_by
 from .spans import Mask
 

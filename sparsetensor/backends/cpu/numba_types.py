@@ -1,8 +1,8 @@
-"""Names for the types in kernels and intrinsics. They inform the reader: Numba infers its own.
+"""Type aliases for annotating kernels and intrinsics. They are only for the reader: Numba infers types.
 
-An intrinsic is a function that a kernel calls, and that writes its own LLVM code. Numba calls it with the
-types of its arguments. It returns its signature and a function, here always `generate` or a lambda, which
-Numba then calls with the arguments' LLVM values.
+An intrinsic is a function that a kernel calls, and that emits its own LLVM code. Numba calls the intrinsic
+with the types of its arguments. The intrinsic returns its signature and a code generator, usually named
+`generate`, which Numba then calls with the arguments' LLVM values.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""This backend's `SparseProducts`: the choice between its kernels for a few tokens and those for many."""
+"""The "cpu" backend's `SparseProducts`: the choice between the kernels for a few tokens and for many."""
 
 from typing import Any
 
@@ -31,14 +31,12 @@ def sparse_pays(
 def prepare_product(
     matrix: Matrix, dtype: torch.dtype, tokens: int, *, transposed: bool
 ) -> PreparedProduct | None:
-    if _can_read(matrix, dtype) and costs.by_few_tokens(matrix, dtype, tokens) <= costs.by_tiles(
-        matrix, dtype, tokens
-    ):
+    if not _can_read(matrix, dtype):
+        return None
+    if costs.by_few_tokens(matrix, dtype, tokens) <= costs.by_tiles(matrix, dtype, tokens):
         return FewTokens(matrix, dtype, tokens, transposed=transposed)
     return None
 
 
-def multiply(
-    matrix: Matrix, source: torch.Tensor, *, out: torch.Tensor | None = None, **options: Any
-) -> bool:
-    return _can_read(matrix, source.dtype) and tiled.multiply(matrix, source, out=out, **options)
+def multiply(matrix: Matrix, source: torch.Tensor, **options: Any) -> bool:
+    return _can_read(matrix, source.dtype) and tiled.multiply(matrix, source, **options)

@@ -1,4 +1,4 @@
-"""An embedding's lookup and its gradient, touching only the rows asked for."""
+"""An embedding's lookup and its gradient, which touch only the requested rows of the packed weight."""
 
 from typing import NamedTuple
 
@@ -31,7 +31,7 @@ def _copy_rows(value: type, writing: bool) -> KernelBody:
     """`dense[t] = W[ids[t]]` or, if `writing`, `W[ids[t]] = dense[t]` at W's kept entries.
 
     W has the shape (rows, columns), `ids` (tokens,) and `dense` (tokens, columns). For writing, the ids must
-    differ, and row `padding_id` is left out. A thread takes a range of tokens.
+    be distinct, and row `padding_id` is skipped. Each thread handles a range of tokens.
     """
 
     def run(arguments_at: int, part: int, parts: int) -> None:
@@ -55,7 +55,8 @@ def _copy_rows(value: type, writing: bool) -> KernelBody:
 def _add_rows(value: type) -> KernelBody:
     """`W[ids[t]] += dense[t]` at W's kept entries, except in row `padding_id`.
 
-    The shapes are those of `_copy_rows`. A row belongs to one thread, which takes its tokens in order.
+    The shapes are the same as in `_copy_rows`. Each row belongs to one thread, which adds that row's tokens
+    in order.
     """
 
     def run(arguments_at: int, part: int, parts: int) -> None:

@@ -1,4 +1,4 @@
-"""Copying packed values into a dense buffer, a block at a time so that they land in the L1 cache."""
+"""Copying packed values into a dense buffer, one block at a time so that the writes hit the L1 cache."""
 
 from functools import cache
 from typing import NamedTuple
@@ -12,14 +12,15 @@ from .memory import bits_type, pointer, read_fields, scratch, shift
 from .spans import Mask, kernel_mask, scatter_span, slot_at
 from .streaming import LINE_BYTES, finish_streaming, line_length, stream_line
 
-# An output this large leaves the cache anyway. Streaming it took 64 MB from 3.6 ms to 1.9 on one thread.
+# An output this large does not fit in the cache, so it is written with non-temporal stores. That cut the time
+# for 64 MB on one thread from 3.6 ms to 1.9 ms.
 _STREAM_BYTES = 32 * 2**20
 
 
 class _Arguments(NamedTuple):
     values_at: int
     has_background: int
-    # The address at which position 0 would lie.
+    # The address that position 0 of the buffer would have.
     out_at: int
     start: int
     stop: int
@@ -31,7 +32,7 @@ def _scatter_kernel(value: type, target: type) -> KernelBody:
     """`out[p - start] = values[slot of p] if p is kept else background`, for p from `start` to `stop`.
 
     `values` has the shape (nnz + 1,) or (nnz,), and the type `value`. `out` has the shape (stop - start,) and
-    the type `target`. A thread takes a range of blocks.
+    the type `target`. Each thread handles a range of blocks.
     """
 
     def run(arguments_at: int, part: int, parts: int) -> None:

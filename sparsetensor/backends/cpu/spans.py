@@ -1,6 +1,7 @@
-"""Walking a span of a buffer's entries, from `low` to `high`, under either encoding of its mask.
+"""Scattering, gathering and listing a span of a buffer, for a mask in either encoding.
 
-`slot` is the first packed value of the span. Dense pointers are indexed by position in the buffer.
+A span is the entries from position `low` up to `high`, and `slot` is the index of its first packed value.
+Dense pointers are indexed by position in the whole buffer.
 """
 
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from .memory import pointer, prefetch, shift
 from .numba_types import Pointer, Scalar, Vector
 from .vectors import eight_of, full, load, store, width
 
-# How many entries ahead the steps over a bitmask prefetch. The CPU's own prefetching stops at each page.
+# The prefetch distance, in entries. The CPU's own prefetcher stops at each page boundary.
 _AHEAD = 1024
 
 
@@ -52,7 +53,7 @@ def _integer(address: int, width: int, number: int) -> Scalar:
 
 @helper
 def slot_between(mask: Mask, position: int, first: int, last: int) -> int:
-    """Return `slot_at`, where the answer is known to lie from `first` to `last`."""
+    """Return `slot_at(mask, position)`, given that the result is between `first` and `last`."""
     if mask.is_bitmask:
         words = pointer(mask.code_at, np.int64)
         slot = _integer(mask.block_starts_at, mask.index_bytes, position // BLOCK)
@@ -70,7 +71,7 @@ def slot_between(mask: Mask, position: int, first: int, last: int) -> int:
 
 @helper
 def slot_at(mask: Mask, position: int) -> int:
-    """Return how many kept entries lie below a position."""
+    """Return how many kept entries precede a position."""
     return slot_between(mask, position, np.int64(0), mask.nnz)
 
 
@@ -163,7 +164,7 @@ def gather_span(
         position += 1
 
 
-# The longest span that `list_span` takes, and how many entries it may write past those that it counts.
+# The longest span that `list_span` accepts, and how many junk entries it may write after the real ones.
 LONGEST_LIST, LIST_SLACK = 4096, 32
 
 
@@ -176,7 +177,7 @@ def bits_in(bitmask: Pointer, low: int, high: int) -> int:
 
 @inlined_helper
 def list_span(mask: Mask, low: int, high: int, slot: int, out: Pointer) -> int:
-    """Write the kept positions, counted from `low`, as 16-bit integers. Returns how many there are."""
+    """Write the span's kept positions, relative to `low`, as 16-bit integers, and return their number."""
     count: Scalar = np.int64(0)
     if mask.is_bitmask:
         for first in range(low, high, 64):

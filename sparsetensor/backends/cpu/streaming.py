@@ -1,4 +1,4 @@
-"""Writing whole cache lines past the cache."""
+"""Non-temporal stores, which write whole cache lines to memory without going through the cache."""
 
 from llvmlite import ir
 from numba import types
@@ -28,7 +28,7 @@ def line_length(typing_context: TypingContext, target: NumbaType) -> Intrinsic:
 def stream_line(
     typing_context: TypingContext, target: NumbaType, source: NumbaType, offset: NumbaType
 ) -> Intrinsic:
-    """Copy a line past the cache, to an aligned address. Call `finish_streaming` after the last."""
+    """Copy a cache line to an aligned address, bypassing the cache. Call `finish_streaming` at the end."""
 
     def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
         target_ptr, source_ptr, first = args

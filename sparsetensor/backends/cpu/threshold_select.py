@@ -1,4 +1,9 @@
-"""Error feedback and threshold selection in one pass. The earliest entries get the slots."""
+"""Error feedback and threshold selection in one pass, for top-k gradient compression.
+
+A branch-free vector step updates 32 entries, and returns a bit for each one that reaches the threshold. Each
+thread fills its own output slots, which are then concatenated in order. So if there are too few slots, the
+entries with the lowest indices get them.
+"""
 
 from typing import NamedTuple
 
@@ -14,18 +19,10 @@ from ..interface import Candidates
 from .instructions import splat
 from .launch import KernelBody, kernel, launch, thread_count
 from .memory import pointer, prefetch, read_fields, shift
-from .numba_types import (
-    Builder,
-    Context,
-    Intrinsic,
-    NumbaType,
-    Signature,
-    TypingContext,
-    Values,
-)
+from .numba_types import Builder, Context, Intrinsic, NumbaType, Signature, TypingContext, Values
 
-# Entries that are updated at once.
-# Numba's own code for such a loop was scalar, and took twice as long as the memory does.
+# The number of entries that `_update` handles at once. Numba's own code for this loop was scalar, and took
+# twice as long as the memory traffic requires.
 _RUN = 32
 _AHEAD = 1024
 
@@ -83,11 +80,11 @@ class _Arguments(NamedTuple):
 
 @kernel
 def _threshold_select(real: type) -> KernelBody:
-    """`residual = residual * keep + gradient * gain`, and a copy of what reaches the threshold.
+    """`residual = residual * keep + gradient * gain`, and copy out the entries that reach the threshold.
 
-    `gradient` and `residual` have the shape (length,) and the type `real`. A thread takes a range of entries,
-    and fills a row of its own in `values` and `indices`, of the shape (threads, slots), and in `counts`, of
-    the shape (threads, 3). `Candidates` says what those hold.
+    `gradient` and `residual` have the shape (length,) and the type `real`. Each thread handles a range of
+    entries, and fills its own row of the outputs. `values` and `indices` have the shape (threads, slots), and
+    `counts` (threads, 3). `Candidates` describes their contents.
     """
     largest, zero = np.finfo(real).max, real(0)
 
@@ -138,7 +135,8 @@ def _threshold_select(real: type) -> KernelBody:
 def threshold_select(
     gradient: torch.Tensor, residual: torch.Tensor, factors: torch.Tensor, found: Candidates
 ) -> None:
-    gradient, threads = gradient.to(residual.dtype), thread_count(len(residual))
+    gradient = gradient.to(residual.dtype)
+    threads = thread_count(len(residual))
     slots, boundary = len(found.values), len(found.values) - found.tie_slots
     values, indices = found.values.new_empty(threads, slots), found.indices.new_empty(threads, slots)
     counts = found.counts.new_empty(threads, 3)

@@ -1,4 +1,15 @@
-"""Products of many tokens that touch only kept entries: planning the work, and launching its kernel."""
+"""Products of many tokens that touch only kept entries: planning the work, and launching its kernel.
+
+The source is first transposed into tiles (`tiles.py`), so that each kept weight costs one vector
+multiply-add, whatever the mask. The work is then divided in two ways:
+
+- The output features, called lines, are split into chunks with about equal numbers of kept weights. Each
+  thread owns a range of chunks, so nothing is summed across threads.
+- The source's features are split into panels that stay in the L1 cache or, for a very sparse matrix, in L2.
+
+`tiled_kernels.py` has the kernels. In the backward pass they compute the input's gradient and the weight's
+gradient together, because both read the same vectors.
+"""
 
 import math
 from array import array
@@ -15,26 +26,28 @@ from .line_starts import line_starts
 from .lists import LIST_STEP
 from .memory import workspace
 from .spans import LIST_SLACK, LONGEST_LIST, kernel_mask
-from .tiled_kernels import Call, Shape, Work, by_lists, by_row_updates
+from .tiled_kernels import Shape, TiledCall, Work, by_lists, by_row_updates
 from .tiles import NARROW, TileShape, tile_shape, write_tiles
 
-# A panel of source features is read again for every line. Best is one that stays in the L1 cache, but a list
-# needs enough weights to repay its fixed cost, so a sparser matrix has larger panels, which stay in L2.
+# A panel of source features is read again for every line, so ideally it fits in the L1 cache. But a list
+# needs about _LIST_WEIGHTS weights to amortise its fixed cost, so a sparser matrix gets larger panels, which
+# fit in L2.
 _SMALL_PANEL_BYTES, _LARGE_PANEL_BYTES, _LIST_WEIGHTS = 512 * REGISTER_BYTES, 256 * 1024, 48
-# Each chunk of lines reads the whole source. To repay that, it should have _USES kept weights for each source
-# feature, within the other two limits on its size.
+# Each chunk of lines reads the whole source. To amortise that, a chunk should have _USES kept weights per
+# source feature, but at most _MOST_LINES lines and _MOST_WEIGHTS weights.
 _USES, _MOST_LINES, _MOST_WEIGHTS = 32, 1024, 2**18
 # Chunks begin at multiples of this many lines, so that no two threads write to one cache line.
 _ALIGNMENT = 32
-# A line's fixed cost, mostly its transposes, in kept weights.
+# A line's fixed cost, mostly for its transposes, as an equivalent number of kept weights.
 _LINE_COST = 8
 
 
-class _Plan(NamedTuple):
-    """What is the same for every product with one matrix, pair of dtypes, tile width and thread count."""
+class _TiledPlan(NamedTuple):
+    """The setup shared by all products with one matrix, pair of dtypes, tile width and thread count."""
 
     kernel: CompiledKernel
-    # A `Mask`, a `Shape` and a `Work`, and the tables that they point to, kept alive.
+    # A `Mask`, a `Shape` and a `Work`, concatenated. They point into the next two tensors, which the plan
+    # keeps alive.
     arguments: "array[int]"
     row_starts: torch.Tensor
     edges: torch.Tensor
@@ -52,10 +65,10 @@ def _panel(features: int, density: float, vector_bytes: int) -> int:
 
 
 def _edges(before: torch.Tensor, chunks: int, most_lines: int) -> torch.Tensor:
-    """Cut the lines into chunks that cost alike, and return each chunk's first line and the end.
+    """Split the lines into chunks of about equal cost. Return each chunk's first line, and then the end.
 
-    `before` has the number of kept weights before each line. The chunks are doubled in number until none has
-    more than `most_lines`.
+    `before` holds the number of kept weights before each line. The number of chunks is doubled until no chunk
+    has more than `most_lines` lines.
     """
     lines = len(before) - 1
     cost = before - before[0] + _LINE_COST * torch.arange(lines + 1, device="cpu")
@@ -65,7 +78,9 @@ def _edges(before: torch.Tensor, chunks: int, most_lines: int) -> torch.Tensor:
     return edges if int(edges.diff().max()) <= most_lines else _edges(before, 2 * chunks, most_lines)
 
 
-def _plan(matrix: Matrix, dtype: torch.dtype, tile: TileShape, threads: int, *, transposed: bool) -> _Plan:
+def _plan(
+    matrix: Matrix, dtype: torch.dtype, tile: TileShape, threads: int, *, transposed: bool
+) -> _TiledPlan:
     """Choose the kernel, cut the matrix into chunks and panels, and lay out each thread's work memory."""
     positions, values, start, rows, columns = matrix
     lines, features = (columns, rows) if transposed else (rows, columns)
@@ -83,7 +98,9 @@ def _plan(matrix: Matrix, dtype: torch.dtype, tile: TileShape, threads: int, *, 
         edges = _edges(before, threads * math.ceil(chunks / threads), LONGEST_LIST)
         lists = int(edges.diff().max()) * -(-features // panel)
         entries = int(before[edges].diff().max()) + (LIST_STEP - 1) * lists
-    chunk, entries, summed = int(edges.diff().max()), entries + LIST_SLACK, max(4, dtype.itemsize)
+    chunk = int(edges.diff().max())
+    entries += LIST_SLACK
+    summed = max(4, dtype.itemsize)
     sizes = {
         "bounds": 8 * (lists + 1),
         "picks": 2 * entries,
@@ -110,7 +127,7 @@ def _plan(matrix: Matrix, dtype: torch.dtype, tile: TileShape, threads: int, *, 
         panel=panel,
     )
     arguments = array("q", [*kernel_mask(positions), *shape, *work])
-    return _Plan(kernel, arguments, row_starts, edges, work_bytes=threads * work.end)
+    return _TiledPlan(kernel, arguments, row_starts, edges, work_bytes=threads * work.end)
 
 
 def _address(tensor: torch.Tensor | None) -> int:
@@ -129,7 +146,8 @@ def multiply(
     values_grad: torch.Tensor | None = None,
 ) -> bool:
     """Run `SparseProducts.multiply`: copy the source to tiles, and launch `by_lists` or `by_row_updates`."""
-    if out is None and transposed:  # An SDDMM is symmetric in its operands, and by rows it needs no sort.
+    # An SDDMM is symmetric in its operands, so swap them: walking the matrix by rows needs no sort.
+    if out is None and transposed:
         assert other_operand is not None
         return multiply(
             matrix,
@@ -159,7 +177,7 @@ def multiply(
     if values_grad is not None and rows * columns < positions.numel:
         values_grad.zero_()
     plan_at, _ = plan.arguments.buffer_info()
-    call = Call(
+    call = TiledCall(
         plan_at=plan_at,
         values_at=values.data_ptr(),
         tiles_at=tiles_at,

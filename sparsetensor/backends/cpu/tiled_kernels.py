@@ -1,4 +1,4 @@
-"""The kernels of a tiled product: the two ways in which a thread walks its share. `tiled.py` plans them.
+"""The two kernels for products of many tokens. `tiled.py` plans and launches them.
 
 With M the matrix or its transpose, both compute
 
@@ -6,10 +6,11 @@ With M the matrix or its transpose, both compute
     values_grad = other_operand @ source.T, at M's kept entries (SDDMM)
 
 M has the shape (lines, features), `source` (features, tokens), and `out` and `other_operand` (lines, tokens).
-`source` arrives as tiles (`tiles.py`), and the other two as `Operand`s.
+`source` is passed as tiles (`tiles.py`), and the other two as `Operand`s. `by_lists` is the general kernel.
+`by_row_updates` handles the transposed product when all tokens fit in one narrow tile.
 
 Each thread owns a range of lines. So every output and every kept weight's gradient is summed by one thread,
-in an order that does not depend on how many there are.
+in an order that does not depend on the thread count.
 """
 
 from typing import NamedTuple
@@ -28,7 +29,7 @@ from .tiles import NARROW, Operand, copy_tile, tile_type
 from .vectors import add_scaled, full, load, store, vector_in, width, zeros
 
 
-class Call(NamedTuple):
+class TiledCall(NamedTuple):
     """The arguments that change from call to call. The address of a tensor that is not given is 0."""
 
     # A `Mask`, a `Shape` and a `Work`, one after another.
@@ -60,10 +61,10 @@ class Shape(NamedTuple):
 
 
 class Work(NamedTuple):
-    """Where each part of a thread's work memory begins, in bytes, and where that ends.
+    """The byte offset of each array in a thread's work memory, and the memory's total size.
 
-    The first five are the arrays of `Lists`. The next four serve the sort by column, for a transposed matrix.
-    For each line, `totals` holds a vector of sums, and `other_vectors` one of the other operand.
+    The first five are the arrays of `Lists`. The next four are for sorting a transposed matrix by column. For
+    each line, `totals` holds a vector of sums, and `other_vectors` a vector of the other operand.
     """
 
     bounds: int
@@ -82,7 +83,7 @@ class Work(NamedTuple):
 
 @helper
 def _set_up(
-    call: Call, part: int, value: type, operand: type, weight: type, total: type
+    call: TiledCall, part: int, value: type, operand: type, weight: type, total: type
 ) -> tuple[Shape, Work, int, Weights, Lists]:
     """Read the plan, and return it with this thread's work memory, the matrix and its empty lists.
 
@@ -114,7 +115,7 @@ def _set_up(
 
 @helper
 def _start_totals(zero: Vector, totals: Pointer, bias: Pointer, first: int, count: int) -> None:
-    """Set the totals of `count` lines, from the `first`, to their bias, or to zero if there is none."""
+    """Set the totals of `count` lines, beginning at line `first`, to their bias, or to zero without one."""
     for line in range(count):
         store(
             full(zero, converted(bias[first + line], totals)) if address_of(bias) else zero,
@@ -135,7 +136,10 @@ def _run_panel(
     other_vectors: Pointer,
     with_grad: bool,
 ) -> None:
-    """Run `count` lines' lists over one panel of one tile, and prefetch the next, `ahead` bytes long."""
+    """Multiply the lists of `count` lines by one panel of one tile.
+
+    Meanwhile, prefetch the next panel, which is `ahead` bytes long.
+    """
     size, coming = width(zero), pointer(address_of(source) + ahead, np.uint8)
     share = (ahead // count + 63) & -64
     for line in range(count):
@@ -151,17 +155,17 @@ def _run_panel(
 
 @kernel
 def by_lists(value: type, operand: type, registers: int) -> KernelBody:
-    """`out = M @ source + bias` and `values_grad = other_operand @ source.T`, with the module's shapes.
+    """`out = M @ source + bias` and `values_grad = other_operand @ source.T`, shaped as the module describes.
 
-    It lists a chunk of lines (`lists.py`), and runs the lists over each tile while the chunk's totals stay in
-    the cache. `value` is the type of the values, `operand` that of the dense tensors, and `registers` the
-    width of a tile.
+    The kernel decodes a chunk of lines into lists (`lists.py`), and multiplies the lists by each tile while
+    the chunk's totals stay in the cache. `value` is the type of the values, `operand` the type of the dense
+    tensors, and `registers` the width of a tile.
     """
     total, tile_element = summed_as(operand), tile_type(operand, registers)
     weight = operand if HAS_BFLOAT16_DOT and tile_element is np.uint32 else total
 
     def run(arguments_at: int, part: int, parts: int) -> None:
-        call, zero = read_fields(arguments_at, Call), zeros(total, registers)
+        call, zero = read_fields(arguments_at, TiledCall), zeros(total, registers)
         shape, work, work_at, matrix, lists = _set_up(call, part, value, operand, weight, total)
         lines, features = (shape.columns, shape.rows) if shape.transposed else (shape.rows, shape.columns)
         out = Operand(pointer(call.out_at, operand), call.tokens, lines, call.length)
@@ -220,13 +224,13 @@ def by_row_updates(value: type, operand: type) -> KernelBody:
     """`out = W.T @ source + bias` and `values_grad = source @ other_operand.T`, for one narrow tile.
 
     W has the shape (rows, columns), `source` (rows, tokens), and `out` and `other_operand` (columns, tokens).
-    Each row of W adds to its columns' totals, because so few tokens would not repay a sort by column.
-    A thread has one chunk of columns.
+    Each row of W adds to the totals of its columns, because sorting by column is not worth its cost for so
+    few tokens. Each thread handles one chunk of columns.
     """
     total = summed_as(operand)
 
     def run(arguments_at: int, part: int, parts: int) -> None:
-        call, zero = read_fields(arguments_at, Call), zeros(total, NARROW)
+        call, zero = read_fields(arguments_at, TiledCall), zeros(total, NARROW)
         shape, work, work_at, matrix, lists = _set_up(call, part, value, operand, total, total)
         totals = pointer(work_at + work.totals, total)
         other_vectors = pointer(work_at + work.other_vectors, total)
@@ -243,7 +247,7 @@ def by_row_updates(value: type, operand: type) -> KernelBody:
             low = shape.start + row * shape.columns + first
             source = load(zero, pointer(call.tiles_at, total), row * size)
             slot = slot_between(matrix.mask, low, starts[row], starts[row + 1]) if first else starts[row]
-            # How far away this thread's piece of a later row lies, to be prefetched.
+            # The prefetch distance: the number of slots to this thread's part of a later row.
             ahead = starts[min(row + 2, shape.rows)] - starts[row]
             for left in range(0, count, LONGEST_LIST):
                 kept, end = list_row(

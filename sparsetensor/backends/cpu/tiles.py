@@ -1,6 +1,8 @@
-"""Operands as tiles: for each feature, one vector of consecutive tokens.
+"""Transposing operands into tiles, which hold one vector of consecutive tokens for each feature.
 
-In that form a kept weight multiplies a whole vector, whatever the pattern around it.
+In this layout a kept weight multiplies a whole vector, whatever the mask around it. A tile's vectors are four
+registers wide, or one register for a few tokens. Wide tiles of bfloat16 stay 16 bits per token, and with
+AVX-512 BF16 one dot product instruction handles two weights.
 """
 
 from array import array
@@ -14,10 +16,7 @@ from .features import REGISTER_BYTES
 from .floats import STORED_AS, converted, summed_as
 from .launch import KernelBody, helper, kernel, launch, thread_count
 from .memory import pointer, read_fields, scratch, shift
-from .numba_types import (
-    Pointer,
-    Vector,
-)
+from .numba_types import Pointer, Vector
 from .vectors import (
     add_scaled,
     add_sums,
@@ -32,8 +31,8 @@ from .vectors import (
     zeros,
 )
 
-# Registers of sums for a tile's vector. Four amortise a weight's pick and value, and still leave backward
-# enough of AVX2's sixteen. One serves a few tokens.
+# The width of a tile's vectors, in accumulator registers. Four amortise the loads of a weight's index and
+# value, and still leave the backward pass enough of AVX2's sixteen registers. One is enough for a few tokens.
 WIDE, NARROW = 4, 1
 
 
@@ -47,7 +46,7 @@ class Operand(NamedTuple):
 
 
 class TileShape(NamedTuple):
-    """The size of a tile's vectors: in registers of sums, in tokens, and in bytes as they are stored."""
+    """The size of a tile's vectors: in accumulator registers, in tokens, and in stored bytes."""
 
     registers: int
     tokens: int
@@ -98,9 +97,10 @@ def _copy_run(like: Vector, source: Pointer, target: Pointer, count: int) -> Non
 def copy_tile(
     like: Vector, operand: Operand, tile: int, first: int, count: int, block: Pointer, reading: bool
 ) -> None:
-    """Read `count` features of a tile, from the `first`, into a vector each in `block`, or write them back.
+    """Copy `count` features of one tile, beginning at feature `first`, between an operand and `block`.
 
-    Tokens past the operand's last read as zero.
+    `block` holds one vector per feature. With `reading`, the copy goes from the operand to `block`, and
+    tokens past the operand's last read as zero. Otherwise it goes the other way.
     """
     data, tokens, features, length = operand
     size = width(like)
@@ -116,7 +116,7 @@ def copy_tile(
             _transpose(like, block, size, corner, features, count, present)
         return
     done = 0
-    while done < present:  # Tokens lie side by side already, in a run for each item of the batch.
+    while done < present:  # Within each item of the batch, the tokens are already contiguous.
         item, position = divmod(token + done, length)
         run = min(present - done, length - position)
         for feature in range(count):
@@ -129,7 +129,8 @@ def copy_tile(
         done += run
 
 
-# Features that are tiled at a time: they are still in the L1 cache for the test for inf and NaN.
+# The number of features that are tiled at a time. So few are still in the L1 cache when they are checked for
+# inf and NaN.
 _STRIP = 64
 _STRIP_ROOM = _STRIP * WIDE * REGISTER_BYTES // 4
 

@@ -1,6 +1,7 @@
-"""Vectors that hold a group of tokens: for each token, the float32 lanes of one step along a row.
+"""Vector operations for `few_token_kernels.py`, on vectors that hold a group of tokens.
 
-The code goes token by token, so that only one token's inputs are in registers at a time.
+For each token, such a vector has the float32 lanes of one step along a row. The generated code handles one
+token after another, so that only one token's inputs are in registers at a time.
 """
 
 from llvmlite import ir
@@ -8,17 +9,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .instructions import (
-    INT32,
-    INT64,
-    dot_pairs,
-    joined,
-    lanes_of,
-    load_as,
-    multiply_add,
-    splat,
-    store_at,
-)
+from .instructions import INT32, INT64, dot_pairs, joined, lanes_of, load_as, multiply_add, splat, store_at
 from .numba_types import Builder, Context, Intrinsic, NumbaType, Signature, TypingContext, Values
 from .vectors import PAIRS, VectorType
 
@@ -86,7 +77,7 @@ def add_scaled_rows_at(
 def splat_each(
     typing_context: TypingContext, like: NumbaType, entries: NumbaType, each: NumbaType
 ) -> Intrinsic:
-    """Load a float for each token, and repeat it over that token's lanes, of which it has `entries`."""
+    """Load one float per token, and broadcast it over that token's `entries` lanes."""
     step = ir.VectorType(ir.FloatType(), entries.literal_value)
 
     def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
@@ -103,7 +94,7 @@ def splat_each(
 def sum_each(
     typing_context: TypingContext, totals: NumbaType, entries: NumbaType, out: NumbaType
 ) -> Intrinsic:
-    """Write the sum of each token's lanes, of which it has a constant number."""
+    """Write the sum of each token's `entries` lanes to `out`. `entries` must be a constant."""
     count = entries.literal_value
 
     def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> None:

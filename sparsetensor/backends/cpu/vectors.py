@@ -1,7 +1,8 @@
-"""Vectors that Numba keeps in registers: one register wide, or several.
+"""A SIMD vector type for Numba, one or several registers wide, and the operations on it.
 
 Loads and stores convert between the vector's type and the pointer's. A wide tile of bfloat16 holds *pairs*:
-two tokens in each 32-bit lane, which halves what a weight must load.
+two tokens in each 32-bit lane, which halves the bytes that are loaded per weight. An argument named `like`
+only supplies a type.
 """
 
 from llvmlite import ir
@@ -62,7 +63,7 @@ def widen_pairs(builder: Builder, pairs: ir.Value) -> ir.Value:
 
 
 def _interleaved(first: int, second: int) -> list[int]:
-    """List the picks that take turns between two runs of four, in each eight of a register's 32 halves."""
+    """Return the shuffle indices that interleave two runs of four 16-bit lanes, in each 128 bits."""
     return [start + run + half for run in range(0, 32, 8) for half in range(4) for start in (first, second)]
 
 
@@ -163,7 +164,7 @@ def add(typing_context: TypingContext, left: NumbaType, right: NumbaType) -> Int
 def vector_in(
     typing_context: TypingContext, like: NumbaType, tile: NumbaType, number: NumbaType
 ) -> Intrinsic:
-    """Return the pointer to a tile's vector of this number."""
+    """Return a pointer to vector `number` of a tile."""
 
     def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
         _, tile_ptr, index = args
@@ -174,7 +175,7 @@ def vector_in(
 
 @intrinsic
 def pick(typing_context: TypingContext, like: NumbaType, tile: NumbaType, number: NumbaType) -> Intrinsic:
-    """Load a tile's vector of this number, in the form in which the tile stores it."""
+    """Load vector `number` of a tile, in the form in which the tile stores it."""
     result = _in_tile(like, tile)
 
     def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
@@ -215,7 +216,7 @@ def add_two_scaled(
 ) -> Intrinsic:
     """Return `total + scales[0] * first + scales[1] * second`, for two vectors picked from a tile.
 
-    Scales in bfloat16 go by the CPU's dot product, which takes each token's two entries side by side.
+    bfloat16 scales use the CPU's dot product instruction, which needs each token's two entries adjacent.
     """
 
     def by_floats(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
@@ -266,8 +267,11 @@ def partial_dot(typing_context: TypingContext, left: NumbaType, right: NumbaType
 
 
 def _fold(builder: Builder, first: ir.Value, second: ir.Value, run: int) -> ir.Value:
-    """In every four lanes, add the upper two to the lower two, for two vectors at once. Their sums then
-    alternate in runs of this length. Adding neighbours would become x86's horizontal add, which is slower."""
+    """Add the upper two of every four lanes to the lower two, for two vectors at once.
+
+    In the result, the two vectors' sums alternate in runs of `run` lanes. Adding neighbouring lanes instead
+    would compile to x86's horizontal add, which is slower.
+    """
     count = first.type.count
     within = [0, count, 1, count + 1] if run == 1 else [0, 1, count, count + 1]
     low = [base + lane for base in range(0, count, 4) for lane in within]
