@@ -1,4 +1,10 @@
-"""Data-parallel training that sends only kept values or only the largest, and tensor parallelism."""
+"""Data parallelism and tensor parallelism for packed models.
+
+- DDP: `registration.py` is the entry point. `packed_hook.py` all-reduces only the kept values, and
+  `topk_hook.py` sends only the largest gradient entries. `packed_buckets.py` shrinks DDP's buckets.
+- FSDP2: `fsdp.py` shards the kept values.
+- Tensor parallelism: `tensor_parallel.py` has the styles for `parallelize_module`.
+"""
 
 from typing import TYPE_CHECKING
 

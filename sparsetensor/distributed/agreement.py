@@ -16,9 +16,9 @@ _NAME_BYTES = 1024
 def check_same_patterns(
     parameters: Sequence[torch.Tensor], patterns: Sequence[Pattern | None], group: "dist.ProcessGroup | None"
 ) -> None:
-    """Raise the same MaskError on every rank unless all ranks give equal patterns. This is a collective.
+    """Raise the same MaskError on every rank unless all ranks pass equal patterns.
 
-    `patterns` has an entry for each parameter, which is None for a dense one.
+    This is a collective. `patterns` has an entry for each parameter, which is None for a dense parameter.
     """
     device = _collective_device(group, parameters[0].device)
     digests = (bytes(_DIGEST_BYTES) if p is None else p.digest[:_DIGEST_BYTES] for p in patterns)
@@ -40,10 +40,10 @@ def check_same_patterns(
 
 
 def _collective_device(group: "dist.ProcessGroup | None", preferred: torch.device) -> torch.device:
-    """Return `preferred` if the group has a backend for it, and otherwise a device that it has one for.
+    """Return `preferred` if the group has a backend for it, and otherwise a device that the group supports.
 
-    The parameters may be on such a device when FSDP has yet to move them. The result then has no index, and
-    means the current GPU.
+    The parameters may be on an unsupported device if FSDP has not moved them yet. The result then has no
+    index, so it means the current GPU.
     """
     backends = dist.get_backend_config(group)
     if f"{preferred.type}:" in backends:

@@ -19,11 +19,12 @@ Modules = TypeVar("Modules", nn.Module, list[nn.Module])
 
 
 def fully_shard(module: Modules, **options: Any) -> Modules:
-    """Shard a model that has packed parameters, as `torch.distributed.fsdp.fully_shard` does a dense one.
+    """Shard a model with packed parameters, as `torch.distributed.fsdp.fully_shard` shards a dense model.
 
-    Each packed parameter becomes a sharded vector of its kept values, so all-gather and reduce-scatter carry
-    only those. Call it on every rank, after `sparsify` and any tensor parallelism, and before making the
-    optimizer. An optimizer that was made earlier, or that is not elementwise, raises at its first step.
+    Each packed parameter becomes a sharded vector of its kept values, so all-gather and reduce-scatter send
+    only the kept values. Call this on every rank, after `sparsify` and any tensor parallelism, and before
+    creating the optimizer. An optimizer that was created earlier, or that is not elementwise, raises an error
+    at its first step.
 
     Args:
         module: the module to shard in place, or a list of modules that are gathered together.
@@ -79,10 +80,10 @@ def fully_shard(module: Modules, **options: Any) -> Modules:
 
 
 def _default_mesh() -> DeviceMesh:
-    """Return the mesh over all ranks that PyTorch's function would make.
+    """Return the mesh over all ranks that PyTorch's `fully_shard` would create.
 
-    Making it selects this rank's GPU, if the user has not. Any collective before that would put every rank on
-    the first GPU, which NCCL refuses.
+    Creating the mesh selects this rank's GPU, if the user has not done so. An earlier collective would run on
+    the first GPU on every rank, which NCCL refuses.
     """
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     return init_device_mesh(device.type, (dist.get_world_size(),))

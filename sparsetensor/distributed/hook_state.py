@@ -1,4 +1,4 @@
-"""What both communication hooks share: a bucket's kept entries as one vector, and the count of bytes."""
+"""The base of both communication hooks: gathering a bucket's kept entries, and counting the bytes sent."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -54,7 +54,8 @@ def gradient_pattern(parameter: torch.Tensor) -> Pattern | None:
 
 def _gather_kept_entries(buffer: torch.Tensor, pieces: tuple[Piece, ...]) -> PackedBucket:
     """Pack a bucket that holds dense gradients, one parameter at a time."""
-    backend = backend_for(buffer.device)  # `restore` runs on another thread, where no backend is forced.
+    # Choose the backend here, because a backend override does not reach the thread that runs `restore`.
+    backend = backend_for(buffer.device)
     gradients = buffer.split([piece.numel for piece in pieces])
     kept = [
         gradient if piece.pattern is None else piece.pattern.gather(gradient)[: piece.length]
@@ -79,17 +80,18 @@ class HookState:
         self.process_group = process_group
         self.bytes_sent = 0
         self.bytes_dense = 0
-        # The key is the id of a tensor that DDP reduces. A piece is here once all ranks have agreed on it.
+        # Each key is the id of a tensor that DDP reduces. A piece is added only after all ranks have agreed
+        # on its mask.
         self._pieces: dict[int, Piece] = {}
         self._buckets_are_packed = False
 
     def _use_packed_buckets(
         self, parameters: Sequence[torch.Tensor], reduced: Sequence[torch.Tensor]
     ) -> None:
-        """Expect buckets that are packed already, from now on. This is a collective.
+        """Expect all later buckets to be packed already. This is a collective.
 
-        `reduced` has the tensor that DDP reduces for each parameter: its bucket proxy's, or a dense one
-        itself.
+        `reduced` has the tensor that DDP reduces for each parameter: the `BucketProxy.tensor` of a packed
+        parameter, or a dense parameter itself.
         """
         patterns = [gradient_pattern(parameter) for parameter in parameters]
         check_same_patterns(parameters, patterns, self.process_group)
@@ -100,7 +102,7 @@ class HookState:
         }
 
     def _pack(self, bucket: dist.GradBucket) -> PackedBucket:
-        """Return the bucket's kept entries. If it holds nothing else, they are DDP's own buffer."""
+        """Return the bucket's kept entries. If the bucket holds nothing else, no copy is made."""
         buffer, parameters = bucket.buffer(), bucket.parameters()
         if buffer.is_sparse:
             raise RuntimeError("this hook cannot reduce torch.sparse gradients: drop sparse=True")
@@ -114,15 +116,14 @@ class HookState:
 
     def _check_masks(self, parameters: Sequence[torch.Tensor]) -> None:
         """Compare masks with the other ranks, if any of these parameters is new or has a new mask."""
-        patterns, known = (
-            [gradient_pattern(p) for p in parameters],
-            [self._pieces.get(id(p)) for p in parameters],
-        )
+        patterns = [gradient_pattern(p) for p in parameters]
+        known = [self._pieces.get(id(p)) for p in parameters]
         if all(piece is not None and piece.pattern is pattern for piece, pattern in zip(known, patterns)):
             return
         check_same_patterns(parameters, patterns, self.process_group)
         for parameter, pattern, old in zip(parameters, patterns, known):
-            number, numel = len(self._pieces) if old is None else old.number, parameter.numel()
+            number = len(self._pieces) if old is None else old.number
+            numel = parameter.numel()
             self._pieces[id(parameter)] = Piece(number, numel, pattern, pattern.nnz if pattern else numel)
 
     def _average(

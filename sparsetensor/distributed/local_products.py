@@ -1,7 +1,8 @@
-"""A sharded layer's product or lookup, computed on each rank's own part.
+"""The linear product or embedding lookup of a tensor-parallel layer, computed on each rank's shard.
 
-DTensor's rules work below autograd, where a weight's gradient is dense. These run above it, so the packed
-kernels serve backward too. Whatever else a layer's `forward` does still follows DTensor's rules.
+DTensor's own rules run below autograd, where a weight's gradient would be dense. This module intercepts the
+two operations above autograd, and calls them on the local shards, so the backward pass uses the packed
+kernels too. Every other operation in the layer's `forward` still follows DTensor's rules.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,13 +19,13 @@ from ..tensor.tables import Args, Kwargs
 
 @torch.compiler.disable
 def forward_on_parts(forward: Callable[..., Any], result: Placement, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a layer's `forward`. Partial sums are added up into the placement `result`."""
-    with _OnParts(result):
+    """Call a layer's `forward` on the local shards. Partial sums are reduced to the placement `result`."""
+    with _LocalProductMode(result):
         return forward(*args, **kwargs)
 
 
-class _OnParts(TorchFunctionMode):
-    """Takes over `F.linear` and `F.embedding` where the weight is a DTensor."""
+class _LocalProductMode(TorchFunctionMode):
+    """Intercepts `F.linear` and `F.embedding` when the input and the weight are DTensors."""
 
     def __init__(self, result: Placement) -> None:
         super().__init__()
@@ -44,40 +45,38 @@ class _OnParts(TorchFunctionMode):
     def _linear(self, x: DTensor, weight: DTensor, bias: DTensor | None = None) -> torch.Tensor:
         spread = Spread.of(weight)
         if spread.dim == 0:
-            whole = _placed(x, Replicate()).to_local(grad_placements=[Partial()])
+            whole = _redistributed(x, Replicate()).to_local(grad_placements=[Partial()])
             out = F.linear(whole, for_computing(weight), None if bias is None else for_computing(bias))
-            return _cut_by_features(spread, out, weight.shape[0])
+            return _sharded_by_features(spread, out, weight.shape[0])
         summed = self._summed(
-            spread, F.linear(_placed(x, Shard(x.ndim - 1)).to_local(), for_computing(weight))
+            spread, F.linear(_redistributed(x, Shard(x.ndim - 1)).to_local(), for_computing(weight))
         )
         return summed if bias is None else summed + bias.to(summed.dtype)
 
     def _embedding(
         self, ids: DTensor, weight: DTensor, padding_idx: int | None = None, *unused: Any, **options: Any
     ) -> torch.Tensor:
-        spread, table, own_ids = (
-            Spread.of(weight),
-            for_computing(weight),
-            _placed(ids, Replicate()).to_local(),
-        )
+        spread = Spread.of(weight)
+        table = for_computing(weight)
+        own_ids = _redistributed(ids, Replicate()).to_local()
         if spread.dim == 1:
-            return _cut_by_features(spread, F.embedding(own_ids, table, padding_idx), weight.shape[1])
+            return _sharded_by_features(spread, F.embedding(own_ids, table, padding_idx), weight.shape[1])
         start, stop = spread.bounds()
         if start == stop:  # The empty table stays in the graph, so that this rank takes part in backward.
             return self._summed(spread, table.sum(0).to_dense().expand(*own_ids.shape, -1).contiguous())
-        # An id that lies outside the whole table is left to the first or the last rank, which raises.
+        # An id outside the whole table is passed on to the first or the last rank's lookup, which raises.
         elsewhere = (own_ids < start) & (start > 0) | (own_ids >= stop) & (stop < len(weight))
         padding = padding_idx - start if padding_idx in range(start, stop) else None  # type: ignore[operator]
         rows = F.embedding((own_ids - start).masked_fill(elsewhere, 0), table, padding)
         return self._summed(spread, rows.masked_fill(elsewhere.unsqueeze(-1), 0))
 
     def _summed(self, spread: Spread, out: torch.Tensor) -> DTensor:
-        return _placed(Spread(spread.mesh, Partial(), out.shape).tensor(out), self._result)
+        return _redistributed(Spread(spread.mesh, Partial(), out.shape).tensor(out), self._result)
 
 
-def _placed(tensor: DTensor, placement: Placement) -> DTensor:
+def _redistributed(tensor: DTensor, placement: Placement) -> DTensor:
     return tensor if tensor.placements == (placement,) else tensor.redistribute(placements=[placement])
 
 
-def _cut_by_features(spread: Spread, out: torch.Tensor, features: int) -> DTensor:
+def _sharded_by_features(spread: Spread, out: torch.Tensor, features: int) -> DTensor:
     return Spread(spread.mesh, Shard(out.ndim - 1), torch.Size([*out.shape[:-1], features])).tensor(out)

@@ -1,7 +1,8 @@
 """Keeping the ranks of a tensor-parallel mesh on the same batch and the same random numbers.
 
-Each rank holds a part of every layer, so the sum of their results means nothing once their activations
-differ. That happens with another batch, with other dropout, and after sampling another token.
+Each rank holds a part of every layer, so the sum of their partial results is meaningless if their activations
+differ. Activations differ if the ranks get different batches, draw different dropout masks, or sample
+different tokens.
 """
 
 import zlib
@@ -26,11 +27,14 @@ _ODD_FACTOR = 0x2545F4914F6CDD1D
 
 
 def keep_in_lockstep(modules: Iterable[nn.Module], mesh: DeviceMesh) -> None:
-    """Before each call of these modules, compare the inputs and take the first rank's generator state.
+    """Before each call of these modules, compare the inputs and copy the first rank's random state.
 
-    Only the first call waits for a GPU. Later, different inputs fail an assertion on the GPU itself.
+    Only the first call waits for the GPU to get the result of the comparison. In later calls, different
+    inputs fail an assertion on the GPU itself.
     """
-    device, hosts, is_first = torch.device(mesh.device_type), _host_group(mesh.get_group()), True
+    device = torch.device(mesh.device_type)
+    hosts = _host_group(mesh.get_group())
+    is_first = True
 
     @torch.compiler.disable
     def before_call(_: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
@@ -42,7 +46,9 @@ def keep_in_lockstep(modules: Iterable[nn.Module], mesh: DeviceMesh) -> None:
         checksum = _checksum([*args, *map(kwargs.get, sorted(kwargs))], device)
         bounds = torch.stack([checksum, ~checksum])
         dist.all_reduce(bounds, dist.ReduceOp.MAX, mesh.get_group())
-        agree, may_wait, is_first = bounds[0] == ~bounds[1], is_first or bounds.is_cpu, False
+        agree = bounds[0] == ~bounds[1]  # The largest checksum equals the smallest.
+        may_wait = is_first or bounds.is_cpu
+        is_first = False
         if not may_wait:
             assert_on_device(agree, _DIFFERENT_INPUTS)
         elif not agree:
@@ -54,7 +60,7 @@ def keep_in_lockstep(modules: Iterable[nn.Module], mesh: DeviceMesh) -> None:
 
 @cache
 def _host_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
-    """Return a gloo group of the same ranks. Only they take part in making it."""
+    """Return a gloo group of the same ranks. The other ranks need not take part in creating it."""
     ranks = dist.get_process_group_ranks(group)
     return dist.new_group(ranks, backend="gloo", use_local_synchronization=True)  # type: ignore[return-value]
 

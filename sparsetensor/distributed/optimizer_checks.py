@@ -1,4 +1,8 @@
-"""Stopping an optimizer that sharding has made wrong, before its first step."""
+"""Refusing, at its first step, an optimizer that would train a sharded model incorrectly.
+
+There are two such cases. The optimizer was created before sharding, and holds parameters that have since been
+replaced. Or it is not elementwise, and `fully_shard` shows it flat vectors in place of matrices.
+"""
 
 import inspect
 from collections.abc import Iterable
@@ -14,23 +18,23 @@ from ..compat.torch_private import never_compiled
 from ..model import sharded
 from ..optim import OnValues, trial
 
-# The attribute of a replaced parameter that names what has replaced it.
+# A replaced parameter gets this attribute, which names the kind of sharding that replaced it.
 _REPLACED_BY = "_replaced_by"
-_WAY_OUT = (
+_ADVICE = (
     "give it only the dense parameters, or use DistributedDataParallel. If its class only needs further "
     "arguments, make it with sparsetensor.optim.OnValues"
 )
 
-# The modules whose packed parameters have become shards of bare values.
+# The modules whose packed parameters `fully_shard` has replaced by sharded vectors of their values.
 _fully_sharded: WeakSet[nn.Module] = WeakSet()
-# The optimizers that have passed, each with the number of groups that it had then.
+# The optimizers that have passed the check, each with its number of parameter groups at that time.
 _passed: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
 
 
 def note_sharding(
     cause: str, replaced: Iterable[torch.Tensor], fully_sharded: Iterable[nn.Module] = ()
 ) -> None:
-    """Have every optimizer checked at its next step, now that `cause` has replaced these parameters."""
+    """Record that `cause` has replaced these parameters, and check every optimizer at its next step."""
     for parameter in replaced:
         setattr(parameter, _REPLACED_BY, cause)
     _fully_sharded.update(fully_sharded)
@@ -47,7 +51,7 @@ def _watch_steps() -> None:
 def _check(optimizer: Optimizer, *_: object) -> None:
     if torch.compiler.is_dynamo_compiling() or _passed.get(optimizer) == len(optimizer.param_groups):
         return
-    bare = {identity for module in _fully_sharded for identity in sharded.layouts_by_id(module)}
+    flattened_ids = {identity for module in _fully_sharded for identity in sharded.layouts_by_id(module)}
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if cause := getattr(parameter, _REPLACED_BY, None):
@@ -55,18 +59,18 @@ def _check(optimizer: Optimizer, *_: object) -> None:
                     f"this optimizer holds parameters that {cause} has replaced, so it would not train them: "
                     "make it after sharding the model"
                 )
-        shard = next((parameter for parameter in group["params"] if id(parameter) in bare), None)
+        shard = next((parameter for parameter in group["params"] if id(parameter) in flattened_ids), None)
         if shard is not None and not (optimizer in trial.already_tried or _is_wrapper(optimizer)):
             kind = type(optimizer)
             accepted = inspect.signature(kind).parameters
             arguments = {key: value for key, value in optimizer.defaults.items() if key in accepted}
-            mode = trial.Mode("fully_shard", partial(kind, **arguments), _as_bare_values, _WAY_OUT)
+            mode = trial.Mode("fully_shard", partial(kind, **arguments), _as_bare_values, _ADVICE)
             trial.check_elementwise(kind, arguments, group, shard.device, mode)
     _passed[optimizer] = len(optimizer.param_groups)
 
 
 def _is_wrapper(optimizer: Optimizer) -> bool:
-    """Return whether the optimizer steps others. Those are checked at their own steps."""
+    """Return whether the optimizer wraps other optimizers, which are checked at their own steps."""
     members = (value if isinstance(value, list | tuple) else [value] for value in vars(optimizer).values())
     return isinstance(optimizer, OnValues) or any(isinstance(m, Optimizer) for some in members for m in some)
 

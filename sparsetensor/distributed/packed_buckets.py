@@ -1,7 +1,14 @@
-"""Packed buckets: DDP's own reducer, run over a short proxy in place of each packed parameter.
+"""Packed buckets: making DDP's gradient buckets only as large as the kept values.
 
-DDP sizes its buckets by `numel()`, which is a packed parameter's dense size. A `BucketProxy` is only as long
-as the values, so no bucket and no pass over one is dense.
+DDP sizes its buckets by `numel()`, which is a packed parameter's dense size. So `install` gives DDP a new
+reducer, in which each packed parameter is replaced by a `BucketProxy`: a plain tensor that is as long as the
+values, and has no memory. No bucket is then dense, and neither is any pass over a bucket.
+
+During backward, a hook on the parameter's gradient accumulator makes the gradient's values the proxy's
+`.grad`, and tells the reducer that this gradient is ready. The reducer copies the values into its bucket, and
+later copies the average back. `PackedReducer` wraps the real reducer, and holds these hooks.
+
+A new mask changes a proxy's length, so the next forward pass installs a new reducer.
 """
 
 import weakref
@@ -22,7 +29,7 @@ from ..tensor.parameter import gradient_layout, gradient_over, repack_gradient
 from ..tensor.pattern import Pattern
 from .hook_state import HookState
 
-# A communication hook. Its first argument is its own kind of `HookState`.
+# A communication hook. Its first argument is an instance of the matching subclass of `HookState`.
 Hook = Callable[[Any, dist.GradBucket], torch.futures.Future[torch.Tensor]]
 _WeakCallback = weakref.WeakMethod[Callable[[int], None]]
 
@@ -34,9 +41,9 @@ class BucketProxy:
     Attributes:
         parameter: the packed parameter.
         pattern: its pattern when the proxy was made. A new mask needs a new proxy.
-        tensor: a plain tensor that is as long as the values, has no memory and is in no graph. During a
-            backward pass its `.grad` is the values of the parameter's gradient, which the reducer reads and
-            writes.
+        tensor: a plain tensor that is as long as the values, has no memory and is in no autograd graph.
+            During a backward pass, its `.grad` holds the values of the parameter's gradient, which the
+            reducer reads and writes.
     """
 
     parameter: SparseTensor
@@ -64,7 +71,8 @@ def install(ddp: DistributedDataParallel, state: HookState, hook: Hook) -> None:
     proxies = {i: BucketProxy.of(p) for i, p in enumerate(parameters) if isinstance(p, SparseTensor)}
     reduced = [proxies[i].tensor if i in proxies else parameter for i, parameter in enumerate(parameters)]
     state._use_packed_buckets(parameters, reduced)
-    # The accumulators are held across the change, so that they stay on the streams where DDP made them.
+    # Keep the gradient accumulators alive while the reducer is replaced, so that they stay on the CUDA
+    # streams on which DDP created them.
     with torch.enable_grad():
         accumulators = [torch.autograd.graph.get_gradient_edge(parameter).node for parameter in parameters]
     dense_size = max(1, sum(parameter.numel() for parameter in parameters))
@@ -85,7 +93,8 @@ def install(ddp: DistributedDataParallel, state: HookState, hook: Hook) -> None:
 def _follow_masks(ddp: DistributedDataParallel, inputs: object) -> None:
     """Install a new reducer before a forward pass, if a mask has changed."""
     reducer = ddp.reducer
-    # Only in training, since one rank may evaluate alone. A copy of the wrapper has a stock reducer.
+    # Reinstall only in training, because installing is a collective and one rank may evaluate alone. A copy
+    # of the DDP wrapper has a stock reducer.
     if isinstance(reducer, PackedReducer) and torch.is_grad_enabled() and reducer.masks_have_changed():
         install(ddp, reducer.state, reducer.hook)
 
@@ -106,9 +115,10 @@ def _finishing_hook(owner: "weakref.ref[PackedReducer]", hook: Hook) -> Hook:
 
 @never_compiled
 def _call_if_alive(method: _WeakCallback, index: int, *grads: object) -> None:
-    """Call a reducer's method from a hook on an autograd node.
+    """Call a reducer's method from a hook on an autograd node, unless the reducer has been freed.
 
-    The node must not keep the reducer alive, because the garbage collector cannot see through it.
+    The node must not keep the reducer alive, because the garbage collector cannot find cycles that pass
+    through a node.
     """
     if (bound := method()) is not None:
         with no_torch_function():
@@ -116,13 +126,15 @@ def _call_if_alive(method: _WeakCallback, index: int, *grads: object) -> None:
 
 
 class PackedReducer:
-    """Takes the place of `ddp.reducer`, and moves gradients between packed parameters and their proxies.
+    """Replaces `ddp.reducer`, and moves gradients between packed parameters and their proxies.
 
-    Whatever it does not define goes to the real reducer. An index is a place in DDP's list of parameters.
+    Attributes that this class does not define are forwarded to the real reducer. An `index` is a position in
+    DDP's list of parameters.
 
     Attributes:
-        state, hook: what was registered, for the reducer that a new mask will need.
-        used_unsynced: the parameters that have had a gradient under `no_sync` since the last reduction.
+        state, hook: the registered state and hook, which are reused for the next reducer when a mask changes.
+        used_unsynced: the indices of the parameters that got a gradient under `no_sync` since the last
+            reduction.
     """
 
     def __init__(
@@ -157,10 +169,10 @@ class PackedReducer:
         return any(raw.pattern(proxy.parameter) is not proxy.pattern for proxy in self._proxies.values())
 
     def prepare_for_backward(self, outputs: list[torch.Tensor]) -> None:
-        """Expect a backward pass that is reduced. DDP calls this at the end of its forward pass.
+        """Prepare for a backward pass that is reduced. DDP calls this at the end of its forward pass.
 
-        With `find_unused_parameters`, the real reducer searches the graph of `outputs` for its tensors. So
-        the proxies of the parameters that are in that graph are added to the outputs.
+        With `find_unused_parameters`, the real reducer searches the graph of `outputs` for its tensors.
+        Proxies are in no graph, so the proxy of each parameter that the graph uses is added to the outputs.
         """
         if outputs:
             reached = _graph_nodes(outputs)
@@ -170,14 +182,16 @@ class PackedReducer:
         self._reducer.prepare_for_backward(outputs)
 
     def _before_accumulation(self, index: int) -> None:
-        """Share all packed gradients when the first gradient of a reduced pass arrives.
+        """Share all packed gradients with their proxies when a reduced pass produces its first gradient.
 
-        At that moment the real reducer also takes the gradients of unused parameters, as `no_sync` left them.
+        At that moment the real reducer also reads the gradients of unused parameters, which may hold values
+        that were accumulated under `no_sync`.
         """
         if self._syncing and not self._begun:
             if self.masks_have_changed():
                 raise RuntimeError(
-                    "a mask changed between the forward and the backward pass: change it before"
+                    "a mask changed between the forward and the backward pass: change masks only "
+                    "before the forward pass"
                 )
             self._begun = True
             for proxy in self._proxies.values():
@@ -196,7 +210,8 @@ class PackedReducer:
     def note_unsynced_use(self, index: int) -> None:
         """Tell the real reducer that a parameter was used under `no_sync`.
 
-        Outside a reduction it only looks whether there is a gradient, so a proxy is given any for the call.
+        Outside a reduction, the reducer only checks that a gradient exists. So a proxy gets a placeholder
+        gradient during the call.
         """
         self.used_unsynced.add(index)
         proxy = self._proxies.get(index)
@@ -209,8 +224,8 @@ class PackedReducer:
     def finish(self) -> None:
         """Move the averaged values from the proxies to the parameters' gradients.
 
-        The real reducer has usually written them in place. But it makes new tensors for views of its
-        buckets, and for a parameter that had no gradient on this rank.
+        The real reducer usually writes them in place. But it creates new tensors under
+        `gradient_as_bucket_view`, and for a parameter that had no gradient on this rank.
         """
         with no_torch_function():
             for proxy in self._proxies.values():

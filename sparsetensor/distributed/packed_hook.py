@@ -16,7 +16,7 @@ class PackedState(HookState):
     """The state of `packed_allreduce_hook`. Use one for each DDP model.
 
     Args:
-        process_group: the group that DDP was given, if not the default one.
+        process_group: the group that DDP was given, if it is not the default group.
         wire_dtype: torch.bfloat16 or torch.float16, to send and sum gradients in 16 bits.
 
     Attributes:
@@ -33,7 +33,7 @@ class PackedState(HookState):
         self.wire_dtype = wire_dtype
 
     def __getstate__(self) -> dict[str, Any]:
-        """Return what a pickle stores. It cannot hold a group: set `process_group` again after loading."""
+        """Return the state to pickle. A group cannot be pickled: set `process_group` after loading."""
         counts = {"bytes_sent": self.bytes_sent, "bytes_dense": self.bytes_dense}
         return {"version": _FORMAT_VERSION, **counts, "wire_dtype": self.wire_dtype}
 
@@ -43,7 +43,8 @@ class PackedState(HookState):
         self.bytes_sent, self.bytes_dense = state["bytes_sent"], state["bytes_dense"]
 
 
-# DDP checks this signature: the name `bucket`, and annotations that are these very objects.
+# DDP inspects this signature. The argument must be named `bucket`, and the annotations must be these exact
+# objects, not strings.
 @never_compiled
 def packed_allreduce_hook(state: PackedState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     """Start to average a bucket's gradients, sending only kept entries and dense parameters.

@@ -1,4 +1,4 @@
-"""`register_comm_hook`, which gives DDP a hook and packed buckets, now or once a trainer has built it."""
+"""`register_comm_hook`, which gives DDP a communication hook and packed buckets."""
 
 import warnings
 import weakref
@@ -30,9 +30,11 @@ def register_comm_hook(
     """Make DDP hold and send only kept values. Call it on every rank.
 
     Args:
-        model: a DistributedDataParallel, or a model that a trainer will wrap in one. Then it takes effect in
-            the first forward pass under that wrapper, and in one process it does nothing.
-        state: a PackedState, by default, or a TopKState. It chooses the hook, and gets DDP's process group.
+        model: a DistributedDataParallel, or a model that a trainer will wrap in one later. In the second
+            case, the hook is registered during the first forward pass under DDP. If the model is never
+            wrapped, as in a single process, nothing happens.
+        state: a PackedState, which is the default, or a TopKState. Its type selects the hook. Its
+            `process_group` is set to DDP's group.
 
     Returns:
         The state, which counts the bytes that are sent.
@@ -61,7 +63,7 @@ def register_comm_hook(
 
 
 def _register(ddp: DistributedDataParallel, state: PackedState | TopKState) -> None:
-    """Register the state's hook, with packed buckets where this DDP allows them and a warning where not."""
+    """Register the state's hook. Pack the buckets too if this DDP allows it, and otherwise warn."""
     if ddp_private.has_comm_hook(ddp):
         raise RuntimeError(
             "this DistributedDataParallel already has a communication hook, and takes only one"
@@ -78,9 +80,9 @@ def _register(ddp: DistributedDataParallel, state: PackedState | TopKState) -> N
 
 
 class _WhenWrapped:
-    """A forward pre-hook that registers the state with each DDP wrapper that the model comes to run under.
+    """A forward pre-hook that registers the state with each DDP wrapper under which the model runs.
 
-    A copy of the model, such as an EMA, gets one that does nothing.
+    In a copy of the model, such as an EMA model, the hook does nothing.
     """
 
     def __init__(self, state: PackedState | TopKState | None = None) -> None:
@@ -93,7 +95,7 @@ class _WhenWrapped:
     @ddp_private.outside_compiled_code
     def __call__(self, model: nn.Module, inputs: object) -> None:
         ddp = ddp_private.running_ddp()
-        # Only in training: this is a collective, and one rank may evaluate alone.
+        # Register only in training, because registering is a collective and one rank may evaluate alone.
         if self._state is None or ddp is None or ddp in self._registered_with or not torch.is_grad_enabled():
             return
         if any(module is model for module in ddp.modules()):

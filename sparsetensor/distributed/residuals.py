@@ -1,4 +1,4 @@
-"""The part of the gradients that top-k has not sent yet."""
+"""The residuals of top-k: the gradient entries that were not sent, and are added to the next gradient."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,12 +13,13 @@ from .hook_state import Piece
 
 @dataclass
 class SelectionGroup:
-    """The parameters that share one choice of k entries, which are usually those of one bucket.
+    """The parameters from which k entries are selected together. Usually they are one DDP bucket.
 
     Attributes:
         pieces: the parameters' parts of the residual, in order.
         residual: what has not been sent yet, in float32 or wider.
-        correction: the factor by which earlier misses shift the next threshold. `selection.py` updates it.
+        correction: the factor that adjusts the next threshold after earlier misses. `selection.py` updates
+            it.
         overflowed: whether any rank's gradient held inf or NaN in the latest step.
     """
 
@@ -29,21 +30,22 @@ class SelectionGroup:
 
 
 class Residuals:
-    """One rank's residuals. Each follows its parameter when DDP regroups its buckets or a mask changes."""
+    """One rank's residuals. They are kept when DDP regroups its buckets or a mask changes."""
 
     def __init__(self) -> None:
-        # A group's key is the numbers of its parameters.
+        # Each key is the `Piece.number` of each parameter in the group.
         self.groups: dict[tuple[int, ...], SelectionGroup] = {}
-        # The flat residuals of parameters that are in no group now, by number. A packed one's is packed.
+        # The flat residuals of parameters that are currently in no group, by `Piece.number`. The residual of
+        # a packed parameter is packed.
         self._ungrouped: dict[int, torch.Tensor] = {}
-        # The groups of a loaded state, with their corrections, until its first step is over.
+        # The groups of a loaded state, with their corrections. They are kept until the first step ends.
         self._stored_groups: dict[tuple[int, ...], torch.Tensor] = {}
 
     def split(self, pieces: Sequence[Piece]) -> list[tuple[Piece, ...]]:
-        """Split a bucket's pieces into selection groups. Usually there is one.
+        """Split a bucket's pieces into selection groups. Usually there is one group.
 
-        After a restart DDP takes one step with a single bucket. That is split as the stored run's buckets
-        were, so that the same entries are chosen.
+        After a restart, DDP runs its first step with a single bucket. This bucket is split into the buckets
+        of the saved run, so that the same entries are selected as without the restart.
         """
         by_number = {piece.number: piece for piece in pieces}
         stored = [key for key in self._stored_groups if by_number.keys() >= set(key)]
@@ -56,9 +58,9 @@ class Residuals:
         self._stored_groups = {}
 
     def group(self, pieces: tuple[Piece, ...], like: torch.Tensor) -> SelectionGroup:
-        """Return the group of these pieces. A new one takes their residuals out of any older groups.
+        """Return the group of these pieces. A new group takes over their residuals from any older groups.
 
-        `like` gives the device, and the dtype if that is wider than float32.
+        The residual has the device of `like`. Its dtype is float32, or the dtype of `like` if that is wider.
         """
         key = tuple(piece.number for piece in pieces)
         if key in self.groups and self.groups[key].pieces == pieces:

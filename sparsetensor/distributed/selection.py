@@ -1,6 +1,7 @@
-"""The ways to take k entries out of a gradient plus its residual.
+"""The methods by which top-k selects k entries from a gradient plus its residual.
 
-None of them waits for the device. Of equal magnitudes the earliest go first, so a run can be repeated.
+No method waits for the device: buffers have fixed sizes, and counts stay on the device. Among equal
+magnitudes the lowest index wins, so a run is reproducible.
 """
 
 from collections.abc import Callable
@@ -10,12 +11,13 @@ import torch
 
 from ..backends import Candidates, backend_for
 
-# The threshold aims at twice k, and there is room for twice that. An exact choice among so few costs little,
-# and forgives a rough threshold: with 32 samples above it, it misses on either side about once in 1,000.
+# The threshold is chosen so that about 2k entries reach it, and the buffer has room for 4k. An exact top-k
+# over so few candidates is cheap, and it tolerates a rough threshold. With 32 samples above the threshold,
+# there are too few or too many candidates about once in 1,000 calls.
 _OVERSHOOT, _ROOM = 2, 4
 _SAMPLES_ABOVE = 32
-_MOST_CORRECTION = 4
-# The place in `Candidates.counts` that counts the entries that were inf or NaN.
+_MAX_CORRECTION = 4
+# The index in `Candidates.counts` of the number of entries that were inf or NaN.
 _NOT_FINITE = 2
 
 
@@ -23,7 +25,7 @@ class Feedback(NamedTuple):
     """The state of error feedback, which a selection updates in place. All but `residual` are scalars.
 
     Attributes:
-        residual: becomes `residual * keep + gradient * gain`, less what is selected.
+        residual: becomes `residual * keep + gradient * gain`, minus the selected entries.
         keep: 1, or 0 to drop the old residual.
         gain: the inverse of the loss scale.
         correction: multiplies the number of candidates that the next threshold aims at.
@@ -36,7 +38,7 @@ class Feedback(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """The k entries that were taken.
+    """The k entries that were selected.
 
     Attributes:
         values: their values. If fewer than k were found, the rest are zero.
@@ -50,10 +52,17 @@ class Selection(NamedTuple):
 
 
 def by_threshold(gradient: torch.Tensor, feedback: Feedback, k: int, generator: torch.Generator) -> Selection:
-    """Take the k largest entries in one pass, without sorting the gradient.
+    """Select the k largest entries in one pass, without sorting the gradient.
 
-    A sample gives a threshold that about 2k entries reach. The pass copies those out, and the k largest of
-    them are taken. If too few or too many reached it, the next call's threshold is corrected.
+    1. A stratified sample of residual plus gradient, of about `16 / density` entries, gives a threshold that
+       about 2k entries should reach.
+    2. One fused pass updates the residual, and copies the entries above the threshold into a buffer of 4k
+       slots, in the order of their indices. Entries equal to the threshold have k separate slots, so that a
+       constant gradient cannot crowd out a larger entry.
+    3. The k largest of these candidates are selected. The result equals exact top-k whenever step 2 found
+       between k and 4k candidates.
+    4. Too few candidates double `feedback.correction` for the next call, and too many halve it. Otherwise it
+       moves back toward 1.
     """
     residual, keep, gain, correction = feedback
     stride = max(1, _OVERSHOOT * k // _SAMPLES_ABOVE)
@@ -61,7 +70,7 @@ def by_threshold(gradient: torch.Tensor, feedback: Feedback, k: int, generator: 
     old, new = residual.gather(0, sample), gradient.gather(0, sample).to(residual.dtype)
     magnitudes = (old * keep + new * gain).nan_to_num_(0, 0, 0).abs_()
     samples_above = _OVERSHOOT * k / stride
-    largest = magnitudes.topk(min(len(magnitudes), round(samples_above * _MOST_CORRECTION))).values
+    largest = magnitudes.topk(min(len(magnitudes), round(samples_above * _MAX_CORRECTION))).values
     if len(largest) == len(magnitudes):  # At a high density, entries below every sample may be wanted.
         largest = torch.cat([largest, largest.new_zeros(1)])
     place = (correction * samples_above).long().clamp_(1, len(largest)).view(1) - 1
@@ -77,22 +86,22 @@ def by_threshold(gradient: torch.Tensor, feedback: Feedback, k: int, generator: 
     above, tied, not_finite = found.counts
     too_few, too_many = (above + tied < k) & (threshold > 0), above > room
     corrected = torch.where(too_few, correction * 2, torch.where(too_many, correction / 2, correction**0.7))
-    correction.copy_(corrected.clamp_(1 / _MOST_CORRECTION, _MOST_CORRECTION))
-    best = _largest(found.values.abs(), k)  # Equal magnitudes lie in the order of their indices.
+    correction.copy_(corrected.clamp_(1 / _MAX_CORRECTION, _MAX_CORRECTION))
+    best = _largest(found.values.abs(), k)  # Candidates of equal magnitude are in the order of their indices.
     return _take(residual, found.values.gather(0, best), found.indices.gather(0, best), not_finite > 0)
 
 
 def by_exact_top_k(
     gradient: torch.Tensor, feedback: Feedback, k: int, generator: torch.Generator
 ) -> Selection:
-    """Take the k largest entries with `torch.topk`."""
+    """Select the k largest entries with `torch.topk`."""
     overflowed, residual = _accumulate(gradient, feedback), feedback.residual
     indices = _largest(residual.abs(), k)
     return _take(residual, residual[indices], indices, overflowed)
 
 
 def at_random(gradient: torch.Tensor, feedback: Feedback, k: int, generator: torch.Generator) -> Selection:
-    """Take k random entries, spread evenly over the gradient."""
+    """Select k random entries, spread evenly over the gradient."""
     overflowed, residual = _accumulate(gradient, feedback), feedback.residual
     indices = _stratified_sample(k, len(residual), generator)
     return _take(residual, residual[indices], indices, overflowed)
@@ -119,7 +128,7 @@ def _accumulate(gradient: torch.Tensor, feedback: Feedback) -> torch.Tensor:
 
 
 def _largest(magnitudes: torch.Tensor, k: int) -> torch.Tensor:
-    """Return the positions of the k largest, ascending. `torch.topk` alone may take any of the ties."""
+    """Return the positions of the k largest, ascending. Unlike `torch.topk`, break ties by position."""
     least = magnitudes.topk(k, sorted=False).values.min()
     above, tied = magnitudes > least, magnitudes == least
     chosen = above | (tied & (tied.cumsum(0) <= k - above.sum()))
@@ -127,7 +136,7 @@ def _largest(magnitudes: torch.Tensor, k: int) -> torch.Tensor:
 
 
 def _stratified_sample(count: int, length: int, generator: torch.Generator) -> torch.Tensor:
-    """Return a random position in each of `count` near-equal runs. They are distinct, without a sort."""
+    """Return one random position from each of `count` near-equal ranges, so that all are distinct."""
     width, longer = divmod(length, count)
     runs = torch.arange(count, device=generator.device)
     fractions = torch.rand(count, generator=generator, device=generator.device)
@@ -139,5 +148,6 @@ def _take(
     residual: torch.Tensor, values: torch.Tensor, indices: torch.Tensor, overflowed: torch.Tensor
 ) -> Selection:
     """Subtract the chosen entries from the residual, and return them."""
-    residual.scatter_add_(0, indices, -values)  # A fill would clear entry 0, where unused places point.
+    # Filling with zeros would also clear entry 0, to which unused slots point.
+    residual.scatter_add_(0, indices, -values)
     return Selection(values, indices, overflowed)

@@ -1,4 +1,13 @@
-"""Styles for PyTorch's `parallelize_module` under which each rank's shard of a weight stays packed."""
+"""Styles for PyTorch's `parallelize_module` under which each rank's shard of a weight stays packed.
+
+A packed parameter becomes a DTensor whose local tensor is a `SparseTensor`. `tensor/cutting.py` cuts this
+shard from the packed weight a band of rows at a time, so the whole weight is never dense. Optimizers and
+gradient clipping reach the shard through DTensor's own rules. The layer's product does not, because those
+rules would make the weight's gradient dense: see `local_products.py`.
+
+If `fully_shard` is applied as well, the values of each shard are padded to one length and stacked as a
+DTensor: see `model/bare_values.py`.
+"""
 
 from functools import partial
 from typing import Any, NoReturn
@@ -18,19 +27,20 @@ from .hook_state import gradient_pattern
 from .local_products import forward_on_parts
 from .optimizer_checks import note_sharding
 
-# The attribute by which a parameter that has been sharded leads a tied layer to its successor.
+# A parameter that has been sharded gets this attribute, which holds the DTensor that replaced it. A layer
+# that is tied to the parameter reuses that DTensor.
 _SUCCESSOR = "_sharded_as"
 
 
 class ColwiseParallel(parallel.ColwiseParallel):
-    """Cuts a Linear's or an Embedding's output features over a mesh, as PyTorch's style of this name does.
+    """Shards the output features of a Linear or an Embedding, like PyTorch's style of this name.
 
     Each rank's shard of a packed weight, of its gradient and of its optimizer state stays packed.
 
     Args:
-        input_layouts: how the input lies on the ranks. By default, whole on each.
-        output_layouts: how the output is to lie. By default, cut along its last dimension.
-        use_local_output: whether to return this rank's part as a plain tensor, and not a DTensor.
+        input_layouts: the placement of the input. By default, replicated.
+        output_layouts: the placement of the output. By default, sharded along its last dimension.
+        use_local_output: whether to return this rank's part as a plain tensor, rather than a DTensor.
 
     Example:
         >>> plan = {"up": st.distributed.ColwiseParallel(), "down": st.distributed.RowwiseParallel()}
@@ -43,15 +53,15 @@ class ColwiseParallel(parallel.ColwiseParallel):
 
 
 class RowwiseParallel(parallel.RowwiseParallel):
-    """Cuts a Linear's input features, or an Embedding's rows, as PyTorch's style of this name does.
+    """Shards a Linear's input features, or an Embedding's rows, like PyTorch's style of this name.
 
     Each rank's shard of a packed weight, of its gradient and of its optimizer state stays packed.
 
     Args:
-        input_layouts: how the input lies on the ranks. By default, cut along its last dimension, so an
+        input_layouts: the placement of the input. By default, sharded along its last dimension, so an
             Embedding needs `Replicate()`.
-        output_layouts: how the summed output is to lie. By default, whole on each rank.
-        use_local_output: whether to return this rank's part as a plain tensor, and not a DTensor.
+        output_layouts: the placement of the summed output. By default, replicated.
+        use_local_output: whether to return this rank's part as a plain tensor, rather than a DTensor.
     """
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
@@ -115,14 +125,16 @@ def _prepared_output(
 
 
 def replicate(module: nn.Module, mesh: DeviceMesh, source: int | None, *, sums_gradients: bool) -> None:
-    """Make the module's own parameters DTensors that are whole on each rank. Its `forward` sees plain ones.
+    """Make the module's own parameters replicated DTensors. Its `forward` still sees plain tensors.
 
-    If all of a model's parameters are DTensors, PyTorch's clipping and foreach optimizers take them together.
+    PyTorch's gradient clipping and foreach optimizers refuse a mix of DTensors and plain tensors, so all of a
+    model's parameters should be DTensors.
 
     Args:
-        module, mesh: as for a style.
-        source: the rank of the mesh whose values all take, or None if each keeps its own.
-        sums_gradients: whether the ranks give the module different inputs, such as different heads.
+        module, mesh: the module, and the one-dimensional mesh over which to replicate it.
+        source: the rank in the mesh whose values all ranks copy, or None if each rank keeps its own values.
+        sums_gradients: whether to sum the gradients over the ranks. This is needed if the ranks give the
+            module different inputs, such as different attention heads.
     """
     names = [name for name, _ in module.named_parameters(recurse=False, remove_duplicate=False)]
     _distribute_parameters(module, mesh, {}, source)
@@ -148,7 +160,10 @@ def _hide_whole_parameters(names: list[str], module: nn.Module, inputs: object, 
 def _distribute_parameters(
     module: nn.Module, mesh: DeviceMesh, placements: dict[str, Placement], source: int | None
 ) -> None:
-    """Replace the module's own parameters with DTensors, all or none. Unnamed ones are whole on each rank."""
+    """Replace the module's own parameters with DTensors. After an error, none has been replaced.
+
+    Parameters that `placements` does not name are replicated.
+    """
     old = dict(module.named_parameters(recurse=False, remove_duplicate=False))
     new = {
         name: _distributed(
@@ -168,8 +183,8 @@ def _distributed(parameter: torch.Tensor, spread: Spread, source: int | None) ->
     if (successor := getattr(parameter, _SUCCESSOR, None)) is not None:
         if Spread.of(successor) != spread:
             raise ValueError(
-                f"this parameter is tied to one that lies on the ranks as {successor.placements[0]!r}, not "
-                f"as {spread.placement!r}. A head takes ColwiseParallel, and its embedding RowwiseParallel"
+                f"this parameter is tied to one with the placement {successor.placements[0]!r}, not "
+                f"{spread.placement!r}: use ColwiseParallel for a head, and RowwiseParallel for its embedding"
             )
         return successor  # type: ignore[no-any-return]
     whole = parameter.detach()
@@ -183,7 +198,7 @@ def _distributed(parameter: torch.Tensor, spread: Spread, source: int | None) ->
 
 
 def _from_source(tensor: torch.Tensor, mesh: DeviceMesh, source: int) -> torch.Tensor:
-    """Return the tensor as one rank of the mesh has it. All must have one mask. This is a collective."""
+    """Broadcast the tensor from rank `source` of the mesh. All ranks must have the same mask."""
     check_same_patterns([tensor], [gradient_pattern(tensor)], mesh.get_group())
     tensor = tensor.to(mesh.device_type).contiguous()
     values = (raw.values(tensor) if isinstance(tensor, SparseTensor) else tensor).clone()

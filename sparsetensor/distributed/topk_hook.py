@@ -1,4 +1,9 @@
-"""A DDP communication hook that sends only each bucket's largest entries, and keeps the rest for later."""
+"""A DDP communication hook that sends only each bucket's largest entries (top-k with error feedback).
+
+Each rank adds its gradient to a residual, and selects the k largest entries of the sum. The ranks all-gather
+the selected values and indices, and add them up. The other entries stay in the residual for later steps.
+`selection.py` selects the entries, and `residuals.py` stores the residuals.
+"""
 
 import math
 from typing import Any, Literal
@@ -21,15 +26,16 @@ class TopKState(HookState):
     """The state of `topk_hook`. Use one for each DDP model. It differs between ranks.
 
     Args:
-        density: the fraction of each bucket's entries to send. For a packed model, of its kept entries.
-        process_group: the group that DDP was given, if not the default one.
-        warmup_steps: this many steps send everything first.
+        density: the fraction of each bucket's entries to send. In a packed model, only kept entries count.
+        process_group: the group that DDP was given, if it is not the default group.
+        warmup_steps: the number of initial steps in which all entries are sent.
         method: "threshold" finds the largest entries without a sort. "exact", by `torch.topk`, and "random"
             are for comparison.
-        scaler: the run's GradScaler, so that residuals follow its scale. Without it, an overflow drops them.
+        scaler: the run's GradScaler, which lets the residuals survive a change of the loss scale. Without it,
+            an overflow resets the residuals.
 
     Attributes:
-        steps: the backward passes that have been reduced.
+        steps: the number of backward passes that have been reduced.
         bytes_sent: the bytes that this rank has handed to collectives so far.
         bytes_dense: the bytes that stock DDP would have handed over.
 
@@ -56,9 +62,9 @@ class TopKState(HookState):
         self.method, self.scaler = method, scaler
         self.steps = 0
         self._residuals = Residuals()
-        # Whether this step keeps the old residuals, as a scalar on the device. None means that it does.
+        # Whether this step keeps the old residuals, as a scalar on the device. None means True.
         self._keep_residuals: torch.Tensor | None = None
-        # Whether the last step before a loaded state was stored had overflowed.
+        # Whether a loaded state was saved right after a step that overflowed.
         self._loaded_overflow = False
 
     def state_dict(self) -> dict[str, Any]:
@@ -81,7 +87,7 @@ class TopKState(HookState):
             state: what `state_dict` returned on this rank, in a run with as many ranks.
 
         Raises:
-            ValueError: if it is another rank's state, has a newer format, or is no such state at all.
+            ValueError: if `state` is from another rank, has a newer format, or is not from a TopKState.
         """
         check_version(state, _FORMAT_VERSION, "TopKState")
         if "residuals" not in state:
@@ -114,8 +120,8 @@ class TopKState(HookState):
     def _start_step(self, device: torch.device) -> None:
         """Decide whether this step keeps the residuals.
 
-        An overflow means a new loss scale. Without the scaler, the residuals are in the old one and of no
-        use.
+        A GradScaler changes the loss scale after an overflow. Without `scaler`, the residuals are still in
+        the old scale, so they must be dropped.
         """
         overflowed = torch.full((), self._loaded_overflow, device=device)
         for group in self._residuals.groups.values():
@@ -124,7 +130,7 @@ class TopKState(HookState):
         self._loaded_overflow = False
 
     def _select(self, group: SelectionGroup, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the values to send, in the gradient's scale and divided by the ranks, and their indices."""
+        """Return the values to send, loss-scaled and divided by the world size, and their indices."""
         one = torch.ones_like(group.correction)
         scale = one if self.scaler is None else self.scaler.scale(one).to(one.dtype)
         keep = one if self._keep_residuals is None else self._keep_residuals.to(one)
@@ -136,11 +142,11 @@ class TopKState(HookState):
             math.ceil(self.density * len(gradient)),
             torch.Generator(gradient.device).manual_seed(seed),
         )
-        # Every rank must see an overflow, wherever in the bucket it was.
+        # Send NaN after an overflow, so that every rank sees it even if the entry was not selected.
         return torch.where(overflowed, torch.nan, values * (scale / world)), indices
 
     def _exchange(self, bucket: PackedBucket) -> torch.futures.Future[torch.Tensor]:
-        """Select the bucket's entries, and start to gather every rank's and add them up."""
+        """Select the bucket's entries, and start to gather and sum the selections of all ranks."""
         vector, world = bucket.vector, dist.get_world_size(self.process_group)
         groups, chosen = [], []
         for pieces in self._residuals.split(bucket.pieces):
@@ -158,39 +164,39 @@ class TopKState(HookState):
 
         def add_up(done: torch.futures.Future[list[torch.Tensor]]) -> torch.Tensor:
             done.value()  # Raises if a peer has died.
-            if vector.is_cuda:  # This runs on a stream from a pool, and their memory belongs to another.
+            # This callback runs on a stream from a pool, not on the stream that allocated these tensors.
+            if vector.is_cuda:
                 for tensor in (gathered, vector):
                     tensor.record_stream(torch.cuda.current_stream(vector.device))
             boundary = values.nbytes // 4
-            all_values = (
-                gathered[:, :boundary].clone(memory_format=torch.contiguous_format).view(values.dtype)
-            )
-            all_indices = (
-                gathered[:, boundary:].clone(memory_format=torch.contiguous_format).view(indices.dtype)
-            )
-            all_values = all_values.to(vector.dtype)
+            value_words = gathered[:, :boundary].clone(memory_format=torch.contiguous_format)
+            index_words = gathered[:, boundary:].clone(memory_format=torch.contiguous_format)
+            all_values = value_words.view(values.dtype).to(vector.dtype)
+            all_indices = index_words.view(indices.dtype)
             for group in groups:
                 torch.logical_not(all_values.isfinite().all(), out=group.overflowed)
             vector.zero_()
-            for rank in range(world):  # In turn, so that every rank rounds alike.
+            for rank in range(world):  # One rank at a time, so that all ranks round identically.
                 vector.index_add_(0, all_indices[rank], all_values[rank])
             return bucket.restore(vector)
 
-        # Given a list, NCCL would gather into a buffer of its own and copy each rank's part out of that.
-        # Newer versions of torch have the first name for this function, and warn of the second.
+        # Gather into one tensor. Given a list, NCCL would gather into its own buffer and then copy each
+        # rank's part. Newer versions of torch call this function `all_gather_single`, and deprecate the other
+        # name.
         all_gather: Any = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
         gathering = all_gather(gathered.view(-1), message, group=self.process_group, async_op=True)
         return gathering.get_future().then(add_up)
 
 
 def _positions(bucket: PackedBucket, group: SelectionGroup) -> torch.Tensor:
-    """Return the positions in the bucket's vector of a group that covers only a part of it."""
+    """Return the positions of a group's entries in the bucket's vector."""
     everything = torch.arange(len(bucket.vector), device=bucket.vector.device)
     parts = dict(zip(bucket.pieces, everything.split([piece.length for piece in bucket.pieces])))
     return torch.cat([parts[piece] for piece in group.pieces])
 
 
-# DDP checks this signature: the name `bucket`, and annotations that are these very objects.
+# DDP inspects this signature. The argument must be named `bucket`, and the annotations must be these exact
+# objects, not strings.
 @never_compiled
 def topk_hook(state: TopKState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     """Start to average each rank's largest entries of a bucket, and keep the others for its next gradient.

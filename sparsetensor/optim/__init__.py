@@ -1,4 +1,4 @@
-"""Wrappers that run any elementwise optimizer on the kept values: in place, or in host memory."""
+"""Wrappers that run any elementwise optimizer on the kept values, on the device or in host memory."""
 
 from .host_offload import HostOffload
 from .on_values import OnValues

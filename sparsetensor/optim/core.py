@@ -24,12 +24,12 @@ _FORMAT_VERSION = 1
 
 
 class Stepped(NamedTuple):
-    """What a step of the inner optimizer has left, apart from the new values in the pieces.
+    """The results of one step of the inner optimizer, apart from the updated values in the pieces.
 
     Attributes:
         states: the state of each piece, by the piece's tensor.
         options: for each group, the options that the optimizer has changed, such as a step count.
-        counters: the state that belongs to no parameter, which some optimizers keep under a name.
+        counters: the state that belongs to no parameter, which some optimizers store under a string key.
     """
 
     states: dict[torch.Tensor, State]
@@ -40,10 +40,10 @@ class Stepped(NamedTuple):
 class WrappingOptimizer(Optimizer):
     """Holds the model's own parameters and their state, and has an inner optimizer do the arithmetic.
 
-    A subclass cuts the parameters into pieces in `_update`, and passes those to `_step_pieces`.
+    A subclass implements `_update`, which cuts the parameters into pieces and passes them to `_step_pieces`.
     """
 
-    # The attributes that a pickle stores, beside those of any optimizer.
+    # The attributes that a pickle stores, in addition to the attributes of `Optimizer`.
     _PICKLED: ClassVar[tuple[str, ...]] = ("_optimizer", "_options")
     _inner: Optimizer | None = None
 
@@ -55,7 +55,8 @@ class WrappingOptimizer(Optimizer):
             )
         sample = optimizer([torch.nn.Parameter(torch.zeros(1, 1, device="cpu"))], **options)
         self._optimizer, self._options = optimizer, options
-        self._block_size: int | None = getattr(sample, "block_size", None)  # torchao's optimizers have one.
+        # Only torchao's optimizers set this.
+        self._block_size: int | None = getattr(sample, "block_size", None)
         super().__init__(params, sample.defaults)
 
     @property
@@ -128,7 +129,7 @@ class WrappingOptimizer(Optimizer):
         return parameter.device
 
     def _trial_mode(self) -> trial.Mode:
-        """Return how the trial makes this optimizer for its own small weights."""
+        """Return how `trial.check_elementwise` creates this wrapper for its small test weights."""
         return trial.Mode(self._name, partial(type(self), optimizer=self._optimizer, **self._options))
 
     def _check_parameter(self, parameter: torch.Tensor) -> None:
@@ -161,7 +162,7 @@ class WrappingOptimizer(Optimizer):
         return {key: copied(key, value) for key, value in state.items()}
 
     def _step_pieces(self, groups: Sequence[tuple[Group, Sequence[Piece]]]) -> Stepped:
-        """Run one step of the inner optimizer on these groups' pieces, and store none of its new state."""
+        """Run one step of the inner optimizer on these pieces. The new state is returned, not stored."""
         before = [options_of(group) for group, _ in groups]
         inner_groups = [
             options | {"params": [piece.tensor for piece in pieces]}

@@ -1,8 +1,9 @@
-"""A parameter and its optimizer state as the flat vectors that an inner optimizer steps, and back again.
+"""Converting a parameter and its optimizer state to and from the flat vectors that `OnValues` steps.
 
-Between steps, state with a float for each value is a SparseTensor, as under any optimizer, so it follows a
-new mask. Any other state, such as 8-bit codes with a scale for each block, stays as its optimizer made it,
-and records the one mask that it fits.
+Between steps, state that has one float per value is stored as a SparseTensor, as under any other optimizer,
+so it can be converted when the mask changes. Any other state, such as 8-bit codes with a scale for each
+block, is stored as the inner optimizer created it. Such state records the digest of its mask under
+`FITS_ONE_MASK`, and is valid only for that mask.
 """
 
 from typing import Any, NamedTuple
@@ -17,13 +18,13 @@ from ..tensor.packing import is_packed_as
 from ..tensor.subclass import repack
 
 State = dict[str, Any]
-# The key of the state for the values past the last whole block.
+# The state of the values after the last whole quantization block is stored under this key.
 _TAIL = "tail"
 _NO_MASK = "dense"
 
 
 class Piece(NamedTuple):
-    """A plain tensor over all or some of a parameter's values, with its gradient, and its state."""
+    """A plain tensor that views some or all of a parameter's values and has their `.grad`, with its state."""
 
     tensor: torch.Tensor
     state: State
@@ -34,7 +35,7 @@ def _mask_name(parameter: torch.Tensor) -> str:
 
 
 def check_fits(parameter: torch.Tensor, state: State) -> None:
-    """Raise if the state is for another mask than the parameter's, and cannot follow."""
+    """Raise MaskError if the state is valid only for a mask that the parameter no longer has."""
     if state.get(FITS_ONE_MASK, name := _mask_name(parameter)) != name:
         what = raw.describe(parameter) if isinstance(parameter, SparseTensor) else "a dense parameter"
         raise MaskError(
@@ -45,12 +46,13 @@ def check_fits(parameter: torch.Tensor, state: State) -> None:
 
 
 def as_pieces(parameter: torch.Tensor, state: State, block_size: int | None) -> list[Piece]:
-    """Return the pieces that stand for a parameter. They share its memory, and that of its state.
+    """Return the pieces that represent a parameter. They share memory with it and with its state.
 
     Args:
         parameter: a packed or plain parameter.
         state: what `from_pieces` returned after the last step, if there was one.
-        block_size: the optimizer quantizes only multiples of this length, so the rest is a second piece.
+        block_size: if the optimizer quantizes only tensors whose length is a multiple of this, the remaining
+            values become a second piece.
     """
     own = {key: value for key, value in state.items() if key not in (FITS_ONE_MASK, _TAIL)}
     if not isinstance(parameter, SparseTensor):
@@ -80,7 +82,7 @@ def _flat(value: object, parameter: SparseTensor) -> object:
 
 
 def from_pieces(parameter: torch.Tensor, pieces: list[Piece]) -> State:
-    """Return the parameter's state, from that of its pieces."""
+    """Return the parameter's state, assembled from the states of its pieces."""
     (first, state), *rest = pieces
     if not state:
         return {}
@@ -98,9 +100,10 @@ def _is_vector(value: object) -> bool:
 
 
 def can_follow(value: object, piece: torch.Tensor) -> bool:
-    """Return whether this is a single number, or an ordinary float beside each of the piece's entries.
+    """Return whether this state can be converted to a new mask: a scalar, or one plain float per entry.
 
-    bitsandbytes' paged state is not: it is a CPU tensor over memory that the GPU manages.
+    The paged state of bitsandbytes cannot be converted, because it is a CPU tensor over memory that the GPU
+    manages.
     """
     if not isinstance(value, torch.Tensor):
         return not isinstance(value, list | tuple | dict)

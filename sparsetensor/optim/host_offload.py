@@ -23,12 +23,12 @@ from .flat_state import Piece, State, can_follow
 from .host_state import stored_values
 
 _MASTER = "master"
-_WAY_OUT = (
-    "it cuts weights into buckets, and keeps a float of state for each value. For an optimizer that takes a "
-    "weight's norm or quantizes its state, use OnValues. Give any other the model's parameters directly"
+_ADVICE = (
+    "it cuts weights into buckets, and keeps a float of state for each value. If the optimizer takes a "
+    "weight's norm or quantizes its state, use OnValues. Otherwise, give it the model's parameters directly"
 )
 
-# The state that one step has made for each parameter, by name.
+# The new state that one step has produced for each parameter, by the state's key.
 _Updates = dict[torch.Tensor, dict[str, object]]
 
 
@@ -44,8 +44,8 @@ class _Bucket(NamedTuple):
 
     Attributes:
         chunks: the ranges of values.
-        on_host: a pair for each chunk, of its weights and its gradients in host memory.
-        events: the copies to the host are complete when these have passed.
+        on_host: the weights and the gradients of each chunk, in host memory.
+        events: CUDA events that complete when the copies to the host have finished.
     """
 
     chunks: list[_Chunk]
@@ -65,7 +65,7 @@ class HostOffload(WrappingOptimizer, UnscalingOptimizer):
         params: parameters or parameter groups.
         optimizer: an optimizer's class, such as `torch.optim.AdamW`.
         bucket_size: how many values are copied and stepped at a time.
-        max_grad_norm: clip the gradients' 2-norm to this, in float32 and after any loss scale is removed.
+        max_grad_norm: if given, the gradients are clipped to this 2-norm, in float32 and after unscaling.
         **options: the arguments of `optimizer`, such as `lr`.
 
     Attributes:
@@ -106,7 +106,7 @@ class HostOffload(WrappingOptimizer, UnscalingOptimizer):
 
     def _trial_mode(self) -> trial.Mode:
         make = partial(HostOffload, optimizer=self._optimizer, bucket_size=trial.BUCKET_SIZE, **self._options)
-        return trial.Mode("HostOffload", make, way_out=_WAY_OUT)
+        return trial.Mode("HostOffload", make, advice=_ADVICE)
 
     def _check_parameter(self, parameter: torch.Tensor) -> None:
         has_gaps = order_of(parameter.shape, parameter.stride(), parameter.numel()) is None
@@ -128,7 +128,8 @@ class HostOffload(WrappingOptimizer, UnscalingOptimizer):
         if factor is None:
             self.skipped_steps += 1
             return
-        # Every chunk must start from the same counters, so new ones are stored only when all have stepped.
+        # Every chunk must start from the same step counters, so the new counters are stored only after all
+        # chunks have been stepped.
         counters: dict[Any, Any] = {}
         for group, parameters in groups:
             for parameter in parameters:
@@ -151,7 +152,8 @@ class HostOffload(WrappingOptimizer, UnscalingOptimizer):
             if parameter.grad.layout != torch.strided or parameter.is_complex():
                 raise RuntimeError("HostOffload takes no torch.sparse or complex gradients")
             values = stored_values(parameter.grad, parameter)
-            # It goes in parts, since a sum in another dtype may first make a copy in that dtype.
+            # Compute the norm in parts, because a reduction in another dtype may first copy its whole input
+            # to that dtype.
             norms = (
                 torch.linalg.vector_norm(p, dtype=host_state.host_dtype(p))
                 for p in values.split(self.bucket_size)
@@ -165,7 +167,7 @@ class HostOffload(WrappingOptimizer, UnscalingOptimizer):
         return factor if self.max_grad_norm is None else factor * min(1.0, self.max_grad_norm / (norm + 1e-6))
 
     def _prepare_state(self, parameter: torch.Tensor) -> None:
-        """Make the master values if there are none, and convert state that a load or a new mask has left."""
+        """Create missing master values, and convert state that a load or a new mask has made outdated."""
         state = self.state[parameter]
         if _MASTER not in state:
             state[_MASTER] = host_state.to_host_layout(parameter, parameter)
@@ -207,7 +209,8 @@ class HostOffload(WrappingOptimizer, UnscalingOptimizer):
                 if isinstance(value, torch.Tensor) and value.shape == master.shape:
                     whole = self.state[parameter].get(key, update.get(key))
                     whole = update[key] = host_state.zeros_for(parameter) if whole is None else whole
-                    stored_values(whole, parameter)[part].copy_(value)  # Free, if it was stepped in place.
+                    # This is a no-op if the optimizer has updated the state in place.
+                    stored_values(whole, parameter)[part].copy_(value)
                 else:
                     update[key] = value
             weight.copy_(master)
@@ -225,7 +228,7 @@ class HostOffload(WrappingOptimizer, UnscalingOptimizer):
         }
         master = state.pop(_MASTER)
         rounded = master.to(weight.dtype)
-        if not torch.equal(rounded, weight):  # Someone has written to the weight since the last step.
+        if not torch.equal(rounded, weight):  # Other code has modified the weight since the last step.
             master.copy_(torch.where(rounded == weight, master, weight))
         master.grad = grad.to(master.dtype, copy=True)
         if factor != 1:
@@ -234,9 +237,9 @@ class HostOffload(WrappingOptimizer, UnscalingOptimizer):
 
 
 def _is_per_entry(key: str, value: object, parameter: torch.Tensor) -> bool:
-    """Return whether a piece of state has a value for each entry of the parameter, and is not a counter.
+    """Return whether a piece of state has a value for each entry of the parameter, unlike a counter.
 
-    The counters of a 0-dim parameter have its shape too, so there they are told by name.
+    For a 0-dim parameter, the counters have the parameter's shape too, so they are recognised by name.
     """
     if not isinstance(value, torch.Tensor) or value.shape != parameter.shape:
         return False
@@ -257,7 +260,8 @@ def _fetch(chunks: list[_Chunk]) -> _Bucket:
 def _to_host(parts: list[torch.Tensor]) -> list[torch.Tensor]:
     """Return flat tensors on the CPU. From CUDA this starts copies into one pinned buffer for each dtype.
 
-    PyTorch rounds pinned blocks up to a power of two and keeps them, so one for each part would lock more.
+    PyTorch rounds each pinned allocation up to a power of two and caches it, so a separate buffer for each
+    part would pin more memory.
     """
     lengths: dict[torch.dtype, list[int]] = {}
     for part in parts:
@@ -274,7 +278,7 @@ def _to_host(parts: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _prefetched(buckets: Iterator[_Bucket]) -> Iterator[_Bucket]:
-    """Yield each bucket once the next has been started, so that it travels while this one is stepped."""
+    """Yield each bucket after the next bucket's copy has started, so that copying overlaps stepping."""
     current = next(buckets, None)
     while current is not None:
         following = next(buckets, None)

@@ -14,8 +14,8 @@ _HOST = torch.device("cpu")
 def stored_values(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
     """Return `tensor`'s entries at the positions that the parameter stores.
 
-    `tensor` is the parameter, its gradient or a piece of its state.
-    The result is flat, and is a view wherever that is possible.
+    `tensor` is the parameter, its gradient or a piece of its state. The result is flat, and is a view where
+    possible.
     """
     if isinstance(parameter, SparseTensor):
         assert isinstance(tensor, SparseTensor)
@@ -29,7 +29,7 @@ def host_dtype(parameter: torch.Tensor) -> torch.dtype:
 
 
 def zeros_for(parameter: torch.Tensor) -> torch.Tensor:
-    """Return zeros on the host, packed if the parameter is. State never travels, so it is not pinned."""
+    """Return zeros on the host, packed if the parameter is. State stays there, so it is not pinned."""
     dtype = host_dtype(parameter)
     if not isinstance(parameter, SparseTensor):
         stride = compact_strides(parameter)
@@ -52,7 +52,7 @@ def has_host_layout(state: torch.Tensor, parameter: torch.Tensor) -> bool:
 def to_host_layout(state: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
     """Return a copy of the state in the layout of `zeros_for`.
 
-    Under a new mask, entries that stay keep their values and the others start at zero.
+    Under a new mask, entries that are still kept retain their values, and newly kept entries start at zero.
     """
     new, state = zeros_for(parameter), state.detach().to(_HOST)
     if isinstance(new, SparseTensor):

@@ -13,11 +13,11 @@ from .core import WrappingOptimizer
 
 
 class OnValues(WrappingOptimizer):
-    """Runs an optimizer on the flat kept values, so that an 8-bit one keeps state for those alone.
+    """Runs an optimizer on the flat kept values, so that an 8-bit optimizer keeps state only for them.
 
-    `param_groups` hold the model's own parameters, so schedulers, clipping, GradScaler and DDP work as
-    usual. Dense parameters reach the optimizer as they are. Quantized state cannot follow a new mask, so
-    `step` then raises MaskError, and updates nothing.
+    `param_groups` hold the model's own parameters, so schedulers, clipping, GradScaler and DDP work as usual.
+    Dense parameters are passed to the optimizer unchanged. Quantized state cannot be converted to a new mask.
+    If a mask changes under such state, `step` raises MaskError and updates nothing.
 
     Args:
         params: parameters or parameter groups.
@@ -43,7 +43,7 @@ class OnValues(WrappingOptimizer):
         super().__init__(params, optimizer, options)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Continue from a stored state, which keeps its dtypes. Weights that were loaded dense get its masks.
+        """Load a saved state, keeping its dtypes. Weights that were loaded dense get the state's masks.
 
         Args:
             state_dict: what `state_dict` returned, on an OnValues or on one of torch's own optimizers.

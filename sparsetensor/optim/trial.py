@@ -1,8 +1,9 @@
-"""The trial that decides whether an optimizer may run on flat kept values.
+"""A short trial run that checks whether an optimizer is elementwise, and so may run on flat kept values.
 
 `OnValues`, `HostOffload` and `fully_shard` hide a weight's shape and its pruned entries from the optimizer.
-That changes the results of one that factors a matrix, or takes a mean or a norm. So a few small weights are
-trained twice, dense under a mask and in the form that the optimizer will meet, and the two must agree.
+This changes the results of an optimizer that factors a matrix, or takes a mean or a norm. So the trial trains
+a few small weights twice: once dense and masked, and once in the form that the optimizer will see. The two
+results must agree.
 """
 
 import copy
@@ -20,20 +21,22 @@ from torch.optim import Optimizer
 
 from ..tensor import SparseTensor
 
-# The first weight is large enough for optimizers that factor or quantize only large ones.
+# The first weight is large enough for optimizers that factor or quantize only large weights.
 _SHAPES = ((192, 160), (24, 16), (16,))
 _DENSITY = 0.3
-# This cuts the first weight's values in two pieces, which are both large enough to be quantized.
+# The `bucket_size` of HostOffload in the trial. It cuts the first weight's values into two pieces, which are
+# both large enough to be quantized.
 BUCKET_SIZE = 5000
 # RAdam changes its rule after five steps, and Lookahead after six.
 _STEPS = 7
-# By how much of a weight's change the two runs may differ. Quantized state rounds by blocks, which differ.
+# How much the two runs may differ, relative to a weight's total change. Quantized state needs a loose
+# tolerance, because it is rounded in blocks, and the two runs have different blocks.
 _TOLERANCE, _QUANTIZED_TOLERANCE = 1e-3, 0.5
-# The trial cannot judge these. They may factor only matrices larger than its own, start to precondition only
-# after it has ended, or take gigabytes for it.
+# The trial cannot judge these optimizers. They may factor only matrices that are larger than the trial's,
+# start to precondition only after its last step, or need gigabytes to run it.
 _REFUSED_BY_NAME = ("adafactor", "came", "galore", "kron", "shampoo", "soap")
 
-# The optimizers inside a `WrappingOptimizer`, which runs the trial for them.
+# The inner optimizers of each `WrappingOptimizer`. The wrapper has run the trial for them.
 already_tried: WeakSet[Optimizer] = WeakSet()
 _is_running = ContextVar("is_running", default=False)
 
@@ -42,20 +45,20 @@ class Mode(NamedTuple):
     """A way of running an optimizer on the kept values.
 
     Attributes:
-        name: what the error calls it.
+        name: the mode's name in the error message.
         make: takes parameter groups, and returns the optimizer that steps them.
-        hold: takes a matrix and its mask, and returns the tensor that this optimizer is given for them.
-        way_out: the advice at the end of the error.
+        hold: takes a matrix and its mask, and returns the tensor that the optimizer sees in this mode.
+        advice: the end of the error message, which says what to do instead.
     """
 
     name: str
     make: Callable[[list[dict[str, Any]]], Optimizer]
     hold: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = SparseTensor.from_dense
-    way_out: str = "give it the model's parameters directly"
+    advice: str = "give it the model's parameters directly"
 
 
 class _Result(NamedTuple):
-    """How each weight has changed, and the optimizer that has changed them."""
+    """The change of each weight during a trial run, and the optimizer that was used."""
 
     changes: list[torch.Tensor]
     optimizer: Optimizer
@@ -69,20 +72,24 @@ def options_of(group: dict[str, Any]) -> dict[str, Any]:
 def check_elementwise(
     kind: type[Optimizer], arguments: dict[str, Any], group: dict[str, Any], device: torch.device, mode: Mode
 ) -> None:
-    """Raise ValueError unless `kind(..., **arguments)` gives this group the dense masked result in a mode."""
-    if _is_running.get() or device.type == "meta":  # The trial makes a wrapper too.
+    """Raise ValueError unless the optimizer gives the same result in `mode` as on masked dense weights.
+
+    The optimizer is `kind(..., **arguments)`, with the options of the parameter group `group`.
+    """
+    # The trial creates a wrapper itself, which must not start another trial.
+    if _is_running.get() or device.type == "meta":
         return
     given = ", ".join(f"{key}={value!r}" for key, value in arguments.items() if isinstance(value, bool))
     refusal = ValueError(
         f"{kind.__name__} does not treat a matrix as a flat list of values{given and f', with {given}'}. "
-        f"It is not elementwise, so {mode.name} would change its results: {mode.way_out}"
+        f"It is not elementwise, so {mode.name} would change its results: {mode.advice}"
     )
     if any(name in kind.__name__.lower() for name in _REFUSED_BY_NAME):
         raise refusal
     dense = Mode("the reference", partial(kind, **arguments), hold=torch.mul)
     running = _is_running.set(True)
     try:
-        expected, actual = (_trained(one, options_of(group), device) for one in (dense, mode))
+        expected, actual = (_run_trial(one, options_of(group), device) for one in (dense, mode))
     except Exception as error:
         refusal.add_note(f"A trial on small weights has failed: {error!r}")
         raise refusal from error
@@ -92,7 +99,7 @@ def check_elementwise(
         raise refusal
 
 
-def _trained(mode: Mode, options: dict[str, Any], device: torch.device) -> _Result:
+def _run_trial(mode: Mode, options: dict[str, Any], device: torch.device) -> _Result:
     generator = torch.Generator().manual_seed(0)
 
     def noise(*shape: int) -> torch.Tensor:
@@ -131,14 +138,17 @@ def _trained(mode: Mode, options: dict[str, Any], device: torch.device) -> _Resu
 
 
 def _nearly_orthogonal(grad: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """Return the gradient as it is before a normalisation layer. Only then do AdamP and SGDP use the rows."""
+    """Make the gradient nearly orthogonal to the weight's rows, as a following normalisation layer does.
+
+    AdamP and SGDP depend on a weight's rows only for such gradients.
+    """
     unit = F.normalize(weight, dim=-1)
     rest = grad - unit * (grad * unit).sum(-1, keepdim=True)
     return rest + unit * rest.norm(dim=-1, keepdim=True) * 0.09 / math.sqrt(weight.shape[-1])
 
 
 def _agree(actual: _Result, expected: _Result) -> bool:
-    """Compare the changes, and the numbers that an optimizer such as Prodigy keeps in its group."""
+    """Compare the weights' changes, and the floats that an optimizer such as Prodigy keeps in its group."""
     ours, theirs = actual.optimizer.param_groups[0], expected.optimizer.param_groups[0]
     for weight, change, right in zip(theirs["params"], actual.changes, expected.changes):
         is_quantized = any(map(_is_quantized, expected.optimizer.state.get(weight, {}).values()))

@@ -46,7 +46,8 @@ def assemble(grid: Grid, root: nn.Module, layers: Mapping[str, Layer], options: 
     """Choose the stages, build this rank's layers and attach them to `root`. This is a collective."""
     names = list(layers)
     staging.select(grid.channel.device)  # A factory may build on "cuda".
-    # Only factories draw from the generator. Every rank draws, so that theirs stay in step.
+    # A seed is drawn only if there are factories. Every rank draws it, so that the ranks' generators stay in
+    # sync.
     factories = not all(isinstance(layer, nn.Module) for layer in layers.values())
     seed = grid.broadcast(int(torch.randint(2**62, (), device="cpu")) if factories else 0)
 
@@ -58,11 +59,11 @@ def assemble(grid: Grid, root: nn.Module, layers: Mapping[str, Layer], options: 
         return partition.cost_of(layer, on_cpu=device is None or device.type == "cpu")
 
     if options.split is None and options.costs is None and grid.stages > 1:
-        with grid.agreement() as measured:  # Each rank builds a few, one at a time.
-            # Partners build the same ones, since a factory may shard its layer over them.
-            for index in range(
-                grid.replica * grid.stages + grid.stage, len(names), grid.replicas * grid.stages
-            ):
+        # To measure the costs, each rank builds a few of the layers, one at a time.
+        with grid.agreement() as measured:
+            # The shards of a stage build the same layers, since a factory may shard its layer over them.
+            first = grid.replica * grid.stages + grid.stage
+            for index in range(first, len(names), grid.replicas * grid.stages):
                 own_cost = cost(built(index))
                 measured.update({names[index]: own_cost} if grid.shard == 0 else {})
         options = dataclasses.replace(options, costs=[measured[name] for name in names])

@@ -1,4 +1,4 @@
-"""Cutting a batch into microbatches, and what each counts for in the batch's loss."""
+"""Cutting a batch into microbatches, and weighting each microbatch's share of the loss."""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -11,14 +11,14 @@ from ..files.container import raw_bytes
 from .p2p import trees
 from .p2p.trees import Message
 
-# From the last layer's output and the targets to their loss.
+# Takes the last layer's output and the targets, and returns the loss.
 LossFunction = Callable[[Message, Message], torch.Tensor]
-# From a microbatch's targets to the number that its mean loss was divided by.
+# Takes a microbatch's targets, and returns the number that its mean loss was divided by.
 LossWeight = Callable[[Message], float | torch.Tensor]
 
 
 class Microbatch(NamedTuple):
-    """Some samples of a batch. `loss_weight` is how much their mean loss counts in the batch's."""
+    """Some samples of a batch. `loss_weight` is the weight of their mean loss in the batch's loss."""
 
     inputs: Message
     targets: Message
@@ -41,7 +41,7 @@ def split(
 ) -> list[list[Microbatch]]:
     """Split a batch into `count` microbatches for each replica, or fewer if there are too few samples.
 
-    Without `loss_weight`, each counts as 1. One that counts as 0 is left out.
+    Without `loss_weight`, every microbatch has weight 1. A microbatch of weight 0 is left out.
     """
     tree, tensors = trees.flatten((inputs, targets))
     shares: list[list[Microbatch]] = [[] for _ in range(replicas)]
@@ -65,9 +65,10 @@ def _even_slices(start: int, length: int, count: int) -> list[slice]:
 
 
 def default_loss_weight(loss_fn: LossFunction) -> LossWeight:
-    """Return a function that finds what PyTorch's losses divide by.
+    """Return a function that computes the denominator of PyTorch's mean losses.
 
-    That is the number of class targets that are not ignored, by their class weights, or else of samples.
+    For class targets, this is the number of targets that are not ignored, weighted by any class weights. For
+    other targets, it is the number of samples.
     """
     ignored = getattr(loss_fn, "ignore_index", -100)
     class_weights = getattr(loss_fn, "weight", None) if hasattr(loss_fn, "ignore_index") else None
@@ -84,9 +85,10 @@ def default_loss_weight(loss_fn: LossFunction) -> LossWeight:
 
 
 def fingerprint(inputs: Message, targets: Message, *, with_inputs: bool) -> str:
-    """Describe a batch by its size and a checksum of some targets, and perhaps inputs, for ranks to compare.
+    """Summarise a batch by its size and a checksum of sampled targets, for the ranks to compare.
 
-    Ranks that drew different batches would pair the inputs of one with the targets of another.
+    If the ranks drew different batches, the first stage's inputs would be paired with unrelated targets on
+    the last stage. With `with_inputs`, the checksum covers the inputs too.
     """
     checksum = 0
     for tensor in trees.tensors_in((inputs, targets) if with_inputs else targets):

@@ -1,6 +1,7 @@
-"""Saving and loading a pipeline's weights and optimizer state, each as one file that fits any grid.
+"""Saving and loading a pipeline's weights and optimizer state.
 
-The four public functions are collectives.
+Each is one file, which can be loaded with any number of stages, replicas and shards. The four public
+functions are collectives.
 """
 
 import json
@@ -40,7 +41,7 @@ class _StoredState(NamedTuple):
 
 
 def _first_names(ties: Iterable[Tie]) -> dict[str, str]:
-    """Map each further name of a tied parameter to its first name."""
+    """Map each alias of a tied parameter to the parameter's first name."""
     return {name: tie.names[0] for tie in ties for name in tie.names[1:]}
 
 
@@ -56,10 +57,10 @@ def write_weights(
 
 
 def load_weights(grid: Grid, stage: nn.Module, ties: Sequence[Tie], path: FilePath, *, strict: bool) -> None:
-    """Read this stage's part of a checkpoint. No rank changes until all have read and checked theirs."""
+    """Load this stage's part of a checkpoint. No rank changes until all have validated their parts."""
     own = list(stage.state_dict())
     others = {name for names in grid.all_gather(own) for name in names}.difference(own)
-    # Under another stage's name, a tied weight is this stage's too.
+    # A tied weight that is stored under another stage's name must be loaded by this stage too.
     elsewhere: dict[str, str | None] = dict.fromkeys(others)
     for tie in ties:
         elsewhere.update(
@@ -72,7 +73,7 @@ def load_weights(grid: Grid, stage: nn.Module, ties: Sequence[Tie], path: FilePa
 
 
 def _named_groups(stage: nn.Module, optimizer: Optimizer) -> list[list[tuple[str, torch.Tensor]]]:
-    """Return each of the optimizer's groups as a list of names and parameters, which must be the stage's."""
+    """Return each of the optimizer's groups as (name, parameter) pairs. All must belong to the stage."""
     if not isinstance(getattr(optimizer, "param_groups", None), list):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}")
     names = {id(parameter): name for name, parameter in stage.named_parameters()}
@@ -86,7 +87,7 @@ def _named_groups(stage: nn.Module, optimizer: Optimizer) -> list[list[tuple[str
 def save_optimizer(
     grid: Grid, stage: nn.Module, ties: Sequence[Tie], optimizer: Optimizer, path: FilePath
 ) -> None:
-    """Write every parameter's optimizer state and settings under its name, and a tied parameter's once."""
+    """Write each parameter's optimizer state and settings by name. A tied parameter is written once."""
     index: dict[str, object] = {}
     tensors: dict[str, torch.Tensor] = {}
     first_names = _first_names(ties)
@@ -115,7 +116,7 @@ def save_optimizer(
 def load_optimizer(
     grid: Grid, stage: nn.Module, ties: Sequence[Tie], optimizer: Optimizer, path: FilePath
 ) -> None:
-    """Read the state of this stage's parameters. No rank changes until all have read and checked theirs."""
+    """Load the state of this stage's parameters. No rank changes until all have validated theirs."""
     aliases = {name: tie.names for tie in ties for name in tie.names}
     path = Path(path)
     with grid.agreement(), container.opened(path) as file:
@@ -148,14 +149,14 @@ def load_optimizer(
 
 
 def _spread_like(parameter: torch.Tensor, value: object) -> object:
-    """Return state that has a value for each entry of a sharded parameter as a DTensor. Leave any other."""
+    """Shard a per-entry state tensor like its parameter, as a DTensor. Return other state unchanged."""
     if sharded.is_shard(parameter) and isinstance(value, torch.Tensor) and value.shape == parameter.shape:
         return sharded.spread_like(parameter, sharded.own_part(parameter, value))
     return value
 
 
 def _read_index(contents: Contents, path: Path, kind: str) -> dict[str, object]:
-    """Return the description of each parameter's state, if an optimizer of the class `kind` wrote them."""
+    """Return the description of each parameter's state. Raise unless the optimizer's class is `kind`."""
     if _INDEX not in contents.entries:
         raise container.unreadable_error(path, "save_optimizer did not write it")
     try:

@@ -38,8 +38,8 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 
-class _Call(Enum):
-    """A method that all ranks must call together. The value is its name in the error if they do not."""
+class _CollectiveCall(Enum):
+    """A method that all ranks must call together. The value names it in the error if they do not."""
 
     STEP = "step"
     SCALED_STEP = "step with a scaler"
@@ -51,35 +51,43 @@ class _Call(Enum):
     LOAD_OPTIMIZER = "load_optimizer"
 
 
-_TRAINING_CALLS = (_Call.STEP, _Call.SCALED_STEP)
+_TRAINING_CALLS = (_CollectiveCall.STEP, _CollectiveCall.SCALED_STEP)
 
 
 class _ParametersDiffer(Exception):
-    """The ranks' digests of their parameters differ. A second exchange then finds the parameter."""
+    """The digests of the parameters differ between ranks. A second exchange then finds which one."""
 
 
 class Pipeline(DistributedModule):
-    """This rank's stage of a pipeline, as a module. Make it, and call each method here, on every rank.
+    """This rank's stage of a pipeline, as a module. Create it, and call its methods, on every rank.
 
     Args:
-        layers: modules, or functions that make one, in a list, a dict by name or an `nn.Sequential`. Each
-            takes the output of the one before. A tuple or dict is spread over several arguments.
+        layers: a list, a dict by name or an `nn.Sequential` of modules, or of factories, which are functions
+            that return a module. Each layer is called on the previous layer's output. A tuple or a dict is
+            unpacked if the layer takes several arguments.
         loss_fn: takes the last layer's output and the targets, and returns their mean loss.
         stages: how many ranks share one copy of the model. By default all. Further ranks form replicas.
-        microbatches: into how many each replica's part of a batch is cut. By default four for each stage.
-        transport: "mpi", "torch", or an mpi4py communicator. By default, the launcher's own.
-        split: the first layer of each later stage, by name or index. By default, costs are balanced.
+        microbatches: the number of microbatches in each replica's part of a batch. By default four per stage.
+        transport: "mpi", "torch", or an mpi4py communicator. The default is "mpi" under mpiexec, and
+            otherwise "torch".
+        split: the first layer of each stage after the first, by name or index. By default, the stages are
+            balanced by `costs`.
         costs: each layer's cost. By default, the number of its weights.
-        ties: groups of parameter names that share the first one's parameter. Only factories need it.
-        device: where this rank's layers go. "cuda" means this rank's own GPU, which becomes the current one.
-        in_flight: the most microbatches between their forward and backward pass. By default `stages + 2`.
+        ties: groups of names of tied parameters. Each group shares the parameter of its first name. This is
+            needed only for factories, since ties between modules are detected.
+        device: the device for this rank's layers. "cuda" means this rank's GPU, which becomes the current
+            device.
+        in_flight: how many microbatches may be between their forward and backward pass at once. By default
+            `stages + 2`.
         checkpoint: whether to recompute each layer's activations in backward.
-        per_replica: whether each replica is given its own batch, and not all of them the global one.
-        loss_weight: takes a microbatch's targets, and returns what `loss_fn` divides by. By default that is
-            the number of int64 targets that are not ignored, or else of samples.
-        timeout: the seconds that a wait for another rank may take.
-        pack_zeros: whether to look for zeros in dense activations, and leave them out of messages.
-        cuda_aware: whether MPI can be given CUDA memory. Otherwise it goes through pinned host memory.
+        per_replica: whether each replica is passed its own batch. By default, every rank is passed the global
+            batch.
+        loss_weight: takes a microbatch's targets, and returns the number that `loss_fn` divides by. By
+            default this is the number of int64 targets that are not ignored, or for other targets the number
+            of samples.
+        timeout: how many seconds a wait for another rank may take.
+        pack_zeros: whether to leave the zeros of dense activations out of messages, where that saves bytes.
+        cuda_aware: whether MPI accepts CUDA memory. If not, tensors are copied through pinned host memory.
         mesh: a DeviceMesh of all ranks, in place of `stages`. Its dimensions are named "pp" for the stages,
             "dp" for the replicas, and "tp" for the ranks over which the layers are tensor-parallel.
 
@@ -122,7 +130,8 @@ class Pipeline(DistributedModule):
         mesh: "DeviceMesh | None" = None,
     ) -> None:
         super().__init__()
-        start = "cpu" if device is None else device  # The channel moves once the stage's layers are known.
+        # The channel changes device when the stage's layers are known.
+        start = "cpu" if device is None else device
         channel = Channel(
             transport, device=start, timeout=timeout, pack_zeros=pack_zeros, cuda_aware=cuda_aware
         )
@@ -148,7 +157,7 @@ class Pipeline(DistributedModule):
             self._grid = grid = Grid(channel, places)
             self.rank, self.stage, self.stages = grid.rank, grid.stage, grid.stages
             self.replica, self.replicas = grid.replica, grid.replicas
-            self.split: list[int] = []  # It is set now, so that no layer takes the name.
+            self.split: list[int] = []  # Set this now, so that no layer can take the name.
             own_layers, self.split, self._ties, placement = assemble(grid, self, named, options)
             self._device, self._inputs_on_host = placement
             self._copies = gradients.ParameterCopies(grid, self, self._ties)
@@ -160,7 +169,7 @@ class Pipeline(DistributedModule):
         self._loss_fn = lambda output, targets: loss_fn(output, targets)
         self._loss_is_sum = getattr(loss_fn, "reduction", None) == "sum"
         self._timeline: Timeline | None = None
-        # The layers of the user's model, for as long as the user keeps it.
+        # Weak references to the modules that the user has passed in, for `_mark_other_stages`.
         self._given = WeakSet(layer for layer in named.values() if isinstance(layer, nn.Module))
 
     @property
@@ -182,7 +191,7 @@ class Pipeline(DistributedModule):
             inputs: what the first layer takes: a tensor, or tensors in tuples, lists and dicts, with the
                 samples along the first dimension. Every rank passes the same batch, unless `per_replica` is
                 set.
-            targets: what `loss_fn` takes beside the output, in the same form.
+            targets: the second argument of `loss_fn`, in the same form as `inputs`.
             scaler: a GradScaler. The gradients are then scaled, and an overflow on any rank makes every
                 rank's optimizer skip its step.
 
@@ -197,7 +206,7 @@ class Pipeline(DistributedModule):
         """
         grid, scaled = self._grid, scaler is not None and scaler.is_enabled()
         microbatches, total_weight = self._agree_on_batch(
-            _Call.SCALED_STEP if scaled else _Call.STEP, inputs, targets
+            _CollectiveCall.SCALED_STEP if scaled else _CollectiveCall.STEP, inputs, targets
         )
         self._mark_other_stages()
         with grid.closing_on_error(), torch.enable_grad():
@@ -220,9 +229,9 @@ class Pipeline(DistributedModule):
 
         Args:
             inputs: what the first layer takes, as for `step`.
-            targets: what `loss_fn` takes beside the output, as for `step`.
+            targets: the second argument of `loss_fn`, as for `step`.
         """
-        microbatches, total_weight = self._agree_on_batch(_Call.EVALUATE, inputs, targets)
+        microbatches, total_weight = self._agree_on_batch(_CollectiveCall.EVALUATE, inputs, targets)
         with self._grid.closing_on_error():
             return self._total_loss(
                 self._losses(microbatches, total_weight, scale=None, last_backward=nullcontext)
@@ -236,7 +245,7 @@ class Pipeline(DistributedModule):
             inputs: what the first layer takes, as for `step`.
         """
         grid, outputs = self._grid, []
-        microbatches, _ = self._agree_on_batch(_Call.PREDICT, inputs, targets=None)
+        microbatches, _ = self._agree_on_batch(_CollectiveCall.PREDICT, inputs, targets=None)
 
         def keep(output: Message, microbatch: Microbatch) -> tuple[None, None]:
             outputs.append(batches.to_device(output, torch.device("cpu")))
@@ -274,20 +283,22 @@ class Pipeline(DistributedModule):
             optimizer: this rank's optimizer, made from `pipe.parameters()`.
             path: the file, which rank 0 writes.
         """
-        self._check_same_call(_Call.SAVE_OPTIMIZER)
+        self._check_same_call(_CollectiveCall.SAVE_OPTIMIZER)
         checkpoints.save_optimizer(self._grid, self, self._ties, optimizer, path)
 
     def load_optimizer(self, optimizer: torch.optim.Optimizer, path: str | os.PathLike[str]) -> None:
-        """Read this stage's part of a file that `save_optimizer` wrote on any grid. Load the weights first.
+        """Load this stage's part of a file from `save_optimizer`. Load the weights first.
+
+        The file may have been written with any number of stages, replicas and shards.
 
         Args:
             optimizer: this rank's optimizer, of the class that was saved.
             path: the file, which every rank must be able to read.
 
         Raises:
-            ValueError: if the file does not fit. Then every rank raises, and no optimizer has changed.
+            ValueError: on every rank, if the file does not match the optimizer. No optimizer is changed.
         """
-        self._check_same_call(_Call.LOAD_OPTIMIZER)
+        self._check_same_call(_CollectiveCall.LOAD_OPTIMIZER)
         checkpoints.load_optimizer(self._grid, self, self._ties, optimizer, path)
 
     @contextmanager
@@ -305,12 +316,14 @@ class Pipeline(DistributedModule):
         timeline.write(self._grid, path)
 
     def close(self) -> None:
-        """Free the connections and their threads. It happens by itself when the process exits."""
+        """Free the connections and their threads. This happens automatically when the process exits."""
         self._grid.channel.close()
 
     def forward(self, *args: object, **kwargs: object) -> NoReturn:
         """Raise TypeError, since one stage alone computes nothing. Use `step`, `evaluate` or `predict`."""
-        raise TypeError("a Pipeline is not called: use step(inputs, targets), evaluate or predict")
+        raise TypeError(
+            "a Pipeline cannot be called like a module: use step(inputs, targets), evaluate or predict"
+        )
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(
@@ -328,13 +341,13 @@ class Pipeline(DistributedModule):
         return ids | {own[name] for name in self._grid.reduce(here, list.__add__) if name in own}
 
     def _mark_other_stages(self) -> None:
-        """Keep the model that the user has passed in from being used, now that its stages drift apart."""
+        """Mark the other stages' layers in the user's model as stale, since this rank never updates them."""
         for layer in set(self._given).difference(self.modules()):
             if any(True for _ in chain(layer.parameters(), layer.buffers())):
                 stale_layers.mark(layer)
 
-    def _check_same_call(self, call: _Call) -> None:
-        """Raise on every rank unless all are in the same method."""
+    def _check_same_call(self, call: _CollectiveCall) -> None:
+        """Raise on every rank unless all ranks are calling the same method."""
         with self._grid.agreement(_explain_difference) as facts:
             facts["the call"] = call.value
 
@@ -343,11 +356,11 @@ class Pipeline(DistributedModule):
 
     def _write_weights(self, write: Callable[[Contents], None]) -> None:
         """Have rank 0 call `write` with the whole model's state. This is a collective."""
-        self._check_same_call(_Call.SAVE)
+        self._check_same_call(_CollectiveCall.SAVE)
         checkpoints.write_weights(self._grid, self, self._ties, write)
 
     def _load(self, path: str | os.PathLike[str], strict: bool) -> None:
-        self._check_same_call(_Call.LOAD)
+        self._check_same_call(_CollectiveCall.LOAD)
         checkpoints.load_weights(self._grid, self, self._ties, path, strict=strict)
         self._mark_other_stages()
 
@@ -356,7 +369,7 @@ class Pipeline(DistributedModule):
         return nullcontext() if self._timeline is None else self._timeline.span(name, microbatch)
 
     def _agree_on_batch(
-        self, call: _Call, inputs: Message, targets: Message
+        self, call: _CollectiveCall, inputs: Message, targets: Message
     ) -> tuple[list[Microbatch], float]:
         """Check that the ranks agree on the call, the batch and the masks, and split the batch.
 
@@ -367,7 +380,7 @@ class Pipeline(DistributedModule):
         batch = f"the batch of replica {grid.replica}" if options.per_replica else "the batch"
         try:
             with grid.agreement(_explain_difference) as facts:
-                loss_weight = None if call is _Call.PREDICT else options.loss_weight
+                loss_weight = None if call is _CollectiveCall.PREDICT else options.loss_weight
                 shares = batches.split(inputs, targets, replicas, options.microbatches, loss_weight)
                 facts.update({"the call": call.value, batch: self._fingerprint(inputs, targets)})
                 facts[f"the weights of {batch}"] = [sum(m.loss_weight for m in share) for share in shares]
@@ -380,15 +393,18 @@ class Pipeline(DistributedModule):
             generators.restore(self._device, grid.broadcast(generators.states(self._device), grid.partners()))
         total_weight = sum(sum(facts[key]) for key in sorted(facts) if key.startswith("the weights"))
         if total_weight == 0:
-            raise ValueError("the batch has no sample, or no target that counts")
+            raise ValueError("the batch has no samples, or all of its targets are ignored")
         return shares[0 if options.per_replica else grid.replica], total_weight
 
     def _fingerprint(self, inputs: Message, targets: Message) -> str:
-        """Describe what the ranks must have alike of a batch. Only partners read the same inputs."""
+        """Summarise a batch, for the ranks to compare.
+
+        The inputs are included only under tensor parallelism, where several ranks read the same inputs.
+        """
         return batches.fingerprint(inputs, targets, with_inputs=self._grid.shards > 1)
 
     def _through_layers(self, x: Message, microbatch: Microbatch) -> Message:
-        """Run this stage's layers on what the stage before has sent, or on the microbatch's inputs."""
+        """Run this stage's layers on the previous stage's output, or on the microbatch's inputs."""
         return self._stage(x)
 
     def _run(
@@ -449,7 +465,7 @@ class Pipeline(DistributedModule):
 
 
 def _add_optional(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Add two sums, each in a list that is empty if its ranks have no loss."""
+    """Add two partial sums. Each is a list of one tensor, or is empty if its ranks computed no loss."""
     return [ours[0] + theirs[0]] if ours and theirs else ours or theirs
 
 

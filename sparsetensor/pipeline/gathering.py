@@ -1,4 +1,4 @@
-"""Letting rank 0 read all ranks' tensors as the contents of one checkpoint, one tensor at a time."""
+"""Gathering all ranks' tensors into one checkpoint on rank 0, which fetches one tensor at a time."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -16,7 +16,7 @@ from .p2p.decoder import DTYPE_NAMES
 
 
 class _Part(NamedTuple):
-    """One rank's part of a tensor. If there are several parts, they join along `dim`."""
+    """One rank's part of a tensor. If there are several parts, they are concatenated along `dim`."""
 
     rank: int
     dtype: str
@@ -35,11 +35,12 @@ def write_on_first_rank(
 
     Args:
         grid: this rank's place.
-        tensors: this rank's, by name.
-        ties: maps further names, whose tensors no stage has listed, to their first names.
-        write: may read each entry as often as it likes. All ranks raise if it does.
+        tensors: this rank's tensors, by name.
+        ties: maps each alias of a tied tensor to the name under which a stage lists the tensor.
+        write: may read each entry any number of times. If it raises, all ranks raise.
     """
-    channel, dims = grid.channel, {name: cut_dim(tensor) for name, tensor in tensors.items()}
+    channel = grid.channel
+    dims = {name: cut_dim(tensor) for name, tensor in tensors.items()}
     with grid.agreement():
         offered = (
             name for name in tensors if grid.replica == 0 and (grid.shard == 0 or dims[name] is not None)
@@ -55,7 +56,8 @@ def write_on_first_rank(
         )
         for name, entry in own.entries.items()
     }
-    by_rank, holders = grid.all_gather((parts, own.ties)), grid.places[0].flatten().tolist()
+    by_rank = grid.all_gather((parts, own.ties))
+    holders = grid.places[0].flatten().tolist()  # The ranks of the first replica.
 
     def fetch(name: str, rank: int) -> torch.Tensor:
         if rank == 0:
@@ -67,7 +69,7 @@ def write_on_first_rank(
     with grid.agreement():
         if grid.rank == 0:
             try:
-                write(_whole([by_rank[rank] for rank in holders], ties, fetch))
+                write(_merged_contents([by_rank[rank] for rank in holders], ties, fetch))
             finally:
                 for rank in filter(None, holders):
                     channel.send(None, rank)
@@ -77,12 +79,12 @@ def write_on_first_rank(
                     channel._send(own.entries[name].read(), 0, cache_masks=False).wait()
 
 
-def _whole(
+def _merged_contents(
     reports: list[tuple[dict[str, _Part], dict[str, str]]],
     ties: Mapping[str, str],
     fetch: Callable[[str, int], torch.Tensor],
 ) -> Contents:
-    """Describe the whole tensors, from each rank's parts and ties."""
+    """Return the checkpoint's contents, from each rank's parts and ties. No tensor is fetched yet."""
     whole, parts_by_name = Contents({}, {}), defaultdict(list)
     for parts, own_ties in reports:
         whole.ties.update(own_ties)

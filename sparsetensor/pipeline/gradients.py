@@ -1,4 +1,4 @@
-"""Adding up the gradients of every copy of a parameter: across replicas, and across stages that tie it."""
+"""Summing the gradients of all copies of a parameter: across replicas, and across stages that tie it."""
 
 import hashlib
 from collections import deque
@@ -17,9 +17,10 @@ from .grid import Grid
 from .p2p.transport import AllReduce
 from .ties import Tie, describe_layout
 
-# A stage's gradients go in about this many buckets, so that most have left when backward ends.
+# A stage's gradients are reduced in about this many buckets, so that most of them are already being sent when
+# the backward pass ends.
 BUCKETS = 8
-_FEWEST_BYTES, _MOST_BYTES = 2**18, 25 * 2**20
+_MIN_BUCKET_BYTES, _MAX_BUCKET_BYTES = 2**18, 25 * 2**20
 
 
 def _gradient_length(parameter: torch.Tensor) -> int:
@@ -39,7 +40,7 @@ def _flat_gradient(parameter: torch.Tensor) -> torch.Tensor:
 
 
 def _unflatten_gradient(parameter: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """Return the parameter's gradient that has these stored values."""
+    """Return a gradient for the parameter with these stored values. This inverts `_flat_gradient`."""
     own = local_part(parameter)
     if isinstance(own, SparseTensor):
         return spread_like(parameter, gradient_over(own, values))
@@ -49,7 +50,7 @@ def _unflatten_gradient(parameter: torch.Tensor, values: torch.Tensor) -> torch.
 def _buckets(parameters: Sequence[nn.Parameter]) -> list[list[nn.Parameter]]:
     """Group the parameters into buckets of one dtype and device, from the last layer back as in backward."""
     total = sum(_gradient_length(parameter) * parameter.itemsize for parameter in parameters)
-    cap = min(max(total // BUCKETS, _FEWEST_BYTES), _MOST_BYTES)
+    cap = min(max(total // BUCKETS, _MIN_BUCKET_BYTES), _MAX_BUCKET_BYTES)
     buckets: list[list[nn.Parameter]] = []
     room = 0
     for parameter in reversed(parameters):
@@ -62,15 +63,16 @@ def _buckets(parameters: Sequence[nn.Parameter]) -> list[list[nn.Parameter]]:
 
 
 class ParameterCopies:
-    """Knows which other ranks hold copies of this stage's parameters. Making it is a collective.
+    """Tracks which other ranks hold copies of this stage's parameters. Creating it is a collective.
 
     Attributes:
         all_reduces: an all-reduce for each set of stages that shares a parameter with this rank.
-        bytes_reduced: all that this rank has handed to those all-reduces.
+        bytes_reduced: the bytes that this rank has handed to these all-reduces.
     """
 
     def __init__(self, grid: Grid, stage: nn.Module, ties: Sequence[Tie]) -> None:
-        self.grid, self._stage, self._ties, self.bytes_reduced = grid, stage, ties, 0
+        self.grid, self._stage, self._ties = grid, stage, ties
+        self.bytes_reduced = 0
         self._tied = {name: tuple(sorted(tie.stages)) for tie in ties for name in tie.names}
         transport = grid.channel._transport
         # The key is the stages that hold a parameter. All ranks start their all-reduces in this order.
@@ -91,7 +93,7 @@ class ParameterCopies:
         return self._tied.get(name, (self.grid.stage,))
 
     def held_by(self, stages: tuple[int, ...]) -> dict[str, nn.Parameter]:
-        """Return the parameters that just these stages hold, with the same names and order on each."""
+        """Return the parameters that exactly these stages hold, with the same names and order on each."""
         if len(stages) == 1:
             return {name: p for name, p in self._stage.named_parameters() if self.holders(name) == stages}
         own = dict(self._stage.named_parameters(remove_duplicate=False))
@@ -127,7 +129,7 @@ class _Bucket(NamedTuple):
 
 
 class _StartedBucket(NamedTuple):
-    """An all-reduce under way. After `wait`, `vector` holds the summed gradients and then the flags."""
+    """A running all-reduce. After `wait`, `vector` holds the summed gradients and then the flags."""
 
     parameters: list[nn.Parameter]
     had_gradient: list[bool]
@@ -152,9 +154,10 @@ class GradientReduction:
 
     @contextmanager
     def without_accumulated(self) -> Iterator[None]:
-        """Take the existing gradients away for the block, and add the new ones to them afterwards.
+        """Set the existing gradients aside during the block, and then add the new gradients to them.
 
-        What earlier steps have accumulated is a sum over the ranks already, and must not be summed again.
+        Gradients that earlier steps have accumulated are already summed over the ranks, and must not be
+        summed again.
         """
         earlier = [(p, p.grad) for _, bucket in self._waiting for p in bucket if p.grad is not None]
         for parameter, _ in earlier:
@@ -169,11 +172,11 @@ class GradientReduction:
 
     @contextmanager
     def overlapping(self) -> Iterator[None]:
-        """Run the last backward pass in this block. Buckets start, in order, as their gradients are final."""
+        """Wrap the last backward pass, and start each bucket, in order, when its gradients are final."""
         final: set[int] = set()
         own = (self._copies.grid.stage,)
 
-        def note(parameter: torch.Tensor) -> None:
+        def on_gradient(parameter: torch.Tensor) -> None:
             if id(parameter) in final:
                 raise RuntimeError(
                     "a parameter got two gradients in one backward pass, as under reentrant activation "
@@ -189,7 +192,7 @@ class GradientReduction:
 
         with ExitStack() as stack:
             for parameter in (p for stages, bucket in self._waiting if stages == own for p in bucket):
-                stack.callback(parameter.register_post_accumulate_grad_hook(note).remove)
+                stack.callback(parameter.register_post_accumulate_grad_hook(on_gradient).remove)
             yield
 
     def start_rest(self) -> None:
@@ -201,7 +204,8 @@ class GradientReduction:
     def _start_next(self) -> None:
         """Move the next bucket's gradients into one vector, with its flags, and start its all-reduce."""
         stages, bucket = self._waiting.popleft()
-        transport, had_gradient = self._copies.grid.channel._transport, [p.grad is not None for p in bucket]
+        transport = self._copies.grid.channel._transport
+        had_gradient = [p.grad is not None for p in bucket]
         parts = list(map(_flat_gradient, bucket))
         flags = parts[0].new_ones(len(bucket))
         for index in (index for index, had in enumerate(had_gradient) if not had):

@@ -1,7 +1,8 @@
-"""The ranks as a grid of stages, replicas and shards, and the small exchanges that keep them in step.
+"""The ranks as a grid of replicas, stages and shards, and the small collectives that coordinate them.
 
-The exchanges are messages on the channel, and not the transport's collectives, so that a rank that stalls is
-named and one that fails is heard. Every rank that takes part in one must call it.
+These collectives are built from messages on the channel, not from the transport's own collectives. A timeout
+can then name the rank that has stalled, and a rank that fails can tell the others why. Every rank that takes
+part in a collective must call it.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,10 +16,10 @@ from .p2p.channel import describe_error
 from .p2p.trees import Message
 
 _Value = TypeVar("_Value")
-# What the ranks compare, each under the name that an error would give it.
+# Values that the ranks compare. Each key is the name that an error message uses for the value.
 Facts = dict[str, Message]
-# What ranks tell each other in an agreement: their facts, the first failure, and the first fact on which two
-# of them differ, as its key and both values. It travels as a message, so it is a plain tuple.
+# What ranks exchange in `Grid.agreement`: their facts, the first failure, and the first conflict, which is a
+# key and the two different values. This is a plain tuple, because it is sent as a message.
 _Report = tuple[Facts, str | None, tuple[str, object, object] | None]
 
 
@@ -26,8 +27,9 @@ class Grid:
     """This rank's place among the stages, the replicas and the shards of tensor parallelism.
 
     Args:
-        channel: this rank's.
-        places: every rank, by its replica, its stage and its shard. By default, each is a replica.
+        channel: this rank's channel.
+        places: an array of all ranks, indexed by replica, stage and shard. By default, each rank is a
+            replica.
     """
 
     def __init__(self, channel: Channel, places: np.ndarray | None = None) -> None:
@@ -44,28 +46,28 @@ class Grid:
     def ranks(
         self, stages: Iterable[int], replicas: Iterable[int] | None = None, shard: int | None = None
     ) -> list[int]:
-        """Return the ranks that hold these stages, by default in all replicas, and of this rank's shard."""
+        """Return the ranks that hold these stages. The defaults are all replicas, and this rank's shard."""
         replicas = list(range(self.replicas) if replicas is None else replicas)
         shard = self.shard if shard is None else shard
         return [int(self.places[replica, stage, shard]) for stage in stages for replica in replicas]
 
     def neighbour(self, offset: int) -> int:
-        """Return the rank that holds the stage before this one, for -1, or after it, for 1."""
+        """Return the rank of the previous stage if `offset` is -1, or of the next stage if it is 1."""
         return int(self.places[self.replica, self.stage + offset, self.shard])
 
     def partners(self) -> list[int]:
-        """Return the ranks that compute this stage together under tensor parallelism, with this one."""
+        """Return the tensor-parallel ranks of this stage, including this rank."""
         return self.places[self.replica, self.stage].tolist()  # type: ignore[no-any-return]
 
     def of_shard(self, fact: str) -> str:
-        """Return the name of a fact on which only the ranks of one shard must agree."""
+        """Return a key for `agreement` that is compared only among ranks with the same shard index."""
         return fact if self.shards == 1 else f"{fact} (shard {self.shard})"
 
     @contextmanager
     def closing_on_error(self) -> Iterator[None]:
-        """Run a block after whose failure the ranks would be out of step.
+        """Close the channel if the block raises, which passes the error on to the other ranks.
 
-        An error in it closes the channel, which tells the other ranks why.
+        Use it around work that would leave the other ranks waiting if it failed.
         """
         try:
             yield
@@ -76,12 +78,14 @@ class Grid:
     def reduce(
         self, value: _Value, combine: Callable[[_Value, _Value], _Value], ranks: Sequence[int] | None = None
     ) -> _Value:
-        """Combine the values of `ranks`, by default of all, and return the result on each of them.
+        """Combine the values of `ranks`, by default of all ranks, and return the result on each of them.
 
-        They are combined in the ranks' order along a binomial tree, and all get the same bits.
+        The values are combined in the order of `ranks` along a binomial tree, and every rank gets a bitwise
+        identical result.
         """
         ranks = range(self.channel.size) if ranks is None else ranks
-        place, step, children = ranks.index(self.rank), 1, []
+        place = ranks.index(self.rank)
+        step, children = 1, []
         with self.closing_on_error():
             while step < len(ranks) and not place & step:
                 if place + step < len(ranks):
@@ -106,11 +110,11 @@ class Grid:
 
     @contextmanager
     def agreement(self, explain: Callable[[str, object, object], Exception] | None = None) -> Iterator[Facts]:
-        """Run a block on every rank, such that if it raises on any, all raise and stay in step.
+        """Run a block on every rank. If it raises on any rank, all ranks raise, and the channel stays open.
 
-        The block may put facts into the dict that it is given, which then gains the other ranks' facts. If
-        two ranks give one key different values, all raise the error that `explain` makes of the key and the
-        values.
+        The block may put facts into the yielded dict. Afterwards, the dict also holds the other ranks' facts.
+        If two ranks give different values for one key, every rank raises `explain(key, one_value,
+        other_value)`.
         """
         facts: Facts = {}
         error = None

@@ -1,4 +1,4 @@
-"""The layers as the user gives them, which are modules or factories: naming, building and attaching them."""
+"""Naming, building and attaching the user's layers, each of which is a module or a factory."""
 
 from collections.abc import Callable, Iterable, Mapping
 
@@ -31,7 +31,7 @@ def by_name(layers: Layers | nn.Module) -> dict[str, Layer]:
         if not (isinstance(name, str) and all(name.split("."))):
             raise ValueError(f"{name!r} cannot be a layer's name")
         if any(".".join(name.split(".")[:end]) in named for end in range(1, name.count(".") + 1)):
-            raise ValueError(f"layer {name!r} would lie inside another layer: rename it")
+            raise ValueError(f"layer {name!r} would be a submodule of another layer: rename it")
         if not callable(layer):
             raise TypeError(
                 f"layer {name!r} is a {type(layer).__name__}, not a module or a function that makes one"
@@ -40,9 +40,9 @@ def by_name(layers: Layers | nn.Module) -> dict[str, Layer]:
 
 
 def build(name: str, layer: Layer, seed: int) -> nn.Module:
-    """Return the layer as a module.
+    """Return the layer as a module, calling it if it is a factory.
 
-    A factory runs under a seed of its own, so that it gives the same layer on any rank and grid.
+    A factory runs under its own seed, so it builds the same layer on any rank and for any number of ranks.
     """
     if not isinstance(layer, nn.Module):
         devices = [torch.cuda.current_device()] if torch.cuda.is_available() else []
@@ -54,8 +54,8 @@ def build(name: str, layer: Layer, seed: int) -> nn.Module:
                 layer = layer()
             except TypeError as error:
                 error.add_note(
-                    f"Layer {name!r} is no nn.Module, so it was called without arguments, as a factory. To "
-                    "use a function as a layer, wrap it in a module."
+                    f"Layer {name!r} is not an nn.Module, so it was called without arguments, as a factory. "
+                    "To use a function as a layer, wrap it in a module."
                 )
                 raise
     if not isinstance(layer, nn.Module):
@@ -73,7 +73,7 @@ def check_materialised(name: str, layer: nn.Module) -> None:
 
 
 def attach(root: nn.Module, name: str, layer: nn.Module) -> None:
-    """Add the layer to `root` under its dotted name, so that a stage's state dict is part of the model's."""
+    """Add the layer to `root` under its dotted name, so that its state dict keys match the model's."""
     *path, leaf = name.split(".")
     for part in path:
         if part not in dict(root.named_children()):

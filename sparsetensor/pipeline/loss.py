@@ -9,7 +9,7 @@ from ..compat.torch_private import map_instances, no_torch_function
 
 
 class FinishedLoss(torch.Tensor):
-    """A tensor that explains why it has no `backward`. Any other call sees, and returns, a plain tensor."""
+    """A tensor whose `backward` raises a helpful error. In every other call it acts as a plain tensor."""
 
     @classmethod
     def __torch_function__(

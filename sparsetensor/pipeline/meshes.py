@@ -1,4 +1,4 @@
-"""Giving each rank its place in the grid: from a number of stages, or from a DeviceMesh."""
+"""Assigning each rank its replica, stage and shard, from a number of stages or from a DeviceMesh."""
 
 from typing import TYPE_CHECKING
 
@@ -28,9 +28,9 @@ def check_mesh(mesh: "DeviceMesh") -> None:
 
 
 def places_of_ranks(channel: Channel, stages: int | None, mesh: "DeviceMesh | None") -> np.ndarray:
-    """Return every rank, by its replica, its stage and its shard.
+    """Return an array of all ranks, indexed by replica, stage and shard.
 
-    Without a mesh, neighbouring stages have neighbouring ranks, which a launcher puts on one machine.
+    Without a mesh, neighbouring stages get consecutive ranks, which a launcher tends to put on one machine.
     """
     if mesh is not None:
         return _places_in_mesh(channel, stages, mesh)
@@ -62,7 +62,7 @@ def _places_in_mesh(channel: Channel, stages: int | None, mesh: "DeviceMesh") ->
 
 
 def check_shards(grid: Grid, name: str, layer: nn.Module) -> None:
-    """Raise ValueError if one of the layer's parameters is spread over other ranks than its stage's."""
+    """Raise ValueError if a parameter is sharded in any way but by tensor parallelism within its stage."""
     for key, parameter in layer.named_parameters(name):
         if sharded.is_shard(parameter) and (
             parameter.device_mesh.mesh.tolist() != grid.partners() or sharded.is_under_fsdp(layer)

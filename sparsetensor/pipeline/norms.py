@@ -1,4 +1,4 @@
-"""The norm and the overflow of the whole model's gradient, of which each rank holds a part."""
+"""Gradient clipping and overflow detection for a model of which each rank holds only a part."""
 
 from collections.abc import Sequence
 
@@ -44,6 +44,6 @@ def total_norm(copies: ParameterCopies, stage: nn.Module, norm_type: float) -> t
 
 
 def clip(parameters: Sequence[nn.Parameter], max_norm: float, norm: torch.Tensor) -> None:
-    """Scale the gradients of a model whose whole gradient has this norm."""
-    for sharded in (False, True):  # PyTorch takes no list that has both kinds.
+    """Scale this rank's gradients, given that the whole model's gradient has the norm `norm`."""
+    for sharded in (False, True):  # PyTorch refuses a list that mixes DTensors and plain tensors.
         nn.utils.clip_grads_with_norm_([p for p in parameters if is_shard(p) == sharded], max_norm, norm)

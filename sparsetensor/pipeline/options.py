@@ -11,10 +11,10 @@ from .batches import LossWeight
 
 @dataclass(frozen=True, kw_only=True)
 class PipelineOptions:
-    """The arguments of `Pipeline`, which describes each of them, with the counts' defaults filled in.
+    """The arguments of `Pipeline`, with their defaults filled in. Its docstring describes each of them.
 
-    `device` is the rank's own, or None to leave the layers where they are. What depends on the layers, such
-    as the names in `split` and `ties`, is checked when the stage is assembled.
+    `device` is this rank's device, or None to leave the layers where they are. Arguments that depend on the
+    layers, such as the names in `split` and `ties`, are validated when the stage is assembled.
     """
 
     stages: int
@@ -35,7 +35,7 @@ class PipelineOptions:
             raise ValueError("pass split or costs, not both")
 
     def shared_facts(self) -> dict[str, object]:
-        """Return the options that all ranks must have alike, by name."""
+        """Return the options that must be equal on all ranks, by name."""
         return {
             "stages": self.stages,
             "microbatches": self.microbatches,

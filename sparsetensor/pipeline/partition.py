@@ -10,7 +10,7 @@ from ..tensor import SparseTensor
 
 
 def cost_of(layer: nn.Module, *, on_cpu: bool) -> int:
-    """Count the weights that an input passes through in the layer. Only the CPU skips the pruned ones."""
+    """Count the weights that an input is multiplied by. Pruned weights are left out only on the CPU."""
     total = 0
     for module in layer.modules():
         for weight in map(local_part, module.parameters(recurse=False)):
@@ -24,11 +24,12 @@ def cost_of(layer: nn.Module, *, on_cpu: bool) -> int:
 def balance(costs: Sequence[float], stages: int) -> list[int]:
     """Return the index of the first layer of each stage after the first.
 
-    The costliest stage is as cheap as it can be, and then the others are as even as they can be. A layer that
-    costs nothing stays with the one before it, so that a ReLU's zeros are what travels.
+    The split minimises the cost of the most expensive stage, and then makes the other stages as even as
+    possible. A layer of zero cost stays with the layer before it. A stage thus ends after a ReLU rather than
+    before it, and sends activations whose zeros can be left out.
     """
     ends = np.concatenate([[0.0], np.cumsum(np.asarray(costs, float))])
-    # spans[i, j] is the cost of a stage with the layers from i up to, but without, j.
+    # spans[i, j] is the cost of a stage that holds layers[i:j].
     spans = np.where(np.tri(len(ends), dtype=bool), np.inf, ends[None, :] - ends[:, None])
     worst = spans[0]
     for _ in range(stages - 1):

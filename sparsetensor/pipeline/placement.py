@@ -16,9 +16,9 @@ class Placement(NamedTuple):
 
     Attributes:
         device: the stage's device.
-        inputs_on_host: whether its inputs are the batch itself or come from a stage on the CPU. All of them
-            are then moved to the device. Otherwise, a tensor that was sent from the CPU is meant to stay
-            there.
+        inputs_on_host: whether this is the first stage, or the previous stage runs on the CPU. If so, all
+            inputs are moved to `device`. Otherwise, an input that was sent from the CPU is meant to stay on
+            the CPU.
     """
 
     device: torch.device
@@ -34,12 +34,14 @@ def device_of(layers: Iterable[nn.Module]) -> torch.device | None:
 def place(grid: Grid, device: torch.device | None) -> Placement:
     """Select the stage's device for this thread and for the channel. This is a collective.
 
-    A stage without tensors has no device of its own. It takes the rank's GPU if any other stage is on one.
+    `device` is None for a stage without parameters or buffers. Such a stage uses the rank's GPU if any other
+    stage runs on a GPU.
     """
     any_on_gpu = grid.reduce(device is not None and device.type == "cuda", max)
     if device is None:
         device = torch.device("cuda" if any_on_gpu and torch.cuda.is_available() else "cpu")
-    # The channel orders its own NCCL calls, but could not order those of tensor parallelism among them.
+    # The channel orders its own NCCL calls to avoid deadlock, but it cannot order them against the NCCL calls
+    # of tensor parallelism. So with shards, messages go through host memory.
     grid.channel._use_device(device, through_host=grid.shards > 1)
     staging.select(grid.channel.device)
     # After this exchange every rank's channel is ready, so tensors on a GPU may be sent.

@@ -1,4 +1,4 @@
-"""Running one batch through this rank's stage: the schedule's passes, with their messages."""
+"""Running one batch through this rank's stage: the loop that receives, runs a pass, and sends."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -28,16 +28,16 @@ def run_batch(
 ) -> None:
     """Run each microbatch's forward and backward pass, in the order in which their inputs arrive.
 
-    Without gradients the backward messages are empty, and only bound what is in flight.
+    In evaluation the backward messages are empty. They are still sent, to limit the microbatches in flight.
 
     Args:
         grid: this rank's place, and its channel.
         microbatches: this replica's part of the batch.
-        options: gives the most microbatches in flight.
+        options: its `in_flight` limits the microbatches in flight.
         forward: takes the received input, which is None on the first stage, and the microbatch. It returns
             the output, or on the last stage the tensor to differentiate and that tensor's gradient.
-        span: records each pass.
-        last_backward: surrounds the last backward pass.
+        span: records each pass on the timeline.
+        last_backward: returns the context in which the last backward pass runs.
     """
     channel, count = grid.channel, len(microbatches)
     sources = {

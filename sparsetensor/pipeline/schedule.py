@@ -1,6 +1,7 @@
-"""The order of a stage's work, which is AxoNN's message-driven schedule.
+"""The order of a stage's forward and backward passes, which is AxoNN's message-driven schedule.
 
-It knows no tensor and no transport, so the planner can run it too.
+A stage runs whichever pass receives its input first, up to a limit on the microbatches in flight. This module
+uses no tensors and no transport, so the planner can simulate the same schedule.
 """
 
 from dataclasses import dataclass
@@ -17,23 +18,26 @@ class Pass(Enum):
 def default_in_flight(stages: int) -> int:
     """Return how many microbatches may be between their forward and backward pass, by default.
 
-    One for each stage keeps all stages busy only while nothing is late. Two more absorb latency and jitter.
+    One microbatch per stage keeps all stages busy only if no message is late. Two more absorb latency and
+    jitter.
     """
     return stages + 2
 
 
 @dataclass
 class Progress:
-    """How far one stage has come through a batch.
+    """One stage's progress through a batch.
 
-    Passes of one kind keep the microbatches' order, so sums and random numbers do not depend on the timing.
+    Forward passes run in the order of the microbatches, and so do backward passes. Gradient sums and random
+    numbers therefore do not depend on the timing of messages.
 
     Attributes:
         count: the number of microbatches in the batch.
-        in_flight: the most that may be between their forward and backward pass.
+        in_flight: how many microbatches may be between their forward and backward pass at once.
         is_first, is_last: whether this is the first stage, and whether it is the last.
-        in_step: whether other ranks must take the same passes in the same order, whatever arrives first.
-        started, finished: how many forward passes, and how many backward passes, have been taken.
+        in_step: whether the passes must run in a fixed order, whichever input arrives first. The
+            tensor-parallel ranks of a stage need this.
+        started, finished: the numbers of forward passes and of backward passes so far.
     """
 
     count: int
@@ -46,7 +50,7 @@ class Progress:
 
     @staticmethod
     def of_stage(stage: int, stages: int, count: int, in_flight: int, *, in_step: bool) -> "Progress":
-        """Start a batch on a stage. In step, each stage runs one pass less ahead than the one before."""
+        """Start a batch on a stage. With `in_step`, each later stage has one microbatch fewer in flight."""
         ahead = max(1, in_flight - stage) if in_step else in_flight
         return Progress(count, ahead, is_first=stage == 0, is_last=stage == stages - 1, in_step=in_step)
 

@@ -1,4 +1,4 @@
-"""Running one microbatch through one rank's layers, forward and backward, from messages to messages."""
+"""Running a microbatch through this rank's layers, and connecting autograd to the messages."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -14,9 +14,10 @@ from .options import PipelineOptions
 from .p2p import trees
 from .p2p.trees import Message, Tree
 
-# What a stage sends forward: its output, and the places among its tensors of those that need a gradient.
+# What a stage sends forward: its output, and the indices of the output's tensors that need a gradient.
 Activations = tuple[Message, list[int]]
-# What it gets back: a gradient for each of those, or None where the loss does not depend on it.
+# What the next stage sends back: a gradient for each of these tensors, or None if the loss does not depend on
+# the tensor.
 Gradients = list[torch.Tensor | None]
 
 
@@ -29,10 +30,10 @@ class _Context(Protocol):
 
 
 class _StartGraph(torch.autograd.Function):
-    """Starts a graph at received tensors, and in backward stores their gradients in the list `grads`.
+    """Starts an autograd graph at received tensors, and in backward stores their gradients in `grads`.
 
-    As leaves they could not be changed in place by a first ReLU. `anchor` is an empty tensor that requires a
-    gradient, and is there only so that autograd records the node.
+    Making the tensors leaves would be simpler, but then a first layer such as an in-place ReLU could not
+    modify them. `anchor` is an empty tensor that requires a gradient, which makes autograd record the node.
     """
 
     @staticmethod
@@ -49,10 +50,10 @@ class _StartGraph(torch.autograd.Function):
         return None, None, None
 
 
-def _call_of(layer: nn.Module) -> Callable[[Message], Message]:
-    """Return a function that runs the layer on the output of the one before.
+def _layer_caller(layer: nn.Module) -> Callable[[Message], Message]:
+    """Return a function that calls the layer on the previous layer's output.
 
-    A tuple or a dict is spread over the arguments of a `forward` that takes several.
+    A tuple or a dict is unpacked if the layer's `forward` takes several arguments.
     """
     try:
         arguments = list(inspect.signature(uncompiled(layer).forward).parameters.values())
@@ -70,7 +71,7 @@ class Stage:
     """Calls this rank's layers in order, each under an activation checkpoint if the options ask for that."""
 
     def __init__(self, layers: Sequence[nn.Module], options: PipelineOptions) -> None:
-        self._calls = [_call_of(layer) for layer in layers]
+        self._calls = [_layer_caller(layer) for layer in layers]
         # A layer that overwrites its input cannot be run on it again.
         self._recomputed = [options.checkpoint and not getattr(layer, "inplace", False) for layer in layers]
 
@@ -88,7 +89,8 @@ class Stage:
 def _survives_flattening(x: Message) -> bool:
     """Return whether `trees` would rebuild `x` with the same types.
 
-    If so, a checkpoint is given its tensors, by which it finds the device and that device's generator.
+    If so, the tensors of `x` are passed to `checkpoint` as arguments. It uses them to find the device whose
+    random state it must restore.
     """
     if type(x) in (tuple, list, dict):
         return all(map(_survives_flattening, x.values() if isinstance(x, dict) else x))
@@ -100,14 +102,14 @@ def _call_with_tensors(call: Callable[[Message], Message], tree: Tree, *tensors:
 
 
 class MicrobatchGraph:
-    """What a stage keeps of a microbatch between its two passes: both ends of its autograd graph."""
+    """The inputs and outputs of a microbatch's autograd graph, kept between its two passes."""
 
     def __init__(self) -> None:
         self._input_grads: Gradients = []
         self._outputs: list[torch.Tensor] = []
 
     def enter(self, activations: Activations) -> Message:
-        """Return the input that the stage before has sent, as the start of this stage's graph."""
+        """Return the input that the previous stage has sent, as the start of this stage's graph."""
         x, needing_grad = activations
         if not needing_grad:
             return x
@@ -130,7 +132,7 @@ class MicrobatchGraph:
         return output, needing_grad
 
     def backward(self, grads: Gradients) -> Gradients:
-        """Run backward from the outputs' gradients, and return the inputs' for the stage before."""
+        """Run backward from the outputs' gradients, and return the gradients for the previous stage."""
         pairs = [
             (out, g.to(out.device)) for out, g in zip(self._outputs, grads, strict=True) if g is not None
         ]

@@ -1,4 +1,4 @@
-"""Parameters that several layers share, and making every copy of a parameter start out the same."""
+"""Finding tied parameters, and giving all tied or replicated copies of a parameter the same values."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,8 +18,8 @@ class Tie(NamedTuple):
     """A parameter that has several names.
 
     Attributes:
-        names: all of its names. The first one's parameter replaces those of the others.
-        stages: the stages that hold a copy, beginning with that of the first name.
+        names: all of its names. The parameter of the first name replaces the parameters of the other names.
+        stages: the stages that hold a copy. The stage of the first name comes first.
     """
 
     names: tuple[str, ...]
@@ -29,7 +29,7 @@ class Tie(NamedTuple):
 def find(
     layers: Mapping[str, Layer], declared: Iterable[Sequence[str]], stage_of: Mapping[str, int]
 ) -> list[Tie]:
-    """Return the declared ties, merged with those that the modules among the layers have already."""
+    """Return the declared ties, merged with the ties that already exist between the given modules."""
     groups: list[list[str]] = []
     same = defaultdict(list)
     for name, layer in layers.items():
@@ -50,13 +50,13 @@ def find(
         for name, number in stage_of.items():
             if key.startswith(f"{name}."):
                 return number
-        raise ValueError(f"ties names {key!r}, which is in no layer: a name starts with its layer's")
+        raise ValueError(f"ties names {key!r}, which is in no layer: start it with its layer's name")
 
     return [Tie(tuple(names), tuple(dict.fromkeys(map(stage, names)))) for names in merged]
 
 
 def describe_layout(tensor: torch.Tensor) -> str:
-    """Describe all that must be the same for two ranks' values to line up, the mask included."""
+    """Describe everything that must match for two ranks' values to line up, including the mask."""
     own = sharded.local_part(tensor)
     mask = raw.pattern(own).digest[:8].hex() if isinstance(own, SparseTensor) else "none"
     order = "" if own.is_contiguous() else f", strides {own.stride()}"
@@ -64,7 +64,7 @@ def describe_layout(tensor: torch.Tensor) -> str:
 
 
 def _describe_shape(tensor: torch.Tensor) -> tuple[object, ...]:
-    """Return the tensor's shape and, if it is a DTensor, how it lies on the ranks."""
+    """Return the tensor's shape and, for a DTensor, its placements."""
     return (*tensor.shape, *map(repr, tensor.placements if sharded.is_shard(tensor) else ()))
 
 
@@ -81,8 +81,8 @@ def layout_mismatch(name: str, one: object, other: object) -> Exception:
 def synchronise(grid: Grid, stage: nn.Module, ties: Sequence[Tie]) -> None:
     """Make all copies of a parameter equal. This is a collective.
 
-    Every replica takes the first replica's values, and every tied name takes the first name's parameter. What
-    tensor parallelism has not cut comes from the first shard.
+    Every replica copies the first replica's values, and every tied name gets the parameter of the first name.
+    Under tensor parallelism, tensors that are not sharded are copied from the first shard.
     """
     own = dict(stage.named_parameters(remove_duplicate=False))
     state = {name: t for name, t in stage.state_dict(keep_vars=True).items() if isinstance(t, torch.Tensor)}
@@ -112,7 +112,10 @@ def synchronise(grid: Grid, stage: nn.Module, ties: Sequence[Tie]) -> None:
 
 
 def _from_first_stage(grid: Grid, tie: Tie, parameter: nn.Parameter, name: str) -> nn.Parameter:
-    """Return a tied parameter as its first stage has it: the same object, unless its mask must change."""
+    """Return a tied parameter with the values that its first stage has.
+
+    The result is `parameter` itself, updated in place, unless its mask or layout must change.
+    """
     own = sharded.local_part(parameter)
     first, requires_grad = grid.broadcast(
         (own, parameter.requires_grad), grid.ranks(tie.stages, [grid.replica])

@@ -12,8 +12,8 @@ import torch
 from ..files.atomic import replacing
 from .grid import Grid
 
-# A moment: an event on CUDA, and elsewhere a reading of `time.perf_counter`.
-_Mark = torch.cuda.Event | float
+# A point in time: a CUDA event, or on other devices a reading of `time.perf_counter`.
+_Timestamp = torch.cuda.Event | float
 
 
 class _Span(NamedTuple):
@@ -28,7 +28,8 @@ class _Span(NamedTuple):
 class Timeline:
     """Records this rank's spans of work.
 
-    On CUDA the times come from events. Ranks on several machines are as well aligned as their clocks.
+    On CUDA the times come from events. Spans from different machines line up only as well as the machines'
+    clocks do.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -37,22 +38,22 @@ class Timeline:
         if isinstance(self._origin, torch.cuda.Event):
             self._origin.synchronize()
         self._origin_seconds = time.time()
-        self._recorded: list[tuple[str, int | None, _Mark, _Mark]] = []
+        self._recorded: list[tuple[str, int | None, _Timestamp, _Timestamp]] = []
 
-    def _now(self) -> _Mark:
+    def _now(self) -> _Timestamp:
         if self._device.type != "cuda":
             return time.perf_counter()
         return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
 
-    def _seconds(self, mark: _Mark) -> float:
-        """Return a moment in seconds since the epoch. On CUDA this waits for its event."""
+    def _seconds(self, mark: _Timestamp) -> float:
+        """Convert a timestamp to seconds since the epoch. On CUDA this waits for the event."""
         match self._origin, mark:
             case torch.cuda.Event() as origin, torch.cuda.Event() as event:
                 event.synchronize()
                 return self._origin_seconds + origin.elapsed_time(event) / 1e3
             case float(origin_reading), float(reading):
                 return self._origin_seconds + (reading - origin_reading)
-        raise TypeError("the moment is from another timeline's clock")
+        raise TypeError("the timestamp is from another timeline's clock")
 
     @contextmanager
     def span(self, name: str, microbatch: int | None) -> Iterator[None]:

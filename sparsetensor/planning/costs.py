@@ -1,4 +1,4 @@
-"""A model of a step's time on a grid of GPUs. docs/planner.md explains each term."""
+"""Predicting the time of a training step for one layout. docs/planner.md explains each term."""
 
 import math
 from collections.abc import Iterable
@@ -10,23 +10,24 @@ from .jobs import Cluster, Job, Layout, Transport
 from .simulation import makespan
 from .stages import Stage, forward_flops, memory, microbatches, stages_of, state_bytes, value_bytes
 
-# Over NCCL a hop is an envelope, two signals and then the tensor, in turn. Otherwise it has no signals.
-_MESSAGES_IN_A_HOP = {True: 4, False: 2}
+# A hop is one message between neighbouring stages. It pays the latency once for the envelope and once for the
+# tensor. Over NCCL it also pays for two signals in between.
+_LATENCIES_PER_HOP, _LATENCIES_PER_NCCL_HOP = 2, 4
 
 
 class Plan(NamedTuple):
     """The prediction for one layout.
 
     Attributes:
-        layout: the use of the GPUs.
-        microbatches: how many each replica runs in a step.
+        layout: how the GPUs are divided into stages, replicas and shards.
+        microbatches: the number of microbatches that each replica runs in a step.
         state: the bytes of weights, gradients, optimizer state and masks on the GPU that has the most.
-        memory: all the bytes that the fullest GPU needs.
-        compute: the seconds of a step in which the slowest stage computes.
+        memory: the peak bytes on the GPU that needs the most.
+        compute: the seconds per step that the slowest stage spends computing.
         p2p: the seconds that messages between stages add.
         bubble: the seconds that filling and draining the pipeline add.
-        collectives: the seconds of all-reduces and all-gathers that computing does not hide.
-        dense_flops: the dense model's operations in a step.
+        collectives: the seconds of all-reduces and all-gathers that do not overlap with computation.
+        dense_flops: the floating-point operations of the dense model in a step.
     """
 
     layout: Layout
@@ -46,24 +47,27 @@ class Plan(NamedTuple):
 
     @property
     def flops_per_gpu(self) -> float:
-        """The throughput as the field counts it: the dense model's operations, recomputation included."""
+        """FLOP/s per GPU, counted as is usual: the dense model's operations, including recomputation."""
         return self.dense_flops / self.step / self.layout.gpus
 
 
 def predict(job: Job, cluster: Cluster, layout: Layout) -> Plan:
     """Predict the memory and the time of a step."""
-    stages, count = stages_of(job, layout.stages), microbatches(job, layout.replicas)
-    tokens, backward = job.microbatch * job.context, 3 if job.checkpoint else 2
+    stages = stages_of(job, layout.stages)
+    count = microbatches(job, layout.replicas)
+    tokens = job.microbatch * job.context
+    backward = 3 if job.checkpoint else 2  # The cost of a backward pass, in forward passes.
     speed = cluster.flops * (cluster.sparse_speed if job.model.is_packed else 1)
     forwards = [
         sum(forward_flops(job, part, layout.shards) for part in s.parts) * tokens / speed for s in stages
     ]
-    passes = [_shard_sums(job, cluster, stage, layout.shards) for stage in stages]
+    passes = [_tensor_parallel_seconds(job, cluster, stage, layout.shards) for stage in stages]
     for seconds, forward in zip(passes, forwards):
         seconds[Pass.FORWARD] += forward
         seconds[Pass.BACKWARD] += backward * forward
 
-    compute, busy = count * (1 + backward) * max(forwards), count * max(sum(each.values()) for each in passes)
+    compute = count * (1 + backward) * max(forwards)
+    busy = count * max(sum(each.values()) for each in passes)
     in_step = layout.shards > 1
     without_hops = max(busy, makespan(passes, [0.0] * (len(stages) - 1), 0.0, count, in_step=in_step))
     pipelined = max(without_hops, makespan(passes, *_hops(job, cluster, layout), count, in_step=in_step))
@@ -86,12 +90,12 @@ def predict(job: Job, cluster: Cluster, layout: Layout) -> Plan:
 
 
 def _all_reduce_seconds(cluster: Cluster, nbytes: float, ranks: int, link: float, calls: int) -> float:
-    """Return the time to all-reduce these bytes in this many calls, over links of `link` bytes a second."""
+    """Return the time to all-reduce `nbytes` in `calls` calls, over links of `link` bytes per second."""
     return 2 * (ranks - 1) / ranks * nbytes / link + 2 * calls * math.log2(ranks) * cluster.latency
 
 
 def _through_host(cluster: Cluster, link: float) -> float:
-    """Return the speed of a link whose bytes are first copied to one host, and at last from another."""
+    """Return a link's effective bandwidth if the data is copied through host memory at both ends."""
     return 1 / (1 / link + 2 / cluster.host_link)
 
 
@@ -99,8 +103,8 @@ def _replicas_link(cluster: Cluster) -> float:
     return cluster.link if cluster.gpus > cluster.gpus_per_node else cluster.node_link
 
 
-def _shard_sums(job: Job, cluster: Cluster, stage: Stage, shards: int) -> dict[Pass, float]:
-    """Return the seconds that tensor parallelism adds to each pass. Nothing hides them."""
+def _tensor_parallel_seconds(job: Job, cluster: Cluster, stage: Stage, shards: int) -> dict[Pass, float]:
+    """Return the seconds that tensor parallelism adds to each pass. They do not overlap with computation."""
     link = cluster.node_link if cluster.gpus_per_node % shards == 0 else _replicas_link(cluster)
     nbytes = job.microbatch * job.context * job.activation_bytes
 
@@ -117,30 +121,30 @@ def _shard_sums(job: Job, cluster: Cluster, stage: Stage, shards: int) -> dict[P
 
 
 def _hops(job: Job, cluster: Cluster, layout: Layout) -> tuple[list[float], float]:
-    """Return the seconds for which a message holds each link between stages, and those before it starts."""
+    """Return a message's transfer time on each link between stages, and the latency before a transfer."""
     by_nccl = cluster.transport is Transport.NCCL and layout.shards == 1
     is_direct = by_nccl or cluster.transport is Transport.CUDA_AWARE_MPI
     nbytes = job.microbatch * job.context * job.model.width * job.activation_bytes
-    # A stage takes its input from another machine if a machine starts at it, in any replica.
+    # A stage receives its input from another machine if, in any replica, it holds a machine's first rank.
     node_starts = range(0, cluster.gpus, cluster.gpus_per_node)[: layout.stages * layout.shards]
     remote = {rank // layout.shards % layout.stages for rank in node_starts}
     links = (cluster.link if stage in remote else cluster.node_link for stage in range(1, layout.stages))
     transfers = [nbytes / (link if is_direct else _through_host(cluster, link)) for link in links]
-    return transfers, _MESSAGES_IN_A_HOP[by_nccl] * cluster.latency
+    return transfers, (_LATENCIES_PER_NCCL_HOP if by_nccl else _LATENCIES_PER_HOP) * cluster.latency
 
 
 def _exposed_gradient_sums(
     job: Job, cluster: Cluster, layout: Layout, first: Stage, backward: float
 ) -> float:
-    """Return the seconds by which the sums over replicas and ties outlast the first stage, which ends last.
+    """Return the seconds that the gradient all-reduces continue after the last backward pass.
 
-    Its buckets start during its last backward pass, and the tied table after it.
+    The first stage finishes last. Its buckets start during its last backward pass, and the all-reduce of the
+    tied embedding starts after that pass.
     """
     link = _replicas_link(cluster)
     link = _through_host(cluster, link) if cluster.transport is Transport.MPI else link
-    widening = (
-        1 if cluster.transport is Transport.NCCL else 4 / job.precision.itemsize
-    )  # MPI adds in float32.
+    # MPI reduces in float32.
+    widening = 1 if cluster.transport is Transport.NCCL else 4 / job.precision.itemsize
     ties = [job.model.tied] if job.model.tied is not None and layout.stages > 1 else []
     own, tied = (widening * value_bytes(job, weights, layout.shards) for weights in (first.weights, ties))
     buckets = _all_reduce_seconds(cluster, own - tied, layout.replicas, link, BUCKETS)
@@ -151,10 +155,11 @@ def _exposed_gradient_sums(
 def _exposed_under_fsdp(
     job: Job, cluster: Cluster, layout: Layout, stage: Stage, passes: dict[Pass, float]
 ) -> float:
-    """Return what FSDP2's collectives add to a microbatch.
+    """Return the seconds that FSDP2's collectives add to a microbatch.
 
-    Forward gathers the weights, and backward gathers them again and scatters the gradients. Each of the three
-    is half an all-reduce, and runs beside another block's pass.
+    The forward pass all-gathers the weights. The backward pass all-gathers them again, and reduce-scatters
+    the gradients. Each of these three collectives costs half an all-reduce, and overlaps with another block's
+    computation.
     """
     nbytes, blocks = value_bytes(job, stage.weights, layout.shards), len(stage.parts)
     one = _all_reduce_seconds(cluster, nbytes, layout.replicas, _replicas_link(cluster), blocks) / 2

@@ -1,4 +1,4 @@
-"""What the planner is asked: a training job, a cluster, and a way to lay the one over the other."""
+"""The planner's inputs: a training job, a cluster, and a layout of the job on the cluster's GPUs."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from .shapes import Transformer, Weight
 
-# A mask has a bit for each entry and a count for each block or, if that is less, an index for each kept one.
+# A mask is stored as a bit per entry and a count per block, or as an index per kept entry if that is smaller.
 _MASK_BIT_BYTES, _INDEX_BYTES = 1 / 8 + 4 / 4096, 4
-# bitsandbytes has a byte for each moment, and two scales for each block. A small tensor's are float32.
-_EIGHT_BIT_BYTES, _FEWEST_QUANTIZED = 2 + 2 * 4 / 256, 4096
+# bitsandbytes stores a byte per moment, and two scales per block. The moments of a small tensor stay in
+# float32.
+_EIGHT_BIT_BYTES, _MIN_QUANTIZED_SIZE = 2 + 2 * 4 / 256, 4096
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Precision:
     eight_bit: bool = False
 
     def value_bytes(self, weight: Weight) -> float:
-        """Return the bytes of the weight's values, which are also those of its gradient."""
+        """Return the bytes of the weight's values. Its gradient has the same size."""
         return weight.size * (1 if weight.density is None else weight.density) * self.itemsize
 
     def mask_bytes(self, weight: Weight) -> float:
@@ -37,7 +38,9 @@ class Precision:
         """Return the bytes of the weight's values, gradient and moments, without its mask."""
         values = self.value_bytes(weight) / self.itemsize
         moments = (
-            (_EIGHT_BIT_BYTES if values >= _FEWEST_QUANTIZED else 8) if self.eight_bit else 2 * self.itemsize
+            (_EIGHT_BIT_BYTES if values >= _MIN_QUANTIZED_SIZE else 8)
+            if self.eight_bit
+            else 2 * self.itemsize
         )
         return values * (2 * self.itemsize + moments)
 
@@ -53,7 +56,7 @@ class Job:
         microbatch: the sequences in a microbatch.
         checkpoint: whether activations are recomputed in backward.
         activation_bytes: the size of one activation, 2 or 4.
-        precision: that of the training state.
+        precision: how weights, gradients and optimizer state are stored.
     """
 
     model: Transformer
@@ -66,7 +69,7 @@ class Job:
 
 
 class Transport(Enum):
-    """How the ranks are started, which decides the way that their tensors take. The value is the flag's."""
+    """How the ranks are launched, which determines how tensors are sent. Values are the CLI's names."""
 
     NCCL = "torchrun"
     MPI = "mpi"
@@ -75,17 +78,17 @@ class Transport(Enum):
 
 @dataclass(frozen=True)
 class Cluster:
-    """The GPUs and their links. A link's speed is one GPU's own share, in each direction.
+    """The GPUs and their links. Each bandwidth is one GPU's share, in each direction.
 
     Attributes:
-        gpus: how many there are in all.
-        gpus_per_node: how many there are in one machine.
+        gpus: the total number of GPUs.
+        gpus_per_node: the number of GPUs in one machine.
         memory: the bytes on each GPU.
-        flops: the operations a second that one GPU sustains on the dense model.
-        sparse_speed: the sparse model's speed on one GPU, over the dense one's.
-        link: the bytes a second between machines.
-        node_link: the bytes a second inside a machine.
-        host_link: the bytes a second between a GPU and its host's memory.
+        flops: the FLOP/s that one GPU sustains on the dense model.
+        sparse_speed: the sparse model's speed on one GPU, relative to the dense model.
+        link: the bytes per second between machines.
+        node_link: the bytes per second inside a machine.
+        host_link: the bytes per second between a GPU and its host's memory.
         latency: the seconds that any message takes.
         transport: what moves the tensors.
         shard_overhead: the seconds that DTensor adds to a layer's forward and backward pass together.
@@ -105,12 +108,12 @@ class Cluster:
 
 
 class Layout(NamedTuple):
-    """A way to use the GPUs. Neighbouring ranks are shards, then stages, and then replicas.
+    """A way to divide the GPUs. In the order of the ranks, the shard varies fastest, and then the stage.
 
     Attributes:
-        stages, replicas: those of a pipeline.
-        shards: the ranks of each stage under tensor parallelism.
-        fsdp: whether the replicas, of one stage, share out the training state.
+        stages, replicas: the numbers of pipeline stages and of data-parallel replicas.
+        shards: the number of tensor-parallel ranks in each stage.
+        fsdp: whether FSDP2 shards the training state over the replicas. There is then only one stage.
     """
 
     stages: int

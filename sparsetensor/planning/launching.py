@@ -1,4 +1,4 @@
-"""The lines that start a plan: the launcher's, and those of the script that lay the model over the ranks."""
+"""Writing the launch command for a plan, and the lines of the training script that set up its layout."""
 
 import math
 
@@ -35,7 +35,7 @@ def _about_a_step(job: Job, plan: Plan) -> str:
 
 
 def _imports(script: list[str]) -> list[str]:
-    """Return the imports of the functions that the lines call by a bare name."""
+    """Return the import statements for the functions that the script calls without a module prefix."""
     return [
         f"from {module} import {', '.join(called)}"
         for module, names in _FUNCTIONS.items()

@@ -1,4 +1,4 @@
-"""Finding the layouts on which a job fits, and putting the fastest first."""
+"""Finding the layouts in which a job fits into memory, and sorting them by predicted step time."""
 
 from .costs import Plan, predict
 from .jobs import Cluster, Job, Layout, Transport
@@ -8,7 +8,8 @@ from .stages import fits, memory, stages_of
 def possible_layouts(job: Job, cluster: Cluster) -> list[Layout]:
     """Return every layout of all the GPUs that the library can run, the simplest first.
 
-    Tensor parallelism stays inside a machine. It and FSDP2 need torchrun, and one of torch's own optimizers.
+    Tensor parallelism stays inside a machine. Tensor parallelism and FSDP2 both need torchrun, and one of
+    torch's own optimizers.
     """
     can_shard = cluster.transport is Transport.NCCL and not job.precision.eight_bit
     in_a_node = min(cluster.gpus, cluster.gpus_per_node) if can_shard else 1
@@ -28,10 +29,9 @@ def _divisors(number: int, most: int) -> list[int]:
 
 
 def best_plans(job: Job, cluster: Cluster, layouts: list[Layout]) -> list[Plan]:
-    """Predict the layouts that fit, the fastest first. If none does, predict the one that comes nearest."""
+    """Predict the layouts that fit, the fastest first. If none fits, predict the one that comes closest."""
     stages = {count: stages_of(job, count) for count in {layout.stages for layout in layouts}}
     needs = {layout: memory(job, stages[layout.stages], layout) for layout in layouts}
-    fitting = [layout for layout in layouts if fits(cluster, needs[layout])] or [
-        min(layouts, key=needs.__getitem__)
-    ]
-    return sorted((predict(job, cluster, layout) for layout in fitting), key=lambda plan: plan.step)
+    fitting = [layout for layout in layouts if fits(cluster, needs[layout])]
+    chosen = fitting or [min(layouts, key=needs.__getitem__)]
+    return sorted((predict(job, cluster, layout) for layout in chosen), key=lambda plan: plan.step)

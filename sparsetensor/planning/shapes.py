@@ -22,10 +22,10 @@ class Weight(NamedTuple):
 
     Attributes:
         shape: its dense shape.
-        density: the share of its entries that is kept, or None if it is not packed.
-        uses: the share of its entries by which each token is multiplied: 1 for a linear layer, less for a
+        density: the fraction of its entries that is kept, or None if it is not packed.
+        uses: the fraction of its entries by which each token is multiplied: 1 for a linear layer, less for a
             stack of experts, and 0 for an embedding or a norm.
-        is_cut: whether tensor parallelism shares it out.
+        is_cut: whether tensor parallelism shards it.
     """
 
     shape: tuple[int, ...]
@@ -38,19 +38,19 @@ class Weight(NamedTuple):
         return math.prod(self.shape)
 
     def share(self, shards: int) -> float:
-        """Return the part of it that each of this many tensor-parallel ranks holds."""
+        """Return the fraction of the weight that each of `shards` tensor-parallel ranks holds."""
         return 1 / shards if self.is_cut else 1
 
 
 class Part(NamedTuple):
-    """A block, or all that comes before or after the blocks.
+    """A transformer block, or all the layers before the blocks, or all the layers after them.
 
     Attributes:
         weights: its parameters.
         attention_width: the number of query heads times their size, or 0 without attention.
-        is_attention_cut: whether tensor parallelism shares the heads out.
-        forward_sums, backward_sums: under tensor parallelism, the numbers that each token adds to each of a
-            pass's all-reduces. An all-gather counts half.
+        is_attention_cut: whether tensor parallelism shards the attention heads.
+        forward_sums, backward_sums: the size of each tensor-parallel all-reduce in the pass, in numbers per
+            token. An all-gather counts as half its size.
     """
 
     weights: tuple[Weight, ...]
@@ -64,11 +64,12 @@ class Transformer(NamedTuple):
     """A whole model.
 
     Attributes:
-        front, blocks, tail: its parts, in order.
-        tied: the head, if it is the embedding too. It is then among the weights of both ends.
+        front, blocks, tail: the layers before the blocks, the blocks, and the layers after them.
+        tied: the head's weight, if it is tied to the embedding. Both `front` and `tail` then list it.
         width: the hidden size.
-        outputs: the logits for each token.
-        heads: the number that tensor-parallel ranks must divide. 0 if any will do, and 1 without a plan.
+        outputs: the number of logits per token.
+        heads: the number of tensor-parallel ranks must divide this. It is 0 if any number of ranks works, and
+            1 if the model has no tensor-parallel plan.
         stack: the name of the module that lists the blocks, if it is known.
     """
 
@@ -112,7 +113,7 @@ class Transformer(NamedTuple):
 
 
 def gpt(layers: int, width: int, vocabulary: int, context: int, sparsity: float) -> Transformer:
-    """Return a GPT with a tied head, in which every matrix is pruned alike. Its vectors are left out."""
+    """Return a GPT with a tied head and the same sparsity in every matrix. Biases and norms are omitted."""
     density = 1 - sparsity
     shapes = (3 * width, width), (width, width), (4 * width, width), (width, 4 * width)
     matrices = tuple(Weight(shape, density, uses=1, is_cut=True) for shape in shapes)

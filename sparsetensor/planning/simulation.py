@@ -1,4 +1,4 @@
-"""A simulation that runs the pipeline's own schedule on times in place of tensors."""
+"""Simulating the pipeline's real schedule with durations in place of tensors, to predict a batch's time."""
 
 import heapq
 import math
@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from ..pipeline.schedule import Pass, Progress, default_in_flight
 
-# About how many passes are simulated of a batch that has more.
-_PASSES = 10_000
+# The approximate number of passes to simulate. The time of a longer batch is extrapolated.
+_SIMULATED_PASSES = 10_000
 
 
 def makespan(
@@ -24,19 +24,21 @@ def makespan(
     from two shorter ones.
 
     Args:
-        passes: the seconds of each stage's passes.
-        transfers: the seconds for which a message holds each link between stages, in its own direction.
+        passes: for each stage, the seconds of a forward and of a backward pass.
+        transfers: for each link between stages, the seconds that a message occupies one direction of the
+            link.
         latency: the seconds before a message starts to arrive.
-        microbatches: how many the batch has.
+        microbatches: the number of microbatches in the batch.
         in_step: whether the passes keep the fixed order that tensor parallelism needs.
     """
     if len(passes) == 1:
         return microbatches * sum(passes[0].values())
     window = default_in_flight(len(passes))
-    short = window * max(2, _PASSES // (6 * len(passes) * window))
+    short = window * max(2, _SIMULATED_PASSES // (6 * len(passes) * window))
     if microbatches <= 4 * short:
         return simulate(passes, transfers, latency, microbatches, in_step=in_step)
-    # The schedule repeats with each window of microbatches, so all three batches end alike in one.
+    # The schedule repeats every `window` microbatches. Both simulated batches therefore end at the same point
+    # of a window as the real batch.
     first = short + microbatches % window
     seconds, longer = (
         simulate(passes, transfers, latency, count, in_step=in_step) for count in (first, first + short)
@@ -52,7 +54,7 @@ def simulate(
     *,
     in_step: bool = False,
 ) -> float:
-    """Return what `makespan` does, by running every pass."""
+    """Return the same time as `makespan`, but simulate every pass instead of extrapolating."""
     stages = len(passes)
     progress = [
         Progress.of_stage(stage, stages, microbatches, default_in_flight(stages), in_step=in_step)

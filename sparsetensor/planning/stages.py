@@ -1,4 +1,4 @@
-"""Cutting a job into stages, and what each GPU of a stage then holds and computes."""
+"""Cutting a model into pipeline stages, and predicting the memory and the FLOPs of each stage's GPUs."""
 
 import itertools
 import math
@@ -9,14 +9,15 @@ from ..pipeline.schedule import default_in_flight
 from .jobs import Cluster, Job, Layout
 from .shapes import Part, Weight
 
-# The rest is the CUDA context, communication buffers and fragmentation.
+# The fraction of a GPU's memory that a job can use. The CUDA context, communication buffers and fragmentation
+# take the rest.
 _USABLE_MEMORY = 0.85
-# FSDP2 holds the block that runs and the next one whole, and a gradient of each.
+# FSDP2 holds the current block and the next block unsharded, and a gradient for each.
 _GATHERED_BLOCKS = 4
 
 
 class Stage(NamedTuple):
-    """One pipeline stage: its blocks, and all its parts, with the ends of the model if it has them."""
+    """One pipeline stage. `parts` is its blocks, plus the model's front or tail if the stage has them."""
 
     blocks: list[Part]
     parts: list[Part]
@@ -24,7 +25,7 @@ class Stage(NamedTuple):
 
 
 def forward_flops(job: Job, part: Part, shards: int = 1) -> float:
-    """Return the dense operations of one token's forward pass through a part, on each of this many ranks."""
+    """Return the dense FLOPs per token of a part's forward pass, on each of `shards` ranks."""
     products = sum(2 * weight.size * weight.uses * weight.share(shards) for weight in part.weights)
     return products + 4 * job.context * part.attention_width / (shards if part.is_attention_cut else 1)
 
@@ -49,7 +50,7 @@ def microbatches(job: Job, replicas: int) -> int:
 
 
 def value_bytes(job: Job, weights: list[Weight] | tuple[Weight, ...], shards: int) -> float:
-    """Return the bytes of one rank's values of these weights, which are also those of its gradients."""
+    """Return the bytes of these weights' values on one rank. Their gradients have the same size."""
     return sum(job.precision.value_bytes(weight) * weight.share(shards) for weight in weights)
 
 
@@ -62,8 +63,8 @@ def state_bytes(job: Job, stage: Stage, layout: Layout) -> float:
     )
 
 
-def _saved_numbers(block: Part, width: int, shards: int) -> float:
-    """Return what a block saves for backward for each token: about each product's input and output."""
+def _saved_activations(block: Part, width: int, shards: int) -> float:
+    """Estimate the activations per token that a block saves: each product's input and output."""
     saved = float(width)
     for weight in (weight for weight in block.weights if weight.uses):
         other_side = weight.size * weight.uses / width
@@ -74,13 +75,13 @@ def _saved_numbers(block: Part, width: int, shards: int) -> float:
 def memory(job: Job, stages: list[Stage], layout: Layout) -> float:
     """Return the bytes that the fullest GPU needs."""
     model, shards, tokens = job.model, layout.shards, job.microbatch * job.context
-    # The largest matrix and its gradient, dense, for the length of one product.
+    # Dense copies of the largest matrix and of its gradient exist during one product.
     temporary = 2 * job.activation_bytes * max(weight.size * weight.share(shards) for weight in model.weights)
     needs = []
     for stage in stages:
         is_last = stage is stages[-1]
         in_flight = 1 if is_last else min(default_in_flight(len(stages)), microbatches(job, layout.replicas))
-        by_block = [_saved_numbers(block, model.width, shards) for block in stage.blocks]
+        by_block = [_saved_activations(block, model.width, shards) for block in stage.blocks]
         saved = (
             in_flight * len(by_block) * model.width + max(by_block)
             if job.checkpoint

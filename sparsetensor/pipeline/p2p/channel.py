@@ -19,7 +19,8 @@ from .link import Link, Outcome
 from .options import ChannelOptions
 from .trees import Message, Tree
 
-# Seconds to wait for peers to answer a farewell. Their own threads answer, so only a dead one is slow.
+# Seconds to wait for peers to answer a farewell. A peer answers from a background thread, so only a dead peer
+# takes this long.
 _FAREWELL_TIMEOUT = 5
 
 
@@ -40,11 +41,11 @@ class Request:
         self._channel, self._link, self._outcome, self._sending = channel, link, outcome, sending
 
     def done(self) -> bool:
-        """Return whether `wait` would return or raise at once."""
+        """Return whether the request has finished, so that `wait` would not block."""
         return self._outcome.finished_at is not None
 
     def wait(self) -> Message:
-        """Wait until the send or the receive has ended. After a send, its tensors may be changed again.
+        """Wait until the send or the receive has finished. After a send, its tensors may be modified.
 
         Returns:
             The message for a receive, and None for a send.
@@ -66,22 +67,23 @@ class Request:
 
 
 class Channel:
-    """Sends tensors, alone or in tuples, lists and dicts, with no declared shapes. Make it on every rank.
+    """Sends tensors, alone or in tuples, lists and dicts, without declaring their shapes.
 
-    Messages from one rank to another arrive in order, bit for bit. A SparseTensor travels as its values, and
-    its mask only once. A dense tensor travels as a bitmask and its nonzeros if that is smaller. Under
-    torchrun, tensors go from one GPU to another over NCCL.
+    Create it on every rank. Messages from one rank to another arrive in order, bit for bit. For a
+    SparseTensor only the kept values are sent, and the mask is sent once. A dense tensor is sent as a bitmask
+    and its nonzeros if that is smaller. Under torchrun, tensors go from one GPU to another over NCCL.
 
     Args:
-        transport: "mpi", "torch", or an mpi4py communicator. By default, the launcher's own.
-        device: where tensors arrive that were sent from an accelerator. "cuda" means this rank's own.
-        timeout: the seconds that a wait may take.
-        pack_zeros: whether to look for zeros in dense tensors.
-        cuda_aware: whether MPI can be given CUDA memory. Otherwise it goes through pinned host memory.
+        transport: "mpi", "torch", or an mpi4py communicator. The default is "mpi" under mpiexec, and
+            otherwise "torch".
+        device: the destination of tensors that were sent from an accelerator. "cuda" means this rank's GPU.
+        timeout: how many seconds a wait may take.
+        pack_zeros: whether to leave the zeros out of dense tensors, where that saves bytes.
+        cuda_aware: whether MPI accepts CUDA memory. If not, tensors are copied through pinned host memory.
 
     Attributes:
-        rank, size: this rank's number, and how many there are.
-        bytes_dense: the size of the tensors that it has sent, as dense ones.
+        rank, size: this rank's number, and the number of ranks.
+        bytes_dense: the bytes that the tensors sent so far would occupy if they were dense.
 
     Example:
         >>> with st.pipeline.Channel() as channel:  # doctest: +SKIP
@@ -108,7 +110,7 @@ class Channel:
         self._transport = connect(transport, self._options)
         self.rank, self.size, self.timeout = self._transport.rank, self._transport.size, timeout
         self.bytes_dense = 0
-        # The links announce every change of their state on this.
+        # The links notify this condition variable whenever their state changes.
         self._changed = threading.Condition()
         self._links: dict[int, Link] = {}
         self._closed_reason: str | None = None
@@ -126,27 +128,27 @@ class Channel:
         return sum(link.bytes_sent for link in self._links.values())
 
     def send(self, message: Message, peer: int) -> Request:
-        """Start to send a message. Do not change its tensors until the request is done.
+        """Start to send a message. Do not modify its tensors until the request is done.
 
         Args:
             message: tensors, numbers, strings and None, alone or nested in tuples, lists and dicts.
             peer: the rank that receives it.
 
         Raises:
-            TypeError: if the message holds anything else. Then nothing is sent.
-            ValueError: if `peer` is this rank, or is no rank.
+            TypeError: if the message holds any other type. Nothing is sent in that case.
+            ValueError: if `peer` is this rank, or is not a valid rank.
             ConnectionError: if the channel is closed.
         """
         return self._send(message, peer, cache_masks=True)
 
     def receive(self, peer: int) -> Request:
-        """Ask for a peer's next message, which the request's `wait` returns.
+        """Start to receive a peer's next message. The request's `wait` returns the message.
 
         Args:
             peer: the rank that sends it.
 
         Raises:
-            ValueError: if `peer` is this rank, or is no rank.
+            ValueError: if `peer` is this rank, or is not a valid rank.
             ConnectionError: if the channel is closed.
         """
         link = self._link(peer)
@@ -185,7 +187,7 @@ class Channel:
             raise TimeoutError(f"rank {self.rank} waited {self.timeout:g} s for {wanted}")
 
     def close(self) -> None:
-        """Finish sending, and tell the peers. It happens by itself when the process exits."""
+        """Finish sending, and notify the peers. This happens automatically when the process exits."""
         self._close(error=None)
 
     def __enter__(self) -> Self:
@@ -195,7 +197,11 @@ class Channel:
         self._close(error)
 
     def _use_device(self, device: torch.device, *, through_host: bool = False) -> None:
-        """Make this the channel's device. This is a collective, and no tensor from a GPU may be under way."""
+        """Change the channel's device. This is a collective, and no GPU tensor may be in transit.
+
+        With `through_host`, GPU tensors are copied through host memory even if the transport could send them
+        directly.
+        """
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", self._transport.local_rank % torch.cuda.device_count())
         self.device, self._through_host = device, through_host
@@ -204,12 +210,15 @@ class Channel:
             link.use_device(device, through_host=through_host)
 
     def _send(self, message: Message, peer: int, *, cache_masks: bool) -> Request:
-        """Start to send a message. Without `cache_masks`, the peer drops its masks with its tensors."""
+        """Start to send a message. Without `cache_masks`, the peer does not cache the message's masks."""
         tree, tensors = trees.flatten(message)
-        link, outcome, tensors = self._link(peer), Outcome(), list(map(sendable, tensors))
+        link = self._link(peer)
+        tensors = list(map(sendable, tensors))
+        outcome = Outcome()
         self.bytes_dense += sum(tensor.numel() * tensor.itemsize for tensor in tensors)
         ready = staging.ready_events(tensors)
         post = partial(self._encode_and_send, link, outcome, tree, tensors, ready, cache_masks=cache_masks)
+        # A message of CPU tensors must not overtake a message that is still on the staging thread.
         if ready or (self._last_staged is not None and not self._last_staged.done()):
             self._staging_thread.submit(staging.select, self.device)
             self._last_staged = self._staging_thread.submit(carrying(post))
@@ -232,12 +241,12 @@ class Channel:
         try:
             for tensor in tensors:
                 with staging.side_stream(tensor.device, ready.get(tensor.device), purpose="send"):
-                    description, own = link.encoder.encode(tensor, cache_mask=cache_masks)
+                    description, tensor_parts = link.encoder.encode(tensor, cache_mask=cache_masks)
                 descriptions.append(description)
-                parts += own
-            whole = [tree, descriptions, link.encoder.evict_patterns()]
-            link.send(envelopes.Kind.MESSAGE, whole, outcome, parts)
-        except Exception as error:  # The peer would take the next message for this one.
+                parts += tensor_parts
+            message_description = [tree, descriptions, link.encoder.evict_patterns()]
+            link.send(envelopes.Kind.MESSAGE, message_description, outcome, parts)
+        except Exception as error:  # End the link, or the peer would mistake the next message for this one.
             link.say_farewell(f"rank {self.rank} could not send: {describe_error(error)}")
             link.complete(outcome, error)
 
@@ -256,7 +265,7 @@ class Channel:
             return self._links[peer]
 
     def _wait_for(self, condition: Callable[[], object], seconds: float) -> None:
-        """Wait until the condition holds or the seconds are over, and raise in neither case."""
+        """Wait until the condition holds or `seconds` have passed. A timeout does not raise."""
         with self._changed:
             if not condition():
                 with self._transport.caller_waiting():
@@ -266,7 +275,7 @@ class Channel:
         self._close(exits.uncaught_exception())
 
     def _close(self, error: BaseException | None) -> None:
-        """Say farewell to all peers, and stop. With an error, their waits raise too, and name it."""
+        """Send a farewell to all peers, and stop. If `error` is given, the peers' waits raise it too."""
         if self._closed_reason:
             return
         cause = None if error is None else f"rank {self.rank} failed: {describe_error(error)}"

@@ -1,4 +1,4 @@
-"""Choosing between torch.distributed and MPI, and starting that transport alone."""
+"""Choosing between torch.distributed and MPI. Only the chosen transport is imported and started."""
 
 import os
 from typing import TYPE_CHECKING, TypeAlias
@@ -11,29 +11,30 @@ from .transport import Transport
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
-# What a user may pass as `transport`: "mpi", "torch", an mpi4py communicator, or None for the launcher's own.
+# What a user may pass as `transport`: "mpi", "torch", an mpi4py communicator, or None to choose by the
+# launcher.
 TransportChoice: TypeAlias = "str | Intracomm | None"
 
-# Each MPI launcher gives the number of ranks in one of these environment variables.
+# Each MPI launcher sets one of these environment variables to the number of ranks.
 _MPI_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 
 
 def connect(choice: TransportChoice, options: ChannelOptions) -> Transport:
-    """Start the chosen transport, or else the one of the launcher. This is a collective."""
-    by_torch = dist.is_initialized() or {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+    """Start the chosen transport, by default the one that matches the launcher. This is a collective."""
+    launched_by_torch = dist.is_initialized() or {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
     mpi_size = max(int(os.environ.get(name) or 1) for name in _MPI_SIZES)
     if choice is None:
-        choice = "mpi" if not by_torch and (mpi_size > 1 or "PMIX_RANK" in os.environ) else "torch"
+        choice = "mpi" if not launched_by_torch and (mpi_size > 1 or "PMIX_RANK" in os.environ) else "torch"
     if choice == "torch":
         from .torch_transport import TorchTransport
 
         if options.cuda_aware:
-            raise ValueError("cuda_aware=True is for transport='mpi'")
-        if not by_torch and mpi_size > 1:
+            raise ValueError("cuda_aware=True is for transport='mpi' only: leave it out under torchrun")
+        if not launched_by_torch and mpi_size > 1:
             raise RuntimeError(
                 "mpiexec started this process: pass transport='mpi', or start it with torchrun"
             )
-        return TorchTransport(options, launched=by_torch)
+        return TorchTransport(options, launched=launched_by_torch)
     if choice != "mpi" and type(choice).__module__ != "mpi4py.MPI":
         raise ValueError(f"transport must be 'mpi', 'torch' or an mpi4py communicator, not {choice!r}")
     try:

@@ -1,4 +1,7 @@
-"""Decoding descriptions and bytes into tensors. Nothing in them is trusted."""
+"""Validating a received description, allocating its buffers, and building tensors from them.
+
+`envelopes.py` and `encoder.py` define the format. Nothing that a peer sends is trusted.
+"""
 
 import math
 from collections.abc import Callable
@@ -26,20 +29,21 @@ _HOST = torch.device("cpu")
 
 
 class Incoming(NamedTuple):
-    """A message, or one tensor of it, whose description has arrived and whose bytes have not.
+    """A message, or one of its tensors, whose description has arrived but whose parts have not.
 
     Attributes:
         parts: the buffers that the transport must fill.
-        resolve_masks: call it once they are full, in the order of the messages, since it updates the cached
-            masks. It returns a function that builds the result, at any later time.
+        resolve_masks: must be called when the buffers are full, and in the order of the messages, because it
+            updates the mask cache. It returns a function that builds the result, which may be called at any
+            later time.
     """
 
     parts: list[torch.Tensor]
     resolve_masks: Callable[[], Callable[[], trees.Message]]
 
 
-class _Layout(NamedTuple):
-    """A tensor's checked description, with the device that it will have on this rank."""
+class _TensorSpec(NamedTuple):
+    """A tensor's validated description, with the device that it will have on this rank."""
 
     dtype: torch.dtype
     shape: list[int]
@@ -49,10 +53,12 @@ class _Layout(NamedTuple):
 
 
 class _MaskCache:
-    """The masks that one peer will refer to again, by their keys.
+    """The masks that one peer may refer to again, by key.
 
-    Only those that were used last are held as patterns, and the others as functions that make one. If all
-    were patterns, two ranks that echo a mask would each keep it for as long as the other does.
+    Only the most recently used masks are held as `Pattern` objects. The others are held as recipes, which are
+    functions that rebuild the pattern. A sender evicts a mask only after its own pattern has been freed. So
+    if the cache held every pattern, two ranks that send a mask back and forth would keep it alive for each
+    other for ever.
     """
 
     def __init__(self) -> None:
@@ -61,12 +67,12 @@ class _MaskCache:
         self._recent_bytes = 0
 
     def get(self, key: str | None) -> Pattern:
-        """Return the pattern under a key. Raise ValueError if there is none."""
+        """Return the pattern with this key. Raise ValueError if there is none."""
         require(key in self.recipes, "it refers to a mask that was never sent")
         return self._recent[key] if key in self._recent else self.recipes[str(key)]()
 
     def put(self, key: str, pattern: Pattern) -> None:
-        """Keep the pattern under a key, as the one that was used last."""
+        """Cache the pattern under this key, as the most recently used."""
         self.forget(key)
         while self._recent_bytes > SPARE_BYTES:
             self._release(next(iter(self._recent)))
@@ -86,8 +92,8 @@ class Decoder:
     """Decodes the messages of one peer, and caches the masks that the peer will refer to again.
 
     Attributes:
-        device: where tensors go that were sent from an accelerator.
-        direct: whether the transport writes them there itself.
+        device: the destination of tensors that were sent from an accelerator.
+        direct: whether the transport writes to that device directly, rather than to host memory.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -124,14 +130,14 @@ class Decoder:
         numel = math.prod(shape)
         require(math.prod(n or 1 for n in shape) < 2**56, "a tensor is too large")
         require(order_of(shape, stride, numel) is not None, "a tensor's strides do not fit its shape")
-        layout = _Layout(DTYPE_NAMES[dtype], shape, stride, numel, self.device if on_device else _HOST)
+        spec = _TensorSpec(DTYPE_NAMES[dtype], shape, stride, numel, self.device if on_device else _HOST)
         match form:
             case ["raw"]:
-                return self._raw(layout)
+                return self._raw(spec)
             case ["nonzeros", int(nnz)] if numel > 0 and 0 <= nnz <= 2 * numel:
-                return self._nonzeros(layout, nnz)
+                return self._nonzeros(spec, nnz)
             case ["sparse", str(mask), int(nnz), None | str() as key] if 0 <= nnz <= numel:
-                return self._sparse(layout, mask, nnz, key)
+                return self._sparse(spec, mask, nnz, key)
         raise ValueError("a tensor's form is invalid")
 
     def _receive_buffer(self, length: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -141,39 +147,39 @@ class Decoder:
         except RuntimeError:
             raise ValueError(f"it declares {length * dtype.itemsize:,} bytes, which do not fit") from None
 
-    def _raw(self, layout: _Layout) -> Incoming:
-        """Expect a dense tensor that travels as it is."""
-        flat = self._receive_buffer(layout.numel, layout.dtype, layout.device)
-        if layout.device == _HOST:  # Then nothing is left to do once the bytes have come.
-            tensor = _shaped(flat, layout)
+    def _raw(self, spec: _TensorSpec) -> Incoming:
+        """Expect a dense tensor that is sent uncompressed."""
+        flat = self._receive_buffer(spec.numel, spec.dtype, spec.device)
+        if spec.device == _HOST:  # No copy is needed, so the tensor can be made before its bytes arrive.
+            tensor = _shaped(flat, spec)
             return Incoming([flat], lambda: lambda: tensor)
-        return Incoming([flat], lambda: lambda: _shaped(staging.to_device(flat, layout.device), layout))
+        return Incoming([flat], lambda: lambda: _shaped(staging.to_device(flat, spec.device), spec))
 
-    def _nonzeros(self, layout: _Layout, nnz: int) -> Incoming:
-        """Expect a dense tensor that travels as a bitmask and its nonzeros."""
-        word = as_words(torch.empty(1, dtype=layout.dtype, device="cpu"))
-        bitmask = self._receive_buffer(bitmask_bytes(layout.numel * len(word)), torch.uint8, layout.device)
-        values = self._receive_buffer(nnz, word.dtype, layout.device)
+    def _nonzeros(self, spec: _TensorSpec, nnz: int) -> Incoming:
+        """Expect a dense tensor that is sent as a bitmask and its nonzeros."""
+        word = as_words(torch.empty(1, dtype=spec.dtype, device="cpu"))
+        bitmask = self._receive_buffer(bitmask_bytes(spec.numel * len(word)), torch.uint8, spec.device)
+        values = self._receive_buffer(nnz, word.dtype, spec.device)
 
         def build(bitmask: torch.Tensor) -> torch.Tensor:
-            flat = torch.empty(layout.numel, dtype=layout.dtype, device=layout.device)
-            nonzeros.expand(bitmask, staging.to_device(values, layout.device), as_words(flat))
-            return _shaped(flat, layout)
+            flat = torch.empty(spec.numel, dtype=spec.dtype, device=spec.device)
+            nonzeros.expand(bitmask, staging.to_device(values, spec.device), as_words(flat))
+            return _shaped(flat, spec)
 
         return Incoming([bitmask, values], lambda: partial(build, _mask_on_host(bitmask)))
 
-    def _sparse(self, layout: _Layout, mask: str, nnz: int, key: str | None) -> Incoming:
-        """Expect a SparseTensor. `mask` says how its mask travels, and `key` is its name in the cache."""
-        numel = layout.numel
+    def _sparse(self, spec: _TensorSpec, mask: str, nnz: int, key: str | None) -> Incoming:
+        """Expect a SparseTensor. `mask` says how its mask is sent, and `key` names it in the cache."""
+        numel = spec.numel
         forms = {"indices": (nnz, index_dtype(numel)), "bitmask": ((numel + 7) // 8, torch.uint8)}
         valid = mask in ("full", "known", *forms) and (mask == "full") == (nnz == numel)
-        require(valid and layout.dtype in DTYPES, "a SparseTensor's form is invalid")
-        masks = [self._receive_buffer(*forms[mask], layout.device)] if mask in forms else []
-        values = self._receive_buffer(nnz + (nnz < numel), layout.dtype, layout.device)
+        require(valid and spec.dtype in DTYPES, "a SparseTensor's form is invalid")
+        masks = [self._receive_buffer(*forms[mask], spec.device)] if mask in forms else []
+        values = self._receive_buffer(nnz + (nnz < numel), spec.dtype, spec.device)
 
         def resolve_masks() -> Callable[[], torch.Tensor]:
             if mask == "full":
-                pattern = Pattern.all_kept(numel, layout.device)
+                pattern = Pattern.all_kept(numel, spec.device)
             elif mask == "known":
                 pattern = self._masks.get(key)
                 require((pattern.numel, pattern.nnz) == (numel, nnz), "a mask does not fit its values")
@@ -181,31 +187,30 @@ class Decoder:
                 pattern = Pattern.from_untrusted(_mask_on_host(masks[0]), numel)
             else:
                 pattern = Pattern.from_bitmask(_mask_on_host(masks[0]), numel, nnz)
-            if pattern.device != layout.device:
-                with staging.side_stream(layout.device, purpose="receive"):
-                    pattern = pattern.to(layout.device)
+            if pattern.device != spec.device:
+                with staging.side_stream(spec.device, purpose="receive"):
+                    pattern = pattern.to(spec.device)
             if key is not None:
                 self._masks.put(key, pattern)
             return partial(build, pattern)
 
         def build(pattern: Pattern) -> torch.Tensor:
             if pattern.device.type == "cuda" and not pattern.full:
-                # The receiving stream made them, and must not reuse them while the caller's reads them.
+                # These tensors were allocated on the receiving stream. Record the caller's stream on them, so
+                # that their memory is not reused while that stream still reads it.
                 for table in (pattern.code, pattern.block_starts):
-                    staging.to_device(table, layout.device)
-            return raw.assemble(
-                pattern, staging.to_device(values, layout.device), layout.shape, layout.stride
-            )
+                    staging.to_device(table, spec.device)
+            return raw.assemble(pattern, staging.to_device(values, spec.device), spec.shape, spec.stride)
 
         return Incoming([*masks, values], resolve_masks)
 
 
 def _mask_on_host(mask: torch.Tensor) -> torch.Tensor:
-    """Return a mask that has arrived in host memory, where it is checked."""
+    """Copy a received mask to host memory, where it can be validated."""
     with staging.side_stream(mask.device, purpose="receive"):
         return staging.to_host(mask)
 
 
-def _shaped(flat: torch.Tensor, layout: _Layout) -> torch.Tensor:
-    """Give the values their shape. The result is detached, so that autograd does not take it for a view."""
-    return flat.as_strided(layout.shape, layout.stride).detach()
+def _shaped(flat: torch.Tensor, spec: _TensorSpec) -> torch.Tensor:
+    """Reshape a flat buffer. The result is detached, so that autograd does not treat it as a view."""
+    return flat.as_strided(spec.shape, spec.stride).detach()

@@ -1,4 +1,32 @@
-"""Encoding tensors as descriptions and bytes. docs/architecture.md defines the format."""
+"""How the wire format encodes one tensor. `envelopes.py` defines the message around the tensors.
+
+A tensor is sent as a JSON description and a few flat buffers, called parts. The description is `[dtype,
+shape, strides, from_accelerator, form]`. `dtype` is a name such as "float32". The strides leave no gaps, and
+all entries and positions below are in memory order. If `from_accelerator` is true, the tensor arrives on the
+receiving channel's device, and otherwise on the CPU. The form determines the parts:
+
+    form                              parts
+    ["raw"]                           all entries
+    ["nonzeros", count]               a bitmask of the nonzero words, padded to a multiple of 8 bytes;
+                                      those `count` words
+    ["sparse", "indices", nnz, key]   the kept positions, ascending; the values
+    ["sparse", "bitmask", nnz, key]   a bitmask of the kept positions, padded to a whole byte; the values
+    ["sparse", "known", nnz, key]     the values. The receiver has cached the mask under `key`
+    ["sparse", "full", nnz, null]     all entries of a SparseTensor that keeps every position
+
+- A bitmask has the lowest bit of each byte first, and is padded with zeros.
+- A word is an entry viewed as an integer, so it is nonzero if any bit is set. A complex128 is two words.
+- Positions are int32, or int64 if the tensor has 2**31 entries or more.
+- The values of a SparseTensor are its `nnz` kept entries and then its background, which is the value of every
+  pruned position.
+- A mask is sent as indices or as a bitmask, whichever is smaller. Unless `key` is null, the receiver caches
+  the mask under `key` until a later message evicts it. The key is the first 16 bytes of the mask's digest, in
+  hex.
+
+The parts of a tensor on a GPU stay there if NCCL or CUDA-aware MPI connects the two ranks. Otherwise they are
+copied through host memory. The receiver validates every description, and checks every mask on the host,
+before a kernel sees the data.
+"""
 
 import weakref
 from typing import NamedTuple
@@ -14,14 +42,15 @@ from ...tensor.pattern import Pattern
 from . import nonzeros
 from .options import ChannelOptions
 
-# A peer keeps this much of patterns that no longer exist here, in case the same mask is made again.
+# A peer caches up to this many bytes of masks that the sender has freed, in case the sender creates the same
+# mask again.
 SPARE_BYTES = 64 * 2**20
 
 
 def sendable(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the tensor detached, without gaps in memory, and with any lazy negation or zero written out.
+    """Return the tensor detached, without gaps in memory, and with any lazy negation or zero applied.
 
-    The result shares the tensor's memory where it can. Raise TypeError for a tensor that cannot travel.
+    The result shares the tensor's memory where possible. Raise TypeError if the tensor cannot be sent.
     """
     if isinstance(tensor, SparseTensor):
         if tensor.dtype == raw.values(tensor).dtype and not tensor.is_meta:
@@ -42,39 +71,39 @@ def sendable(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def as_words(flat: torch.Tensor) -> torch.Tensor:
-    """View a flat tensor as integers, so that -0.0 counts as nonzero. A complex128 gives two of them."""
+    """View a flat tensor as integers, so that -0.0 counts as nonzero. A complex128 becomes two int64."""
     return flat.view(torch.int64) if flat.itemsize > 8 else bits(flat)
 
 
 def cached_bytes(pattern: Pattern) -> int:
-    """Return about how much memory it takes to keep a pattern."""
+    """Estimate the memory that caching a pattern needs."""
     return pattern.code.nbytes + 1000
 
 
 class _CachedPattern(NamedTuple):
-    """A pattern that the peer holds, and about how many bytes that costs it."""
+    """A pattern that the peer has cached, and the approximate memory that it uses there."""
 
     pattern: weakref.ref[Pattern]
     nbytes: int
 
 
 class Encoder:
-    """Encodes the tensors that go to one peer, and knows which masks that peer has cached.
+    """Encodes the tensors that are sent to one peer, and tracks which masks that peer has cached.
 
     Attributes:
-        gpu: the GPU from which the transport reaches the peer, or None if all goes through the host.
+        gpu: the GPU from which the transport sends directly, or None if all parts go through host memory.
     """
 
     def __init__(self, options: ChannelOptions) -> None:
         self._options = options
         self.gpu: torch.device | None = None
-        # The key is a pattern's digest. The least recently sent comes first.
+        # The peer's cache by key, with the least recently sent pattern first.
         self._cached: dict[str, _CachedPattern] = {}
 
     def encode(self, tensor: torch.Tensor, *, cache_mask: bool) -> tuple[list[object], list[torch.Tensor]]:
-        """Return the description of a `sendable` tensor, and the flat tensors that follow it on the wire.
+        """Return the description and the parts of a tensor that `sendable` has prepared.
 
-        With `cache_mask`, the peer keeps a SparseTensor's mask, so that it need not be sent again.
+        With `cache_mask`, the peer caches a SparseTensor's mask, so that it need not be sent again.
         """
         if isinstance(tensor, SparseTensor):
             form, parts = self._sparse(tensor, cache_mask=cache_mask)
@@ -93,7 +122,7 @@ class Encoder:
         return description, parts
 
     def _sparse(self, tensor: SparseTensor, *, cache_mask: bool) -> tuple[list[object], list[torch.Tensor]]:
-        """Return a SparseTensor's form and parts: its values, after its mask if the peer needs that."""
+        """Return a SparseTensor's form and parts: its mask, unless the peer has it, and its values."""
         pattern, values = raw.pattern(tensor), raw.values(tensor)
         key = pattern.digest[:16].hex()
         if pattern.full:
@@ -103,21 +132,22 @@ class Encoder:
             self._cached[key] = _CachedPattern(weakref.ref(pattern), cached_bytes(pattern))
         if known:
             return ["sparse", "known", pattern.nnz, key], [values]
-        small = pattern.nnz * pattern.code.itemsize <= (pattern.numel + 7) // 8
+        as_indices = pattern.nnz * pattern.code.itemsize <= (pattern.numel + 7) // 8
         form: list[object] = [
             "sparse",
-            "indices" if small else "bitmask",
+            "indices" if as_indices else "bitmask",
             pattern.nnz,
             key if cache_mask else None,
         ]
-        return form, [pattern.kept_indices() if small else pattern.to_bitmask(), values]
+        return form, [pattern.kept_indices() if as_indices else pattern.to_bitmask(), values]
 
     def evict_patterns(self) -> list[str]:
-        """Drop the oldest patterns that no longer exist here, and return their keys for the peer to drop."""
-        spare, keys = 0, []
+        """Evict the oldest freed patterns beyond `SPARE_BYTES`, and return their keys for the peer."""
+        freed_bytes, keys = 0, []
         for key, (pattern, nbytes) in reversed(list(self._cached.items())):
-            spare += nbytes if pattern() is None else 0
-            if spare > SPARE_BYTES and pattern() is None:
-                keys.append(key)
-                del self._cached[key]
+            if pattern() is None:
+                freed_bytes += nbytes
+                if freed_bytes > SPARE_BYTES:
+                    keys.append(key)
+                    del self._cached[key]
         return keys

@@ -15,9 +15,10 @@ def uncaught_exception() -> BaseException | None:
 
 @cache
 def register_exit_handler() -> None:
-    """From now on, an uncaught exception on this rank ends the other ranks of an MPI job too.
+    """Make an uncaught exception on this rank end the other ranks of an MPI job too.
 
-    The first channel calls this, so a process that makes none exits as it would without the library.
+    Creating a channel calls this function, so a process without a channel exits as it would without the
+    library.
     """
     atexit.register(_end_mpi_job)
 
@@ -25,7 +26,8 @@ def register_exit_handler() -> None:
 def _end_mpi_job() -> None:
     """End all ranks after an uncaught exception.
 
-    Otherwise the others would wait for this one in MPI_Init, or it would wait for them in MPI_Finalize.
+    Otherwise the other ranks would wait for this rank in MPI_Init, or this rank would wait for them in
+    MPI_Finalize.
     """
     if uncaught_exception() is None:
         return
@@ -33,9 +35,9 @@ def _end_mpi_job() -> None:
         from mpi4py.run import set_abort_status
 
         set_abort_status(1)
-        time.sleep(1)  # An abort kills the other ranks, which may be printing what they know.
+        time.sleep(1)  # The abort kills the other ranks, so give them time to print their own errors.
     elif "PMI_FD" in os.environ and os.environ.get("PMI_SIZE", "1") != "1":
-        # Of a rank that has not started MPI, MPICH's mpiexec notices only death by a signal.
+        # If a rank has not initialised MPI, MPICH's mpiexec notices its death only if a signal caused it.
         sys.stdout.flush()
         sys.stderr.flush()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -1,4 +1,8 @@
-"""The connection to one peer. A receive is always posted, until the peer says farewell."""
+"""The connection to one peer: sending envelopes, and matching arriving messages with receives.
+
+A link always has one receive posted on the transport, until the peer sends its farewell. A message can
+therefore arrive before the caller asks for it, and the link learns at once when the peer closes or fails.
+"""
 
 import threading
 import time
@@ -17,10 +21,10 @@ from .trees import Message
 
 
 class Outcome:
-    """How a send or a receive has ended.
+    """The result of a send or a receive, which the link fills in when the transfer finishes.
 
     Attributes:
-        finished_at: when it ended, or None while it is open.
+        finished_at: the time at which it finished, or None while it is pending.
         error: why it failed, if it did.
         build: returns the message that was received.
     """
@@ -36,17 +40,17 @@ def _as_bytes(parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 class Link:
-    """Sends bytes to one peer, and receives its messages in three steps: envelope, description and tensors.
+    """Sends messages to one peer, and receives them in three steps: envelope, description and tensors.
 
-    The transport's threads run those steps. Every change of state is made under the lock of `changed`, and
-    announced on it.
+    The receiving steps run as callbacks on the transport's threads. Every change of state holds the lock of
+    the condition variable `changed`, and notifies it.
 
     Attributes:
-        bytes_sent: all that was handed to the transport for this peer.
-        unsent: how many sends are still open.
-        end_reason: why nothing more will come from the peer, or None while something may.
-        failed: whether that reason is a failure, and not just the peer's end.
-        farewell: the outcome of our own farewell, once it has been started.
+        bytes_sent: the bytes that were handed to the transport for this peer.
+        unsent: the number of sends that have not finished.
+        end_reason: the error that says why the peer will send nothing more, or None while it still may.
+        failed: whether `end_reason` is a failure, rather than a normal close.
+        farewell: the outcome of this rank's farewell, or None if it has not sent one.
     """
 
     def __init__(
@@ -72,7 +76,7 @@ class Link:
         self._receive_bytes_then(envelopes.SIZE, self._on_envelope)
 
     def use_device(self, device: torch.device, *, through_host: bool) -> None:
-        """Make this the rank's device, once the transport knows it. No tensor from a GPU may be under way."""
+        """Change the device, after the transport has done so. No GPU tensor may be in transit."""
         direct = self._transport.is_direct(self.peer) and not through_host
         self.encoder.gpu = device if direct else None
         self._decoder.device, self._decoder.direct = device, direct
@@ -83,11 +87,10 @@ class Link:
         """Start to send an envelope and its parts, and complete `outcome` when they have been sent."""
 
         def sent(future: Future[None]) -> None:
+            error = future.exception()
             with self._changed:
                 self.unsent -= 1
-                self.complete(
-                    outcome, self._connection_lost(error) if (error := future.exception()) else None
-                )
+                self.complete(outcome, self._connection_lost(error) if error else None)
 
         buffers = [*envelopes.encode(kind, description), *_as_bytes(parts)]
         with self._changed:
@@ -99,7 +102,7 @@ class Link:
             self._transport.send(self.peer, buffers).add_done_callback(sent)
 
     def say_farewell(self, cause: str | None) -> None:
-        """Tell the peer, once, that nothing more will come. With a `cause`, its waits raise that."""
+        """Tell the peer, once, that nothing more will come. Its waits raise any `cause` as an error."""
         with self._changed:
             if self.farewell is None:
                 self.farewell = Outcome()
@@ -118,7 +121,7 @@ class Link:
             return outcome
 
     def complete(self, outcome: Outcome, error: Exception | None) -> None:
-        """Mark the outcome as ended, and wake whoever waits for it."""
+        """Mark the outcome as finished, and wake the threads that wait for it."""
         with self._changed:
             outcome.finished_at, outcome.error = time.monotonic(), error
             self._changed.notify_all()
@@ -130,7 +133,7 @@ class Link:
         return ConnectionError(f"the connection to rank {self.peer} broke, so it has probably died ({error})")
 
     def _receive_then(self, parts: Sequence[torch.Tensor], then: Callable[[], None]) -> None:
-        """Call `then` once the transport has filled these buffers. An error in either ends the link."""
+        """Fill these buffers, and then call `then`. An error in either step ends the link."""
 
         def filled(future: Future[None]) -> None:
             try:
@@ -138,10 +141,10 @@ class Link:
                 then()
             except ConnectionError as error:
                 self._end(self._connection_lost(error), failed=True)
+            except ValueError as error:
+                self._end(self.malformed_error(error), failed=True)
             except Exception as error:
-                self._end(
-                    self.malformed_error(error) if isinstance(error, ValueError) else error, failed=True
-                )
+                self._end(error, failed=True)
 
         if buffers := _as_bytes(parts):
             self._transport.receive(self.peer, buffers).add_done_callback(filled)
@@ -169,12 +172,12 @@ class Link:
     def _on_farewell(self, cause: object) -> None:
         """End the link. The peer has closed its channel or, if it gives a cause, has failed."""
         with self._changed:
-            self.say_farewell(cause=None)  # The answer ends the peer's posted receive.
+            self.say_farewell(cause=None)  # This answer completes the receive that the peer has posted.
             reason = f"rank {self.peer} has exited, or closed its channel" if cause is None else str(cause)
             self._end(ConnectionError(reason), failed=cause is not None)
 
     def _on_tensors(self, incoming: Incoming) -> None:
-        """Give a complete message to the oldest open receive, or keep it for the next one."""
+        """Hand a complete message to the oldest pending receive, or queue it for a later receive."""
         build = incoming.resolve_masks()
         with self._changed:
             if self._awaited:
@@ -186,7 +189,7 @@ class Link:
         self.listen()
 
     def _end(self, reason: Exception, *, failed: bool) -> None:
-        """Record that nothing more will come, and fail every open receive with the reason."""
+        """Record that the peer will send nothing more, and fail every pending receive with `reason`."""
         with self._changed:
             self.end_reason, self.failed = reason, failed
             while self._awaited:

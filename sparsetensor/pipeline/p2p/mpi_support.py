@@ -1,4 +1,4 @@
-"""Asking the MPI library what it can do with GPU memory. Given an address that it cannot read, it crashes."""
+"""Asking the MPI library whether it accepts GPU memory. A library that does not would crash on it."""
 
 import ctypes
 from enum import Enum, auto
@@ -8,7 +8,7 @@ from mpi4py import MPI
 
 
 class GpuSupport(Enum):
-    """The calls that may be given GPU memory."""
+    """The MPI calls that accept GPU memory: none, sends and receives, or all-reduces as well."""
 
     NONE = auto()
     MESSAGES = auto()
@@ -16,10 +16,10 @@ class GpuSupport(Enum):
 
 
 def gpu_support() -> GpuSupport:
-    """Return what may be given GPU memory, where the user has said that the library is CUDA-aware.
+    """Return which calls accept GPU memory, given that the user has passed `cuda_aware=True`.
 
-    A library that cannot be asked is trusted with messages. Only MPICH and its descendants are trusted with
-    sums, since Open MPI's nonblocking reductions never take GPU memory.
+    If the library cannot be queried, its sends and receives are assumed to accept GPU memory. All-reduces are
+    trusted only in MPICH and its derivatives, since Open MPI's nonblocking reductions never accept it.
     """
     answer = _library_answer()
     if answer is False:
@@ -29,8 +29,9 @@ def gpu_support() -> GpuSupport:
 
 
 def _library_answer() -> bool | None:
-    """Return whether the library says that it takes GPU memory, or None if it has no such query."""
-    library = ctypes.CDLL(MPI.__file__)  # A look-up in mpi4py's extension also searches the library under it.
+    """Return whether the library reports support for GPU memory, or None if it has no such query."""
+    # A symbol lookup in mpi4py's extension also searches the MPI library that it links to.
+    library = ctypes.CDLL(MPI.__file__)
     for kind in ("rocm", "hip") if torch.version.hip else ("cuda",):
         if (query := getattr(library, f"MPIX_Query_{kind}_support", None)) is not None:
             return bool(query())

@@ -1,7 +1,8 @@
 """The transport over mpi4py.
 
-MPI moves data only while it is being called, so one thread polls all open requests. It sleeps between polls,
-unless the caller waits for a transfer: MPI's own waits spin, and would take a core from the computation.
+MPI makes progress only during MPI calls, so a background thread polls all open requests. MPI's own waits
+spin, and would take a core away from the computation. The thread therefore sleeps between polls, unless the
+caller is waiting for a transfer.
 """
 
 import atexit
@@ -27,15 +28,15 @@ from .options import ChannelOptions
 from .transport import AllReduce
 
 # Before MPI 4, a count is a 32-bit integer.
-_MOST_BYTES = 2**30
-# The seconds between polls. Every poll takes the GIL from a caller that computes, so polls are rarer then,
-# and also while only envelopes are expected. A caller that waits for a tensor is served without a pause.
-# So is one that has waited only briefly.
-_BRIEFLY = 1e-3
+_MAX_CALL_BYTES = 2**30
+# While the caller waits, the thread polls without a pause for the first `_SPIN_SECONDS`, and for as long as
+# tensors are in transit. Otherwise it pauses for these many seconds between polls. Every poll takes the GIL,
+# so the pauses are longer while the caller computes, and longest if only envelopes are expected.
+_SPIN_SECONDS = 1e-3
 _PAUSE_WHILE_WAITING = 2e-4
 _PAUSE_WHILE_COMPUTING_WITH_TRAFFIC = 1e-3
 _PAUSE_WHILE_COMPUTING = 5e-3
-_yield_core = getattr(os, "sched_yield", partial(time.sleep, 0))  # Windows has only the second.
+_yield_core = getattr(os, "sched_yield", partial(time.sleep, 0))  # Windows has no `sched_yield`.
 _DATATYPES = {
     torch.float32: MPI.FLOAT,
     torch.float64: MPI.DOUBLE,
@@ -45,9 +46,9 @@ _DATATYPES = {
 
 
 class _Transfer(NamedTuple):
-    """The MPI requests of one send, receive or all-reduce, their buffers, and the future for their end.
+    """The MPI requests of one send, receive or all-reduce, with their buffers and their future.
 
-    `source` is the peer of a receive, and otherwise None.
+    `source` is the peer for a receive, and None otherwise.
     """
 
     requests: list[MPI.Request]
@@ -57,7 +58,7 @@ class _Transfer(NamedTuple):
 
 
 class _DeferredStart(NamedTuple):
-    """An all-reduce that may start once the event `ready` has passed, if it has one."""
+    """An all-reduce that may start when the CUDA event `ready` has completed, or at once if it is None."""
 
     ready: torch.cuda.Event | None
     start: Callable[[], None]
@@ -69,20 +70,14 @@ def _chunks(buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         chunk
         for buffer in buffers
         for chunk in (
-            buffer.split(_MOST_BYTES // buffer.itemsize) if buffer.nbytes > _MOST_BYTES else [buffer]
+            buffer.split(_MAX_CALL_BYTES // buffer.itemsize) if buffer.nbytes > _MAX_CALL_BYTES else [buffer]
         )
     ]
 
 
 def _tensors_are_moving(transfers: Sequence[_Transfer]) -> bool:
-    """Return whether more than envelopes is under way. A receive that waits behind another is not yet."""
-    sources = set()
-    for transfer in transfers:
-        if transfer.source not in sources and transfer.buffers[-1].nbytes > envelopes.SIZE:
-            return True
-        if transfer.source is not None:
-            sources.add(transfer.source)
-    return False
+    """Return whether anything larger than an envelope is in transit."""
+    return any(transfer.buffers[-1].nbytes > envelopes.SIZE for transfer in transfers)
 
 
 def _mpi_buffer(tensor: torch.Tensor, datatype: MPI.Datatype = MPI.BYTE) -> tuple[MPI.buffer, MPI.Datatype]:
@@ -105,14 +100,15 @@ class MpiTransport:
         node = self._world.Split_type(MPI.COMM_TYPE_SHARED)
         self.local_rank = node.rank
         node.Free()
-        self._timeout, self._cuda_aware = min(options.timeout, threading.TIMEOUT_MAX), options.cuda_aware
+        self._timeout = min(options.timeout, threading.TIMEOUT_MAX)
+        self._cuda_aware = options.cuda_aware
         self._device, self._gpu_support = torch.device("cpu"), GpuSupport.NONE
         # Any thread adds to `_new`. Only the polling thread moves transfers from there to `_open`.
         self._new: deque[_Transfer] = deque()
         self._open: list[_Transfer] = []
         # All-reduces that start, in order, once the device has written their values.
         self._deferred: deque[_DeferredStart] = deque()
-        # This is a counter. A list's `append` and `pop` are atomic, where `+=` is not.
+        # The length of this list counts the waiting callers. `append` and `pop` are atomic, but `+=` is not.
         self._waiting_callers: list[None] = []
         self._waiting_since = 0.0
         self._wake, self._closed = threading.Event(), False
@@ -138,7 +134,7 @@ class MpiTransport:
         return self._gpu_support is not GpuSupport.NONE
 
     def _on_device(self) -> AbstractContextManager[object]:
-        """Select the rank's GPU for a block. The caller's thread, which may have another, also calls MPI."""
+        """Select the rank's GPU for a block, since the calling thread may have selected another GPU."""
         return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
 
     def send(self, peer: int, buffers: Sequence[torch.Tensor]) -> Future[None]:
@@ -207,14 +203,14 @@ class MpiTransport:
         return transfer.future
 
     def _poll(self) -> None:
-        """Drive all open transfers until the transport closes. This is the thread's whole work."""
+        """Poll all open transfers until the transport closes. The background thread runs this loop."""
         selected = None
         while not self._closed and not MPI.Is_finalized():
             self._wake.clear()
             if selected != self._device:
                 staging.select(selected := self._device)
             while self._deferred and ((ready := self._deferred[0].ready) is None or ready.query()):
-                self._deferred[0].start()  # It stays in the queue until then, so that none overtakes it.
+                self._deferred[0].start()  # Dequeue it only afterwards, so that no later one starts first.
                 self._deferred.popleft()
             while self._new:
                 self._open.append(self._new.popleft())
@@ -222,14 +218,14 @@ class MpiTransport:
             traffic = _tensors_are_moving(self._open) or bool(self._deferred)
             if not self._waiting_callers:
                 self._wake.wait(_PAUSE_WHILE_COMPUTING_WITH_TRAFFIC if traffic else _PAUSE_WHILE_COMPUTING)
-            elif traffic or time.monotonic() - self._waiting_since < _BRIEFLY:
+            elif traffic or time.monotonic() - self._waiting_since < _SPIN_SECONDS:
                 _yield_core()
             else:
                 self._wake.wait(_PAUSE_WHILE_WAITING)
 
     @staticmethod
     def _complete_if_done(transfer: _Transfer) -> bool:
-        """Complete the transfer's future if its requests have ended, and return whether they have."""
+        """Complete the transfer's future if its requests have finished, and return whether they have."""
         statuses: list[MPI.Status] = []
         try:
             if not MPI.Request.Testall(transfer.requests, statuses):
@@ -252,14 +248,10 @@ class MpiTransport:
         if MPI.Is_finalized():
             return
         self._open += self._new
-        for request in (
-            request
-            for transfer in self._open
-            if transfer.source is not None
-            for request in transfer.requests
-            if request
-        ):
-            request.Cancel()
+        for transfer in self._open:
+            if transfer.source is not None:
+                for request in filter(None, transfer.requests):
+                    request.Cancel()
         self._open = [transfer for transfer in self._open if not MPI.Request.Testall(transfer.requests)]
         if self._open:  # MPI may still use their buffers, and MPI_Finalize might never return.
             atexit.register(self._open.clear)

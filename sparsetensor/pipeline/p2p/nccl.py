@@ -1,9 +1,12 @@
 """Moving GPU buffers between two ranks over NCCL, in an order that cannot deadlock.
 
-An NCCL kernel spins until the peer has launched its own, and a launch can be held up until the kernels before
-it have ended: by `cudaFree`, by loading a module, or by making a communicator. Two ranks that each sent first
-could so wait for each other for ever. NCCL's rule is that all ranks launch in one order, but a pipeline sends
-whenever it is ready. The ranks therefore agree on an order as they go, by one-byte signals over gloo:
+An NCCL kernel spins until the peer has launched the matching kernel. A launch, in turn, can block until
+earlier kernels have finished, because of `cudaFree`, loading a module or creating a communicator. Two ranks
+that both send first could therefore wait for each other for ever. NCCL's rule is that all ranks launch in the
+same order, but a pipeline stage sends whenever it is ready.
+
+So no NCCL receive is posted ahead. When the envelope has arrived over gloo and both ranks have their buffers,
+they agree on an order by one-byte signals over gloo. Each rank has one lock, called its turn:
 
     the lower rank                              the higher rank
     signals that it has its buffers      ->     takes its turn
@@ -11,9 +14,14 @@ whenever it is ready. The ranks therefore agree on an order as they go, by one-b
     takes its turn, and launches
     ends its turn, and signals           ->     ends its turn
 
-Each rank has one turn, so two transfers that share a rank are launched one after the other, on all their
-ranks. The oldest unfinished transfer thus has nothing before it. A rank that holds its turn waits only for a
-lower rank, so the turns form no cycle either. Transfers still overlap once they are launched.
+Two transfers that share a rank are thus launched one after the other, in the same order on all their ranks,
+and no kernel is ever queued ahead of the oldest unfinished transfer. A rank that holds its turn waits only
+for a lower rank, so the locks cannot form a cycle either. All-reduces need no turn, because a stage starts
+them only after it has received everything.
+
+Transfers still overlap once they are launched, since each pair of ranks has a communicator for each
+direction. `tests/pipeline/test_gpus.py` runs this protocol on gloo groups that block as NCCL does at its
+worst. It has not run on NCCL itself.
 """
 
 import threading
@@ -26,7 +34,8 @@ import torch.distributed as dist
 
 from ...base import staging
 
-# When a wait of gloo's times out, it closes every connection. The channel keeps the time instead.
+# Gloo closes every connection when a wait times out. So gloo gets no real timeout, and the channel enforces
+# its own.
 NEVER = timedelta(days=3650)
 
 
@@ -42,8 +51,8 @@ class NcclTransfers:
 
     Args:
         signals: a gloo group of all ranks.
-        groups: an NCCL group for each direction. PyTorch gives each pair in a group a communicator of its
-            own, which it makes during the pair's first transfer.
+        groups: an NCCL group for each direction. PyTorch creates a separate communicator for each pair of
+            ranks in a group, during the pair's first transfer.
         members: the ranks of those groups, in ascending order.
     """
 
@@ -54,15 +63,15 @@ class NcclTransfers:
         self._turn, self._aborted = threading.Lock(), False
 
     def transfer(self, peer: int, buffers: Sequence[torch.Tensor], *, sending: bool) -> None:
-        """Send or fill buffers that no stream is using, and return when the GPU has done so."""
+        """Send or receive buffers that no stream is using, and return when the GPU has finished."""
         is_higher = self._signals.rank() > peer
         direction = Direction.DOWN if is_higher == sending else Direction.UP
         group, signal = self._groups[direction], torch.zeros(1, dtype=torch.uint8, device="cpu")
 
-        def tell() -> None:
+        def send_signal() -> None:
             self._signals.send([signal], peer, direction).wait(NEVER)
 
-        def hear() -> None:
+        def wait_for_signal() -> None:
             self._signals.recv([signal], peer, direction).wait(NEVER)
 
         def launch() -> "list[dist.Work]":
@@ -70,20 +79,20 @@ class NcclTransfers:
             call = group.send if sending else group.recv
             return [call([buffer], self._members.index(peer), 0) for buffer in buffers]
 
-        # NCCL starts after the work on the current stream, so that must be an idle one.
+        # NCCL waits for the work on the current stream, so switch to an idle stream.
         with staging.side_stream(buffers[0].device, purpose=(peer, direction)):
             if is_higher:
-                hear()
+                wait_for_signal()
                 with self._turn:
-                    tell()
+                    send_signal()
                     works = launch()
-                    hear()
+                    wait_for_signal()
             else:
-                tell()
-                hear()
+                send_signal()
+                wait_for_signal()
                 with self._turn:
                     works = launch()
-                tell()
+                send_signal()
             for work in works:
                 work.wait()  # Only the stream waits here. The thread waits at the end of the block.
         self._check_not_aborted()
@@ -93,7 +102,10 @@ class NcclTransfers:
             raise RuntimeError("the channel was closed during a transfer")
 
     def abort(self) -> None:
-        """Stop any kernel that still waits, and free the communicators without waiting for the peers."""
+        """Stop any kernel that still waits, and free the communicators.
+
+        They are aborted rather than destroyed, because destroying a communicator can wait for the peer.
+        """
         self._aborted = True
         for group in self._groups.values():
             group.abort()

@@ -1,4 +1,8 @@
-"""Compressing a flat tensor of integers to a bitmask and its nonzeros, and expanding it again."""
+"""The "nonzeros" form of the wire format, which leaves the zeros out of a dense tensor.
+
+Activations after a ReLU, for example, are sent as a bitmask and their nonzero entries. The functions here
+work on a flat integer view of the tensor.
+"""
 
 from functools import lru_cache
 
@@ -8,19 +12,19 @@ from ...backends import backend_for
 from ...backends.positions import BLOCK, bitmask_bytes
 from .envelopes import require
 
-# A smaller tensor fits one jumbo packet as it is.
-_FEWEST_BYTES = 8192
+# A smaller tensor fits into one jumbo packet anyway, so it is not compressed.
+_MIN_BYTES = 8192
 _SAMPLE_SIZE = 512
 
 
 def compress(words: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
     """Return the bitmask and the nonzeros, or None if they would be no smaller than the tensor."""
-    if words.nbytes < _FEWEST_BYTES:
+    if words.nbytes < _MIN_BYTES:
         return None
-    zeros = _SAMPLE_SIZE - int(
-        words.index_select(0, _sample_positions(len(words), words.device)).count_nonzero()
-    )
-    # Packing pays from one zero in 8 * itemsize entries. A sample with half as many earns the exact count.
+    sample = words.index_select(0, _sample_positions(len(words), words.device))
+    zeros = _SAMPLE_SIZE - int(sample.count_nonzero())
+    # Compression saves bytes if at least one in 8 * itemsize entries is zero. Count the zeros exactly only if
+    # the sample has at least half that fraction.
     if zeros * 16 * words.itemsize < _SAMPLE_SIZE:
         return None
     bitmask = words.new_empty(bitmask_bytes(len(words)), dtype=torch.uint8)
@@ -35,13 +39,13 @@ def compress(words: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
 
 
 def expand(bitmask: torch.Tensor, values: torch.Tensor, words: torch.Tensor) -> None:
-    """Fill `words` from a bitmask and its nonzeros. Raise ValueError if the two do not fit each other.
+    """Fill `words` from a bitmask and its nonzeros. Raise ValueError if the two do not match.
 
-    The bitmask is on the host, where it is checked first, because the kernels trust it.
+    The bitmask must be in host memory. It is validated there, because the kernels trust it.
     """
     starts, nnz = _block_starts(bitmask, len(words))
-    beyond = int.from_bytes(bitmask[-8:].numpy().tobytes(), "little") >> (len(words) % 64 or 64)
-    require(nnz == len(values) and not beyond, "its bitmask does not fit its values")
+    padding_bits = int.from_bytes(bitmask[-8:].numpy().tobytes(), "little") >> (len(words) % 64 or 64)
+    require(nnz == len(values) and not padding_bits, "its bitmask does not fit its values")
     bitmask, starts = (tensor.to(words.device, non_blocking=True) for tensor in (bitmask, starts))
     backend_for(words.device).expand(values, bitmask, starts, words)
 
@@ -56,6 +60,6 @@ def _block_starts(bitmask: torch.Tensor, length: int) -> tuple[torch.Tensor, int
 
 @lru_cache(64)
 def _sample_positions(length: int, device: torch.device) -> torch.Tensor:
-    """Return where to look for zeros: at random, since a stride could keep hitting a column of them."""
+    """Return random positions to sample. A fixed stride could keep hitting one column of zeros."""
     generator = torch.Generator().manual_seed(0)
     return torch.randint(length, (_SAMPLE_SIZE,), generator=generator, device="cpu").to(device)

@@ -1,11 +1,11 @@
-"""The options of a channel, which its transport, encoders and decoders all take."""
+"""The options of a channel, which it passes to its transport and its encoders."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
 class ChannelOptions:
-    """The checked arguments of `Channel`, which describes each of them."""
+    """The validated arguments of `Channel`. Its docstring describes each of them."""
 
     timeout: float
     pack_zeros: bool

@@ -1,7 +1,10 @@
 """The transport over torch.distributed.
 
-Host buffers use a gloo group of their own, and GPU buffers use NCCL. Gloo's calls can only be waited for one
-by one, so there is a waiting thread for each peer and direction.
+Host buffers go through a dedicated gloo group, and GPU buffers through NCCL, as `nccl.py` describes. Gloo can
+wait for only one operation at a time, so each peer and direction has a thread that does the waiting.
+
+NCCL refuses two ranks that share a GPU. The ranks compare their GPUs' UUIDs to find such pairs, which then
+exchange tensors through host memory.
 """
 
 import atexit
@@ -42,10 +45,10 @@ def _join_torchrun() -> None:
 
 
 def _gpu_identity(device: torch.device) -> int:
-    """Return a number that tells this GPU from all others, or `_NO_GPU` if NCCL is not to serve the device.
+    """Return a number that identifies this GPU in the cluster, or `_NO_GPU` if NCCL must not be used.
 
-    An index would not do, since two ranks may have different names for one GPU. Whoever makes a default group
-    without NCCL gets none here either.
+    The device index is not enough, since two ranks may see one GPU under different indices. If the user has
+    created the default process group without NCCL, the transport does not use NCCL either.
     """
     if device.type != "cuda" or "nccl" not in dist.get_backend_config():
         return _NO_GPU
@@ -55,10 +58,11 @@ def _gpu_identity(device: torch.device) -> int:
 
 @contextmanager
 def _connecting_lazily() -> Iterator[None]:
-    """Make the block's new NCCL groups give each pair of ranks a communicator of its own.
+    """Make NCCL groups that are created in the block use a separate communicator for each pair of ranks.
 
     After `init_process_group(device_id=...)`, a new group would connect at once, with one communicator for
-    all its ranks. NCCL would then run a stage's transfers with its two neighbours one after the other.
+    all its ranks. NCCL would then run a stage's transfers with its two neighbours one after the other. So the
+    default group's device is hidden during the block.
     """
     world: Any = dist.group.WORLD
     bound, world.bound_device_id = world.bound_device_id, None
@@ -69,14 +73,14 @@ def _connecting_lazily() -> Iterator[None]:
 
 
 class _Transfer(NamedTuple):
-    """One send or receive: a function that waits until it has ended, and the future for that end."""
+    """One send or receive. `finish` blocks until the transfer is over, and `future` is completed next."""
 
     finish: Callable[[], None]
     future: Future[None]
 
 
 class _Waiter(threading.Thread):
-    """Finishes the transfers of one peer and direction, in order. None in the queue stops it."""
+    """Waits for the transfers of one peer and direction, in order. None in the queue stops the thread."""
 
     def __init__(self) -> None:
         super().__init__(name="sparsetensor gloo", daemon=True)
@@ -91,11 +95,11 @@ class _Waiter(threading.Thread):
                 transfer.future.set_exception(ConnectionError(error))
             else:
                 transfer.future.set_result(None)
-            del transfer  # It holds the buffers.
+            del transfer  # Otherwise its buffers would stay alive until the next transfer.
 
 
 class TorchTransport:
-    """A `Transport` over torch.distributed. If it was not `launched`, this process is the only rank."""
+    """A `Transport` over torch.distributed. If `launched` is false, this process is the only rank."""
 
     def __init__(self, options: ChannelOptions, *, launched: bool) -> None:
         if launched and not dist.is_initialized():
@@ -109,7 +113,7 @@ class TorchTransport:
             self._join_group(range(self.size), "gloo")
         self._device, self._gpus = torch.device("cpu"), [_NO_GPU] * self.size
         self._nccl: NcclTransfers | None = None
-        self._nccl_sums: list[dist.ProcessGroup] = []
+        self._nccl_reduce_groups: list[dist.ProcessGroup] = []
         # By peer, the threads that wait for sends and those that wait for receives.
         self._senders: defaultdict[int, _Waiter] = defaultdict(_Waiter)
         self._receivers: defaultdict[int, _Waiter] = defaultdict(_Waiter)
@@ -117,7 +121,7 @@ class TorchTransport:
     def _join_group(self, ranks: Sequence[int], backend: str | None) -> "dist.ProcessGroup | None":
         """Make a group of these ranks, and return it if this rank is among them. This is a collective."""
         group = dist.new_group(list(ranks), self._timeout, backend)
-        if isinstance(group, int):  # This is what a rank outside the group gets.
+        if isinstance(group, int):  # `new_group` returns an integer to the ranks outside the group.
             return None
         self._groups.append(group)
         return group
@@ -137,12 +141,12 @@ class TorchTransport:
             groups = {way: group for way, group in joined.items() if group is not None}
             self._nccl = NcclTransfers(self._groups[0], groups, members)
 
-    def _nccl_serves(self, ranks: Sequence[int]) -> bool:
-        """Return whether each of these ranks has a GPU to itself. NCCL refuses two ranks on one."""
+    def _can_use_nccl(self, ranks: Sequence[int]) -> bool:
+        """Return whether these ranks are all on different GPUs. NCCL refuses ranks that share one."""
         return len({self._gpus[rank] for rank in ranks} - {_NO_GPU}) == len(ranks)
 
     def is_direct(self, peer: int) -> bool:
-        return self._nccl_serves([self.rank, peer])
+        return self._can_use_nccl([self.rank, peer])
 
     def send(self, peer: int, buffers: Sequence[torch.Tensor]) -> Future[None]:
         return self._start(peer, buffers, sending=True)
@@ -151,7 +155,7 @@ class TorchTransport:
         return self._start(peer, buffers, sending=False)
 
     def _start(self, peer: int, buffers: Sequence[torch.Tensor], *, sending: bool) -> Future[None]:
-        """Post the host buffers, and leave those on the GPU to the waiter, which completes the future."""
+        """Post the host buffers now. The waiter transfers the GPU buffers, and completes the future."""
         # These are the group's own methods, which still work after the user's `destroy_process_group`.
         call = self._groups[0].send if sending else self._groups[0].recv
         future: Future[None] = Future()
@@ -176,13 +180,14 @@ class TorchTransport:
         return nullcontext()
 
     def new_all_reduce(self, groups: Sequence[Sequence[int]]) -> AllReduce | None:
-        """Use NCCL where it serves all of a group. Gloo takes CUDA tensors too, by way of the host."""
-        mine, otherwise = None, "gloo" if self._device.type in ("cpu", "cuda") else None
+        """Use NCCL for each group that allows it. Gloo accepts CUDA tensors too, through the host."""
+        fallback = "gloo" if self._device.type in ("cpu", "cuda") else None
+        mine = None
         for ranks in groups:
-            by_nccl = self._nccl_serves(ranks)
-            if (group := self._join_group(ranks, "cpu:gloo,cuda:nccl" if by_nccl else otherwise)) is not None:
+            by_nccl = self._can_use_nccl(ranks)
+            if (group := self._join_group(ranks, "cpu:gloo,cuda:nccl" if by_nccl else fallback)) is not None:
                 mine = partial(self._all_reduce, group)
-                self._nccl_sums += [group] if by_nccl else []
+                self._nccl_reduce_groups += [group] if by_nccl else []
         return mine
 
     def reduction_dtype(self, dtype: torch.dtype) -> torch.dtype:
@@ -193,8 +198,9 @@ class TorchTransport:
         return dist.all_reduce(vector, group=group, async_op=True).wait
 
     def close(self, *, failed: bool) -> None:
-        # An all-reduce that will never end goes first, since freeing any communicator would wait for it.
-        for group in self._nccl_sums if failed else ():
+        # After a failure an all-reduce may never finish. Abort it first, because freeing any communicator
+        # would wait for it.
+        for group in self._nccl_reduce_groups if failed else ():
             group.abort()
         if self._nccl is not None:
             self._nccl.abort()
@@ -207,6 +213,6 @@ class TorchTransport:
             for group in self._groups:
                 try:
                     dist.destroy_process_group(group)
-                except (ValueError, KeyError):  # It went with an earlier default group.
+                except (ValueError, KeyError):  # The group was destroyed with an earlier default group.
                     continue
             self._groups.clear()

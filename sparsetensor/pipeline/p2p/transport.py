@@ -1,4 +1,4 @@
-"""The interface that a channel needs of torch.distributed or MPI."""
+"""The interface through which a channel uses torch.distributed or MPI."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -12,10 +12,11 @@ AllReduce: TypeAlias = Callable[[torch.Tensor], Callable[[], object]]
 
 
 class Transport(Protocol):
-    """Moves buffers of flat bytes between ranks.
+    """Moves flat byte buffers between ranks.
 
-    Between two ranks they arrive in order, each in a buffer of its own length. Futures complete on the
-    transport's own threads, while the caller computes.
+    Buffers between two ranks arrive in the order in which they were sent. Each receive buffer must have the
+    length of the buffer that was sent. Futures complete on the transport's own threads, while the caller
+    computes.
 
     Attributes:
         rank, size: this rank's number, and how many ranks there are.
@@ -27,10 +28,10 @@ class Transport(Protocol):
     local_rank: int
 
     def use_device(self, device: torch.device) -> None:
-        """Make this the rank's device, which the transport's threads then select. This is a collective."""
+        """Set the rank's device, which the transport's threads then select. This is a collective."""
 
     def is_direct(self, peer: int) -> bool:
-        """Return whether buffers for and from this peer may be on the rank's GPU."""
+        """Return whether GPU buffers can be exchanged with this peer without a copy to the host."""
 
     def send(self, peer: int, buffers: Sequence[torch.Tensor]) -> Future[None]:
         """Start to send the buffers."""
@@ -39,7 +40,7 @@ class Transport(Protocol):
         """Start to fill the buffers."""
 
     def caller_waiting(self) -> AbstractContextManager[None]:
-        """Mark a block in which the caller only waits, so that the transport may use its core."""
+        """Mark a block in which the caller only waits, so that the transport may use its CPU core."""
 
     def new_all_reduce(self, groups: Sequence[Sequence[int]]) -> AllReduce | None:
         """Return the all-reduce over this rank's group, or None if it is in none. This is a collective.
@@ -48,7 +49,7 @@ class Transport(Protocol):
         """
 
     def reduction_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        """Return the dtype that an all-reduce needs for such values."""
+        """Return the dtype to which values of `dtype` must be converted for an all-reduce."""
 
     def close(self, *, failed: bool) -> None:
         """Stop the transport's threads, and free its groups. If the rank has `failed`, wait for no peer."""

@@ -1,6 +1,13 @@
 """Splitting a nested message into its tensors and a tree that JSON can hold, and joining them again.
 
-A pipeline's stored optimizer state uses the same trees.
+In a tree, None, bools, ints and strings stand for themselves. Every other node is a tagged list:
+
+    ["tensor", n]                       the message's nth tensor
+    ["float", digits]                   a float64, as 16 big-endian hex digits, so that every bit survives
+    ["tuple", items], ["list", items]   a sequence
+    ["dict", [[key, value], ...]]       a mapping
+
+The file that `Pipeline.save_optimizer` writes uses the same trees.
 """
 
 import struct
@@ -9,8 +16,8 @@ from typing import Any, TypeAlias
 
 import torch
 
-# What travels between ranks: tensors, numbers, strings and None, nested in tuples, lists and dicts. Only its
-# sender and its receiver know its form.
+# What ranks send each other: tensors, numbers, strings and None, nested in tuples, lists and dicts. The type
+# is Any, because only the sender and the receiver know a message's structure.
 Message: TypeAlias = Any
 # A message's structure in JSON's types, with ["tensor", n] in the place of its nth tensor.
 Tree: TypeAlias = "bool | int | str | list[Tree] | None"
@@ -19,7 +26,7 @@ _SEQUENCES = {"tuple": tuple, "list": list}
 
 
 def flatten(message: Message) -> tuple[Tree, list[torch.Tensor]]:
-    """Return the message's tree and its tensors. Raise TypeError if it holds anything that cannot travel."""
+    """Return the message's tree and its tensors. Raise TypeError if it holds an unsupported type."""
     tensors: list[torch.Tensor] = []
     return _tree(message, tensors), tensors
 
@@ -39,10 +46,10 @@ def unflatten(tree: object, tensors: Sequence[object]) -> Message:
         raise ValueError("its structure is invalid") from None
 
 
-# Neither walk is a closure: one that calls itself is a cycle, and would hold every message's tensors until
-# the garbage collector runs.
+# These two functions are not closures, because a recursive closure is a reference cycle. It would keep every
+# message's tensors alive until the garbage collector runs.
 def _tree(node: object, tensors: list[torch.Tensor]) -> Tree:
-    """Return the tree of `node`, and append its tensors to `tensors`. A float is stored by its bits."""
+    """Return the tree of `node`, and append its tensors to `tensors`."""
     if isinstance(node, torch.Tensor):
         tensors.append(node)
         return ["tensor", len(tensors) - 1]
