@@ -1,6 +1,6 @@
 """The `sparsetensor` command's parser, and its dispatch to the module of each subcommand.
 
-Each such module has `add_arguments(parser)` and `run(options)`, which may return an exit status.
+Each subcommand's module has `add_arguments(parser)` and `run(options)`, which may return an exit status.
 """
 
 import argparse
@@ -21,7 +21,10 @@ _COMMANDS = {
     "inspect": (inspect, "show each tensor's density, and its bytes in a packed and in a dense file"),
     "pack": (pack, "convert a dense pruned checkpoint to a packed one, for sparsetensor.load"),
     "unpack": (unpack, "convert a packed checkpoint to ordinary dense safetensors"),
-    "plan": (plan, "find the fastest way to lay a model over GPUs, and predict a step, dense beside sparse"),
+    "plan": (
+        plan,
+        "find the fastest way to distribute a model over GPUs, and predict dense and sparse step times",
+    ),
     "check": (check, "test the kernels on this machine against plain torch, and time them"),
 }
 
@@ -30,11 +33,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the `sparsetensor` command.
 
     Args:
-        arguments: the words after the program's name. By default, those of `sys.argv`.
+        arguments: the command-line arguments. By default, `sys.argv[1:]`.
 
     Returns:
-        The exit status: 0, or 130 after Ctrl-C, or 141 if a closed pipe stopped the work, or 1 after an
-        error, a failed check or a plan that does not fit, which has been printed.
+        The exit status: 0 on success, 130 after Ctrl-C, and 141 if a closed pipe stopped the work. It is 1
+        after an error, a failed check or a plan that does not fit, and the cause has then been printed.
 
     Raises:
         SystemExit: the arguments are wrong, or ask for help or for the version.
@@ -43,7 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command, _ = _COMMANDS[options.command]
     try:
         return command.run(options) or 0
-    except BrokenPipeError:  # The reader has gone, as after `| head`, so the last flush must not fail too.
+    except BrokenPipeError:  # As after `| head`. Redirect stdout, or the flush at exit would fail too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0 if command is inspect else 141  # Printing is all that `inspect` does.
     except (ValueError, OSError) as error:
@@ -63,6 +66,6 @@ def _parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, (command, purpose) in _COMMANDS.items():
         command.add_arguments(
-            subparsers.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.")
+            subparsers.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
         )
     return parser

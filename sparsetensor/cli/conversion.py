@@ -1,4 +1,4 @@
-"""The source and target arguments of the commands on checkpoints, and the way from one to the other."""
+"""What `inspect`, `pack` and `unpack` share: their source and target arguments, and the conversion."""
 
 import argparse
 import shutil
@@ -16,20 +16,22 @@ from . import numbers
 
 
 def add_source(parser: argparse.ArgumentParser) -> None:
-    kinds = "a file of safetensors, torch.save or pickle, or a Hugging Face model folder"
+    kinds = "a safetensors, torch.save or pickle file, or a Hugging Face model folder"
     parser.add_argument("source", type=Path, help=kinds)
-    parser.add_argument("--key", help="the state dict to read, if the file holds several: such as ema")
-    parser.add_argument("--variant", help="the weights to read, if the folder holds several: such as fp16")
+    parser.add_argument("--key", help="the state dict to read if the file holds several, such as ema")
+    parser.add_argument("--variant", help="the variant to read if the folder holds several, such as fp16")
     parser.add_argument(
         "--size-limit",
         type=numbers.size(),
         metavar="SIZE",
-        help="the most that the source may unpack to, such as 80GB. By default, 10,000 times its size",
+        help="the largest size that the source may unpack to, such as 80GB (default: 10,000 times its size)",
     )
 
 
 def add_target(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("target", type=Path, help="a .safetensors file or, from a folder, a new folder")
+    parser.add_argument(
+        "target", type=Path, help="a .safetensors file, or a new folder if the source is a folder"
+    )
     parser.add_argument("--force", action="store_true", help="replace an existing file")
 
 
@@ -39,17 +41,17 @@ def source_of(options: argparse.Namespace) -> Source:
 
 @contextmanager
 def opened(source: Source) -> Iterator[Contents]:
-    """Open the source, and say so if only a part of the file is read."""
+    """Open the source, and print a note if only one key of the checkpoint is read."""
     with sources.opened(source) as checkpoint:
         if checkpoint.key:
-            _note(f"reading only {checkpoint.key!r} of the checkpoint")
+            print(f"reading only {checkpoint.key!r} of the checkpoint", file=sys.stderr)
         yield checkpoint.contents
 
 
 def convert(
     source: Source, target: Path, write: Callable[[Contents, Path], None], weights_name: str, *, force: bool
 ) -> None:
-    """Write a checkpoint's tensors in another form, and print the result's size and all that is left out.
+    """Convert a checkpoint, then print the size of the result and the files that were left out.
 
     Args:
         source: a checkpoint file or a model's folder.
@@ -63,10 +65,10 @@ def convert(
         if to_folder and not from_folder:
             raise ValueError(f"the result is a safetensors file, so {str(target)!r} must end in .safetensors")
         if to_folder:
-            check_new_folder(target)
+            _check_new_folder(target)
         if not to_folder and target.exists() and not force:
             raise FileExistsError(f"{str(target)!r} exists: pass --force to replace it")
-        # These are listed before anything is written, since the target may lie within the source.
+        # List the other files before writing anything, since the target may be inside the source folder.
         listed = folders.other_paths(source.path, source.weights()) if from_folder else ()
         others = {
             path.relative_to(source.path): reason
@@ -78,19 +80,19 @@ def convert(
                 draft.mkdir()
                 write(contents, draft / weights_name)
                 _copy([name for name, reason in others.items() if reason is None], source.path, draft)
-                configs.forget_storage(draft)
+                configs.remove_sparse_settings(draft)
         else:
             write(contents, target)
             others = {name: "the target is one file" for name in others if len(name.parts) == 1}
     for name, reason in others.items():
         if reason is not None:
-            _note(f"left out {str(name)!r}: {reason}")
+            print(f"left out {str(name)!r}: {reason}", file=sys.stderr)
     written = target / weights_name if to_folder else target
     print(f"wrote {text.printable(str(target))}: {text.size(written.stat().st_size)} of weights")
 
 
-def check_new_folder(target: Path) -> None:
-    """Raise if a folder written there would replace anything."""
+def _check_new_folder(target: Path) -> None:
+    """Raise FileExistsError unless `target` is absent or an empty folder."""
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise FileExistsError(f"{str(target)!r} exists and is no empty folder: name a new one")
 
@@ -101,7 +103,3 @@ def _copy(names: list[Path], source: Path, target: Path) -> None:
             (target / name).mkdir()
         else:
             shutil.copyfile(source / name, target / name)
-
-
-def _note(message: str) -> None:
-    print(message, file=sys.stderr)

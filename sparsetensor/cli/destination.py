@@ -1,4 +1,4 @@
-"""The folder that `sparsetensor prune` writes, which holds the unfinished work until the model is whole."""
+"""The output folder of `sparsetensor prune`, which also keeps the progress of an unfinished run."""
 
 import json
 import shutil
@@ -19,15 +19,19 @@ class Destination:
     """A folder for a pruned model. The folder itself is never replaced, since it may be a mount point.
 
     Attributes:
-        folder: the folder.
+        folder: the output folder.
         work: its subfolder, with the run's settings, its calibration rows and its finished blocks.
         journal: the finished blocks.
-        draft: where the model is written and checked, before it counts as the result.
+        draft: the folder in which the model is written and verified, before `accept_draft` makes it the
+            result.
     """
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.work = folder, folder / WORK_FOLDER
-        self.draft, self._result, self._settings = (self.work / n for n in ("draft", "result", "run.json"))
+        self.folder = folder
+        self.work = folder / WORK_FOLDER
+        self.draft = self.work / "draft"
+        self._result = self.work / "result"
+        self._settings = self.work / "run.json"
         self.journal = Journal(self.work)
 
     @property
@@ -53,7 +57,9 @@ class Destination:
         """Raise if the folder holds finished blocks of a run with other settings."""
         if not self._has_work():
             return
-        advice = f"Repeat that command to continue it, or delete {str(self.work)!r} to start again"
+        advice = (
+            f"Repeat the original command to continue that run, or delete {str(self.work)!r} to start again"
+        )
         try:
             stored = json.loads(self._settings.read_bytes())
             check_version(stored, _VERSION, "pruning run")
@@ -61,16 +67,18 @@ class Destination:
             raise ValueError(
                 f"cannot continue in {str(self.folder)!r}: {error}. Or delete {str(self.work)!r}"
             ) from None
-        if changed := [
-            key for key, value in json.loads(json.dumps(settings)).items() if stored.get(key) != value
-        ]:
-            differences = ", ".join(f"{key} was {stored.get(key)!r}" for key in changed)
+        current = json.loads(json.dumps(settings))  # As they would be stored: tuples become lists.
+        if changed := [key for key, value in current.items() if stored.get(key) != value]:
+            differences = ", and ".join(f"{key} was {_readable(stored.get(key))}" for key in changed)
             raise ValueError(f"{str(self.folder)!r} holds an unfinished run in which {differences}. {advice}")
 
     def begin(self, settings: Mapping[str, object], nbytes: int) -> None:
-        """Start or continue a run that will write this many bytes in all, unless the disk lacks the room."""
-        for leftover in (self.draft, *self.work.glob(".*.partial")):  # A kill has cut these short.
-            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
+        """Start or continue a run that will write `nbytes` in total. Raise if the disk lacks the space."""
+        for leftover in (self.draft, *self.work.glob(".*.partial")):  # Left by a killed run.
+            if leftover.is_dir():
+                shutil.rmtree(leftover)
+            else:
+                leftover.unlink(missing_ok=True)
         nbytes -= sum(path.stat().st_size for path in self.work.glob("*"))
         disk = shutil.disk_usage(self.folder if self.folder.exists() else self.folder.absolute().parent)
         if disk.total and disk.free < nbytes:  # Some mounts report no size at all.
@@ -91,15 +99,31 @@ class Destination:
         self.draft.rename(self._result)
 
     def finish(self) -> None:
-        """Move the result into the folder, and delete the work. After a failure this can be called again."""
+        """Move the result into the folder, and delete the work folder. It can be retried after a failure."""
         names = [path.relative_to(self._result) for path in self._result.rglob("*") if path.is_file()]
         if taken := [str(name) for name in names if (self.folder / name).exists()]:
             raise FileExistsError(
                 f"the model is finished in {str(self._result)!r}, but {str(self.folder)!r} now holds "
                 f"{text.some_names(taken)}. Move that away, and run the same command again"
             )
-        # Nothing loads the folder without its config, so that comes last.
+        # The config is moved last, because the folder cannot be loaded without it.
         for name in sorted(names, key=lambda name: name == Path(configs.CONFIG)):
             (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
             (self._result / name).rename(self.folder / name)
         shutil.rmtree(self.work)
+
+
+def _readable(setting: object) -> str:
+    """Format a stored setting for an error message."""
+    match setting:
+        case None:
+            return "not given"
+        case []:
+            return "[] (not given)"
+        case [str(source), None]:  # Each --text is stored as its name and, for a file, its size.
+            return repr(source)
+        case [str(source), int(size)]:
+            return f"{source!r} ({size:,} bytes)"
+        case list():
+            return " and ".join(map(_readable, setting))
+    return repr(setting)

@@ -1,4 +1,4 @@
-"""`sparsetensor eval`: what pruning has cost a language model."""
+"""`sparsetensor eval`: comparing a pruned language model with the dense model."""
 
 import argparse
 import dataclasses
@@ -25,7 +25,7 @@ _REQUESTS = (
     "What is the capital of France?",
     "Explain in simple words why the sky is blue.",
 )
-# A model without a chat template continues these.
+# A model without a chat template continues these openings instead.
 _OPENINGS = (
     "The best way to sleep well is",
     "def reverse(text):",
@@ -44,18 +44,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="DATA",
-        help=f"text to measure on, which calibration has not seen: {language_options.TEXT_FORMS}",
+        help="text to measure on, which should not have been used for calibration: "
+        f"{language_options.TEXT_FORMS}",
     )
     add(
         "--rows",
         type=language_options.count,
         default=8,
-        help="the most rows of each kind of text (default: 8)",
+        help="the maximum number of rows for each kind of text (default: 8)",
     )
     add(
         "--prompt",
         action="append",
-        help="a prompt for both models, in place of the four built in; repeatable",
+        help="a prompt for both models, instead of the four built-in prompts; repeatable",
     )
     add("--json", action="store_true", help="print the report as JSON")
     language_options.add_arguments(parser)
@@ -70,11 +71,12 @@ def run(options: argparse.Namespace) -> None:
         from ..integrations.huggingface.language_models import LanguageModel
 
         dense = LanguageModel(options.dense)
-        pruned, context = LanguageModel(options.folder, dense.tokenizer), dense.context(options.context)
+        pruned = LanguageModel(options.folder, dense.tokenizer)
+        context = dense.context(options.context)
         reader = TextReader(dense.tokenizer, context, options.column)
         texts = {source: reader.rows(source, options.rows) for source in options.text}
         prompts = options.prompt or default_prompts(dense)
-        report = measured(
+        report = load_and_compare(
             dense, pruned, texts, prompts, own_text=(options.rows, context), device=options.device
         )
     print(_as_json(report) if options.json else as_text(report))
@@ -84,7 +86,7 @@ def default_prompts(model: "LanguageModel") -> Sequence[str]:
     return _REQUESTS if model.tokenizer.chat_template else _OPENINGS
 
 
-def measured(
+def load_and_compare(
     dense: "LanguageModel",
     pruned: "LanguageModel",
     texts: Mapping[str, torch.Tensor],
@@ -93,18 +95,21 @@ def measured(
     own_text: tuple[int, int],
     device: str,
 ) -> "Report":
-    """Load both models and compare them, also on rows of the shape `own_text` that the dense one writes."""
+    """Load both models, and compare them on `texts` and on text that the dense model generates.
+
+    `own_text` is the number of rows to generate for each kind of text, and the number of tokens in a row.
+    """
     from ..integrations.huggingface.calibration.tokens import Rows
     from ..integrations.huggingface.measuring import compare, held_out_text
 
     sizes = {getattr(model.config.get_text_config(), "vocab_size", None) for model in (dense, pruned)}
     if len(sizes) > 1:
         raise ValueError(f"{pruned.name!r} was not pruned from {dense.name!r}: their vocabularies differ")
-    ours = pruned.load().to(device)
-    theirs = dense.load(dtype=ours.dtype).to(device)
+    pruned_model = pruned.load().to(device)
+    dense_model = dense.load(dtype=pruned_model.dtype).to(device)
     rows = {name: Rows.all_scored(ids) for name, ids in texts.items()}
-    rows |= held_out_text(theirs, dense.tokenizer, *own_text)
-    return compare(theirs, ours, dense.tokenizer, rows, prompts)
+    rows |= held_out_text(dense_model, dense.tokenizer, *own_text)
+    return compare(dense_model, pruned_model, dense.tokenizer, rows, prompts)
 
 
 def as_text(report: "Report") -> str:
@@ -112,14 +117,14 @@ def as_text(report: "Report") -> str:
     accuracies = [
         [
             text.printable(name),
-            f"{one.tokens:,}",
-            f"{one.dense_perplexity:,.2f}",
-            f"{one.pruned_perplexity:,.2f}",
-            f"{one.pruned_perplexity / one.dense_perplexity:,.2f}",
-            f"{one.kl_divergence:.3f}",
-            f"{one.top1_agreement:.1%}",
+            f"{accuracy.tokens:,}",
+            f"{accuracy.dense_perplexity:,.2f}",
+            f"{accuracy.pruned_perplexity:,.2f}",
+            f"{accuracy.pruned_perplexity / accuracy.dense_perplexity:,.2f}",
+            f"{accuracy.kl_divergence:.3f}",
+            f"{accuracy.top1_agreement:.1%}",
         ]
-        for name, one in report.texts.items()
+        for name, accuracy in report.texts.items()
     ]
     costs = [
         [name, text.size(nbytes), f"{report.tokens_per_second[name]:.1f}"]

@@ -1,4 +1,4 @@
-"""What the commands on language models share: some options, and their need of transformers."""
+"""What `sparsetensor prune` and `eval` share: common options, and the check for transformers."""
 
 import argparse
 import importlib
@@ -14,6 +14,7 @@ from ..base import text
 from . import numbers
 
 count = numbers.count(10**7, k=1024)
+INSTALL_ADVICE = 'install sparsetensor with the extra huggingface, as in pip install ".[huggingface]"'
 TEXT_FORMS = (
     "a text file, a folder, JSONL, CSV or Parquet, compressed or not, or a saved or named Hugging Face data "
     "set; repeatable"
@@ -27,21 +28,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME",
-        help="the column of a data set that holds the text, if that is not clear; repeatable",
+        help="the column of a data set that holds the text, if it is not detected automatically; repeatable",
     )
-    add("--context", type=count, help="tokens in a row (default: 512, or the most that the model takes)")
+    add(
+        "--context", type=count, help="tokens per row (default: 512, or the model's maximum if that is lower)"
+    )
     add(
         "--device",
         default="cuda" if torch.cuda.is_available() else "cpu",
-        help="where to work (default: cuda if there is one, and else cpu)",
+        help="the device to run on (default: cuda if it is available, otherwise cpu)",
     )
 
 
 @contextmanager
 def using_transformers() -> Iterator[None]:
-    """Raise unless a recent transformers is installed. In the block, a warning is printed as one line."""
+    """Raise ValueError unless a recent transformers is installed.
+
+    Inside the block, each warning is printed as one line, and running out of device memory raises ValueError.
+    """
     if importlib.util.find_spec("transformers") is None:
-        raise ValueError("this command needs Hugging Face's transformers: pip install transformers")
+        raise ValueError(f"this command needs Hugging Face's transformers: {INSTALL_ADVICE}")
     try:
         from ..integrations.huggingface import generate_calibration  # noqa: F401
     except ImportError as error:

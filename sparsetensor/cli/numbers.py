@@ -21,12 +21,17 @@ _LONGEST = 100
 _DECIMAL = {prefix: 1000**power for power, prefix in enumerate(["", *"kmgtp"])}
 _BINARY = {f"{prefix}i": 1024**power for power, prefix in enumerate("kmgtp", start=1)}
 
-# What each spelling of a unit is worth. A spelling is looked up as it is typed, and then in lower case.
+# The multiplier for each spelling of a unit. A spelling is looked up as it is typed, and then in lower case.
 Units = Mapping[str, int | Fraction]
 
 
 def _with_prefixes(prefixes: Units, *names: str) -> Units:
-    return {prefix + name: worth for prefix, worth in prefixes.items() for name in names if prefix + name}
+    return {
+        prefix + name: multiplier
+        for prefix, multiplier in prefixes.items()
+        for name in names
+        if prefix + name
+    }
 
 
 BYTES = _with_prefixes(_DECIMAL | _BINARY, "", "b", "bytes")
@@ -35,8 +40,8 @@ FLOPS = _with_prefixes(_DECIMAL, "", "flops", "flop/s")
 BITS_A_SECOND: Units = {
     **_with_prefixes(_DECIMAL, "", "b", "bit", "bps", "b/s", "bit/s"),
     **{
-        spelling + name: 8 * worth
-        for prefix, worth in (_DECIMAL | _BINARY).items()
+        spelling + name: 8 * multiplier
+        for prefix, multiplier in (_DECIMAL | _BINARY).items()
         for spelling in (prefix, prefix.capitalize())
         for name in ("B", "Bps", "B/s")
     },
@@ -50,14 +55,14 @@ SECONDS: Units = {
 RATIO: Units = {"x": 1, "%": Fraction(1, 100)}
 
 
-def _read(word: str, units: Units, bare: int | Fraction = 1) -> Fraction | None:
-    """Return the word's exact value, or None if it is no such number. No unit stands for `bare`."""
+def _read(word: str, units: Units, default_unit: int | Fraction = 1) -> Fraction | None:
+    """Return the word's exact value, or None if it is invalid. Without a unit, `default_unit` applies."""
     match = _NUMBER_AND_UNIT.fullmatch(word.strip()) if len(word) <= _LONGEST else None
     if match is None:
         return None
     unit = match["unit"]
-    worth = units.get(unit, units.get(unit.lower())) if unit else bare
-    return None if worth is None else Fraction(match["number"].replace(",", "")) * worth
+    multiplier = units.get(unit, units.get(unit.lower())) if unit else default_unit
+    return None if multiplier is None else Fraction(match["number"].replace(",", "")) * multiplier
 
 
 def size() -> Callable[[str], int]:
@@ -77,7 +82,7 @@ def count(most: int, *, k: int = 1000) -> Callable[[str], int]:
 
     Args:
         most: the largest number allowed.
-        k: what the suffix k is worth. It is 1024 where people say 4k for 4096, as of a context.
+        k: the multiplier of the suffix k. Pass 1024 where 4k usually means 4096, as for a context length.
     """
     units = {**_DECIMAL, **_BINARY, "k": k, "b": 10**9}
 
@@ -107,23 +112,24 @@ def amount(units: Units, unit: str, *, plausible: tuple[float, float]) -> Callab
 
     Args:
         units: the units that may follow the number.
-        unit: the one that a bare number is in.
-        plausible: the range of a bare number. One outside it was probably meant in another unit, as 80e9
-            for 80 GB, so a question is printed. It is taken all the same.
+        unit: the unit of the result, and of a number that is typed without a unit.
+        plausible: the expected range of a number without a unit. A number outside this range was probably
+            meant in another unit, such as 80e9 for 80 GB. It is accepted, with a printed warning.
     """
-    worth = units[unit.lower()]
+    multiplier = units[unit.lower()]
 
     def parse(word: str) -> float:
-        value = _read(word, units, bare=worth)
-        if value is None or not 1e-12 < value / worth < 1e15:
+        value = _read(word, units, default_unit=multiplier)
+        if value is None or not 1e-12 < value / multiplier < 1e15:
             raise ArgumentTypeError(f"must be a positive number, in {unit} or with its unit, not {word!r}")
-        is_bare = _read(word, units={}) is not None
-        if is_bare and not plausible[0] <= value / worth <= plausible[1]:
+        has_no_unit = _read(word, units={}) is not None
+        if has_no_unit and not plausible[0] <= value / multiplier <= plausible[1]:
             print(
-                f"{word.strip()} has no unit, so it is read as {float(value / worth):,.12g} {unit}. Did you "
+                f"{word.strip()} has no unit, so it is read as {float(value / multiplier):,.12g} {unit}. "
+                "Did you "
                 "mean that? If not, write the unit after the number.",
                 file=sys.stderr,
             )
-        return float(value / worth)
+        return float(value / multiplier)
 
     return parse

@@ -1,4 +1,4 @@
-"""`sparsetensor pack`: from a dense pruned checkpoint to a packed one."""
+"""`sparsetensor pack`: converting a dense pruned checkpoint to a packed one."""
 
 import argparse
 

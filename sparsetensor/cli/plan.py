@@ -1,4 +1,7 @@
-"""The arguments of `sparsetensor plan`, and the order of its work."""
+"""`sparsetensor plan`: finding the fastest layout for training a model on a cluster.
+
+This module turns the options into a job and a cluster. The search and the cost model are in `planning/`.
+"""
 
 import argparse
 import dataclasses
@@ -13,10 +16,11 @@ from ..planning.launching import launch_lines
 from ..planning.shapes import GPT3_SIZES, Transformer
 from ..planning.stages import fits
 from . import numbers, plan_report
+from .language_options import INSTALL_ADVICE
 
 _SIZE = numbers.count(10**13)
 _MEANT_AS_A_NUMBER = re.compile(r"[-+]?\d[-+\d.,_ e]*[a-z]{0,2}", re.IGNORECASE)
-# A batch of more tokens than this was probably meant as a number of tokens.
+# If a step has more tokens than this, --batch was probably given in tokens and not in sequences.
 _MOST_USUAL_TOKENS = 10**8
 
 
@@ -34,12 +38,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_size_or_source,
         metavar="MODEL",
         help="a Hugging Face model's folder or name, or a number of parameters, such as 7B or 7e9. These "
-        f"have GPT-3's shapes: {', '.join(GPT3_SIZES)}",
+        f"sizes use GPT-3's shapes: {', '.join(GPT3_SIZES)}",
     )
-    cluster.add_argument("--gpus", type=count, required=True, metavar="N", help="how many in all")
+    cluster.add_argument("--gpus", type=count, required=True, metavar="N", help="the total number of GPUs")
     for group, flag, kind, default, meaning in (
-        (job, "layers", layers, None, "transformer blocks; it overrides --model's"),
-        (job, "width", count, None, "the hidden size; it overrides --model's"),
+        (job, "layers", layers, None, "the number of transformer blocks; overrides --model"),
+        (job, "width", count, None, "the hidden size; overrides --model"),
         (
             job,
             "sparsity",
@@ -47,26 +51,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             0.9,
             "the fraction that is pruned, unless the model is a packed folder",
         ),
-        (job, "vocabulary", numbers.count(10**9), 50257, "tokens, unless the model has a config"),
-        (job, "context", count, 2048, "tokens a sequence"),
-        (job, "batch", count, 512, "sequences a step, on all GPUs together"),
-        (job, "microbatch", count, 1, "sequences a microbatch"),
-        (cluster, "memory", memory, 80, "GB on each GPU"),
+        (
+            job,
+            "vocabulary",
+            numbers.count(10**9),
+            50257,
+            "the vocabulary size, unless the model has a config",
+        ),
+        (job, "context", count, 2048, "tokens per sequence"),
+        (job, "batch", count, 512, "sequences per step, on all GPUs together"),
+        (job, "microbatch", count, 1, "sequences per microbatch"),
+        (cluster, "memory", memory, 80, "GB of memory per GPU"),
         (cluster, "tflops", flops, 400, "TFLOP/s that one GPU sustains on the dense model"),
-        (cluster, "sparse-speed", ratio, 0.91, "the sparse model's speed on one GPU, over the dense one's"),
+        (cluster, "sparse-speed", ratio, 0.91, "the sparse model's speed on one GPU, relative to dense"),
         (cluster, "gpus-per-node", count, 8, "GPUs in one machine"),
         (cluster, "link", link, 100, "Gbit/s between machines, for each GPU and direction"),
         (cluster, "node-link", link, 1600, "Gbit/s inside a machine, for each GPU and direction"),
         (cluster, "host-link", link, 200, "Gbit/s between a GPU and its host's memory"),
-        (cluster, "latency", latency, 20, "microseconds a message"),
+        (cluster, "latency", latency, 20, "microseconds per message"),
         (
             cluster,
             "shard-overhead",
             latency,
             0,
-            "microseconds of DTensor's work a layer that no GPU work hides",
+            "microseconds of DTensor overhead per layer that GPU work does not hide",
         ),
-        (cluster, "stages", count, None, "consider only pipelines of this many, without FSDP2"),
+        (cluster, "stages", count, None, "consider only pipelines with this many stages, without FSDP2"),
         (cluster, "tensor-parallel", count, None, "consider only this many tensor-parallel ranks"),
         (parser, "top", numbers.count(20), 3, "how many of the sparse model's best layouts to show"),
     ):
@@ -83,8 +93,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=Transport.NCCL.value,
         help="how the ranks are started (default: %(default)s)",
     )
-    job.add_argument("--no-checkpoint", action="store_true", help="keep activations, and recompute none")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw it, as .png, .svg or .pdf")
+    job.add_argument("--no-checkpoint", action="store_true", help="turn activation checkpointing off")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="also save a chart, as .png, .svg or .pdf")
 
 
 def _size_or_source(word: str) -> int | str:
@@ -98,15 +108,16 @@ def _size_or_source(word: str) -> int | str:
 
 
 def _layers_and_width(parameters: int, table_rows: int) -> tuple[int, int]:
-    """Return GPT-3's shape of this size, or else the nearest one's layers with a width that gives the size.
+    """Return the number of layers and the width of a GPT with this many parameters.
 
-    `table_rows` is the number of embedded tokens and positions.
+    A GPT-3 size uses GPT-3's shape. Any other size uses the layer count of the nearest GPT-3 size, and the
+    width that gives the right total. `table_rows` is the number of token and position embeddings.
     """
     known = {_SIZE(name): shape for name, shape in GPT3_SIZES.items()}
     if parameters in known:
         return known[parameters]
     layers, _ = known[min(known, key=lambda size: abs(math.log(size / parameters)))]
-    # This solves a GPT's number of parameters for the width.
+    # Solve parameters = 12 * layers * width^2 + table_rows * width.
     width = (math.sqrt(table_rows**2 + 48 * layers * parameters) - table_rows) / (24 * layers)
     if width < 8:
         raise ValueError(f"--model counts parameters, and {parameters:,} are too few: 7B is seven billion")
@@ -123,7 +134,7 @@ def _transformer(options: argparse.Namespace) -> Transformer:
             from ..integrations.huggingface.shapes import transformer_of
         except ImportError as error:
             raise ValueError(
-                f"reading a model's config needs: pip install -U transformers ({error})"
+                f"reading a model's config needs transformers ({error}): {INSTALL_ADVICE}"
             ) from None
         return transformer_of(options.model, options.sparsity)
     table_rows = options.vocabulary + options.context
@@ -167,7 +178,9 @@ def _layouts(job: Job, cluster: Cluster, options: argparse.Namespace) -> list[La
     """Return the layouts that the flags allow."""
     layouts = search.possible_layouts(job, cluster)
     if (options.tensor_parallel or 1) > 1 and job.model.stack and job.model.heads == 1:
-        raise ValueError("the model has no tensor-parallel plan that we can follow, or one key-value head")
+        raise ValueError(
+            "the model has no tensor-parallel plan that is supported, or only one key-value head"
+        )
     if options.tensor_parallel is not None:
         if options.tensor_parallel not in (possible := sorted({layout.shards for layout in layouts})):
             raise ValueError(
@@ -186,7 +199,7 @@ def _layouts(job: Job, cluster: Cluster, options: argparse.Namespace) -> list[La
 
 
 def _sparsity(model: Transformer) -> float:
-    """Return the share of the packed weights' entries that is pruned."""
+    """Return the fraction of the packed weights' entries that is pruned."""
     packed = [(weight.size, weight.density) for weight in model.weights if weight.density is not None]
     return (
         1 - sum(size * density for size, density in packed) / sum(size for size, _ in packed) if packed else 0
@@ -194,13 +207,14 @@ def _sparsity(model: Transformer) -> float:
 
 
 def run(options: argparse.Namespace) -> int:
-    """Print the dense model's best plan beside the sparse model's best few, and how to start the best.
+    """Print the best dense plan, the best few sparse plans, and the command that launches the best one.
 
     Returns:
         The exit status, which is 1 if the sparse model does not fit.
     """
     job, cluster = _job_and_cluster(options)
-    layouts, model = _layouts(job, cluster, options), job.model
+    layouts = _layouts(job, cluster, options)
+    model = job.model
     dense, *_ = search.best_plans(dataclasses.replace(job, model=model.dense()), cluster, layouts)
     sparse, *others = search.best_plans(job, cluster, layouts)[: options.top]
     plans = {"dense": dense, f"{round(100 * _sparsity(model), 2):g}% sparse": sparse}
@@ -223,7 +237,7 @@ def run(options: argparse.Namespace) -> int:
         return 1
     source = options.model if isinstance(options.model, str) else None
     if source is not None and not (Path(source).is_dir() and folders.is_packed(Path(source))):
-        print("The model is no packed folder, so its sparsity is assumed: `sparsetensor prune` makes one.")
+        print("The model is not a packed folder, so its sparsity is assumed: `sparsetensor prune` makes one.")
     lines = launch_lines(job, cluster, sparse, source)
     print("", "To start it:", "", *(f"    {line}".rstrip() for line in lines), sep="\n")
     return 0

@@ -1,4 +1,4 @@
-"""What `sparsetensor plan` prints and draws."""
+"""The table and the chart of `sparsetensor plan`."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -45,7 +45,8 @@ def draw(plans: Mapping[str, Plan], too_large: list[str], title: str, path: Path
     except ImportError:
         raise ValueError("--plot needs matplotlib: pip install matplotlib") from None
     figure = Figure((8, 2.8), layout="constrained")
-    axes, left = figure.subplots(), [0.0] * len(plans)
+    axes = figure.subplots()
+    left = [0.0] * len(plans)
     names = [
         f"{name}\n{_grid(plan.layout)}"
         + f" x {plan.layout.shards}" * (plan.layout.shards > 1)
@@ -58,7 +59,7 @@ def draw(plans: Mapping[str, Plan], too_large: list[str], title: str, path: Path
         bars = axes.barh(names, widths, left=left, color=colour, label=part)
         left = [start + width for start, width in zip(left, widths)]
     axes.bar_label(bars, [f" {seconds:.3g} s" for seconds in left])
-    axes.set(title=title, xlabel="predicted seconds a step", ylabel="stages x replicas x shards")
+    axes.set(title=title, xlabel="predicted seconds per step", ylabel="stages x replicas x shards")
     axes.set_xlim(0, 1.15 * max(left))
     axes.invert_yaxis()
     figure.legend(loc="outside right center")

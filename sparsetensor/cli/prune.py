@@ -1,4 +1,7 @@
-"""`sparsetensor prune`: from a dense language model to a packed folder."""
+"""`sparsetensor prune`: pruning a dense language model into a packed folder.
+
+This module defines the options. The work is in `pruning_run.py`, which imports transformers.
+"""
 
 import argparse
 from pathlib import Path
@@ -26,50 +29,69 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="DATA",
-        help=f"text like that which the model will meet: {language_options.TEXT_FORMS}",
+        help=f"calibration text, similar to what the model will be used on: {language_options.TEXT_FORMS}",
     )
     add(
         "--own-text",
         type=numbers.fraction(),
         default=0.75,
         metavar="SHARE",
-        help="the share of the rows that the model writes itself, beside --text, or 0 (default: 0.75)",
+        help="with --text, the share of calibration rows that the model generates itself; may be 0 "
+        "(default: 0.75)",
     )
     add("--rows", type=count, default=32, help="how many rows to calibrate on (default: 32)")
-    add("--seed", type=int, default=0, help="the seed of the model's own text (default: 0)")
+    add("--seed", type=int, default=0, help="the seed for the text that the model generates (default: 0)")
     add(
         "--eval-text",
         action="append",
         default=[],
         metavar="DATA",
-        help="text for the final report, in the forms of --text (default: unused rows of --text)",
+        help="text for the final report, in the same formats as --text (default: unused rows of --text)",
     )
-    add("--eval-rows", type=count, default=16, help="the most rows of each such text (default: 16)")
-    add("--method", choices=list(METHODS), default="admm", help="default: admm, the most accurate")
+    add(
+        "--eval-rows",
+        type=count,
+        default=16,
+        help="the maximum number of rows for each text in the report (default: 16)",
+    )
+    add(
+        "--method",
+        choices=list(METHODS),
+        default="admm",
+        help="the pruning method (default: admm, the most accurate)",
+    )
     add("--tune", type=int, default=2, metavar="EPOCHS", help="epochs of tuning for each block (default: 2)")
     add(
-        "--budget", choices=["uniform", "owl"], default="uniform", help="owl prunes blocks with outliers less"
+        "--budget",
+        choices=["uniform", "owl"],
+        default="uniform",
+        help="how sparsity is divided among the blocks: owl prunes blocks with many outliers less "
+        "(default: uniform)",
     )
     add(
         "--include",
         action="append",
         metavar="NAME",
-        help="layers to prune, in place of the default; repeatable",
+        help="layers to prune, instead of the default selection; repeatable",
     )
     add(
         "--exclude",
         action="append",
         metavar="NAME",
-        help="layers to leave alone, such as 'layers.0'; repeatable",
+        help="layers to keep dense, such as 'layers.0'; repeatable",
     )
     add(
         "--dtype",
         type=lambda word: _SHORT_DTYPES.get(word, word),
         choices=_DTYPES,
         default="auto",
-        help="default: that of the checkpoint",
+        help="the dtype to load and save the model in (default: the checkpoint's)",
     )
-    add("--offload", action="store_true", help="keep the model on the host, and move one block at a time")
+    add(
+        "--offload",
+        action="store_true",
+        help="keep the model on the CPU, and move one block at a time to --device",
+    )
     language_options.add_arguments(parser)
 
 

@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedModel
 
 from ..base import text
-from ..files import folders, packed, sources
+from ..files import configs, folders, packed, sources
 from ..files.contents import contents_of
 from ..integrations.huggingface.calibration.mix import read_mix
 from ..integrations.huggingface.calibration.own_text import generate_calibration
@@ -22,8 +22,8 @@ from . import evaluate
 from .destination import Destination
 from .language_options import note
 
-# These options decide the result, so a run continues only under the same ones.
-_DECIDING = (
+# These options affect the result, so an interrupted run continues only if they are unchanged.
+_RESULT_OPTIONS = (
     "sparsity",
     "own_text",
     "rows",
@@ -39,18 +39,18 @@ _DECIDING = (
 _TRIAL_TOKENS = 16
 # Room for the files' headers, the config and the run's settings.
 _SPARE_BYTES = 2**22
-# The final report is a short one: this many rows and tokens of each kind that the model writes, and prompts.
+# The final report is kept short: rows of each kind of generated text, tokens per row, and prompts.
 _REPORT_ROWS, _REPORT_CONTEXT, _REPORT_PROMPTS = 4, 256, 2
-# The most by which the written model's logits may differ from the pruned model's, relative to their norm.
+# The largest allowed difference between the saved and the pruned model's logits, relative to their norm.
 _LOGITS_TOLERANCE = 0.01
 
 
 class PruningRun:
-    """One run of the command. Making it checks all that can be checked without reading the weights."""
+    """One run of the command. The constructor validates everything that does not need the loaded model."""
 
     def __init__(self, options: argparse.Namespace, job: Job, destination: Destination) -> None:
         self._options, self._job, self._destination = options, job, destination
-        self._home = "cpu" if options.offload else options.device
+        self._model_device = "cpu" if options.offload else options.device
         if folders.is_packed(Path(options.model)):
             raise ValueError(f"{options.model!r} is packed already: prune the dense model that it came from")
         self._dense = dense = LanguageModel(options.model)
@@ -65,8 +65,10 @@ class PruningRun:
             source: reader.rows(source, options.eval_rows) for source in options.eval_text
         } or {f"{source}, held out": rows for source, rows in self._mix.held_out.items()}
         self._source = SourceFolder(dense, destination.folder)
-        destination.check([*self._source.copied, Path("generation_config.json")])
-        self._settings = {f"--{name.replace('_', '-')}": getattr(options, name) for name in _DECIDING} | {
+        destination.check([*self._source.copied, Path(configs.GENERATION_CONFIG)])
+        self._settings = {
+            f"--{name.replace('_', '-')}": getattr(options, name) for name in _RESULT_OPTIONS
+        } | {
             "--context": self._context,
             "--text": list(map(_identity, options.text)),
             "the model's digest": self._source.digest(),
@@ -88,33 +90,34 @@ class PruningRun:
             note(f"left out {str(name)!r}: {reason}")
         size = text.size(sum(file.stat().st_size for file in folders.weights_in(folder).files))
         print(f"wrote {text.printable(str(folder))}: {size} of weights", flush=True)
-        report = evaluate.measured(
+        report = evaluate.load_and_compare(
             self._dense,
             LanguageModel(str(folder), self._dense.tokenizer),
             self._report_texts,
             evaluate.default_prompts(self._dense)[:_REPORT_PROMPTS],
             own_text=(_REPORT_ROWS, min(_REPORT_CONTEXT, self._context)),
-            device=self._home,
+            device=self._model_device,
         )
         print(f"\n{evaluate.as_text(report)}")
 
     def _write_draft(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Prune the model and write it. Return a few tokens, and the pruned model's logits for them."""
-        model = self._dense.load(self._source.path, dtype=self._options.dtype).to(self._home)
-        self._destination.begin(self._settings, self._rehearse(model))
+        model = self._dense.load(self._source.path, dtype=self._options.dtype).to(self._model_device)
+        self._destination.begin(self._settings, self._dry_run(model))
         note(
             f"calibrating on {self._options.rows} rows of {self._context} tokens: "
             + self._mix.describe(self._dense.tokenizer)
         )
-        rows, journal = self._calibration_rows(model), self._destination.journal
+        rows = self._calibration_rows(model)
+        journal = self._destination.journal
         if len(journal):
             note(f"continuing an interrupted run, which has finished {len(journal)} of the blocks")
         self._job.run(model, [rows], journal)
         self._source.write(model, self._destination.draft)
         return rows[0, :_TRIAL_TOKENS], logits_of(model, rows[0, :_TRIAL_TOKENS]).float()
 
-    def _rehearse(self, model: PreTrainedModel) -> int:
-        """Try sampling and planning, so that neither fails later. Return the bytes to write."""
+    def _dry_run(self, model: PreTrainedModel) -> int:
+        """Try sampling and layer selection, so that errors come early. Return the bytes to be written."""
         if any(rows.max() >= len(model.get_input_embeddings().weight) for rows in self._mix.given.values()):
             raise ValueError(f"the tokenizer of {self._dense.name!r} gives tokens that its embedding lacks")
         try:
@@ -129,7 +132,8 @@ class PruningRun:
         except Exception as error:
             raise ValueError(
                 f"{type(model).__name__} does not run on {self._context} tokens of text alone, in "
-                f"{model.dtype} on {self._home}: {error!r}. Try a shorter --context, or another --dtype"
+                f"{model.dtype} on {self._model_device}: {error!r}. Try a shorter --context, or another "
+                "--dtype"
             ) from None
         sparsity = parse_sparsity(self._options.sparsity)
         density = sparsity.n / sparsity.m if isinstance(sparsity, NOfM) else 1 - sparsity
@@ -137,7 +141,7 @@ class PruningRun:
         return result + blocks + 8 * self._options.rows * self._context + _SPARE_BYTES
 
     def _calibration_rows(self, model: PreTrainedModel) -> torch.Tensor:
-        """Return the rows that an interrupted run has stored, or else make them and store them."""
+        """Return the calibration rows that an interrupted run saved, or else create and save them."""
         path = self._destination.work / "rows.safetensors"
         if not path.exists():
             rows = list(self._mix.given.values())
@@ -151,12 +155,11 @@ class PruningRun:
 
     def _check_draft(self, tokens: torch.Tensor, expected: torch.Tensor) -> None:
         """Raise unless the written model computes what the pruned one did."""
-        gc.collect()  # The pruned model has to go before its copy is loaded.
+        gc.collect()  # The pruned model must be freed before its copy is loaded.
         draft = self._destination.draft
-        found = logits_of(self._dense.load(draft).to(self._home), tokens).float()
-        difference = (found - expected).where(found != expected, 0).norm() / expected.nan_to_num(
-            neginf=0
-        ).norm()
+        found = logits_of(self._dense.load(draft).to(self._model_device), tokens).float()
+        error = (found - expected).where(found != expected, 0)  # Both logits may be -inf.
+        difference = error.norm() / expected.nan_to_num(neginf=0).norm()
         if not difference <= _LOGITS_TOLERANCE:
             raise ValueError(
                 f"the model in {str(draft)!r} does not compute what the pruned model did: its logits "
@@ -165,5 +168,5 @@ class PruningRun:
 
 
 def _identity(source: str) -> list[object]:
-    """Return what tells a `--text` from another: its name, and its size if it is a file."""
+    """Return what identifies a `--text` source: its name, and its size if it is a file."""
     return [source, Path(source).stat().st_size if Path(source).is_file() else None]

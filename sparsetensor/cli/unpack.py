@@ -1,4 +1,4 @@
-"""`sparsetensor unpack`: from a packed checkpoint to ordinary dense safetensors."""
+"""`sparsetensor unpack`: converting a packed checkpoint to ordinary dense safetensors."""
 
 import argparse
 

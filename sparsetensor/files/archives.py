@@ -1,4 +1,4 @@
-"""Finding the pickle and the tensors' bytes in either format of `torch.save`, or in a plain pickle."""
+"""Locating the pickle and the tensor data in a `torch.save` file (zip or legacy) or in a plain pickle."""
 
 import io
 import struct
@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
-from .limits import Allowance
+from .limits import ByteBudget
 from .placeholders import name_of, unpickle
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-# A zip member's own header. It ends with the lengths of the two fields that lie between it and the data.
+# A zip member's local header. It ends with the lengths of the file name and the extra field, which come
+# between the header and the data.
 _LOCAL_HEADER = struct.Struct("<26xHH")
 _STORAGE_DTYPES = {
     "torch.DoubleStorage": torch.float64,
@@ -37,12 +38,12 @@ _STORAGE_DTYPES = {
 
 
 class UnsupportedError(ValueError):
-    """A file is of a known kind that cannot be read. The message says what to do."""
+    """The file's format is recognised but cannot be read. The message says what to do."""
 
 
 @dataclass(eq=False)
 class Storage:
-    """The memory of one or more tensors. `data` is a vector of its bytes, once those have been found."""
+    """The memory behind one or more tensors. `data` holds its bytes once `fill` has been called."""
 
     dtype: torch.dtype
     numel: int
@@ -52,23 +53,23 @@ class Storage:
         raise ValueError("its pickle tries to change a tensor's storage")
 
     def fill(self, data: memoryview) -> None:
-        """Take these bytes. They are copied only if some dtype would find them misaligned."""
+        """Set `data` to a view of these bytes, or to a copy if they are not aligned for every dtype."""
         if len(data) != self.numel * self.dtype.itemsize:
             raise ValueError("a tensor's data is not of its declared length")
         tensor = torch.frombuffer(data, dtype=torch.uint8) if data else torch.empty(0, dtype=torch.uint8)
         self.data = tensor.clone() if tensor.data_ptr() % 16 else tensor
 
 
-def parse(stream: Any, data: memoryview, allowance: Allowance) -> object:
-    """Return what a file holds as `unpickle` does, with Storages. A damaged file can raise anything.
+def parse(stream: Any, data: memoryview, budget: ByteBudget) -> object:
+    """Unpickle a file into built-in values, placeholders and Storages. A damaged file can raise anything.
 
     Args:
-        stream: the file, at its start.
-        data: the same bytes, which must be writable. Storages view them where they can.
-        allowance: is charged for what has to be decompressed.
+        stream: the open file, positioned at its start.
+        data: the file's bytes, which must be writable. Storages are views of them where possible.
+        budget: is charged for the uncompressed size of each zip member that is read.
     """
     if data[:4] == b"PK\3\4":
-        return _parse_zip(stream, data, allowance)
+        return _parse_zip(stream, data, budget)
     if data[257:262] == b"ustar" or data[:2] == b"\x1f\x8b":
         raise UnsupportedError("it is a tar or gzip archive: extract the checkpoint from it first")
     if data[:23] == b"version https://git-lfs":
@@ -81,7 +82,7 @@ def parse(stream: Any, data: memoryview, allowance: Allowance) -> object:
     _version, _system, stored, keys = (unpickle(stream, persistent) for _ in range(4))
     start = stream.tell()
     for key in keys:
-        storage = storages.pop(_text(key))
+        storage = storages.pop(_checked_key(key))
         end = start + 8 + int.from_bytes(data[start : start + 8], "little") * storage.dtype.itemsize
         storage.fill(data[start + 8 : end])
         start = end
@@ -105,13 +106,13 @@ def _declare(storages: dict[str, Storage], saved: object) -> object:
     raise ValueError("a tensor's storage is malformed")
 
 
-def _parse_zip(stream: Any, data: memoryview, allowance: Allowance) -> object:
+def _parse_zip(stream: Any, data: memoryview, budget: ByteBudget) -> object:
     with zipfile.ZipFile(stream) as archive:
         members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
 
         def read(name: str) -> memoryview:
             info = members[name]
-            allowance.spend(info.file_size)
+            budget.spend(info.file_size)
             with archive.open(info) as member:  # This checks the member's header.
                 if info.compress_type == zipfile.ZIP_DEFLATED:
                     return memoryview(bytearray(member.read(info.file_size)))
@@ -119,8 +120,8 @@ def _parse_zip(stream: Any, data: memoryview, allowance: Allowance) -> object:
             start += sum(_LOCAL_HEADER.unpack_from(data, info.header_offset))
             found = data[start : start + info.file_size]
             # torch can be told to skip checksums, and then stores zero.
-            is_whole = len(found) == info.file_size and info.CRC in (0, zlib.crc32(found))
-            if not is_whole or info.compress_type != zipfile.ZIP_STORED:
+            is_intact = len(found) == info.file_size and info.CRC in (0, zlib.crc32(found))
+            if not is_intact or info.compress_type != zipfile.ZIP_STORED:
                 raise ValueError(f"{name} does not match its checksum")
             return found
 
@@ -137,8 +138,8 @@ def _parse_zip(stream: Any, data: memoryview, allowance: Allowance) -> object:
         return stored
 
 
-def _text(key: object) -> str:
-    """Return a storage's key, which must be a string: hashing anything else could take for ever."""
+def _checked_key(key: object) -> str:
+    """Return a storage's key, which must be a string: hashing a nested object could take very long."""
     if not isinstance(key, str):
-        raise ValueError("a storage's key is no string")
+        raise ValueError("a storage's key is not a string")
     return key

@@ -12,9 +12,9 @@ from ..base.interrupts import uninterrupted
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a temporary name beside `path`, under which to make the new file or folder.
+    """Yield a temporary path next to `path`, at which the caller creates the new file or folder.
 
-    It replaces `path` if the block ends without an exception, and is deleted otherwise.
+    The new file or folder replaces `path` if the block ends without an exception, and is deleted otherwise.
     """
     target = Path(os.path.realpath(path))  # A link is followed, not replaced.
     if not target.parent.is_dir():
@@ -36,15 +36,17 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
 
 @contextmanager
 def updating(folder: Path, outdated: Callable[[Path], Iterable[Path]], *, last: str) -> Iterator[Path]:
-    """Yield an empty folder, whose files go into `folder` together if the block ends without an exception.
+    """Yield an empty folder, whose files are moved into `folder` if the block ends without an exception.
 
-    The folder itself stays, with its other files, since it may be a mount or the working directory.
+    `folder` itself is never replaced, since it may be a mount point or the working directory. Its unrelated
+    files are kept.
 
     Args:
-        folder: the folder to change or to make.
-        outdated: lists the files of a folder that must go, beside those that are replaced.
-        last: the name of a file without which the rest cannot be used. It leaves first and comes last, so
-            that a kill among the renames leaves no usable mixture.
+        folder: the folder to update or to create.
+        outdated: lists the files in `folder` to delete, in addition to the files that are overwritten.
+        last: the name of a file without which the folder cannot be loaded. The old one is removed first and
+            the new one is added last, so that a process killed during the renames never leaves a loadable
+            mixture of old and new files.
     """
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -79,5 +81,5 @@ def updating(folder: Path, outdated: Callable[[Path], Iterable[Path]], *, last: 
 
 
 def unfinished_updates(folder: Path) -> list[Path]:
-    """Return the folders of complete files that `updating` was killed before it had moved, newest first."""
+    """Return the folders of new files that a killed `updating` had not finished moving, newest first."""
     return sorted(folder.glob(".*.partial/new"), key=lambda path: -path.stat().st_mtime_ns)

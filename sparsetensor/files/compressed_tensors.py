@@ -1,7 +1,8 @@
-"""The two sparse formats of compressed-tensors up to release 0.14: sparse-bitmask and sparse-24-bitmask.
+"""Reading the sparse-bitmask and sparse-24-bitmask formats of compressed-tensors, up to release 0.14.
 
 Both replace `X.weight` with `X.compressed` (the values, row-major), `X.bitmask` (each row's bits, lowest
-first and padded to a byte) and `X.shape`. The first also has `X.row_offsets`, which follow from the bitmask.
+first and padded to a byte) and `X.shape`. sparse-bitmask also stores `X.row_offsets`, which is ignored
+because the bitmask determines it.
 """
 
 import math

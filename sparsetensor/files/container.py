@@ -1,7 +1,8 @@
-"""The safetensors container.
+"""Reading and writing safetensors files, which are the container of the packed format.
 
-The safetensors library reads and checks it, but only into memory of its own. Writing is done here, since
-that library needs every tensor at once.
+The safetensors library validates the header and reads tensors, but only into memory that it allocates, so
+`read_into` reads from the file directly. Writing is implemented here, because the library needs all tensors
+in memory at once.
 """
 
 import ctypes
@@ -43,7 +44,7 @@ DTYPES = {
 }
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _METADATA = "__metadata__"
-# The safetensors library reads no longer header.
+# The safetensors library refuses a header that is longer than this.
 _LONGEST_HEADER = 100_000_000
 
 
@@ -63,13 +64,13 @@ class Spec(NamedTuple):
 
 
 class Container(NamedTuple):
-    """An open safetensors file, whose header has been checked against its length.
+    """An open safetensors file, whose header has been checked against the file's length.
 
     Attributes:
         specs: each tensor's dtype and shape, by name.
         metadata: the header's free-form strings.
         read: reads the named tensor, for as long as the file is open.
-        read_into: reads its bytes into memory of their length.
+        read_into: reads the named tensor's bytes into a buffer of exactly that size.
     """
 
     specs: dict[str, Spec]
@@ -81,6 +82,11 @@ class Container(NamedTuple):
 def unreadable_error(path: Path, problem: str) -> ValueError:
     """Return the error to raise for a file that cannot be read because of `problem`."""
     return ValueError(f"cannot read {str(path)!r}: {problem}")
+
+
+def short_cause(error: Exception) -> str:
+    """Describe an error in one short line."""
+    return text.printable(str(error).partition("\n")[0][:200] or type(error).__name__)
 
 
 def require_file(path: Path) -> None:
@@ -107,37 +113,39 @@ def opened(path: Path) -> Iterator[Container]:
     from safetensors import SafetensorError, safe_open
 
     @contextmanager
-    def damage_explained() -> Iterator[None]:
+    def explaining_damage() -> Iterator[None]:
         try:
             yield
         except (SafetensorError, RuntimeError, TypeError, OverflowError) as error:
-            cause = text.printable(str(error).splitlines()[0][:200])
             raise unreadable_error(
-                path, f"it is cut short, damaged or not a safetensors file ({cause})"
+                path, f"it is cut short, damaged or not a safetensors file ({short_cause(error)})"
             ) from None
 
     if not is_safetensors(path) and zipfile.is_zipfile(path):
         raise unreadable_error(
             path, "it is not a safetensors file. Convert a torch.save file with `sparsetensor pack`"
         )
-    # Not memory-mapped: pages once read would count as the process's memory, and a file cut short crashes it.
-    with damage_explained():
+    # The file is not memory-mapped: every page that was read would count towards the process's memory, and
+    # truncating a mapped file crashes the process.
+    with explaining_damage():
         handle = safe_open(path, "pt", backend="pread")
     with handle as file, open(path, "rb") as raw:
 
         def read(name: str) -> torch.Tensor:
-            with damage_explained():
+            with explaining_damage():
                 return file.get_tensor(name)
 
         def read_into(name: str, memory: memoryview) -> None:
-            with seeking:
+            with seek_lock:
                 raw.seek(starts[name])
                 if raw.readinto(memory) != specs[name].nbytes:
                     raise unreadable_error(path, "it is cut short")
 
+        seek_lock = threading.Lock()
         specs: dict[str, Spec] = {}
         # The library has checked that the tensors follow the header in this order, without a gap.
-        starts, end, seeking = {}, 8 + int.from_bytes(raw.read(8), "little"), threading.Lock()
+        starts = {}
+        end = 8 + int.from_bytes(raw.read(8), "little")
         for name in file.offset_keys():
             view = file.get_slice(name)
             if view.get_dtype() not in DTYPES:
@@ -148,29 +156,29 @@ def opened(path: Path) -> Iterator[Container]:
 
 
 def joined(files: Sequence[Container]) -> Container:
-    """Return the tensors of several open files as those of one, with the first file's metadata."""
-    homes = {name: file for file in files for name in file.specs}
-    specs = {name: file.specs[name] for name, file in homes.items()}
+    """Combine several open files into one Container, with the first file's metadata."""
+    file_by_name = {name: file for file in files for name in file.specs}
+    specs = {name: file.specs[name] for name, file in file_by_name.items()}
     return Container(
         specs,
         files[0].metadata,
-        lambda name: homes[name].read(name),
-        lambda name, memory: homes[name].read_into(name, memory),
+        lambda name: file_by_name[name].read(name),
+        lambda name, memory: file_by_name[name].read_into(name, memory),
     )
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
     """Return the tensor's elements as bytes on the host, in row-major order, copying only if needed."""
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
-    if flat.stride() != (1,):  # Even a single element keeps the stride of what it was cut from.
+    if flat.stride() != (1,):  # Even a one-element slice keeps its parent's stride.
         flat = flat.new_empty(flat.shape).copy_(flat)
     return flat.view(torch.uint8).numpy().data
 
 
 def memory_of(vector: torch.Tensor) -> memoryview:
-    """Return the bytes of a contiguous tensor on the host, which must outlive them.
+    """Return a writable view of a contiguous CPU tensor's bytes. The tensor must outlive the view.
 
-    Unlike `numpy`, this leaves its storage free to change size.
+    Unlike `Tensor.numpy`, this leaves the tensor's storage resizable.
     """
     return memoryview((ctypes.c_char * vector.nbytes).from_address(vector.data_ptr()))
 
@@ -192,9 +200,10 @@ def write(
     Args:
         path: the file to write.
         specs: every tensor that the file will hold, by name.
-        pieces: names with data. Tensors come in any order, each whole or as consecutive flat pieces.
-        metadata: gives the header's strings. It is called before the pieces for their length, which must not
-            change, and after them for their contents, so they can hold checksums.
+        pieces: pairs of a name and its data. Tensors may come in any order, each either whole or as
+            consecutive flat pieces.
+        metadata: returns the header's metadata. It is called once before the pieces are written, to reserve
+            space, and once afterwards, so that it can include checksums. Its length must not change.
     """
     if sys.byteorder != "little":
         raise NotImplementedError("safetensors files can be written only on a little-endian machine")
@@ -233,7 +242,9 @@ def write(
                 cursors[name] += file.write(raw_bytes(piece))
             final = encoded_header()
             if len(final) != start or cursors != ends:
-                raise RuntimeError(f"cannot write {os.fspath(path)!r}: a tensor changed size meanwhile")
+                raise RuntimeError(
+                    f"cannot write {os.fspath(path)!r}: a tensor changed size during the write"
+                )
             file.seek(0)
             file.write(final)
             file.flush()

@@ -1,4 +1,4 @@
-"""What a checkpoint holds, described before any of it is read."""
+"""A description of a checkpoint's tensors that lets each tensor be read on demand."""
 
 from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
@@ -14,8 +14,8 @@ class Entry(NamedTuple):
 
     Attributes:
         spec: its dtype and its dense shape.
-        nnz: how many entries it keeps if it is packed, and otherwise None.
-        read: gives the tensor, as a SparseTensor if it is packed.
+        nnz: the number of kept values if it is packed, and otherwise None.
+        read: returns the tensor, as a SparseTensor if it is packed.
     """
 
     spec: Spec
@@ -28,19 +28,19 @@ class Contents(NamedTuple):
 
     Attributes:
         entries: each distinct tensor, under its first name.
-        ties: maps each further name of a tensor to its name in `entries`.
+        ties: maps each additional name of a tied tensor to its name in `entries`.
     """
 
     entries: dict[str, Entry]
     ties: dict[str, str]
 
     def by_every_name(self) -> dict[str, Entry]:
-        """Return the entries, with a tied one under each of its names."""
+        """Return the entries, with each tied tensor repeated under all of its names."""
         return self.entries | {name: self.entries[first] for name, first in self.ties.items()}
 
 
 def contents_of(tensors: Mapping[str, torch.Tensor]) -> Contents:
-    """Describe tensors that are in memory. Those that view the same memory in the same way are tied."""
+    """Describe tensors that are in memory. Identical views of the same memory are recorded as tied."""
     contents = Contents({}, {})
     first_names: dict[Hashable, str] = {}
     for name, tensor in tensors.items():

@@ -1,4 +1,7 @@
-"""Hugging Face model folders: which files hold the weights, and which go along with them."""
+"""Finding the weight files of a Hugging Face model folder, and the other files to copy with them.
+
+docs/reference/formats.md defines the format of a packed folder.
+"""
 
 import json
 import re
@@ -10,7 +13,8 @@ from . import atomic, configs
 from .container import unreadable_error
 from .pickles import TORCH_SUFFIXES
 
-# The name differs, so that `from_pretrained` fails on a packed folder and initialises nothing afresh.
+# Packed weights have their own file name, so that transformers without the integration fails on a packed
+# folder, and does not silently initialise the weights at random.
 PACKED_WEIGHTS = "model.packed.safetensors"
 PACKED_INDEX = f"{PACKED_WEIGHTS}.index.json"
 DENSE_WEIGHTS = "model.safetensors"
@@ -34,7 +38,7 @@ class Weights(NamedTuple):
     Attributes:
         files: the one file, or all the shards.
         index_file: the index of the shards, if there is one.
-        names: the tensors that the index promises.
+        names: the names of the tensors that the index lists.
     """
 
     files: list[Path]
@@ -52,7 +56,7 @@ def is_packed(folder: Path) -> bool:
 
 
 def check_one_model(folder: Path) -> None:
-    """Raise ValueError if a folder holds the files of two saves, and nothing tells which was the last."""
+    """Raise ValueError if a folder holds an interrupted save, or two saves of unknown order."""
     if not folder.is_dir():
         return
     if not (folder / configs.CONFIG).exists() and (waiting := atomic.unfinished_updates(folder)):
@@ -62,7 +66,7 @@ def check_one_model(folder: Path) -> None:
         )
     names = {path.name for path in model_files(folder)}
     has_both_kinds = len({name.startswith("model.packed") for name in names}) > 1
-    if has_both_kinds and not _prefers_usual_names(configs.packed_settings(folder)):
+    if has_both_kinds and not _uses_standard_names(configs.packed_settings(folder)):
         raise two_models_error(folder)
     if DENSE_WEIGHTS in names and DENSE_INDEX in names and _shards(folder / DENSE_INDEX).are_shards_on_disk():
         raise two_models_error(folder, f"{DENSE_WEIGHTS} and shards, as after a sharded save over that file")
@@ -74,19 +78,19 @@ def two_models_error(
     return ValueError(f"{str(folder)!r} holds both {kinds}. Delete the older ones")
 
 
-def _prefers_usual_names(settings: Mapping[str, object] | None) -> bool:
-    """Return whether the config is a packed model's, and was saved with weights of transformers' names."""
+def _uses_standard_names(settings: Mapping[str, object] | None) -> bool:
+    """Return whether the config belongs to a packed model that was saved under the standard file names."""
     return settings is not None and settings["weights"] not in PACKED_FILES
 
 
 def weights_in(folder: Path, variant: str | None = None) -> Weights:
-    """Find a folder's weights or, if it has none without a variant, those of its only variant."""
+    """Find a folder's weights. If it has only a single variant, such as fp16, that one is the default."""
     settings, index = configs.packed_settings(folder), folder / PACKED_INDEX
     if variant is None:
         check_one_model(folder)
         if settings is not None and settings["weights"] == PACKED_INDEX and index.exists():
             return _shards(index)  # A single file beside it is older.
-    files = (DENSE_WEIGHTS, PACKED_WEIGHTS) if _prefers_usual_names(settings) else _WEIGHT_FILES
+    files = (DENSE_WEIGHTS, PACKED_WEIGHTS) if _uses_standard_names(settings) else _WEIGHT_FILES
     if weights := _weights_of_variant(folder, files, variant):
         return weights
     named = sorted({variant for variant in _variants_by_file(folder).values() if variant})
@@ -100,13 +104,15 @@ def weights_in(folder: Path, variant: str | None = None) -> Weights:
         )
     if not variants:
         raise unreadable_error(
-            folder, f"the folder holds none of {', '.join(_WEIGHT_FILES)}, and no index. {_way_out(folder)}"
+            folder,
+            f"the folder holds none of {', '.join(_WEIGHT_FILES)}, and no index. "
+            f"{_missing_weights_advice(folder)}",
         )
     return variants.popitem()[1]
 
 
-def _way_out(folder: Path) -> str:
-    """Say what to give in place of a folder that holds no weights under their usual names."""
+def _missing_weights_advice(folder: Path) -> str:
+    """Suggest what to pass instead of a folder that has no weights under the standard file names."""
     if any(folder.glob("*.distcp")):
         return "It is a distributed checkpoint: join it with torch's dcp_to_torch_save first"
     if any(folder.glob("zero_to_fp32.py")):
@@ -115,11 +121,11 @@ def _way_out(folder: Path) -> str:
     files = (path for path in found if path.suffix in (".safetensors", *TORCH_SUFFIXES))
     likely = dict.fromkeys(path.parent if _WEIGHTS.fullmatch(path.name) else path for path in files)
     listed = ", ".join([repr(str(path)) for path in likely if path != folder][:3])
-    return "Give the file or the subfolder that holds the weights" + (listed and f", such as {listed}")
+    return "Pass the file or the subfolder that holds the weights" + (listed and f", such as {listed}")
 
 
 def _weights_of_variant(folder: Path, files: Sequence[str], variant: str | None) -> Weights | None:
-    """Return the first of these files that is there, as `save_pretrained` names it for this variant."""
+    """Return the first of `files` that exists, under the name that `save_pretrained` gives the variant."""
     infix = f".{variant}" if variant else ""
     for name in files:
         stem, _, suffix = name.rpartition(".")
@@ -146,40 +152,41 @@ def _shards(index: Path) -> Weights:
 
 
 def model_files(folder: Path) -> list[Path]:
-    """Return the files of a folder's weights that `from_pretrained` could read, without their variants."""
+    """Return the weight and index files that `from_pretrained` could read, except those of variants."""
     return [path for path, variant in _variants_by_file(folder).items() if variant in (None, "packed")]
 
 
 def _variants_by_file(folder: Path) -> dict[Path, str | None]:
-    """Return each of the folder's files of weights, or indices of them, with the variant in its name."""
-    return {path: match["variant"] for path in folder.iterdir() if (match := _as_weights(path))}
+    """Map each weight or index file in the folder to the variant in its name."""
+    return {path: match["variant"] for path in folder.iterdir() if (match := _match_weights_name(path))}
 
 
-def _as_weights(path: Path) -> re.Match[str] | None:
+def _match_weights_name(path: Path) -> re.Match[str] | None:
     return _WEIGHTS.fullmatch(path.name) or _INDEX.fullmatch(path.name)
 
 
 def other_paths(folder: Path, weights: Weights) -> Iterator[tuple[Path, str | None]]:
-    """Yield all that a folder holds beside these weights, each subfolder before its contents.
+    """Yield every path in a folder except the files of `weights`, each subfolder before its contents.
 
-    Each path comes with the reason why a converted folder goes without it, or with None.
+    Each path comes with the reason to leave it out of a converted folder, or with None if it should be
+    copied.
     """
     waiting = [folder]
     while waiting:
         for path in sorted(waiting.pop().iterdir()):
             if path not in weights.files and path != weights.index_file:
-                reason = _reason_to_leave(path, is_top=path.parent == folder)
+                reason = _reason_to_skip(path, is_top=path.parent == folder)
                 yield path, reason
                 if reason is None and path.is_dir():
                     waiting.append(path)
 
 
-def _reason_to_leave(path: Path, *, is_top: bool) -> str | None:
+def _reason_to_skip(path: Path, *, is_top: bool) -> str | None:
     if path.is_dir():
         if path.is_symlink():
             return "a link to a folder"
         return "a tool's own records" if path.name in _TOOLS_FOLDERS else None
     if not path.is_file():
         return "not a regular file"
-    is_weights = _as_weights(path) or path.suffix in OTHER_FORMATS
+    is_weights = _match_weights_name(path) or path.suffix in OTHER_FORMATS
     return "another format or variant of the weights" if is_top and is_weights else None

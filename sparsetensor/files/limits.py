@@ -1,8 +1,8 @@
-"""The limit on how much a file may unpack to."""
+"""Limiting the size that a file may unpack to, so that a small file cannot exhaust memory or disk."""
 
 from ..base import text
 
-# Stored as indices, a mask can declare any size. A real checkpoint is not pruned beyond 99.99% as a whole.
+# A mask that is stored as indices can declare any dense size. No real checkpoint is more than 99.99% sparse.
 _LARGEST_RATIO = 10_000
 _ALWAYS_PLAUSIBLE = 2**26
 
@@ -12,19 +12,19 @@ class TooLargeError(ValueError):
 
 
 def plausible_size(file_bytes: int) -> int:
-    """Return the most that honest files of this size unpack to."""
+    """Return the most bytes that a real checkpoint of this file size could unpack to."""
     return max(_ALWAYS_PLAUSIBLE, _LARGEST_RATIO * file_bytes)
 
 
-class Allowance:
-    """Counts the bytes that a source unpacks to, before the memory or the disk is taken."""
+class ByteBudget:
+    """Counts the bytes that a source unpacks to, before any memory or disk space is allocated for them."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.spent = 0
 
     def spend(self, nbytes: int) -> None:
-        """Count this many bytes more, and raise TooLargeError if that passes the limit."""
+        """Add `nbytes` to the count, and raise TooLargeError if the total exceeds the limit."""
         self.spent += nbytes
         if self.spent > self.limit:
             raise TooLargeError(

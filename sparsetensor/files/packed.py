@@ -1,4 +1,9 @@
-"""The packed checkpoint format, which docs/checkpoints.md defines. Nothing in a file is trusted."""
+"""Reading and writing the packed checkpoint format, which docs/reference/formats.md defines.
+
+A packed file is a safetensors file that stores the kept values and the mask of each pruned tensor. A JSON
+description in its metadata gives the dense shapes, the ties and the checksums. Files are not trusted, so the
+reader validates all of these.
+"""
 
 import json
 import math
@@ -23,7 +28,7 @@ from .contents import Contents, Entry
 FORMAT_VERSION = 1
 METADATA_KEY = "sparsetensor"
 
-# The suffixes after an entry's name, under which its values and either encoding of its mask are stored.
+# These suffixes are appended to an entry's name to store its values, and its mask in one of two encodings.
 _VALUES, _BITMASK, _INDICES = "", ":bitmask", ":indices"
 MASK_SUFFIXES = (_BITMASK, _INDICES)
 
@@ -34,7 +39,7 @@ def _mask_specs(numel: int, nnz: int) -> dict[str, Spec]:
 
 
 def _stored_as(entry: Entry) -> dict[str, Spec]:
-    """Return the tensors that store an entry, by their suffixes. A mask takes its smaller encoding."""
+    """Return the tensors that store an entry, by suffix. The mask uses whichever encoding is smaller."""
     if entry.nnz is None:
         return {_VALUES: entry.spec}
     masks = _mask_specs(entry.spec.numel, entry.nnz)
@@ -48,7 +53,7 @@ def stored_bytes(entry: Entry) -> int:
 
 
 class _Encoding:
-    """The tensors that store some contents, and the description that goes with them."""
+    """The tensors and the JSON description that represent a `Contents` in a packed file."""
 
     def __init__(self, contents: Contents) -> None:
         self._contents = contents
@@ -56,7 +61,9 @@ class _Encoding:
         self.specs: dict[str, Spec] = {}
         for name, entry in contents.entries.items():
             if name.endswith(MASK_SUFFIXES):
-                raise ValueError(f"cannot store {name!r}: names that end so are kept for masks")
+                raise ValueError(
+                    f"cannot store {name!r}: its suffix is reserved for masks, so rename that tensor"
+                )
             self.specs.update({name + suffix: spec for suffix, spec in _stored_as(entry).items()})
         for name in contents.ties:
             container.check_name(name)
@@ -97,7 +104,7 @@ def _encode(tensor: torch.Tensor, suffix: str) -> torch.Tensor:
 
 
 def is_packed(file: Container) -> bool:
-    """Return whether a file is in this format. Its masks show that even if its description is lost."""
+    """Return whether a file is in the packed format. Masks identify it even if its description is lost."""
     masks = (name for name in file.specs if name.endswith(MASK_SUFFIXES))
     return METADATA_KEY in file.metadata or any(name.rpartition(":")[0] in file.specs for name in masks)
 
@@ -105,7 +112,7 @@ def is_packed(file: Container) -> bool:
 def contents_in(file: Container, path: Path) -> Contents:
     """Describe an open packed file, after checking its description against its header.
 
-    Each entry checks its own bytes when it is read.
+    Each tensor's checksum and mask are verified later, when the tensor is read.
 
     Raises:
         ValueError: the file is damaged, or of a newer format.
@@ -175,21 +182,21 @@ def _read(file: Container, path: Path, name: str, spec: Spec, nnz: int | None, c
     """Read an entry, and check its checksum and its mask."""
     if nnz is None:
         tensor = file.read(name)
-        _check_sum([raw_bytes(tensor)], crc32, path, name)
+        _verify_checksum([raw_bytes(tensor)], crc32, path, name)
         return tensor
-    # The values are read to where they stay. A copy would cost time, and leave a hole in the heap.
+    # The values are read directly into their final buffer. A copy would cost time and fragment the heap.
     values = torch.empty(nnz + (nnz < spec.numel), dtype=spec.dtype, device="cpu")
     values[nnz:] = 0
     kept, mask = container.memory_of(values[:nnz]), file.read(name + _mask_suffix(file, name))
     file.read_into(name, kept)
-    _check_sum([kept, raw_bytes(mask)], crc32, path, name)
+    _verify_checksum([kept, raw_bytes(mask)], crc32, path, name)
     try:
         return _wrapped(_stored_pattern(mask, spec.numel, nnz), values, spec.shape)
     except ValueError as error:
         raise _damaged(path, f"in {name!r}, {error}") from None
 
 
-def _check_sum(pieces: list[memoryview], crc32: object, path: Path, name: str) -> None:
+def _verify_checksum(pieces: list[memoryview], crc32: object, path: Path, name: str) -> None:
     checksum = 0
     for piece in pieces:
         checksum = zlib.crc32(piece, checksum)
@@ -197,7 +204,7 @@ def _check_sum(pieces: list[memoryview], crc32: object, path: Path, name: str) -
 
 
 def assembled(values: torch.Tensor, mask: torch.Tensor, shape: Sequence[int]) -> SparseTensor:
-    """Make a tensor of its stored values and its stored mask, which is a bitmask if it holds bytes.
+    """Build a SparseTensor from stored values and a stored mask: a uint8 bitmask, or else indices.
 
     Raises:
         ValueError: the mask does not fit the shape and the values.

@@ -1,4 +1,8 @@
-"""Files of `torch.save`, `pickle.dump` and `numpy.savez`, read without running anything that they name."""
+"""Reading files of `torch.save`, `pickle.dump` and `numpy.savez` without running any code from them.
+
+A pickle is read in three steps. `archives.py` locates the pickle and the tensor data, `placeholders.py`
+unpickles it into inert placeholders, and `rebuilding.py` turns the known placeholders into tensors and dicts.
+"""
 
 import mmap
 from collections.abc import Mapping
@@ -9,8 +13,8 @@ import torch
 
 from ..base import text
 from . import archives
-from .container import require_file, unreadable_error
-from .limits import Allowance, TooLargeError, plausible_size
+from .container import require_file, short_cause, unreadable_error
+from .limits import ByteBudget, TooLargeError, plausible_size
 from .rebuilding import Rebuilder, Skipped, array_to_tensor
 
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl", ".pickle")
@@ -22,7 +26,7 @@ def read_pickle(path: Path, *, extra_bytes: int = 0) -> object:
     """Return what a file of `torch.save` or `pickle.dump` holds.
 
     Arrays become tensors, and tensors are memory-mapped where the format allows. Any object that is not a
-    built-in value becomes a Skipped. The file may unpack to `extra_bytes` more than is plausible.
+    built-in value becomes a Skipped. `extra_bytes` raises the limit on the size that the file may unpack to.
 
     Raises:
         ValueError: the file is damaged, holds only a Skipped, or declares far more data than it has.
@@ -30,18 +34,19 @@ def read_pickle(path: Path, *, extra_bytes: int = 0) -> object:
     require_file(path)
     if not (size := path.stat().st_size):
         raise unreadable_error(path, "it is empty")
-    allowance = Allowance(plausible_size(size) + extra_bytes)
+    budget = ByteBudget(plausible_size(size) + extra_bytes)
     with open(path, "rb") as file:
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         try:
-            # zipfile needs a real file. A pickle is read from the map, which allocates no more than it has.
+            # zipfile needs a real file. A plain pickle is read from the memory map, whose `read` never
+            # allocates more than the file's size.
             stream = file if mapped[:2] == b"PK" else mapped
-            stored = Rebuilder(allowance).value(archives.parse(stream, memoryview(mapped), allowance))
+            stored = Rebuilder(budget).value(archives.parse(stream, memoryview(mapped), budget))
         except (TooLargeError, archives.UnsupportedError) as error:
             raise unreadable_error(path, str(error)) from None
         except Exception as error:  # A damaged pickle can raise anything.
             raise unreadable_error(
-                path, f"it is damaged, or neither torch.save nor safetensors wrote it ({_cause(error)})"
+                path, f"it is damaged, or neither torch.save nor safetensors wrote it ({short_cause(error)})"
             ) from None
     if isinstance(stored, Skipped):
         raise skipped_error(path, "it", stored)
@@ -58,7 +63,7 @@ def skipped_error(path: Path, what: str, skipped: Skipped) -> ValueError:
 
 
 def read_torch(path: Path) -> Mapping[str, object]:
-    """Return the dict of masks in a `torch.save` file, or in a training checkpoint. It may be nested.
+    """Return the possibly nested dict of masks in a `torch.save` file or a training checkpoint.
 
     Raises:
         ValueError: as for `read_pickle`, or it holds no dict, or a value could be made only by running code.
@@ -73,7 +78,8 @@ def read_torch(path: Path) -> Mapping[str, object]:
         if is_wrapper and isinstance(inner := stored.get(key), Mapping):
             stored = inner
             break
-    # A few dicts that each hold the next twice are very many masks. An honest key takes a byte of the file.
+    # A chain of dicts that each hold the next one twice expands exponentially. In a real file every key takes
+    # at least one byte, so the file's size bounds the number of keys.
     waiting, keys_left = [stored], max(path.stat().st_size, 100_000)
     while waiting:
         if (keys_left := keys_left - len(waiting[-1])) < 0:
@@ -95,21 +101,17 @@ def read_npz(path: Path) -> dict[str, torch.Tensor]:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
                 assert arrays.zip is not None
-                if sum(info.file_size for info in arrays.zip.infolist()) > plausible_size(
-                    path.stat().st_size
-                ):
+                members = arrays.zip.infolist()
+                if sum(info.file_size for info in members) > plausible_size(path.stat().st_size):
                     raise ValueError("it declares far more data than it has")
-                # NumPy writes no comment. A damaged length makes one of the entries that follow.
-                if any(info.comment.startswith(b"PK") for info in arrays.zip.infolist()):
+                # NumPy writes no zip comments. A damaged length field turns the next entries into a comment.
+                if any(info.comment.startswith(b"PK") for info in members):
                     raise ValueError("its list of arrays is damaged")
-                # NumPy stops short of the checksum if a shape has shrunk.
+                # If damage has shrunk a shape, NumPy stops reading before the checksum is verified.
                 if damaged := arrays.zip.testzip():
                     raise ValueError(f"{damaged} does not match its checksum")
                 return {name: array_to_tensor(arrays[name]) for name in arrays.files}
         except Exception as error:
-            raise unreadable_error(path, f"it is no .npz file of plain numbers ({_cause(error)})") from None
-
-
-def _cause(error: Exception) -> str:
-    """Describe an error in one short line."""
-    return text.printable(str(error).partition("\n")[0][:200] or type(error).__name__)
+            raise unreadable_error(
+                path, f"it is no .npz file of plain numbers ({short_cause(error)})"
+            ) from None

@@ -1,8 +1,9 @@
-"""Unpickling with Python's own unpickler, but with an inert placeholder for everything that a file names.
+"""Unpickling with an inert placeholder in place of every class and function that the pickle names.
 
 Nothing is imported, and no real class or function is called, so no code from the file can run.
-`torch.load(weights_only=True)` is as safe, but refuses a whole file for one unknown object, and knows only
-protocol 2. With `weights_only=False` and another unpickler, it would still run a TorchScript archive.
+`torch.load(weights_only=True)` is as safe, but refuses a whole file for one unknown object, and supports only
+protocol 2. With `weights_only=False` and a custom unpickler, `torch.load` would still run a TorchScript
+archive.
 """
 
 import pickle
@@ -19,7 +20,7 @@ class Placeholder:
 
     Attributes:
         name: the dotted name of the class or function that would be called.
-        arguments: what it would be given.
+        arguments: the arguments of that call.
         state: what the object's `__setstate__` would be given.
         entries: what would be assigned to the object's keys, as for a subclass of dict.
     """
@@ -44,7 +45,7 @@ class Placeholder:
         self.entries[key] = value
 
     def append(self, item: object) -> None:
-        """Drop an item of a list's or a set's subclass. Weights are never kept in one."""
+        """Ignore an item that is added to a subclass of list or set, since weights are never kept in one."""
 
     add = append
 
@@ -56,7 +57,7 @@ def named(name: str) -> type[Placeholder]:
 
 
 def name_of(value: object) -> str | None:
-    """Return the dotted name that this value stands for, if it is one that `named` returned."""
+    """Return the dotted name of a placeholder class that `named` made, and None for any other value."""
     return value.name if isinstance(value, type) and issubclass(value, Placeholder) else None
 
 
@@ -73,13 +74,13 @@ class _Unpickler(pickle.Unpickler):
 
 
 def unpickle(stream: Any, persistent_load: Callable[[Any], object]) -> Any:
-    """Read one pickle of any protocol, as built-in values and placeholders. A damaged one can raise anything.
+    """Read one pickle of any protocol into built-in values and placeholders. Damage can raise anything.
 
     Args:
-        stream: a file in memory, which is left just after the pickle.
-        persistent_load: returns what stands for the id of data that is stored outside the pickle.
+        stream: a file in memory, which is left positioned just after the pickle.
+        persistent_load: returns the object for the persistent id of data that is stored outside the pickle.
     """
-    # The unpickler allocates whatever a length or a memo's index asks for, so those are checked first.
+    # The unpickler allocates as much as a stored length or memo index asks for, so both are checked first.
     start = stream.tell()
     for count, (opcode, argument, _) in enumerate(pickletools.genops(stream), start=1):
         if opcode.name.endswith("PUT") and argument > count:  # type: ignore[operator]

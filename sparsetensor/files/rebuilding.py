@@ -1,4 +1,4 @@
-"""Making the tensors, arrays and dicts that a pickle's placeholders stand for. All others are skipped."""
+"""Rebuilding tensors, arrays and dicts from a pickle's placeholders. Other objects become `Skipped`."""
 
 import io
 import math
@@ -13,7 +13,7 @@ from ..compat import torch_private
 from ..tensor import SparseTensor, pickling, raw
 from . import archives
 from .archives import Storage
-from .limits import Allowance
+from .limits import ByteBudget
 from .placeholders import Placeholder, name_of, named
 
 _TORCH_CONSTANTS = {
@@ -21,13 +21,13 @@ _TORCH_CONSTANTS = {
     for name, value in vars(torch).items()
     if type(value) in (torch.dtype, torch.layout)
 }
-# These check all their arguments, since `torch.load` may call them too.
+# These functions are safe to call: they validate all their arguments, since `torch.load` may call them too.
 _PACKED = {
     f"{function.__module__}.{function.__name__}": function
     for function in (pickling.rebuild_pattern, pickling.rebuild_storage, pickling.rebuild_tensor)
 }
 _DICTS = ("collections.OrderedDict", "collections.defaultdict")
-# The first argument of each of these is the tensor, as it is on the CPU.
+# torch's rebuild functions whose first argument is already the CPU tensor.
 _WRAPPERS = ("parameter", "parameter_with_state", "device_tensor_from_cpu_tensor")
 # How many arguments may follow a tensor's strides. Any other number means that a part of the file is lost.
 _FURTHER_ARGUMENTS = {"tensor": (0,), "tensor_v2": (2, 3), "tensor_v3": (3, 4)}
@@ -36,7 +36,7 @@ _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32)
 
 @dataclass(frozen=True)
 class Skipped:
-    """An object that was not made, because making it could run code.
+    """An object that was not rebuilt, because rebuilding it could run code.
 
     Attributes:
         name: the class or function that the file names for it.
@@ -53,15 +53,15 @@ def array_to_tensor(array: np.ndarray) -> torch.Tensor:
 
 
 class Rebuilder:
-    """Turns the result of `archives.parse` into values. A malformed one can raise any exception."""
+    """Turns the result of `archives.parse` into real values. Malformed input can raise any exception."""
 
-    def __init__(self, allowance: Allowance) -> None:
-        self.allowance = allowance
-        # Each node is kept beside its value, so that its id is not used again.
+    def __init__(self, budget: ByteBudget) -> None:
+        self.budget = budget
+        # Each node is stored with its value, which keeps the node alive so that its id is not reused.
         self.made: dict[int, tuple[object, object]] = {}
 
     def value(self, node: Any) -> Any:
-        """Return a node's value. Each is made once, and one that contains itself is cut there."""
+        """Return a node's value, building each node only once. A circular reference becomes a Skipped."""
         if (name := name_of(node)) is not None:
             return _TORCH_CONSTANTS.get(name, Skipped(name))
         if not isinstance(node, Placeholder | dict | list | tuple):
@@ -83,15 +83,15 @@ class Rebuilder:
             return self._tensor(rebuilds[1], call)
         if name in _PACKED:
             fields = self.value(arguments)
-            self.allowance.spend(sum(field.nbytes for field in fields if type(field) is torch.Tensor))
+            self.budget.spend(sum(field.nbytes for field in fields if type(field) is torch.Tensor))
             packed = _PACKED[name](*fields)
             if isinstance(packed, SparseTensor) and packed.dtype != raw.values(packed).dtype:
                 raise ValueError("a packed tensor's dtype is not that of its values")
             return packed
         if call.entries or name in _DICTS:
             match arguments:
-                case [list(pairs)] if not call.entries:  # Python 2 stored an OrderedDict so.
-                    self.allowance.spend(1000 * len(pairs))
+                case [list(pairs)] if not call.entries:  # Python 2 stored OrderedDicts as pairs.
+                    self.budget.spend(1000 * len(pairs))
                     return {key: self.value(item) for key, item in pairs if isinstance(key, str)}
                 case [_, _, *_] if name in _DICTS:
                     raise ValueError("a dict is malformed")
@@ -103,7 +103,7 @@ class Rebuilder:
                 return _TORCH_CONSTANTS[layout]
             case torch_private.PICKLED_STORAGE, [data]:
                 data = self._bytes(data)
-                return archives.parse(io.BytesIO(data), memoryview(data), self.allowance)
+                return archives.parse(io.BytesIO(data), memoryview(data), self.budget)
             case "numpy.core.multiarray._reconstruct", [kind, *_] if name_of(kind) == "numpy.ndarray":
                 match call.state:
                     case [1, shape, dtype, int(is_fortran), data]:
@@ -121,7 +121,7 @@ class Rebuilder:
         return False
 
     def _tensor(self, kind: str, call: Placeholder) -> object:
-        """Return what torch's function `_rebuild_KIND` would, by public means that check every bound."""
+        """Do what torch's `_rebuild_KIND` does, using only public functions that check every bound."""
         if kind == "from_type_v2":
             function, tensor_type, arguments, _attributes = call.arguments
             if tensor_type.name in ("torch.Tensor", "torch.nn.parameter.Parameter"):
@@ -131,7 +131,7 @@ class Rebuilder:
             case _, [tensor, *_] if kind in _WRAPPERS:
                 return tensor
             case "device_tensor_from_numpy", [torch.Tensor() as tensor, torch.dtype() as dtype, *_]:
-                self.allowance.spend(tensor.numel() * dtype.itemsize)
+                self.budget.spend(tensor.numel() * dtype.itemsize)
                 return tensor.to(dtype)
             case "tensor" | "tensor_v2" | "tensor_v3", [Storage(dtype, _, data), offset, size, stride, *rest]:
                 if len(rest) not in _FURTHER_ARGUMENTS[kind] or dtype in _QUANTIZED:
@@ -141,15 +141,15 @@ class Rebuilder:
                 whole = data[: len(data) // dtype.itemsize * dtype.itemsize]
                 flat = whole.view(dtype) if len(whole) else torch.empty(0, dtype=dtype)
                 tensor = flat.as_strided(size, stride, offset)
-                self.allowance.spend(math.prod(tensor.shape) * dtype.itemsize)
+                self.budget.spend(math.prod(tensor.shape) * dtype.itemsize)
                 flags = rest[-1] if rest and isinstance(rest[-1], dict) else {}
                 tensor = tensor.conj() if flags.get("conj") else tensor
                 return -tensor if flags.get("neg") else tensor
             case "sparse_tensor", [torch.sparse_coo, [indices, values, size, *_]]:
-                self.allowance.spend(indices.nbytes + values.nbytes)
+                self.budget.spend(indices.nbytes + values.nbytes)
                 return torch.sparse_coo_tensor(indices, values, size, check_invariants=True)
             case "sparse_tensor", [layout, [starts, indices, values, size]]:
-                self.allowance.spend(starts.nbytes + indices.nbytes + values.nbytes)
+                self.budget.spend(starts.nbytes + indices.nbytes + values.nbytes)
                 return torch.sparse_compressed_tensor(
                     starts, indices, values, size, layout=layout, check_invariants=True
                 )
@@ -168,10 +168,10 @@ class Rebuilder:
         )
 
     def _bytes(self, node: Any) -> bytearray:
-        """Return a copy of stored bytes. Protocol 2 has no instruction for them, and stores a string."""
+        """Return a copy of stored bytes. Protocol 2 has no opcode for bytes, and stores them as a string."""
         if isinstance(node, Placeholder) and node.name.endswith((".encode", ".bytes", ".bytearray")):
             node = node.arguments[0] if node.arguments else b""
         if not isinstance(node, str | bytes | bytearray):
             raise ValueError("an array has no data")
-        self.allowance.spend(len(node))
+        self.budget.spend(len(node))
         return bytearray(node.encode("latin-1") if isinstance(node, str) else node)

@@ -1,4 +1,4 @@
-"""Opening any checkpoint: packed, safetensors, torch's own, or a Hugging Face folder of one of these."""
+"""Opening any supported checkpoint: packed, safetensors or `torch.save`, as a file or a model folder."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -16,18 +16,19 @@ from ..tensor.checks import DTYPES, as_mask
 from . import compressed_tensors, container, folders, packed, pickles, state_dicts
 from .container import Container, Spec, unreadable_error
 from .contents import Contents, Entry, contents_of
-from .limits import Allowance, TooLargeError, plausible_size
+from .limits import ByteBudget, TooLargeError, plausible_size
 
 
 @dataclass(frozen=True)
 class Source:
-    """The path of a checkpoint, with the choice of one model in it. It can be used as a path.
+    """The path of a checkpoint, with the options that select one model in it. It is `os.PathLike`.
 
     Attributes:
         path: a file or a folder.
         key: the dotted key of the state dict in a training checkpoint.
         variant: the variant of a folder's weights, such as "fp16".
-        size_limit: the most bytes that the model may unpack to. By default, what its files make plausible.
+        size_limit: the most bytes that the model may unpack to. By default, the `plausible_size` of its
+            files.
     """
 
     path: Path
@@ -53,8 +54,8 @@ class Checkpoint(NamedTuple):
 
     Attributes:
         contents: its model's tensors.
-        key: the dotted key under which they were found, or nothing.
-        is_packed: whether it is in the packed format, which says of each tensor whether it is pruned.
+        key: the dotted key under which they were found, which is empty at the top level.
+        is_packed: whether it is in the packed format, which records which tensors are pruned.
     """
 
     contents: Contents
@@ -69,11 +70,12 @@ def opened(
     """Open a checkpoint file or folder of any supported kind, and describe its tensors.
 
     Entries can be read until the block ends. A parameter that `torch.nn.utils.prune` has split into a weight
-    and a mask comes as one packed entry, and so does one in a sparse format of compressed-tensors.
+    and a mask becomes one packed entry. A weight in a sparse format of compressed-tensors also becomes one
+    packed entry.
 
     Args:
         source: what to open.
-        limit_packed: whether the size limit holds for a packed file too. A caller that checks each shape
+        limit_packed: whether the size limit also applies to a packed file. A caller that checks each shape
             against a model does not need it.
         weights: the source's files, if the caller has found them already.
 
@@ -81,7 +83,8 @@ def opened(
         ValueError: it is damaged, holds no state dict or several, or declares far more data than it has.
     """
     weights = weights or source.weights()
-    contents, names = Contents({}, {}), set[str]()
+    contents = Contents({}, {})
+    names: set[str] = set()
     with ExitStack() as stack:
         shards = _open_files(weights.files, source, stack)
         for file, shard in zip(weights.files, shards):
@@ -98,7 +101,7 @@ def opened(
             unpacked = sum(contents.entries[contents.ties.get(name, name)].spec.nbytes for name in names)
             plausible = plausible_size(sum(file.stat().st_size for file in weights.files))
             try:
-                Allowance(plausible if source.size_limit is None else source.size_limit).spend(unpacked)
+                ByteBudget(plausible if source.size_limit is None else source.size_limit).spend(unpacked)
             except TooLargeError as error:
                 raise unreadable_error(source.path, str(error)) from None
             contents = _with_prune_pairs_joined(compressed_tensors.with_parts_joined(contents, source.path))
@@ -112,7 +115,7 @@ def read_all(path: Path) -> dict[str, torch.Tensor]:
 
 
 def joined_name(stored: str, names: Collection[str]) -> str:
-    """Return which of a checkpoint's names a stored tensor belongs to: a mask belongs to its weight."""
+    """Return the name in `names` that a stored tensor is part of. For example, a mask maps to its weight."""
     if stored in names:
         return stored
     layer, _, part = stored.rpartition(".")
@@ -123,7 +126,7 @@ def joined_name(stored: str, names: Collection[str]) -> str:
 
 
 def _open_files(paths: list[Path], source: Source, stack: ExitStack) -> list[Checkpoint]:
-    """Describe each file, whose first bytes give its format. Those that have to stay open, `stack` closes."""
+    """Describe each file, detecting its format from its first bytes. Open files are added to `stack`."""
     files = {
         path: stack.enter_context(container.opened(path)) for path in paths if container.is_safetensors(path)
     }
@@ -131,7 +134,7 @@ def _open_files(paths: list[Path], source: Source, stack: ExitStack) -> list[Che
         raise unreadable_error(min(files), "a safetensors file holds one model, so leave the key out")
     descriptions = {file.metadata.get(packed.METADATA_KEY) for file in files.values()}
     if len(files) == len(paths) > 1 and len(descriptions) == 1 and None not in descriptions:
-        # transformers cuts one packed file into shards, and gives each the whole description.
+        # transformers splits one packed file into shards, and gives each the whole description.
         return [_safetensors(container.joined(list(files.values())), source.path)]
     return [_safetensors(files[path], path) if path in files else _pickled(path, source) for path in paths]
 
@@ -192,7 +195,7 @@ def _with_prune_pairs_joined(contents: Contents) -> Contents:
 
 
 def _masked(name: str, weight: Entry, masks: list[Entry]) -> Entry:
-    """Return the packed entry of a weight under its masks, of which a tied weight has several equal ones."""
+    """Return the packed entry of a masked weight. A tied weight has several masks, which must be equal."""
 
     def kept() -> torch.Tensor:
         first, *others = (as_mask(mask.read(), torch.Size(weight.spec.shape), repr(name)) for mask in masks)

@@ -1,4 +1,4 @@
-"""Finding a model's weights among all else that a training checkpoint holds."""
+"""Finding the model's state dict inside a training checkpoint, which also holds other state."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,9 +10,9 @@ from .container import unreadable_error
 from .pickles import skipped_error
 from .rebuilding import Skipped
 
-_DEEPEST = 4
+_MAX_DEPTH = 4
 # Lightning keeps copies of weights under these keys, which are never the model.
-_NO_MODELS = ("callbacks", "hyper_parameters")
+_IGNORED_KEYS = ("callbacks", "hyper_parameters")
 
 
 class StateDict(NamedTuple):
@@ -20,7 +20,7 @@ class StateDict(NamedTuple):
 
     Attributes:
         tensors: the weights, by name.
-        key: the dotted key under which the checkpoint holds them, which is empty if they are all of it.
+        key: the dotted key under which the checkpoint holds them, which is empty at the top level.
     """
 
     tensors: dict[str, torch.Tensor]
@@ -28,12 +28,12 @@ class StateDict(NamedTuple):
 
 
 def find(stored: object, path: Path, key: str | None) -> StateDict:
-    """Return the state dict under a dotted key or, without one, the only model's.
+    """Return the state dict under a dotted key. Without a key, return the checkpoint's only model.
 
     Raises:
         ValueError: there is none, or there are several and no key.
     """
-    parts = dict(_parts(stored, "", set(), _DEEPEST))
+    parts = dict(_parts(stored, "", set(), _MAX_DEPTH))
     models = _outermost([name for name, part in parts.items() if _is_model(part)])
     listed = ", ".join(map(repr, models))
     if key is None and len(models) > 1:
@@ -58,15 +58,15 @@ def find(stored: object, path: Path, key: str | None) -> StateDict:
             raise skipped_error(path, repr(name), value)
         if not isinstance(value, torch.Tensor):
             advice = (
-                "Name that with --key, or key= in load"
+                "Select it with --key, or key= in load"
                 if _is_model(value)
                 else "Save only tensors, by their names"
             )
             raise unreadable_error(
                 path, f"it is no state dict: {name!r} is a {type(value).__name__}. {advice}"
             )
-    is_deepspeeds = isinstance(stored, Mapping) and "param_shapes" in stored
-    if is_deepspeeds and any(tensor.shape == (0,) for tensor in chosen.values()):
+    is_deepspeed = isinstance(stored, Mapping) and "param_shapes" in stored
+    if is_deepspeed and any(tensor.shape == (0,) for tensor in chosen.values()):
         raise unreadable_error(
             path, "DeepSpeed's ZeRO-3 has left its weights empty: join them with its zero_to_fp32.py first"
         )
@@ -74,7 +74,7 @@ def find(stored: object, path: Path, key: str | None) -> StateDict:
 
 
 def _parts(value: object, key: str, seen: set[int], depth: int) -> Iterator[tuple[str, object]]:
-    """Yield each dict and skipped object under its dotted key, except where no model is kept."""
+    """Yield each nested dict and Skipped with its dotted key, leaving out optimizers and `_IGNORED_KEYS`."""
     if isinstance(value, Mapping | Skipped):
         yield key, value
     if depth == 0 or id(value) in seen or not isinstance(value, Mapping | list | tuple):
@@ -82,12 +82,12 @@ def _parts(value: object, key: str, seen: set[int], depth: int) -> Iterator[tupl
     seen.add(id(value))
     for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
         is_optimizer = isinstance(item, Mapping) and "param_groups" in item
-        if isinstance(name, str | int) and name not in ("", *_NO_MODELS) and not is_optimizer:
+        if isinstance(name, str | int) and name not in ("", *_IGNORED_KEYS) and not is_optimizer:
             yield from _parts(item, f"{key}.{name}" if key else str(name), seen, depth - 1)
 
 
 def _outermost(keys: list[str]) -> list[str]:
-    """Drop the keys that lie within another. Each comes directly after the one that it lies within."""
+    """Drop the keys that are nested inside another key. `keys` must be in depth-first order."""
     kept: list[str] = []
     for key in keys:
         if not kept or (kept[-1] and not key.startswith(f"{kept[-1]}.")):
@@ -96,7 +96,7 @@ def _outermost(keys: list[str]) -> list[str]:
 
 
 def _is_model(part: object) -> bool:
-    """Return whether this is a module, or a dict of mostly tensors of which one is a matrix of weights."""
+    """Return whether this is a pickled module, or a dict of mostly tensors that includes a weight matrix."""
     if not isinstance(part, Mapping):
         return isinstance(part, Skipped) and part.has_weights
     tensors = [value for value in part.values() if isinstance(value, torch.Tensor)]

@@ -1,1 +1,1 @@
-"""Callbacks for other libraries' trainers. Importing one of these modules imports its library."""
+"""Integrations with transformers, PEFT and Lightning. Importing one of them imports its library."""

@@ -1,4 +1,4 @@
-"""`Gradual` and `RigL` under Lightning."""
+"""A callback that runs the `Gradual` and `RigL` pruners under Lightning."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ class PruningCallback(Callback, ExplainsWrongCallback):
         """Warn if the run is too short for the pruner, and prepare its next step."""
         self._global_step = trainer.global_step
         self.pruner._warn_if_unfinished(trainer.estimated_stepping_batches)
-        self.pruner._continue_from(self.pruner.steps)  # It may have been copied to a new process since.
+        self.pruner._continue_from(self.pruner.steps)  # The pruner may have been copied to a new process.
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, *args: object, **kwargs: object

@@ -1,4 +1,17 @@
-"""What sparsetensor adds to Hugging Face's transformers, which reads packed folders after this import."""
+"""The integration with Hugging Face's transformers. Importing it lets transformers load packed folders.
+
+- Loading: `loading.py` has `from_pretrained`. transformers calls `quantizer.py`, which reads the checkpoint
+  through `weight_loader.py`. `resuming.py` lets Trainer resume from a packed checkpoint.
+- Saving: `saving.py` has `save_pretrained`, and `writing.py` writes the folder.
+- Both directions use `conversions.py` to convert between the model's weights and the stored tensors.
+- Pipeline parallelism: `pipelining.py` has `pipeline`. `stage_split.py` finds where a model can be cut, and
+  `stages.py` runs one stage. Both use the placeholder modules of `stand_ins.py`.
+- `tensor_parallel.py` has `parallelize`, and `shapes.py` describes a model for the planner.
+- `sparsetensor prune` and `eval` use `calibration/` for text, `language_models.py` to load models,
+  `source_folder.py` to copy the rest of the model's folder, and `measuring.py` for the report.
+
+docs/reference/formats.md defines the format of a packed folder.
+"""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -7,7 +20,7 @@ import transformers
 from packaging.version import Version
 
 from .callback import PruningCallback
-from .callback import _Widening as _Widening  # Released pickles name this load hook by this path.
+from .callback import _Widening as _Widening  # Existing pickles name this load hook by this path.
 
 if TYPE_CHECKING:
     from .calibration.own_text import generate_calibration
@@ -25,7 +38,8 @@ __all__ = [
     "save_pretrained",
 ]
 
-# Each is imported on first use, so that a name which transformers has moved breaks only what needs it.
+# Each function is imported on first use, so that if transformers moves a private name, only the functions
+# that need that name break.
 _MODULES = {
     "from_pretrained": ".loading",
     "generate_calibration": ".calibration.own_text",

@@ -1,4 +1,4 @@
-"""`Gradual` and `RigL` under Hugging Face's Trainer."""
+"""A callback that runs the `Gradual` and `RigL` pruners under Hugging Face's Trainer."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -20,7 +20,7 @@ __all__ = ["PruningCallback"]
 class PruningCallback(TrainerCallback, ExplainsWrongCallback):
     """Steps a pruner under Hugging Face's Trainer, after each optimizer step.
 
-    A run resumes from any of its checkpoints, with the masks that it had there.
+    A run can resume from any of its checkpoints, and gets back the masks that it had at that step.
 
     Args:
         pruner: a `Gradual` or `RigL`, made from the model that is trained.
@@ -39,7 +39,7 @@ class PruningCallback(TrainerCallback, ExplainsWrongCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        """Warn if the run is too short for the pruner, and bring that to the step where the run begins."""
+        """Warn if the run is too short for the pruner, and move the pruner to the run's first step."""
         self.pruner._warn_if_unfinished(state.max_steps)
         self.pruner._continue_from(state.global_step)
         self._restore_masks(kwargs["optimizer"])
@@ -62,7 +62,7 @@ class PruningCallback(TrainerCallback, ExplainsWrongCallback):
 
     @torch.no_grad()
     def _restore_masks(self, optimizer: torch.optim.Optimizer) -> None:
-        """Prune the zeros of each widened weight, unless optimizer state has brought its mask already."""
+        """Prune the zeros of each widened weight, unless the optimizer state has restored its mask."""
         for name, weight in self.pruner._packed_weights().items():
             if name in self._widened.names and raw.pattern(weight).full and self.pruner._has_pruned():
                 apply_pattern(name, weight, Pattern.from_mask(raw.kept(weight) != 0), [optimizer])
@@ -71,10 +71,11 @@ class PruningCallback(TrainerCallback, ExplainsWrongCallback):
 
 
 class _Widening:
-    """A load hook that widens the masks of a pruner's weights to keep everything, before dense ones load.
+    """A load hook that resets the pruner's masks to keep everything, before dense weights are loaded.
 
-    Trainer stores weights dense, and loads them before any callback hears of it, so they would be cut to the
-    masks that the model has now. The optimizer's state then brings the checkpoint's own masks.
+    Trainer stores dense weights, and loads them before it calls any callback. Without this hook, the model's
+    current masks would zero some of the loaded values. Loading the optimizer's state afterwards restores the
+    checkpoint's masks.
 
     Attributes:
         names: the weights that have been widened, and whose masks the callback has yet to restore.

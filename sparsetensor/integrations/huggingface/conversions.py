@@ -1,7 +1,9 @@
-"""Packed tensors between their names in a model and their names on disk.
+"""Converting packed tensors between the form that a model holds and the form that its checkpoint stores.
 
-transformers renames, stacks, splits and transposes many families' weights on the way. Its own conversions do
-that here too, once on the masks and once on the values, for one group of tensors at a time.
+For many model families, transformers renames, stacks, splits or transposes weights when it loads and saves
+them. This module runs the same conversions twice, once on the masks and once on the dense values, and packs
+the results. It converts one group of tensors at a time, so the whole model need not be dense at once. Running
+a conversion on meta tensors gives the names and shapes of its results without reading any data.
 """
 
 import copy
@@ -31,34 +33,36 @@ from ...tensor.pattern import Pattern
 from ...tensor.subclass import pack
 
 Tensors = dict[str, torch.Tensor]
-# Converts tensors, which it is given as functions that read them.
+# Takes a function that reads each input tensor, by name, and returns the converted tensors.
 _Conversion = Callable[[Mapping[str, Callable[[], torch.Tensor]]], Tensors]
 
 
-class Arrival(NamedTuple):
-    """Tensors of a checkpoint that are read together.
+class LoadGroup(NamedTuple):
+    """Stored tensors that are read and converted together, such as the experts of one fused weight.
 
     Attributes:
-        sources: their entries.
-        read: gives them under their names in the model. Those that are tied in the file are one object.
-        shells: gives the same on the meta device, and reads nothing.
+        sources: the entries of the stored tensors.
+        read: returns the converted tensors by their names in the model. Tensors that are tied in the file are
+            one object.
+        read_meta: returns the same names and shapes as meta tensors, without reading any data.
     """
 
     sources: list[Entry]
     read: Callable[[], Tensors]
-    shells: Callable[[], Tensors]
+    read_meta: Callable[[], Tensors]
 
 
-class Arrivals(NamedTuple):
-    """How a checkpoint gets into a model.
+class LoadMap(NamedTuple):
+    """The mapping from a checkpoint's tensors to a model's parameters and buffers.
 
     Attributes:
-        names: for each name in the checkpoint, its key in `by_name`, or a name that the model lacks.
-        by_name: each arrival, under the first of its names in the model.
+        names: maps each stored name to its key in `groups`. For a tensor that the model does not use, the
+            value is a name that the model lacks.
+        groups: each LoadGroup, under the first of its names in the model.
     """
 
     names: dict[str, str]
-    by_name: dict[str, Arrival]
+    groups: dict[str, LoadGroup]
 
 
 def transforms_of(model: PreTrainedModel) -> list[WeightTransform] | None:
@@ -67,13 +71,16 @@ def transforms_of(model: PreTrainedModel) -> list[WeightTransform] | None:
     return getattr(quantizer, "transforms", getattr(model, "_weight_conversions", None))
 
 
-def arrivals(model: PreTrainedModel, contents: Contents, transforms: Sequence[WeightTransform]) -> Arrivals:
-    """Find where a checkpoint's tensors belong in the model, as `from_pretrained` would. None is read."""
-    state, prefix = model.state_dict(keep_vars=True), model.base_model_prefix
+def map_to_model(
+    model: PreTrainedModel, contents: Contents, transforms: Sequence[WeightTransform]
+) -> LoadMap:
+    """Map a checkpoint's tensors to the model as `from_pretrained` would, without reading any of them."""
+    state = model.state_dict(keep_vars=True)
+    prefix = model.base_model_prefix
     renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    found = Arrivals({}, {})
+    found = LoadMap({}, {})
     renamed: dict[str, list[str]] = defaultdict(list)
     converted: dict[str, dict[str, str]] = defaultdict(dict)
     entries = contents.by_every_name()
@@ -88,16 +95,22 @@ def arrivals(model: PreTrainedModel, contents: Contents, transforms: Sequence[We
             converted[name][stored] = pattern
     for stored, names in renamed.items():
         entry = entries[stored]
-        ways = (partial(_under_names, read, names) for read in (entry.read, partial(_shell, entry.spec)))
-        found.by_name[names[0]] = Arrival([entry], *ways)
+        found.groups[names[0]] = LoadGroup(
+            [entry],
+            read=partial(_under_names, entry.read, names),
+            read_meta=partial(_under_names, partial(_meta_tensor, entry.spec), names),
+        )
     for stored in entries:
         if names := renamed.get(contents.ties.get(stored, stored), []):
             found.names[stored] = names[0]
     for name, patterns in converted.items():
         conversion = partial(_to_model, model, by_pattern[next(iter(patterns.values()))], name, patterns)
         sources = {stored: entries[stored] for stored in patterns}
-        ways = (partial(way, conversion, sources) for way in (_converted, _result_shells))
-        found.by_name[name] = Arrival(list(sources.values()), *ways)
+        found.groups[name] = LoadGroup(
+            list(sources.values()),
+            read=partial(_converted, conversion, sources),
+            read_meta=partial(_result_metas, conversion, sources),
+        )
     return found
 
 
@@ -127,7 +140,7 @@ def stored_contents(
     Args:
         model: the model, without wrappers.
         state: its state dict.
-        transforms: those that it was loaded with, or None for its family's.
+        transforms: the conversions that the model was loaded with, or None for its family's defaults.
     """
     return as_stored(model, contents_of(to_store(model, state)).entries, transforms)
 
@@ -135,12 +148,12 @@ def stored_contents(
 def as_stored(
     model: PreTrainedModel, entries: Mapping[str, Entry], transforms: Sequence[WeightTransform] | None
 ) -> Contents:
-    """Do as `stored_contents` does, for the entries of what `to_store` keeps."""
+    """Convert entries from the model's names to the stored names. `to_store` selects the entries."""
     conversion = partial(_to_disk, model, transforms)
-    shells = {name: _shell(entry.spec) for name, entry in entries.items()}
-    stored = _converted_shells(conversion, shells)
-    sources = {id(shell): name for name, shell in shells.items()}
-    renamed = {sources[id(shell)]: name for name, shell in stored.items() if id(shell) in sources}
+    metas = {name: _meta_tensor(entry.spec) for name, entry in entries.items()}
+    stored = _convert_metas(conversion, metas)
+    sources = {id(meta): name for name, meta in metas.items()}
+    renamed = {sources[id(meta)]: name for name, meta in stored.items() if id(meta) in sources}
     result = {name: entries[source] for source, name in renamed.items()}
     rest = {name: entry for name, entry in entries.items() if name not in renamed}
     result |= _converted_entries(conversion, rest, {n: s for n, s in stored.items() if n not in result})
@@ -150,14 +163,17 @@ def as_stored(
 def _converted_entries(
     conversion: _Conversion, entries: dict[str, Entry], expected: Tensors
 ) -> dict[str, Entry]:
-    """Describe the results, whose shapes are `expected`. They are read a layer at a time where that works."""
+    """Describe the conversion's results, whose shapes `expected` gives.
+
+    The entries are converted one layer at a time, unless doing so changes a result's shape.
+    """
     layers: dict[str, dict[str, Entry]] = defaultdict(dict)
     for name, entry in entries.items():
         layer = re.match(r"(.*?\.\d+\.)?", name)
         layers[layer[0] if layer else ""][name] = entry
     groups = list(layers.values())
-    outputs = [_result_shells(conversion, group) for group in groups]
-    if any(shell.shape != expected[name].shape for output in outputs for name, shell in output.items()):
+    outputs = [_result_metas(conversion, group) for group in groups]
+    if any(meta.shape != expected[name].shape for output in outputs for name, meta in output.items()):
         groups, outputs = [entries], [expected]
     patterns = [_patterns(conversion, group) for group in groups]
 
@@ -170,9 +186,9 @@ def _converted_entries(
 
     result = {}
     for number, output in enumerate(outputs):
-        for name, shell in output.items():
+        for name, meta in output.items():
             nnz = patterns[number][name].nnz if name in patterns[number] else None
-            result[name] = Entry(Spec(shell.dtype, tuple(shell.shape)), nnz, partial(read, number, name))
+            result[name] = Entry(Spec(meta.dtype, tuple(meta.shape)), nnz, partial(read, number, name))
     return result
 
 
@@ -181,14 +197,14 @@ def stored_shapes(
 ) -> dict[str, torch.Size]:
     """Return the dense shape of each tensor that saving the model would store."""
     state = to_store(model, model.state_dict())
-    shells = {name: _shell(Spec(tensor.dtype, tuple(tensor.shape))) for name, tensor in state.items()}
-    stored = _converted_shells(partial(_to_disk, model, transforms), shells)
-    return {name: shell.shape for name, shell in stored.items()}
+    metas = {name: _meta_tensor(Spec(tensor.dtype, tuple(tensor.shape))) for name, tensor in state.items()}
+    stored = _convert_metas(partial(_to_disk, model, transforms), metas)
+    return {name: meta.shape for name, meta in stored.items()}
 
 
 def to_store(model: PreTrainedModel, state: Mapping[str, torch.Tensor]) -> Tensors:
-    """Return the state without what transformers leaves out, such as a tied weight's further names."""
-    # It computes these afresh on loading, which would lose a mask.
+    """Return the state without the tensors that transformers does not save, such as tied duplicates."""
+    # transformers recomputes these tensors on loading. A packed one is saved anyway, to keep its mask.
     ignored = {
         name for name in model._keys_to_ignore_on_save or () if not isinstance(state.get(name), SparseTensor)
     }
@@ -200,7 +216,7 @@ def to_store(model: PreTrainedModel, state: Mapping[str, torch.Tensor]) -> Tenso
 
 
 def _rescaled_weights(model: PreTrainedModel) -> Iterator[tuple[str, int]]:
-    """Yield the weights that RWKV has divided in place, as it does in eval mode, each with its divisor.
+    """Yield the name and the divisor of each weight that RWKV has divided in place for eval mode.
 
     A loaded model divides them again, so they have to be stored undivided.
     """
@@ -216,27 +232,25 @@ def _to_disk(
     transforms: Sequence[WeightTransform] | None,
     readers: Mapping[str, Callable[[], torch.Tensor]],
 ) -> Tensors:
-    tensors, before = (
-        {name: read() for name, read in readers.items()},
-        getattr(model, "_weight_conversions", None),
-    )
-    model._weight_conversions = transforms  # transformers takes them from there.
+    tensors = {name: read() for name, read in readers.items()}
+    before = getattr(model, "_weight_conversions", None)
+    model._weight_conversions = transforms  # `revert_weight_conversion` reads this attribute.
     try:
         return revert_weight_conversion(model, tensors)  # type: ignore[no-any-return]
     finally:
         model._weight_conversions = before
 
 
-def _shell(spec: Spec) -> torch.Tensor:
+def _meta_tensor(spec: Spec) -> torch.Tensor:
     return torch.empty(spec.shape, dtype=spec.dtype, device="meta")
 
 
-def _converted_shells(conversion: _Conversion, shells: Tensors) -> Tensors:
-    return conversion({name: partial(shells.__getitem__, name) for name in shells})
+def _convert_metas(conversion: _Conversion, metas: Tensors) -> Tensors:
+    return conversion({name: partial(metas.__getitem__, name) for name in metas})
 
 
-def _result_shells(conversion: _Conversion, entries: Mapping[str, Entry]) -> Tensors:
-    return _converted_shells(conversion, {name: _shell(entry.spec) for name, entry in entries.items()})
+def _result_metas(conversion: _Conversion, entries: Mapping[str, Entry]) -> Tensors:
+    return _convert_metas(conversion, {name: _meta_tensor(entry.spec) for name, entry in entries.items()})
 
 
 def _converted(conversion: _Conversion, entries: Mapping[str, Entry]) -> Tensors:
@@ -246,7 +260,7 @@ def _converted(conversion: _Conversion, entries: Mapping[str, Entry]) -> Tensors
 
 
 def _patterns(conversion: _Conversion, entries: Mapping[str, Entry]) -> dict[str, Pattern]:
-    """Return the masks of those of the conversion's results that have anything pruned."""
+    """Return the mask of each result of the conversion that has pruned entries."""
     if all(entry.nnz is None for entry in entries.values()):
         return {}
     masks = conversion({name: partial(_mask, entry) for name, entry in entries.items()})
@@ -275,7 +289,7 @@ def _values(
         results[name] = packed = pack(dense, pattern, format_strides(dense.shape, torch.contiguous_format))
         if raw.values(packed).count_nonzero() != dense.count_nonzero():
             raise ValueError(
-                f"transformers' conversion of {name!r} changes its zeros, so it has no mask on both sides: "
+                f"transformers' conversion of {name!r} changes its zeros, so its mask cannot be converted: "
                 "leave it dense, or store the model with sparsetensor.save"
             )
     return results

@@ -1,4 +1,4 @@
-"""Running a causal language model's `generate` in one known way, whatever its generation config says."""
+"""Greedy generation with a causal language model, ignoring the model's own generation config."""
 
 import sys
 from typing import Any
@@ -13,7 +13,7 @@ _CONTEXT_SETTINGS = ("max_position_embeddings", "max_seq_len", "max_target_posit
 
 
 def longest_context(config: PreTrainedConfig) -> int:
-    """Return the most tokens that the model takes in a row."""
+    """Return the model's maximum context length, or `sys.maxsize` if its config sets none."""
     limits = (getattr(config.get_text_config(), name, None) for name in _CONTEXT_SETTINGS)
     return min((most for most in limits if isinstance(most, int) and most > 0), default=sys.maxsize)
 
@@ -31,14 +31,17 @@ def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> li
     return [token for token in tokens if token is not None]
 
 
-def continued(model: PreTrainedModel, prompts: torch.Tensor, count: int, **options: Any) -> torch.Tensor:
-    """Return `count` greedy tokens after each prompt. They end early only if `options` name an end token."""
-    prompts, own = prompts.to(model.device), model.generation_config
-    # `generate` would fill in the model's own penalties, end tokens and beams.
+def generate_greedily(
+    model: PreTrainedModel, prompts: torch.Tensor, count: int, **options: Any
+) -> torch.Tensor:
+    """Generate `count` greedy tokens after each prompt, or fewer if `options` set an end token."""
+    prompts = prompts.to(model.device)
+    original_config = model.generation_config
+    # Replace the config, or `generate` would apply the model's own penalties, end tokens and beams.
     model.generation_config = GenerationConfig(max_new_tokens=count, do_sample=False, use_cache=True)
     try:
         with evaluating(model), own_generators(model):
             tokens = model.generate(prompts, attention_mask=torch.ones_like(prompts), **options)
     finally:
-        model.generation_config = own
+        model.generation_config = original_config
     return tokens[:, prompts.shape[1] :].cpu()  # type: ignore[no-any-return]

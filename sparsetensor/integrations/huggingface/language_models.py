@@ -1,4 +1,4 @@
-"""Loading a causal language model and its tokenizer for the commands, with errors that name the cause."""
+"""Loading a causal language model and its tokenizer for `prune` and `eval`, with clear errors."""
 
 import copy
 from collections.abc import Iterator
@@ -38,7 +38,8 @@ class LanguageModel:
     """
 
     def __init__(self, name: str, tokenizer: Any = None) -> None:
-        self.name, path = name, Path(name)
+        self.name = name
+        path = Path(name)
         if (name.startswith(".") or path.is_absolute()) and not path.is_dir():
             raise FileNotFoundError(f"there is no folder {name!r}")
         self.refuse_adapter(path)
@@ -53,26 +54,26 @@ class LanguageModel:
         self.tokenizer = self._tokenizer() if tokenizer is None else tokenizer
 
     def refuse_adapter(self, folder: Path) -> None:
-        if (folder / "adapter_config.json").exists():
+        if (folder / configs.ADAPTER_CONFIG).exists():
             raise ValueError(
-                f"{self.name!r} holds an adapter: merge it into its base model, and save that alone"
+                f"{self.name!r} holds an adapter: merge it into its base model, and save the merged model"
             )
 
     def context(self, asked: int | None) -> int:
-        """Return the length of a row: the one asked for if the model takes it, or else the default."""
+        """Return the number of tokens per row: `asked`, or else the default. Raise if it is too long."""
         context = asked or min(DEFAULT_CONTEXT, longest_context(self.config))
         check_context(self.config, context)
         return context
 
-    def load(self, place: Path | None = None, *, dtype: Any = "auto") -> PreTrainedModel:
-        """Load the model, packed if it was stored so. `place` is a folder to read in place of its own."""
-        source = self.name if place is None else str(place)
+    def load(self, folder: Path | None = None, *, dtype: Any = "auto") -> PreTrainedModel:
+        """Load the model, packed if it was stored packed. If `folder` is given, read it from there."""
+        source = self.name if folder is None else str(folder)
         options = {"dtype": dtype, "trust_remote_code": False, "output_loading_info": True}
         with self.loading():
             if folders.is_packed(Path(source)):
                 model, report = from_pretrained(source, self.model_class, **options)
             else:
-                # Several types share one class, and their config says how the weights are named.
+                # Several model types can share a class, and the config decides how weights are named.
                 model, report = self.model_class.from_pretrained(
                     source, config=copy.deepcopy(self.config), **options
                 )

@@ -1,4 +1,4 @@
-"""`from_pretrained`: loading any pruned Hugging Face checkpoint packed."""
+"""`from_pretrained`: loading any pruned Hugging Face checkpoint as a packed model."""
 
 import copy
 import os
@@ -15,9 +15,9 @@ from transformers.utils import cached_file, has_file
 from ...errors import SparsityWarning
 from ...files import configs, folders
 from .quantizer import PackedConfig, has_packed_weights
-from .weight_loader import Reader, postponing
+from .weight_loader import WeightLoader, postponing
 
-# These say where files come from, so both the config and the weights need them.
+# These options locate the files, so they are needed to load both the config and the weights.
 _HUB_OPTIONS = (
     "cache_dir",
     "force_download",
@@ -34,13 +34,14 @@ def from_pretrained(
 ) -> PreTrainedModel:
     """Load a pruned model packed, without ever holding it dense.
 
-    It reads packed folders, compressed-tensors' sparse ones, and ordinary checkpoints. Of those, each weight
-    keeps its nonzeros, unless it has too few zeros to become smaller.
+    It reads packed folders, compressed-tensors' sparse ones, and ordinary checkpoints. In an ordinary
+    checkpoint, each weight is packed to its nonzero entries, unless it has too few zeros to become smaller.
 
     Args:
         name_or_folder: a model's name on the Hugging Face hub, or its folder.
-        model_class: a class such as `AutoModelForSequenceClassification`. By default, the one that was saved.
-        **options: those of transformers' `from_pretrained`, such as `dtype`, `device_map` and `revision`.
+        model_class: a class such as `AutoModelForSequenceClassification`. By default, the class that saved
+            the checkpoint.
+        **options: options of transformers' `from_pretrained`, such as `dtype`, `device_map` and `revision`.
 
     Raises:
         OSError: the model or its files cannot be found.
@@ -63,19 +64,19 @@ def from_pretrained(
 @contextmanager
 def without_weights(
     name_or_folder: str | os.PathLike[str], **options: Any
-) -> Iterator[tuple[PreTrainedModel, Reader]]:
-    """Load a model whose parameters are placeholders, and give it with the reader of the real ones."""
-    readers: list[Reader] = []
+) -> Iterator[tuple[PreTrainedModel, WeightLoader]]:
+    """Yield a model whose parameters are placeholders, and the loader that can read the real ones."""
+    loaders: list[WeightLoader] = []
     try:
-        before = postponing.set(readers)
+        before = postponing.set(loaders)
         try:
             model = _load(os.fspath(name_or_folder), **options)
         finally:
             postponing.reset(before)
-        yield model, readers[0]
+        yield model, loaders[0]
     finally:
-        for reader in readers:
-            reader.close()
+        for loader in loaders:
+            loader.close()
 
 
 def _load(name: str, model_class: type[Any] | None = None, **options: Any) -> Any:
@@ -97,7 +98,7 @@ def _load(name: str, model_class: type[Any] | None = None, **options: Any) -> An
 def _config(
     name: str, options: dict[str, Any], hub_options: dict[str, Any]
 ) -> tuple[PreTrainedConfig, dict[str, Any]]:
-    """Return the config with the options that are its own, such as `num_labels`, and the model's options."""
+    """Load the config with its options, such as `num_labels`. Return it and the options for the model."""
     config = options.pop("config", None)
     if isinstance(config, PreTrainedConfig):
         return copy.deepcopy(config), options
@@ -105,10 +106,10 @@ def _config(
     if (Path(name).is_absolute() or name.startswith(".")) and not folder.is_dir():
         raise FileNotFoundError(f"there is no folder {str(folder)!r}")
     if config is None and folder.is_dir() and not (folder / configs.CONFIG).exists():
-        way_out = "For weights alone, use sparsetensor.load"
-        if (folder / "adapter_config.json").exists():
-            way_out = "Load the adapter's base, and then call peft's PeftModel.from_pretrained"
-        raise FileNotFoundError(f"{str(folder)!r} has no {configs.CONFIG}. {way_out}")
+        advice = "For weights alone, use sparsetensor.load"
+        if (folder / configs.ADAPTER_CONFIG).exists():
+            advice = "Load the adapter's base model, and then call peft's PeftModel.from_pretrained"
+        raise FileNotFoundError(f"{str(folder)!r} has no {configs.CONFIG}. {advice}")
     shared = hub_options | {
         key: options[key] for key in ("trust_remote_code", "code_revision") if key in options
     }
@@ -120,8 +121,8 @@ def _config(
 def _packed_weights(
     name: str, config: PreTrainedConfig, options: dict[str, Any], hub_options: dict[str, Any]
 ) -> str | None:
-    """Take sparse storage out of the config, and return the file of the packed weights, if there is one."""
-    named, is_ours = configs.take_weights_name(vars(config)), False
+    """Remove the sparse storage settings from the config, and return the packed weight file, if any."""
+    named, is_ours = configs.pop_weights_name(vars(config)), False
     for part in (config, config.get_text_config(decoder=True)):
         for key in configs.STORAGE_KEYS:
             settings = dict(vars(part).pop(key, None) or {})
@@ -137,15 +138,17 @@ def _packed_weights(
         try:
             cached_file(name, file, **hub_options)
         except OSError:
-            continue  # If the cause is not that it is absent, transformers meets it again, and says it.
-        if named or not _has_usual_weights(name, **hub_options):
+            continue  # The file is absent, or transformers will hit the same error and report it.
+        if named or not _has_standard_weights(name, **hub_options):
             return file
-        if not is_ours:  # An upload to the hub deletes no older file.
+        if not is_ours:  # Uploading to the hub does not delete older files.
             raise folders.two_models_error(name)
     return None
 
 
-def _has_usual_weights(name: str, subfolder: str = "", force_download: bool = False, **options: Any) -> bool:
+def _has_standard_weights(
+    name: str, subfolder: str = "", force_download: bool = False, **options: Any
+) -> bool:
     files = (PurePosixPath(subfolder, file) for file in (folders.DENSE_WEIGHTS, folders.DENSE_INDEX))
     return any(has_file(name, str(file), **options) for file in files)
 

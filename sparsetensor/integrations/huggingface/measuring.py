@@ -1,4 +1,4 @@
-"""Measuring what pruning has cost a causal language model, beside the dense model."""
+"""Comparing a pruned causal language model with the dense one: accuracy, replies, size and speed."""
 
 import inspect
 import math
@@ -16,24 +16,24 @@ from ...model.summary import summary
 from ...pruning.model_state import evaluating
 from ...pruning.wide_products import wide_products
 from .calibration.own_text import sample_rows
-from .calibration.tokens import Rows, encode, row_start, through_template
-from .generating import continued, end_tokens, longest_context
+from .calibration.tokens import Rows, encode, render_chat, row_start
+from .generating import end_tokens, generate_greedily, longest_context
 
 _PROMPT_TOKENS, _TIMED_TOKENS, _ROUNDS = 8, 32, 3
-# Logits are widened for this many tokens at a time, since a vocabulary can be large.
+# Logits are converted to float32 for this many tokens at a time, since a vocabulary can be large.
 _TOKENS_AT_ONCE = 32
-# This many logits are never worth a second pass.
+# Up to this many logits are always computed in a single forward pass.
 _FEW_LOGITS = 2**25
 
 
 @dataclass(frozen=True)
 class Accuracy:
-    """How a pruned model predicts some text.
+    """How well the pruned model predicts a text, compared with the dense model.
 
     Attributes:
         tokens: how many tokens were predicted.
         kl_divergence: the mean of KL(dense || pruned) over those predictions, in nats.
-        top1_agreement: the share of them in which both models have the same likeliest token.
+        top1_agreement: the fraction of predictions in which both models rank the same token first.
     """
 
     tokens: int
@@ -45,7 +45,7 @@ class Accuracy:
 
 @dataclass(frozen=True)
 class Reply:
-    """What both models answer to a prompt, greedily."""
+    """The greedy replies of both models to a prompt."""
 
     prompt: str
     dense: str
@@ -54,7 +54,7 @@ class Reply:
 
 @dataclass(frozen=True)
 class Report:
-    """The whole comparison. Sizes and speeds are by "dense" and "pruned"."""
+    """The whole comparison. `weight_bytes` and `tokens_per_second` have the keys "dense" and "pruned"."""
 
     texts: dict[str, Accuracy]
     replies: list[Reply]
@@ -81,7 +81,7 @@ def compare(
 def held_out_text(
     dense: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, rows: int, context: int
 ) -> dict[str, Rows]:
-    """Return this many rows of each kind that the model writes, from a seed that no calibration has."""
+    """Generate `rows` rows of each kind of text with the dense model, from a seed calibration never uses."""
     chats = rows if tokenizer.chat_template else 0
     ids, is_scored = sample_rows(dense, tokenizer, chats, rows, context, "held out", progress=True)
     kinds = {"the model's conversations": slice(chats), "the model's documents": slice(chats, None)}
@@ -105,7 +105,8 @@ def _logits_in_parts(
 ) -> Iterator[tuple[list[torch.Tensor], torch.Tensor]]:
     """Yield each model's logits for a few scored tokens at a time, with those tokens.
 
-    If a row's logits would be large beside the model, the row is run several times, each for a part of them.
+    If a row's logits would take much memory relative to the model, the row is run several times, and each
+    pass computes the logits of only some positions.
     """
     vocabulary = len(models[0].get_input_embeddings().weight)
     length = max(_TOKENS_AT_ONCE, max(_FEW_LOGITS, models[0].num_parameters() // 4) // vocabulary)
@@ -122,14 +123,18 @@ def _logits_in_parts(
 
 
 def accuracy(dense: PreTrainedModel, pruned: PreTrainedModel, rows: Rows) -> Accuracy:
-    """Compare the predictions of each scored token but a row's first, given those before it in its row."""
+    """Compare the two models' next-token predictions on the scored tokens. A row's first token is skipped."""
     sums, count = torch.zeros(4, dtype=torch.float64), 0
     for logits, targets in _logits_in_parts([dense, pruned], rows):
-        theirs, ours = (one.log_softmax(-1) for one in logits)
-        losses = [F.nll_loss(one, targets, reduction="sum") for one in (theirs, ours)]
+        dense_log_probs, pruned_log_probs = (one.log_softmax(-1) for one in logits)
+        losses = [F.nll_loss(one, targets, reduction="sum") for one in (dense_log_probs, pruned_log_probs)]
         # A token that the dense model rules out adds nothing to the divergence.
-        divergence = (theirs.exp() * (theirs - ours)).where(theirs != -math.inf, 0).sum()
-        agreement = (theirs.argmax(-1) == ours.argmax(-1)).sum()
+        divergence = (
+            (dense_log_probs.exp() * (dense_log_probs - pruned_log_probs))
+            .where(dense_log_probs != -math.inf, 0)
+            .sum()
+        )
+        agreement = (dense_log_probs.argmax(-1) == pruned_log_probs.argmax(-1)).sum()
         sums += torch.stack([*losses, divergence, agreement]).cpu()
         count += len(targets)
     means = sums / count
@@ -137,33 +142,33 @@ def accuracy(dense: PreTrainedModel, pruned: PreTrainedModel, rows: Rows) -> Acc
 
 
 def perplexity(model: PreTrainedModel, rows: torch.Tensor) -> float:
-    """Return the perplexity of every token but each row's first, given those before it in its row."""
+    """Return the model's perplexity on all tokens of the rows, except the first token of each row."""
     parts = _logits_in_parts([model], Rows.all_scored(rows.cpu()))
     losses = [F.cross_entropy(logits, targets, reduction="none") for (logits,), targets in parts]
     return torch.cat(losses).double().mean().exp().item()
 
 
 def reply(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompt: str, tokens: int = 48) -> str:
-    """Return the start of the model's greedy answer or, if it has no chat template, of its continuation."""
+    """Return the start of the model's greedy reply. A model without a chat template continues the prompt."""
     if tokenizer.chat_template:
-        ids = encode(
-            tokenizer, through_template(tokenizer, [{"role": "user", "content": prompt}], is_prompt=True)
-        )
+        ids = encode(tokenizer, render_chat(tokenizer, [{"role": "user", "content": prompt}], is_prompt=True))
     else:
         ids = row_start(tokenizer) + encode(tokenizer, prompt)
     # Some models number their positions from 2.
-    most, ends = longest_context(model.config) - 2, end_tokens(model, tokenizer)
+    most = longest_context(model.config) - 2
+    ends = end_tokens(model, tokenizer)
     count = min(tokens, most // 2)
     stopping = {"eos_token_id": ends, "pad_token_id": ends[0]} if ends else {}
     with wide_products(model):
-        answer = continued(model, torch.tensor([ids[count - most :]]), count, **stopping)[0].tolist()
+        answer = generate_greedily(model, torch.tensor([ids[count - most :]]), count, **stopping)[0].tolist()
     return str(tokenizer.decode([token for token in answer if token not in ends])).strip()
 
 
 def tokens_per_second(models: Mapping[str, PreTrainedModel], row: torch.Tensor) -> dict[str, float]:
-    """Return how fast each model continues the start of this row at batch 1, as the median of a few rounds.
+    """Return each model's generation speed at batch size 1, as the median of a few rounds.
 
-    The models take turns, so that a change in the machine's load slows them alike.
+    The start of `row` is the prompt. The models take turns, so that a change in the machine's load slows them
+    alike.
     """
     prompt = row[None, : min(_PROMPT_TOKENS, len(row) // 2)]
     count = min(_TIMED_TOKENS, len(row) - prompt.shape[1])
@@ -171,6 +176,6 @@ def tokens_per_second(models: Mapping[str, PreTrainedModel], row: torch.Tensor) 
     for _ in range(1 + _ROUNDS):  # The first round compiles kernels.
         for name, model in models.items():
             started = time.perf_counter()
-            continued(model, prompt, count)
+            generate_greedily(model, prompt, count)
             seconds[name].append(time.perf_counter() - started)
     return {name: count / statistics.median(times[1:]) for name, times in seconds.items()}

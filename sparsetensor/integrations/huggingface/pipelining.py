@@ -1,4 +1,8 @@
-"""`pipeline`: making a Pipeline of a model, or of a folder from which each rank reads only its own part."""
+"""`pipeline`: splitting a transformers model into pipeline stages.
+
+Given a folder, the model is first loaded with placeholder parameters, and each rank then reads only the
+tensors of its own modules. `stage_split.py` finds where the model can be cut, and `stages.py` runs a stage.
+"""
 
 import copy
 import inspect
@@ -19,8 +23,8 @@ from ...pipeline.p2p import exits
 from . import conversions
 from .loading import without_weights
 from .stage_split import CannotCut, StageSplit, find_stage_split
-from .stages import Blueprint, PretrainedPipeline
-from .weight_loader import Reader
+from .stages import ModelInfo, PretrainedPipeline
+from .weight_loader import WeightLoader
 
 _PIPELINE_OPTIONS = inspect.signature(Pipeline).parameters.keys() - {"layers", "loss_fn", "ties"}
 
@@ -28,52 +32,56 @@ _PIPELINE_OPTIONS = inspect.signature(Pipeline).parameters.keys() - {"layers", "
 def pipeline(model_or_folder: PreTrainedModel | str | os.PathLike[str], **options: Any) -> Pipeline:
     """Cut a model between its blocks, and return this rank's stage. Call it on every rank.
 
-    `step(inputs, labels)` takes the token ids, or a dict of the model's arguments, and gives the model's own
-    loss. `predict` gives its logits. `save_pretrained(pipe, folder)` writes the whole model.
+    `step(inputs, labels)` takes the token ids, or a dict of the model's arguments, and returns the model's
+    own loss. `predict` returns the logits. `save_pretrained(pipe, folder)` writes the whole model.
 
     Args:
-        model_or_folder: a model of transformers, or a name or folder that `from_pretrained` reads. A rank
-            then reads only its own stage's tensors, and the pipeline starts in eval mode.
-        **options: those of `Pipeline`, such as `stages`, `microbatches` and `device`. `split` and `costs`
-            count blocks. If `mesh` has a dimension "tp", the model's own plan shards each stage over it. For
-            a name or folder, also those of `from_pretrained`, such as `dtype` and `model_class`.
+        model_or_folder: a transformers model, or a name or folder that `from_pretrained` reads. With a name
+            or folder, each rank reads only its own stage's tensors, and the pipeline starts in eval mode.
+        **options: options of `Pipeline`, such as `stages`, `microbatches` and `device`. `split` and `costs`
+            count blocks. If `mesh` has a dimension "tp", the model's `tp_plan` shards each stage over it. A
+            name or folder also accepts the options of `from_pretrained`, such as `dtype` and `model_class`.
 
     Raises:
-        ValueError: the model cannot be cut rightly. The message says what would have to cross a cut.
+        ValueError: the model cannot be split into stages correctly. The message says what would have to cross
+            a cut.
 
     Example:
         >>> pipe = pipeline("packed-folder", stages=2, microbatches=8).train()  # doctest: +SKIP
         >>> loss = pipe.step(input_ids, labels)  # doctest: +SKIP
     """
-    exits.register_exit_handler()  # A folder may be missing on one machine, before any channel can say so.
+    # Loading may fail on one machine, such as for a missing folder, before a channel exists to report it.
+    exits.register_exit_handler()
     loading = {name: options.pop(name) for name in list(options) if name not in _PIPELINE_OPTIONS}
-    take: Callable[[str], nn.Module]
+    get_module: Callable[[str], nn.Module]
     with ExitStack() as stack:
         if isinstance(model_or_folder, str | os.PathLike):
             if loading.get("device_map") is not None:
-                raise ValueError("a stage lies on one device: pass device='cuda', not device_map")
-            model, reader = stack.enter_context(without_weights(model_or_folder, **loading))
-            skeleton, take = model, _FromFiles(model, reader).module
+                raise ValueError("a stage runs on one device: pass device='cuda', not device_map")
+            model, loader = stack.enter_context(without_weights(model_or_folder, **loading))
+            skeleton, get_module = model, _FromFiles(model, loader).module
         else:
             model = _checked_model(model_or_folder, loading)
-            skeleton, take = _skeleton_of(model), model.get_submodule
+            skeleton, get_module = _skeleton_of(model), model.get_submodule
         parts = find_stage_split(model, skeleton)
-        take = _with_shards(model, take, options.get("mesh"), source=None if skeleton is model else 0)
-        factories = {name: partial(take, name) for name in (*parts.front, *parts.blocks, *parts.tail)}
+        get_module = _with_shards(
+            model, get_module, options.get("mesh"), source=None if skeleton is model else 0
+        )
+        factories = {name: partial(get_module, name) for name in (*parts.front, *parts.blocks, *parts.tail)}
         stored = conversions.to_store(model, model.state_dict(keep_vars=True))
         inside = tuple(f"{name}." for name in factories)
         shared = {name: tensor for name, tensor in stored.items() if not name.startswith(inside)}
-        options |= _cuts(model, parts, options.pop("split", None), options.pop("costs", None))
-        blueprint = Blueprint(skeleton, parts, list(stored), shared)
-        del stored  # Sharding is to free the whole weights.
-        return PretrainedPipeline(model, blueprint, factories, ties=_ties(model), **options)
+        options |= _partition_options(model, parts, options.pop("split", None), options.pop("costs", None))
+        model_info = ModelInfo(skeleton, parts, list(stored), shared)
+        del stored  # Drop these references, so that sharding can free the unsharded weights.
+        return PretrainedPipeline(model, model_info, factories, ties=_ties(model), **options)
 
 
 def _checked_model(model: object, loading: dict[str, Any]) -> PreTrainedModel:
     if not isinstance(model, PreTrainedModel):
         advice = ". For adapters, pass its get_base_model()" if hasattr(model, "get_base_model") else ""
         raise TypeError(
-            f"pipeline takes a model of transformers or its folder, not a {type(model).__name__}{advice}"
+            f"pipeline takes a transformers model or its folder, not a {type(model).__name__}{advice}"
         )
     if loading:
         raise TypeError(f"{min(loading)} is no option of a Pipeline, and the model is loaded already")
@@ -82,7 +90,7 @@ def _checked_model(model: object, loading: dict[str, Any]) -> PreTrainedModel:
 
 
 def _skeleton_of(model: PreTrainedModel) -> PreTrainedModel:
-    """Return a twin of the model on the meta device, with all that its folder would say."""
+    """Return a copy of the model on the meta device, with the configs and conversions needed to save it."""
     with torch.device("meta"):
         skeleton = type(model)(model.config).to(model.dtype)
     if model.can_generate():
@@ -103,51 +111,51 @@ def _ties(model: nn.Module) -> list[list[str]]:
 
 
 class _FromFiles:
-    """Makes real modules of those of a model that was loaded without its weights."""
+    """Builds real modules for a model that was loaded without weights, by reading their tensors."""
 
-    def __init__(self, skeleton: PreTrainedModel, reader: Reader) -> None:
-        self._skeleton, self._reader, self._names = skeleton, reader, _names_by_parameter(skeleton)
+    def __init__(self, skeleton: PreTrainedModel, loader: WeightLoader) -> None:
+        self._skeleton, self._loader, self._names = skeleton, loader, _names_by_parameter(skeleton)
         self._tied: dict[int, torch.Tensor] = {}
 
     def module(self, name: str) -> nn.Module:
         original = self._skeleton.get_submodule(name)
         wanted = {key: p for p in original.parameters() if id(p) not in self._tied for key in self._names[p]}
-        # `deepcopy` takes from this whatever it has an entry for.
-        given: dict[int, Any] = {id(m.config): m.config for m in original.modules() if hasattr(m, "config")}
-        for key, parameter in self._reader.read_postponed(wanted).items():
-            given[id(wanted[key])] = parameter.requires_grad_(wanted[key].requires_grad)
+        # `deepcopy` substitutes the objects in its memo, and does not copy them.
+        memo: dict[int, Any] = {id(m.config): m.config for m in original.modules() if hasattr(m, "config")}
+        for key, parameter in self._loader.read_postponed(wanted).items():
+            memo[id(wanted[key])] = parameter.requires_grad_(wanted[key].requires_grad)
             if len(self._names[wanted[key]]) > 1:
                 self._tied[id(wanted[key])] = parameter
-        return copy.deepcopy(original, given | self._tied)
+        return copy.deepcopy(original, memo | self._tied)
 
 
 def _with_shards(
-    model: PreTrainedModel, take: Callable[[str], nn.Module], mesh: Any, source: int | None
+    model: PreTrainedModel, get_module: Callable[[str], nn.Module], mesh: Any, source: int | None
 ) -> Callable[[str], nn.Module]:
-    """Return a function like `take` that also shards each module, if the mesh asks for tensor parallelism."""
+    """Wrap `get_module` so that it also shards each module, if the mesh has a "tp" dimension."""
     if mesh is None:
-        return take
+        return get_module
     check_mesh(mesh)
     if "tp" not in mesh.mesh_dim_names or mesh["tp"].size() == 1:
-        return take
+        return get_module
     from .tensor_parallel import apply_styles, checked_styles
 
     styles = checked_styles(model, mesh["tp"])
 
-    def take_sharded(name: str) -> nn.Module:
-        apply_styles(module := take(name), name, styles, mesh["tp"], source)
+    def get_sharded(name: str) -> nn.Module:
+        apply_styles(module := get_module(name), name, styles, mesh["tp"], source)
         return module
 
-    return take_sharded
+    return get_sharded
 
 
-def _cuts(
+def _partition_options(
     model: PreTrainedModel,
     parts: StageSplit,
     split: Sequence[int | str] | None,
     costs: Sequence[float] | None,
 ) -> dict[str, object]:
-    """Return `Pipeline`'s split or costs for all modules, from those for the blocks."""
+    """Convert `split` and `costs`, which count only blocks, to `Pipeline` options that count all modules."""
     blocks = parts.blocks
     if split is not None:
         starts = [
@@ -167,5 +175,5 @@ def _cuts(
         ]
     if len(costs) != len(blocks) or not all(cost > 0 for cost in costs):
         raise ValueError(f"costs must be {len(blocks)} positive numbers, one for each block")
-    # What costs nothing stays with its neighbour.
+    # A module with zero cost stays on the same stage as its neighbouring block.
     return {"costs": [*[0] * len(parts.front), *costs, *[0] * len(parts.tail)]}

@@ -1,8 +1,11 @@
-"""Packed weights in the stock `from_pretrained`, through the quantizer interface.
+"""Loading packed weights in transformers' own `from_pretrained`, through its quantizer interface.
+
+Nothing is quantized here: a quantizer is the extension point that transformers calls while it loads a model.
+This one hands the reading of the checkpoint to `weight_loader.py`.
 
 A pickled model may name both classes by this module's path, so they must stay importable from here. The
-modules that use transformers' private names are imported only when a model is loaded, so that a name which
-has moved breaks nothing else.
+modules that use transformers' private names are imported only when a model is loaded, so that if transformers
+moves such a name, nothing else breaks.
 """
 
 from collections.abc import Mapping, Sequence
@@ -22,7 +25,7 @@ from ...tensor import SparseTensor
 if TYPE_CHECKING:
     from transformers.core_model_loading import WeightTransform
 
-    from .weight_loader import Reader
+    from .weight_loader import WeightLoader
 
 
 @register_quantization_config(QUANT_METHOD)
@@ -30,7 +33,7 @@ class PackedConfig(QuantizationConfigMixin):
     """The `quantization_config` of a packed folder.
 
     Attributes:
-        version: that of the folder's format.
+        version: the version of the folder format.
         weights: the file to load, or its index. Only version 1 stores this: see `configs.WEIGHTS_KEY`.
     """
 
@@ -43,7 +46,7 @@ class PackedConfig(QuantizationConfigMixin):
 
 @register_quantizer(QUANT_METHOD)
 class PackedQuantizer(HfQuantizer):
-    """Packs a model's weights as they are loaded, and then leaves the model.
+    """Packs a model's weights as they are loaded, and then detaches itself from the model.
 
     Attributes:
         transforms: transformers' conversions for the checkpoint.
@@ -57,25 +60,25 @@ class PackedQuantizer(HfQuantizer):
         self.transforms: list[WeightTransform] = []
         self._files: Sequence[str] = ()
         self._devices: dict[str, Any] = {}
-        self._reader: Reader | None = None
+        self._reader: WeightLoader | None = None
         self._handed_over: list[WeightTransform] = []
 
-    # What `from_pretrained` calls, in this order.
+    # `from_pretrained` calls the following methods, in this order.
 
     def validate_environment(self, device_map: object = None, **unused: object) -> None:
-        """Note each module's device. transformers calls this again once it has chosen those of "auto"."""
+        """Record the device map. For "auto", transformers calls this again with the chosen devices."""
         self._devices.update(device_map if isinstance(device_map, Mapping) else {})
 
     def update_attn_implementation(self, config: PreTrainedConfig) -> PreTrainedConfig:
-        """Name the file of the weights. This is the one call that sees the config before files are sought."""
+        """Set the weight file's name. No other hook sees the config before the files are looked up."""
         if getattr(config, "distributed_config", None) is not None:
             raise ValueError(
                 "transformers cannot shard packed weights: load the model without tp_plan or "
                 "distributed_config, and use sparsetensor.distributed"
             )
-        weights = configs.take_weights_name(vars(config)) or self.quantization_config.weights
+        weights = configs.pop_weights_name(vars(config)) or self.quantization_config.weights
         if weights is None and config.name_or_path and (folder := Path(config.name_or_path)).is_dir():
-            # The config may have been saved again on its own, without the name.
+            # The config may have been saved again on its own, which drops the file name.
             names = {path.name for path in folders.model_files(folder)}
             if all(name.startswith("model.packed") for name in names):
                 weights = min(names.intersection(folders.PACKED_FILES), default=None)
@@ -95,18 +98,19 @@ class PackedQuantizer(HfQuantizer):
     def update_weight_conversions(
         self, weight_conversions: "list[WeightTransform]", model: PreTrainedModel
     ) -> "list[WeightTransform]":
-        from .weight_loader import Reader
+        from .weight_loader import WeightLoader
 
         self.transforms = weight_conversions
-        self._reader = Reader(model, self._files, weight_conversions, self._devices)
+        self._reader = WeightLoader(model, self._files, weight_conversions, self._devices)
         self._handed_over = [self._reader]
         return self._handed_over
 
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: torch.Tensor) -> float:
-        """Return the bytes of an entry, by which transformers chooses devices and then reserves memory.
+        """Return the bytes per element, which transformers uses to choose devices and to reserve memory.
 
-        An ordinary checkpoint does not tell how small its weights will be. They count as dense for the
-        choice, and nothing is reserved for them, since a GPU would never get a dense-sized block back.
+        An ordinary checkpoint does not say how small its weights will be once packed. They count as dense
+        while devices are chosen. No memory is reserved for them, because the allocator would never return a
+        dense-sized block to the GPU.
         """
         if self._reader is None:
             return param.element_size()
@@ -115,26 +119,28 @@ class PackedQuantizer(HfQuantizer):
         return param.element_size() * self._reader.share_of_dense_bytes(param_name)
 
     def postprocess_model(self, model: PreTrainedModel, **unused: object) -> PreTrainedModel:
-        """Leave the model as free to cast, compile and train as one that `sparsify` has packed."""
+        """Detach from the model, so it can be cast, compiled and trained like one that `sparsify` packed."""
         from . import resuming, writing
 
         assert self._reader is not None
         if not self._reader.postpones:
             self._reader.close()
-        self._handed_over[:] = self.transforms  # An adapter that comes with the model is loaded by this list.
+        # transformers uses the same list to load an adapter that comes with the model.
+        self._handed_over[:] = self.transforms
         self._files, self._reader, self._handed_over = (), None, []
         self.remove_quantization_config(model)
         model._weight_conversions = [transform for transform in self.transforms if transform.was_used()]
         vars(model.config).pop(configs.WEIGHTS_KEY, None)
         if has_packed_weights(model):
-            # Whatever transformers saves with this config then counts as newer than a packed file beside it.
+            # This setting marks any weights that transformers saves with the config as newer than a packed
+            # file in the same folder.
             model.config.quantization_config = PackedConfig()
             model.register_load_state_dict_pre_hook(resuming.before_load)
             model.save_pretrained = writing.OwnSave(model)
         return model
 
     def is_serializable(self) -> bool:
-        """Refuse the own `save_pretrained` of a model that an earlier release pickled with this inside."""
+        """Refuse `save_pretrained` on an unpickled model that still has this quantizer attached."""
         raise RuntimeError("save this model with sparsetensor.integrations.huggingface.save_pretrained")
 
 

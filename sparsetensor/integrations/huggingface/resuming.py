@@ -1,4 +1,7 @@
-"""Letting `load_state_dict` take the raw tensors of a packed file, which is how Trainer resumes.
+"""A load hook that lets `load_state_dict` accept the raw tensors of a packed file.
+
+Trainer resumes by reading the checkpoint file itself, and passes the stored values and masks to
+`load_state_dict` as separate tensors.
 
 A pickled model names the hook by this module's path, so it must stay importable from here.
 """
@@ -32,10 +35,10 @@ def before_load(model: PreTrainedModel, state: dict[str, torch.Tensor], prefix: 
             "these packed tensors are only a part of the model, or one shard: they lack "
             f"{text.some_names(absent)}. Load the whole folder, with from_pretrained"
         )
-    found = conversions.arrivals(model, contents_of(tensors), transforms)
-    loaded = {name: tensors[key] for key, name in found.names.items() if name not in found.by_name}
-    for arrival in found.by_name.values():
-        loaded |= arrival.read()
+    load_map = conversions.map_to_model(model, contents_of(tensors), transforms)
+    loaded = {name: tensors[key] for key, name in load_map.names.items() if name not in load_map.groups}
+    for group in load_map.groups.values():
+        loaded |= group.read()
     own = model.state_dict(keep_vars=True)
     by_identity = {id(own[name]): tensor for name, tensor in loaded.items() if name in own}
     state.clear()

@@ -16,7 +16,7 @@ from ...files.contents import Contents, contents_of
 from ...model import sharded
 from ...model.swapping import check_model
 from . import conversions
-from .stages import Blueprint, PretrainedPipeline
+from .stages import ModelInfo, PretrainedPipeline
 from .writing import MAX_SHARD_SIZE, refuse_adapters, stored_entries, write_stored
 
 
@@ -25,18 +25,19 @@ def save_pretrained(
 ) -> None:
     """Write a transformers model as a packed folder: its weights, config and generation config.
 
-    A model that the folder held is replaced once the new one is complete. Its other files, such as a
-    tokenizer's, stay. As in transformers, only rank 0 writes. Under DDP the other ranks return at once,
-    so call `torch.distributed.barrier()` before they read the folder.
+    A model that is already in the folder is replaced once the new one is complete. The folder's other files,
+    such as the tokenizer's, are kept. As in transformers, only rank 0 writes. Under DDP the other ranks
+    return at once, so call `torch.distributed.barrier()` before they read the folder.
 
     Args:
-        model: a model of transformers, which DDP or `torch.compile` may wrap, or what `pipeline` made of one.
-            For that, and under `fully_shard` or tensor parallelism, call this on every rank.
+        model: a transformers model, optionally wrapped by DDP or `torch.compile`, or the result of
+            `pipeline`. For a pipeline, and under `fully_shard` or tensor parallelism, call this on every
+            rank.
         folder: where to write. It is made if it does not exist.
-        max_shard_size: the most packed bytes in one file, such as "5GB". A larger tensor gets its own.
+        max_shard_size: the maximum size of one file, such as "5GB". A larger tensor gets a file of its own.
 
     Raises:
-        TypeError: it is no model of transformers.
+        TypeError: `model` is not a transformers model.
         ValueError: the model has unmerged adapters, is quantized, or has weights on the meta device. Or
             the folder holds an adapter.
 
@@ -45,7 +46,7 @@ def save_pretrained(
     """
     check_model(model)
     if isinstance(model, PretrainedPipeline):
-        model._write_weights(partial(_write_stages, model._blueprint, Path(folder), max_shard_size))
+        model._write_weights(partial(_write_stages, model._model_info, Path(folder), max_shard_size))
         return
     inner = _unwrapped(model)
 
@@ -60,25 +61,25 @@ def save_pretrained(
         write(state)
 
 
-def _write_stages(blueprint: Blueprint, folder: Path, max_shard_size: int | str, contents: Contents) -> None:
+def _write_stages(model_info: ModelInfo, folder: Path, max_shard_size: int | str, contents: Contents) -> None:
     """Write the folder of a pipeline, from all its stages' tensors."""
     entries = {without_call_wrappers(name): entry for name, entry in contents.by_every_name().items()}
     refuse_adapters(entries)
-    entries |= contents_of(blueprint.shared_buffers).by_every_name()
-    model, state = blueprint.skeleton, {name: entries[name] for name in blueprint.stored_names}
+    entries |= contents_of(model_info.shared_buffers).by_every_name()
+    model, state = model_info.skeleton, {name: entries[name] for name in model_info.stored_names}
     stored = conversions.as_stored(model, state, conversions.transforms_of(model))
     write_stored(model, folder, stored.entries, max_shard_size)
 
 
 def _unwrapped(model: nn.Module) -> PreTrainedModel:
-    """Return the model of transformers inside any wrappers, if a packed folder can hold it."""
+    """Return the transformers model inside any wrappers. Raise if a packed folder cannot store it."""
     refuse_adapters(name for name, _ in model.named_parameters())
     inner = model
     while not isinstance(inner, PreTrainedModel):
         children = dict(inner.named_children())
         if list(children) not in (["module"], ["_orig_mod"]):
             raise TypeError(
-                f"save_pretrained takes a model of transformers, not a {type(inner).__name__}: use "
+                f"save_pretrained takes a transformers model, not a {type(inner).__name__}: use "
                 "sparsetensor.save"
             )
         (inner,) = children.values()

@@ -1,4 +1,4 @@
-"""Describing a model of transformers for the planner, from its config and the headers of its packed files."""
+"""Describing a transformers model for the planner, from its config and its packed files' headers."""
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -14,40 +14,44 @@ from .loading import saved_class, without_weights
 from .stage_split import block_names
 from .tensor_parallel import SUMS_GRADIENTS, heads_to_divide, styles_of
 
-# Takes a parameter's name, and whether `prune` would take it. It gives the density, or None for a dense one.
+# Takes a parameter's name and whether `prune` would select it. Returns its density, or None if it is dense.
 _Densities = Callable[[str, bool], float | None]
-_CHOSEN_EXPERTS = ("num_experts_per_tok", "moe_topk", "top_k_experts", "moe_k")
+_EXPERTS_PER_TOKEN_KEYS = ("num_experts_per_tok", "moe_topk", "top_k_experts", "moe_k")
 
 
 def transformer_of(name_or_folder: str, sparsity: float) -> Transformer:
     """Describe a model without reading its weights.
 
-    A packed folder gives its own densities. Otherwise the matrices that `prune` takes get `sparsity`.
+    A packed folder supplies its real densities. For any other model, the matrices that `prune` would select
+    are assumed to have `sparsity`.
     """
     if Path(name_or_folder).is_dir() and folders.is_packed(Path(name_or_folder)):
-        with without_weights(name_or_folder) as (model, reader):
-            return _described(model, lambda name, _: reader.stored_density(name))
+        with without_weights(name_or_folder) as (model, loader):
+            return _describe(model, lambda name, _: loader.stored_density(name))
     config = AutoConfig.from_pretrained(name_or_folder, trust_remote_code=False)
     with torch.device("meta"):
         model = (
             saved_class(config)(config) if config.architectures else AutoModelForCausalLM.from_config(config)
         )
-    return _described(model, lambda _, is_pruned: 1 - sparsity if is_pruned else None)
+    return _describe(model, lambda _, is_pruned: 1 - sparsity if is_pruned else None)
 
 
-def _described(model: PreTrainedModel, densities: _Densities) -> Transformer:
-    config, blocks = model.config.get_text_config(), block_names(model)
+def _describe(model: PreTrainedModel, densities: _Densities) -> Transformer:
+    config = model.config.get_text_config()
+    blocks = block_names(model)
     styles, heads = {}, 1
-    with suppress(ValueError):  # Without a plan that we can follow, it has no tensor parallelism.
+    with suppress(ValueError):  # Without a supported plan, the model gets no tensor parallelism.
         heads = heads_to_divide(model, styles := styles_of(model))
-    chosen = next((count for key in _CHOSEN_EXPERTS if (count := getattr(config, key, None))), None)
+    experts_per_token = next(
+        (count for key in _EXPERTS_PER_TOKEN_KEYS if (count := getattr(config, key, None))), None
+    )
     first_names = {parameter: name for name, parameter in model.named_parameters()}
 
     def weight(module_name: str, module: nn.Module, parameter: nn.Parameter) -> Weight:
         uses = float(parameter.dim() > 1 and not isinstance(module, nn.Embedding))
-        if chosen and "experts" in module_name.split(".")[-1]:
-            uses = chosen / len(parameter) if parameter.dim() == 3 else 0
-        is_router = bool(chosen) and module_name.endswith(("gate", "router"))
+        if experts_per_token and "experts" in module_name.split(".")[-1]:
+            uses = experts_per_token / len(parameter) if parameter.dim() == 3 else 0
+        is_router = bool(experts_per_token) and module_name.endswith(("gate", "router"))
         is_pruned = uses > 0 and not is_router and module_name.startswith(f"{stack}.")
         style = styles.get(module_name, SUMS_GRADIENTS)
         is_cut = style != SUMS_GRADIENTS and (parameter.dim() > 1 or style.startswith("colwise"))
@@ -55,10 +59,11 @@ def _described(model: PreTrainedModel, densities: _Densities) -> Transformer:
 
     def part(modules: Mapping[str, nn.Module], attention_width: int = 0) -> Part:
         weights = (weight(name, m, p) for name, m in modules.items() for p in m.parameters(recurse=False))
-        sums = _sums((styles[name], module) for name, module in modules.items() if name in styles)
+        sums = _collective_sizes((styles[name], module) for name, module in modules.items() if name in styles)
         return Part(tuple(weights), attention_width, heads > 1, *sums)
 
-    stack, modules = blocks[0].rpartition(".")[0], list(model.named_modules())
+    stack = blocks[0].rpartition(".")[0]
+    modules = list(model.named_modules())
     inside = [number for number, (name, _) in enumerate(modules) if name.startswith(f"{stack}.")]
     query_heads = getattr(config, "num_attention_heads", 0)
     attention_width = query_heads and query_heads * (
@@ -83,8 +88,8 @@ def _described(model: PreTrainedModel, densities: _Densities) -> Transformer:
     )
 
 
-def _sums(layers: Iterable[tuple[str, nn.Module]]) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Return the sizes for each token of these styles' collectives, in forward and in backward."""
+def _collective_sizes(layers: Iterable[tuple[str, nn.Module]]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Return the elements per token of each collective that these styles run, in forward and in backward."""
     forward: list[float] = []
     backward: list[float] = []
     for style, layer in layers:

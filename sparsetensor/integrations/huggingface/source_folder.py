@@ -1,4 +1,4 @@
-"""The folder of a dense model, and writing all of it again with the pruned weights in it."""
+"""The dense model's folder, which `sparsetensor prune` copies with the pruned weights in it."""
 
 import hashlib
 import shutil
@@ -18,22 +18,22 @@ from . import conversions
 from .language_models import LanguageModel
 from .writing import write_stored
 
-# A repository often holds its weights several times over, and only one form is downloaded.
+# A hub repository often holds the same weights in several formats, and only one format is downloaded.
 _COPIES = [*(f"*{suffix}*" for suffix in folders.OTHER_FORMATS), "*consolidated*"]
 _PICKLED = "pytorch_model*"
 
 
 class SourceFolder:
-    """The files of a dense model. Making one downloads them if need be, and checks the weights' headers.
+    """The files of a dense model. The constructor downloads them if needed, and checks their headers.
 
     Args:
         dense: the model.
-        destination: the folder that is being written, which may lie inside this one.
+        destination: the folder that is being written, which may be inside the dense model's folder.
 
     Attributes:
-        path: the folder.
-        copied: its other files, which go along with the weights, relative to it.
-        left_out: the reason for each file that does not.
+        path: the dense model's folder.
+        copied: the other files that are copied to the result, relative to `path`.
+        left_out: maps each file that is not copied to the reason.
     """
 
     def __init__(self, dense: LanguageModel, destination: Path) -> None:
@@ -72,14 +72,14 @@ class SourceFolder:
             packed.stored_bytes(Entry(spec, round(density * spec.numel), torch.Tensor)) for spec in specs
         )
         with self._opened() as source:
-            dense = sum(entry.spec.nbytes for entry in _to_store(model, source).values())
+            dense = sum(entry.spec.nbytes for entry in _entries_to_write(model, source).values())
         files = sum((self.path / name).stat().st_size for name in self.copied)
         return dense - sum(spec.nbytes for spec in specs) + kept + files, kept
 
     def write(self, model: PreTrainedModel, folder: Path) -> None:
-        """Write the pruned model to a new folder, with all else that this one holds."""
+        """Write the pruned model to a new folder, and copy the source folder's other files there."""
         with self._opened() as source:
-            write_stored(model, folder, _to_store(model, source))
+            write_stored(model, folder, _entries_to_write(model, source))
         for name in self.copied:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(self.path / name, folder / name)
@@ -90,17 +90,20 @@ class SourceFolder:
             yield checkpoint.contents
 
 
-def _to_store(model: PreTrainedModel, source: Contents) -> dict[str, Entry]:
-    """Return the model's tensors under their names on disk, and those of the source that it has not loaded.
+def _entries_to_write(model: PreTrainedModel, source: Contents) -> dict[str, Entry]:
+    """Return the model's tensors under their stored names, plus the source's tensors that were not loaded.
 
-    Such are the layers for multi-token prediction, which only some servers use.
+    For example, transformers does not load the layers for multi-token prediction, which only some servers
+    use.
     """
-    transforms, stored = conversions.transforms_of(model), source.by_every_name()
+    transforms = conversions.transforms_of(model)
+    stored = source.by_every_name()
     entries = conversions.stored_contents(model, storable_state(model), transforms).entries
-    arrivals = conversions.arrivals(model, source, transforms or [])
-    loaded = arrivals.by_name.keys() - set(model._keys_to_ignore_on_save or ())
-    extra = {name: entry for name, entry in stored.items() if arrivals.names[name] not in loaded}
-    # A checkpoint may keep a few small tensors wider than the rest, which loading has rounded.
+    load_map = conversions.map_to_model(model, source, transforms or [])
+    loaded = load_map.groups.keys() - set(model._keys_to_ignore_on_save or ())
+    extra = {name: entry for name, entry in stored.items() if load_map.names[name] not in loaded}
+    # A checkpoint may store a few small tensors in a wider dtype. Loading rounded them, so copy the
+    # originals.
     wider = {
         name: stored[name]
         for name, entry in entries.items()

@@ -1,6 +1,9 @@
-"""A Pipeline whose stages run a model's own `forward`, each with stand-ins for the other stages' modules.
+"""A Pipeline in which each stage runs the model's own `forward`, with stand-ins for other stages' modules.
 
-So every stage computes the positions, masks and windows for itself, and only the hidden states travel.
+The stand-ins for the embeddings return zeros, and the stand-ins for earlier blocks return the hidden states
+that this stage received. The stage's own blocks then run, and the first stand-in after them ends `forward` by
+raising `StopForward`. Every stage therefore computes positions, attention masks and sliding windows for
+itself, and only the hidden states are sent between ranks.
 """
 
 from collections.abc import Callable, Mapping
@@ -22,14 +25,14 @@ _IGNORED = -100
 _ONLY_FOR_A_WHOLE_MODEL = ("save_pretrained", "generate", "config")
 
 
-class Blueprint(NamedTuple):
-    """All that a stage knows of the whole model.
+class ModelInfo(NamedTuple):
+    """What every stage knows about the whole model.
 
     Attributes:
         skeleton: the model without its weights.
-        parts: its parts.
+        parts: the names of its blocks, and of the modules before and after them.
         stored_names: the names of the tensors that a folder holds.
-        shared_buffers: those of them that lie in no stage's modules, by name.
+        shared_buffers: the stored tensors that belong to no stage's modules, by name.
     """
 
     skeleton: PreTrainedModel
@@ -42,21 +45,23 @@ class _StageForward:
     """Runs the model's `forward` from this stage's first module to its last.
 
     Args:
-        model: gives the modules that have no parameters, such as that of the rotary positions.
-        blueprint: describes it.
+        model: supplies the modules that have no parameters, such as the rotary embedding.
+        model_info: describes the whole model.
         own: this stage's modules, by name.
-        device: where they are.
+        device: the device of this stage's modules.
     """
 
     def __init__(
-        self, model: PreTrainedModel, blueprint: Blueprint, own: Mapping[str, nn.Module], device: torch.device
+        self,
+        model: PreTrainedModel,
+        model_info: ModelInfo,
+        own: Mapping[str, nn.Module],
+        device: torch.device,
     ) -> None:
-        skeleton, parts = blueprint.skeleton, blueprint.parts
-        self._tuple_length, self._device, self._without_cache = (
-            parts.tuple_length,
-            device,
-            without_cache(model),
-        )
+        skeleton, parts = model_info.skeleton, model_info.parts
+        self._tuple_length = parts.tuple_length
+        self._device = device
+        self._without_cache = without_cache(model)
         self._received: torch.Tensor | None = None
         first = next(number for number, name in enumerate(parts.blocks) if name in own)
         calls: dict[str, Callable[..., object]] = dict.fromkeys((*parts.blocks, *parts.tail), _end_stage)
@@ -74,7 +79,7 @@ class _StageForward:
         return as_block_result(self._received, self._tuple_length)
 
     def __call__(self, received: torch.Tensor | None, microbatch: Microbatch) -> torch.Tensor:
-        """Return the next stage's input or, on the last stage, the loss. Without targets, the logits."""
+        """Return the next stage's input. The last stage returns the loss, or the logits without targets."""
         inputs, labels = batches.to_device((microbatch.inputs, microbatch.targets), self._device)
         inputs = dict(inputs) if isinstance(inputs, Mapping) else {"input_ids": inputs}
         self._received = received
@@ -92,23 +97,25 @@ def _end_stage(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 class PretrainedPipeline(Pipeline):
-    """What `pipeline` returns. Its layers have the names that they have in the model."""
+    """The Pipeline that `pipeline` returns. Its layers keep their names from the model."""
 
     def __init__(
         self,
         model: PreTrainedModel,
-        blueprint: Blueprint,
+        model_info: ModelInfo,
         factories: Mapping[str, Callable[[], nn.Module]],
         *,
         checkpoint: bool = False,
         **options: Any,
     ) -> None:
-        if blueprint.parts.shifts_labels and options.get("loss_weight") is None:
+        if model_info.parts.shifts_labels and options.get("loss_weight") is None:
             options["loss_weight"] = _count_shifted_labels
         super().__init__(factories, _the_models_loss, **options)
-        if model is not blueprint.skeleton:
+        if model is not model_info.skeleton:
             self._given.update(map(model.get_submodule, factories))
-        self._blueprint, names, blocks = blueprint, list(factories), blueprint.parts.blocks
+        self._model_info = model_info
+        names = list(factories)
+        blocks = model_info.parts.blocks
         with self._grid.closing_on_error():
             if not all(names[start] in blocks[1:] for start in self.split):
                 raise CannotCut(model, f"{self.stages} stages need a block each, and it has {len(blocks)}")
@@ -116,41 +123,42 @@ class PretrainedPipeline(Pipeline):
             own = {
                 name: self.get_submodule(name) for name in names[starts[self.stage] : starts[self.stage + 1]]
             }
-            self._forward = _StageForward(model, blueprint, own, self._device)
+            self._forward = _StageForward(model, model_info, own, self._device)
             if checkpoint:
                 self._forward.model.activation_checkpointing_enable({"use_reentrant": False})
-        self.split, self.training = [blocks.index(names[start]) for start in self.split], model.training
+        self.split = [blocks.index(names[start]) for start in self.split]
+        self.training = model.training
 
     def train(self, mode: bool = True) -> Self:
         self._forward.model.train(mode)
         return super().train(mode)
 
     def _fingerprint(self, inputs: Message, targets: Message) -> str:
-        """Check the batch too. Every stage reads the inputs, so all must have the same."""
+        """Validate the batch, and include the inputs in the fingerprint, since every stage reads them."""
         if not isinstance(inputs.get("input_ids") if isinstance(inputs, Mapping) else inputs, torch.Tensor):
             raise TypeError(
                 "inputs must be a tensor of token ids, or a dict of the model's arguments with one under "
                 f"'input_ids', as from a tokenizer with return_tensors='pt', not {inputs!r:.60}"
             )
         if isinstance(inputs, Mapping) and inputs.get("output_router_logits"):
-            raise CannotCut(self._blueprint.skeleton, "output_router_logits needs all blocks' logits")
+            raise CannotCut(self._model_info.skeleton, "output_router_logits needs all blocks' logits")
         return batches.fingerprint(inputs, targets, with_inputs=True)
 
     def _through_layers(self, x: Message, microbatch: Microbatch) -> Message:
         return self._forward(None if self._grid.is_first else x, microbatch)
 
     def step(self, inputs: Message, targets: Message = None, **options: Any) -> torch.Tensor:
-        """Do as `Pipeline.step` does. Without `targets`, the labels are `inputs["labels"]`."""
+        """Run `Pipeline.step`. Without `targets`, the labels are `inputs["labels"]`."""
         return super().step(inputs, _labels(inputs, targets), **options)
 
     def evaluate(self, inputs: Message, targets: Message = None) -> torch.Tensor:
-        """Do as `Pipeline.evaluate` does. Without `targets`, the labels are `inputs["labels"]`."""
+        """Run `Pipeline.evaluate`. Without `targets`, the labels are `inputs["labels"]`."""
         return super().evaluate(inputs, _labels(inputs, targets))
 
     def __getattr__(self, name: str) -> Any:
         if name in _ONLY_FOR_A_WHOLE_MODEL:
             raise AttributeError(
-                f"a pipeline has no {name}, since a rank holds only its stage: call our "
+                f"a pipeline has no {name}, since a rank holds only its stage: call sparsetensor's "
                 "save_pretrained(pipe, folder) on every rank, and from_pretrained(folder) for the whole model"
             )
         return super().__getattr__(name)

@@ -1,4 +1,4 @@
-"""Running a model's own `forward` while most of its modules are somewhere else."""
+"""Placeholder modules, which let a model's `forward` run without most of its real modules."""
 
 from collections.abc import Callable, Mapping
 from itertools import chain
@@ -11,17 +11,18 @@ from ...compat.torch_private import map_instances, with_children
 
 
 class StandIn(nn.Module):
-    """Takes a module's place, and calls a function instead. Any other attribute is the module's.
+    """Replaces a module, and calls a function instead. Other attributes are read from the original.
 
     Args:
         original: the module, which need not hold its weights.
-        call: what `forward` does.
-        like: a tensor of the model's dtype and device, which a model looks up in its first parameter.
+        call: the function that replaces `forward`.
+        like: a tensor with the model's dtype and device. transformers reads both from the model's first
+            parameter, so the stand-in holds an empty parameter like this tensor.
     """
 
     def __init__(self, original: nn.Module, call: Callable[..., Any], like: torch.Tensor) -> None:
         super().__init__()
-        vars(self).update(original=original, forward=call)  # Neither is to be registered as a child.
+        vars(self).update(original=original, forward=call)  # Avoid registering them as submodules.
         self.nothing = nn.Parameter(like.new_empty(0), requires_grad=False)
 
     def __getattr__(self, name: str) -> Any:
@@ -32,7 +33,7 @@ class StandIn(nn.Module):
 
 
 def with_modules(model: nn.Module, modules: Mapping[str, nn.Module]) -> nn.Module:
-    """Return a model in which the modules of these dotted names are replaced. It shares all others."""
+    """Return a copy of the model with these modules replaced, by dotted name. All others are shared."""
     if "" in modules:
         return modules[""]
     below: dict[str, dict[str, nn.Module]] = {}
@@ -45,17 +46,17 @@ def with_modules(model: nn.Module, modules: Mapping[str, nn.Module]) -> nn.Modul
 
 
 def zeros_like_output(module: nn.Module, device: torch.device, /, *args: Any, **kwargs: Any) -> Any:
-    """Return what the module would for these arguments, but all zeros. None of its weights is read."""
+    """Return zeros in the shape of the module's output for these arguments, without reading its weights."""
 
-    def shell(tensor: torch.Tensor) -> torch.Tensor:
+    def to_meta(tensor: torch.Tensor) -> torch.Tensor:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
     tensors = {
-        name: shell(tensor) for name, tensor in chain(module.named_parameters(), module.named_buffers())
+        name: to_meta(tensor) for name, tensor in chain(module.named_parameters(), module.named_buffers())
     }
     with torch.no_grad():
         output = torch.func.functional_call(
-            module, tensors, *map_instances(torch.Tensor, shell, (args, kwargs))
+            module, tensors, *map_instances(torch.Tensor, to_meta, (args, kwargs))
         )
     return map_instances(torch.Tensor, lambda tensor: torch.zeros_like(tensor, device=device), output)
 

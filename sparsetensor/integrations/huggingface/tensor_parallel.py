@@ -1,4 +1,4 @@
-"""`parallelize`: applying a model's own tensor-parallel plan with the styles that keep weights packed."""
+"""`parallelize`: applying a model's `tp_plan` with tensor-parallel styles that keep weights packed."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -17,7 +17,7 @@ from ...distributed.lockstep import keep_in_lockstep
 from ...distributed.tensor_parallel import ColwiseParallel, RowwiseParallel, check_layer, replicate
 from ...model import sharded
 
-# Our style for each name in a plan of transformers.
+# sparsetensor's style for each style name that a `tp_plan` can use.
 _STYLES: dict[str, Callable[[], ParallelStyle]] = {
     "colwise": ColwiseParallel,
     "colwise_gather_output": partial(ColwiseParallel, output_layouts=Replicate()),
@@ -25,7 +25,7 @@ _STYLES: dict[str, Callable[[], ParallelStyle]] = {
     "rowwise_split_input": partial(RowwiseParallel, input_layouts=Replicate()),
     "embedding_rowwise": partial(RowwiseParallel, input_layouts=Replicate()),
 }
-# Such a module is whole on each rank, and each gives it other heads.
+# A module with this style is replicated. Each rank runs it on different heads, so its gradients are summed.
 SUMS_GRADIENTS = "replicated_with_grad_allreduce"
 
 
@@ -33,16 +33,16 @@ def parallelize(model: PreTrainedModel, mesh: DeviceMesh) -> PreTrainedModel:
     """Shard a model in place by its own `tp_plan`, and return it. Call it on every rank of the mesh.
 
     Packed weights stay packed. Every parameter becomes a DTensor, so make the optimizer afterwards. The model
-    takes and returns plain tensors, which must be the same on all these ranks. At each call they all take
-    the first rank's random number generators, so that they sample the same tokens and the same dropout.
+    takes and returns plain tensors, which must be the same on all these ranks. At each call, all ranks copy
+    the first rank's random number generator state, so that they sample the same tokens and the same dropout.
 
     Args:
-        model: a packed or dense model of transformers. All ranks take the first one's values.
+        model: a packed or dense transformers model. All ranks receive the first rank's weights.
         mesh: a DeviceMesh of one dimension, such as `mesh["tp"]`.
 
     Raises:
         ValueError: the model has no plan, its plan has a style that is not supported, or its attention heads
-            do not divide among the ranks. Nothing has changed.
+            do not divide among the ranks. The model is then left unchanged.
         MaskError: on every rank, if the ranks' masks differ.
 
     Example:
@@ -50,7 +50,7 @@ def parallelize(model: PreTrainedModel, mesh: DeviceMesh) -> PreTrainedModel:
         >>> model = parallelize(from_pretrained("packed-folder"), mesh)  # doctest: +SKIP
     """
     if not isinstance(model, PreTrainedModel):
-        raise TypeError(f"parallelize takes a model of transformers, not a {type(model).__name__}")
+        raise TypeError(f"parallelize takes a transformers model, not a {type(model).__name__}")
     if not isinstance(mesh, DeviceMesh):
         raise TypeError(f"mesh must be a DeviceMesh, such as init_device_mesh('cuda', (2,)), not {mesh!r}")
     styles = checked_styles(model, mesh)
@@ -62,7 +62,7 @@ def parallelize(model: PreTrainedModel, mesh: DeviceMesh) -> PreTrainedModel:
 
 
 def styles_of(model: PreTrainedModel) -> dict[str, str]:
-    """Return the name of each planned module's style. Raise ValueError if the plan cannot be followed."""
+    """Return the style name for each module in the plan. Raise ValueError if the plan is unsupported."""
     kind, plan = type(model).__name__, model.tp_plan or {}
     if not (model.base_model.tp_plan and plan):
         raise ValueError(
@@ -70,11 +70,11 @@ def styles_of(model: PreTrainedModel) -> dict[str, str]:
             "sparsetensor.distributed"
         )
     modules = dict(model.named_modules())
-    styles = {name: plan[key] for name in modules if (key := _general(name)) in plan}
+    styles = {name: plan[key] for name in modules if (key := _with_wildcards(name)) in plan}
     unsupported = [
-        f"{_general(name)}: {plan[_general(name)]}"
+        f"{_with_wildcards(name)}: {plan[_with_wildcards(name)]}"
         for name in (*modules, *dict(model.named_parameters()))
-        if _general(name) in plan and not _is_supported(modules.get(name), plan[_general(name)])
+        if _with_wildcards(name) in plan and not _is_supported(modules.get(name), plan[_with_wildcards(name)])
     ]
     if unsupported:
         raise ValueError(
@@ -90,7 +90,7 @@ def styles_of(model: PreTrainedModel) -> dict[str, str]:
     return styles
 
 
-def _general(name: str) -> str:
+def _with_wildcards(name: str) -> str:
     return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)
 
 
@@ -101,7 +101,7 @@ def _is_supported(module: nn.Module | None, style: str) -> bool:
 
 
 def heads_to_divide(model: PreTrainedModel, styles: Mapping[str, str]) -> int:
-    """Return the number that the ranks must divide, so that each gets whole heads. It is 0 if any will do."""
+    """Return the number of heads that must divide evenly among the ranks, or 0 if there is no such limit."""
     config = model.config.get_text_config()
     if not any(style == "colwise" and re.search("attn|attention", name) for name, style in styles.items()):
         return 0
@@ -109,7 +109,7 @@ def heads_to_divide(model: PreTrainedModel, styles: Mapping[str, str]) -> int:
 
 
 def checked_styles(model: PreTrainedModel, mesh: DeviceMesh) -> dict[str, str]:
-    """Return `styles_of` the model, or raise now whatever would stop them from being applied on this mesh."""
+    """Return `styles_of(model)`, after checking that the styles can be applied on this mesh."""
     sharded.refuse_if_sharded(model, "parallelize it once, and before fully_shard")
     styles = styles_of(model)
     for name, style in styles.items():
@@ -132,7 +132,7 @@ def check_same_masks(model: nn.Module, mesh: DeviceMesh) -> None:
 def apply_styles(
     root: nn.Module, prefix: str, styles: Mapping[str, str], mesh: DeviceMesh, source: int | None
 ) -> None:
-    """Shard a model, or the part of it that is called `prefix`. What has no style is whole on each rank."""
+    """Shard `root`, whose name in the model is `prefix`. Modules without a style are replicated."""
     for name, module in list(root.named_modules(prefix=prefix)):
         if styles.get(name) in _STYLES:
             parallelize_module(module, mesh, _STYLES[styles[name]](), src_data_rank=source)

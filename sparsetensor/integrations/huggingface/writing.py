@@ -1,4 +1,4 @@
-"""Writing a model's folder, for our `save_pretrained` and for the model's own.
+"""Writing a packed folder, for both our `save_pretrained` function and the model's own method.
 
 A pickled model names `OwnSave` by this module's path, so it must stay importable from here.
 """
@@ -28,16 +28,15 @@ from ...tensor import SparseTensor
 from . import conversions
 
 MAX_SHARD_SIZE = "50GB"
-_GENERATION_CONFIG = "generation_config.json"
 
 
 class OwnSave:
     """The `save_pretrained` of a model that was loaded packed, which Trainer and `push_to_hub` call.
 
-    It is an attribute of the model, because transformers' extension point for saving, a quantizer, is never
-    shown the `state_dict` argument. It holds the model weakly, so that `del model` frees the weights at once.
-    In `from_pretrained(a).save_pretrained(b)` the model is gone before the call, and a shallow copy, which
-    shares its modules and its config, is saved in its place.
+    It is an attribute of the model, because transformers' extension point for saving, a quantizer, never
+    receives the `state_dict` argument. It holds a weak reference to the model, so that `del model` frees the
+    weights at once. In `from_pretrained(a).save_pretrained(b)` the model is gone before the call, and a
+    shallow copy, which shares its modules and its config, is saved in its place.
     """
 
     def __init__(self, model: PreTrainedModel, shallow_copy: PreTrainedModel | None = None) -> None:
@@ -61,7 +60,7 @@ def _own_save(
     variant: str | None = None,
     **options: Any,
 ) -> None:
-    """Do as `PreTrainedModel.save_pretrained` does, but keep packed weights packed."""
+    """Save like `PreTrainedModel.save_pretrained`, but keep packed weights packed."""
     folder, max_shard_size = Path(save_directory), max_shard_size or MAX_SHARD_SIZE
     stock = partial(
         type(model).save_pretrained, model, state_dict=state_dict, max_shard_size=max_shard_size, **options
@@ -80,12 +79,12 @@ def _own_save(
     if not model.should_save_on_this_rank(is_main_process):
         return
     if any(isinstance(t, SparseTensor) for t in state.values()):
-        # Trainer resumes only from a file of transformers' own name.
+        # Trainer resumes only from a file with transformers' standard name.
         write_stored(model, folder, stored_entries(model, state), max_shard_size, folders.DENSE_WEIGHTS)
     else:
         with _replacing_model(folder) as draft:
             stock(draft)
-            configs.forget_storage(draft)
+            configs.remove_sparse_settings(draft)
     if push_to_hub:
         _upload(folder, **options)
 
@@ -97,7 +96,11 @@ def _upload(folder: Path, repo_id: str | None = None, **options: Any) -> None:
     hub.upload_folder(
         repo_id=repo.repo_id,
         folder_path=folder,
-        allow_patterns=[configs.CONFIG, _GENERATION_CONFIG, *(p.name for p in folders.model_files(folder))],
+        allow_patterns=[
+            configs.CONFIG,
+            configs.GENERATION_CONFIG,
+            *(p.name for p in folders.model_files(folder)),
+        ],
         commit_message=options.get("commit_message"),
         create_pr=options.get("create_pr"),
     )
@@ -106,7 +109,8 @@ def _upload(folder: Path, repo_id: str | None = None, **options: Any) -> None:
 def refuse_adapters(names: Iterable[str]) -> None:
     if any(".base_layer." in name for name in names):
         raise ValueError(
-            "the model has adapters, and a packed folder holds none: call merge_and_unload() first, or save "
+            "the model has adapters, which a packed folder cannot store: call merge_and_unload() first, or "
+            "save "
             "the adapter alone with the model's own save_pretrained"
         )
 
@@ -125,7 +129,7 @@ def write_stored(
     max_shard_size: int | str = MAX_SHARD_SIZE,
     file_name: str = folders.PACKED_WEIGHTS,
 ) -> None:
-    """Write the folder of a model, from tensors that have their names on disk already."""
+    """Write a model's folder from entries that already have their stored names."""
     split = split_state_dict_into_shards_factory(
         dict(entries),
         get_storage_size=packed.stored_bytes,
@@ -135,7 +139,7 @@ def write_stored(
     index_name = f"{file_name}.index.json"
     with _replacing_model(folder) as draft:
         _write_configs(model, draft)
-        configs.note_storage(draft, index_name if split.is_sharded else file_name)
+        configs.mark_packed(draft, index_name if split.is_sharded else file_name)
         for file, names in split.filename_to_tensors.items():
             packed.write(draft / file, Contents({name: entries[name] for name in names}, {}))
         if split.is_sharded:
@@ -147,7 +151,7 @@ def write_stored(
 @contextmanager
 def _replacing_model(folder: Path) -> Iterator[Path]:
     """Yield an empty folder, whose files replace the model in `folder` once the block has ended."""
-    if (folder / "adapter_config.json").exists():
+    if (folder / configs.ADAPTER_CONFIG).exists():
         raise ValueError(
             f"{str(folder)!r} holds an adapter, which transformers would add to this model when it loads the "
             "folder. Save the model to another folder, or move the adapter's files away"
@@ -165,5 +169,8 @@ def _write_configs(model: PreTrainedModel, folder: Path) -> None:
         custom_object_save(model, folder, config=config)
     config.save_pretrained(folder)
     if model.can_generate():
-        # Its own `save_pretrained` refuses what many published models have, such as an unused temperature.
-        model.generation_config.to_json_file(folder / _GENERATION_CONFIG, keys_to_pop=["compile_config"])
+        # `GenerationConfig.save_pretrained` rejects settings that many published models have, such as an
+        # unused temperature.
+        model.generation_config.to_json_file(
+            folder / configs.GENERATION_CONFIG, keys_to_pop=["compile_config"]
+        )

@@ -1,4 +1,4 @@
-"""LoRA that keeps a packed model's masks, for PEFT. Importing it lets PEFT load such adapters."""
+"""LoRA for PEFT that preserves a packed model's masks. Importing it lets PEFT load such adapters."""
 
 import peft
 from packaging.version import Version

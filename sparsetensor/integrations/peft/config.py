@@ -1,4 +1,7 @@
-"""`keep_sparse`, and the config that it makes.
+"""`keep_sparse`, and the LoRA config that it returns.
+
+The config registers the layer of `layer.py` as a custom module with PEFT, and is saved under its own
+`peft_type`.
 
 A pickled model names the config's class by this module's path, so it must stay importable from here.
 """
@@ -15,10 +18,11 @@ from transformers.pytorch_utils import Conv1D
 from ...base.formats import check_version
 from .layer import SparseLoraLinear, refuse_layer
 
-# PEFT skips options that it does not know, but not types. So without this module, loading fails.
+# PEFT ignores unknown options but rejects an unknown type. So without this module a sparse adapter fails to
+# load, instead of silently loading as plain LoRA.
 _STORED_TYPE = "SPARSETENSOR_LORA"
 _FORMAT_VERSION = 1
-# The others change the base's weights, or are variants with a forward pass of their own.
+# Other initialisations change the base model's weights, or are variants with their own forward pass.
 _INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal", "nora")
 _REFUSED_OPTIONS = ("megatron_config", "target_parameters", "use_qalora")
 
@@ -28,10 +32,11 @@ class SparseLoraConfig(LoraConfig):
     """The config of an adapter that computes `W + (BA) * mask`.
 
     Attributes:
-        keep_sparse: marks a variant of LoRA, so that a layer which does not know it refuses it.
-        sparsetensor_version: that of the stored format.
-        sparsetensor_masks: in a config that was stored, a digest of the mask of each packed layer.
-        masks_met: the same for the layers that have been given this adapter since. It is stored in turn.
+        keep_sparse: marks a variant of LoRA, so that PEFT layers without support for it raise an error.
+        sparsetensor_version: the version of the stored format.
+        sparsetensor_masks: in a config that was loaded, the digest of each packed layer's mask at saving.
+        masks_met: the digests for the layers that this adapter has been added to. Saving merges them into
+            `sparsetensor_masks`.
     """
 
     keep_sparse: bool = field(default=True, metadata={"is_lora_variant": True})
@@ -50,7 +55,7 @@ class SparseLoraConfig(LoraConfig):
         self._register_custom_module(layers)
 
     def to_dict(self) -> dict[str, Any]:
-        """Return what is stored, under a type that only this module knows."""
+        """Return the dict to save, with a `peft_type` that only this module registers."""
         return super().to_dict() | {
             "peft_type": _STORED_TYPE,
             "sparsetensor_masks": self.sparsetensor_masks | self.masks_met,
@@ -72,7 +77,7 @@ def keep_sparse(config: LoraConfig) -> LoraConfig:
         config: a `peft.LoraConfig` for `Linear` or `Conv1D` layers.
 
     Raises:
-        TypeError: it is the config of another method.
+        TypeError: `config` belongs to a PEFT method other than LoRA.
         ValueError: one of its options cannot keep a mask, such as `use_dora`.
 
     Example:

@@ -1,4 +1,8 @@
-"""The LoRA layer whose adapters keep its packed weight's mask.
+"""The LoRA layer whose adapters change only the kept entries of a packed weight.
+
+The layer computes with `W + (BA) * mask`. Its autograd node is in `tensor/ops/low_rank.py`. Computing `BA` at
+the kept positions is the same sampled product (SDDMM) as a weight's gradient, with the LoRA rank in place of
+the number of tokens.
 
 A pickled model names these classes by this module's path, so they must stay importable from here.
 """
@@ -20,13 +24,13 @@ from ...tensor import SparseTensor, raw
 from ...tensor.ops.low_rank import Update, kept_update, low_rank_linear, with_update
 
 _OTHER_MASKS = (
-    "this adapter was trained under other masks than the model has: check that it is the right base"
+    "this adapter was trained under other masks than the model has: check that it is the right base model"
 )
 _linear = torch.compiler.disable(low_rank_linear)
 
 
 class _Rounded(NamedTuple):
-    """The values that subtracting a merged update would not give back exactly, and their mask's digest."""
+    """The original values that unmerging cannot recover because of rounding, and their mask's digest."""
 
     slots: torch.Tensor
     values: torch.Tensor
@@ -50,7 +54,7 @@ class SparseLoraLinear(Linear):
         self.rounded: dict[str, _Rounded] = {}
 
     def update_layer(self, adapter_name: str, r: int, lora_alpha: int, config: Any, **options: Any) -> None:
-        """Add an adapter. One that was stored must meet the mask that it was trained under."""
+        """Add an adapter. For a loaded adapter, check that the layer has the mask it was trained with."""
         if not getattr(config, "keep_sparse", False):
             raise ValueError("this model's adapters are sparse, so each must be: pass keep_sparse(config)")
         name, weight = options.get("target_name", ""), self.get_base_layer().weight
@@ -68,7 +72,7 @@ class SparseLoraLinear(Linear):
         super().update_layer(adapter_name, r, lora_alpha, config, **options)
 
     def resolve_lora_variant(self, *, config: LoraConfig, **unused: object) -> LoraVariant | None:
-        """Return how an adapter with this config computes and merges."""
+        """Return the masked variant for a packed weight, and None, which is plain LoRA, for a dense one."""
         return _Masked() if isinstance(self.get_base_layer().weight, SparseTensor) else None
 
     def packed_weight(self) -> SparseTensor:
@@ -85,7 +89,7 @@ class SparseLoraLinear(Linear):
         return Update(a, b, self.scaling[adapter])
 
     def get_delta_weight(self, adapter: str) -> torch.Tensor:
-        """Return what merging the adapter would add to the weight, which is zero where that is pruned."""
+        """Return what merging the adapter would add to the weight. It is zero at pruned positions."""
         delta, weight = super().get_delta_weight(adapter), self.get_base_layer().weight
         # `add_weighted_adapter` adds an adapter of zeros, and fills it by an SVD of the others' deltas. The
         # result is masked in use, so the SVD must see the whole products, which have a low rank.
@@ -102,7 +106,7 @@ class SparseLoraLinear(Linear):
         torch.autograd.graph.increment_version(list(self.get_base_layer().parameters()))
 
     def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """Compute the layer, if possible by one product with the very weight that a merge would give."""
+        """Compute the layer, if possible as one product with exactly the weight that merging would give."""
         self._follow_weight()
         adapters = [name for name in self.active_adapters if name in self.lora_variant]
         if (
@@ -129,7 +133,7 @@ class SparseLoraLinear(Linear):
             self.lora_variant.update({name: _Masked() for name in self.lora_A})
 
     def _is_one_product(self, adapters: list[str]) -> bool:
-        """Return whether the base layer need not be called, and the adapters see the input that it sees."""
+        """Return whether the base layer's call can be skipped, and the adapters get the same input as it."""
         base = self.base_layer
         is_stock = getattr(base.forward, "__func__", None) in (nn.Linear.forward, Conv1D.forward)
         return (
@@ -145,7 +149,7 @@ def _drops(dropout: nn.Module) -> bool:
 
 
 class _Masked(LoraVariant):
-    """What PEFT calls for an adapter whose update is masked. Each `module` is a `SparseLoraLinear`."""
+    """The LoRA variant that masks an adapter's update. Each `module` is a `SparseLoraLinear`."""
 
     def supports_lora_conversion(self) -> bool:
         return False
@@ -169,7 +173,7 @@ class _Masked(LoraVariant):
     @staticmethod
     @torch.no_grad()
     def merge_safe(module: Any, active_adapter: str, orig_weight: torch.Tensor) -> torch.Tensor:
-        """Return the merged weight, and note what rounding takes from the old one."""
+        """Return the merged weight, and save the old values that rounding would lose, for `unmerge`."""
         weight = module.packed_weight()
         change = kept_update(weight, module.update_of(active_adapter), transposed=module.fan_in_fan_out)
         old = raw.values(weight)
@@ -187,7 +191,7 @@ class _Masked(LoraVariant):
     @staticmethod
     @torch.no_grad()
     def unmerge(module: Any, active_adapter: str, orig_weight: torch.Tensor) -> torch.Tensor:
-        """Return the weight as it was before the merge, to the bit."""
+        """Return the weight from before the merge, bit for bit."""
         weight = module.packed_weight()
         change = kept_update(weight, module.update_of(active_adapter), transposed=module.fan_in_fan_out)
         values = with_update(raw.values(weight), change.neg_())
@@ -198,8 +202,8 @@ class _Masked(LoraVariant):
 
 
 def refuse_layer(layer: nn.Module, *args: object, **options: object) -> NoReturn:
-    """Stand for the adapter of every other kind of layer."""
+    """Raise an error. PEFT calls this function to build the adapter of any unsupported layer type."""
     raise ValueError(
-        f"keep_sparse serves Linear and Conv1D layers, and {options.get('target_name')!r} is a "
+        f"keep_sparse supports only Linear and Conv1D layers, and {options.get('target_name')!r} is a "
         f"{type(layer).__name__}: leave it out of target_modules, or train it whole through modules_to_save"
     )

@@ -23,7 +23,7 @@ _LOADERS = {
     ".arrow": "arrow",
 }
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<subset>[\w.-]+))?")
-# The columns are chosen by this many records, since the first may have empty cells.
+# The columns are chosen from this many records, since the first record may have empty cells.
 _SAMPLED_RECORDS = 20
 
 
@@ -35,29 +35,30 @@ def is_saved_data_set(folder: Path) -> bool:
 
 
 def documents_in(source: str, columns: Sequence[str], characters: int) -> Iterator[Document]:
-    """Yield the documents of a file, a saved data set, or one on the hub, as OWNER/NAME or OWNER/NAME:SUBSET.
+    """Yield the documents of a file, a saved data set, or a data set on the hub (OWNER/NAME[:SUBSET]).
 
-    A file of plain text is one document, of which at most `characters` are read.
+    A plain text file is one document, of which at most `characters` characters are read.
 
     Raises:
-        ValueError: it cannot be read. The message gives the cause, and not the source.
+        ValueError: the source cannot be read. The message gives only the cause, so the caller names the
+            source.
     """
     path = Path(source)
     suffix = Path(path.stem if path.suffix.lower() in _COMPRESSIONS else path).suffix.lower()
     hub = None if suffix in (*_LOADERS, ".txt") or path.parent.is_dir() else _HUB_NAME.fullmatch(source)
     try:
         if hub:
-            records = _split(_datasets().load_dataset(hub["name"], hub["subset"], streaming=True))
+            records = _training_records(_datasets().load_dataset(hub["name"], hub["subset"], streaming=True))
         elif not path.exists():
             raise ValueError("there is no such file or folder, and a data set on the hub is named OWNER/NAME")
         elif path.is_dir():
-            records = _split(_datasets().load_from_disk(source))
+            records = _training_records(_datasets().load_from_disk(source))
         elif suffix in _ARCHIVES:
             raise ValueError("it is an archive or an office document: unpack it, or export it as text or CSV")
         elif suffix in _LOADERS:
-            records = _table(path, _LOADERS[suffix])
+            records = _table_records(path, _LOADERS[suffix])
         else:
-            with _as_text(path) as file:
+            with _open_text(path) as file:
                 content = file.read(characters)
             if re.match(r'\{".*\}\s*\n\{"', content):
                 raise ValueError("it holds JSON records, so its name must end in .jsonl")
@@ -74,21 +75,21 @@ def documents_in(source: str, columns: Sequence[str], characters: int) -> Iterat
         raise ValueError(" ".join(str(error).split())[:500] or type(error).__name__) from None
 
 
-def _as_text(path: Path) -> IO[str]:
+def _open_text(path: Path) -> IO[str]:
     return LocalFileSystem().open(str(path), "rt", compression="infer", encoding="utf-8-sig")  # type: ignore[no-any-return]
 
 
-def _table(path: Path, loader: str) -> Iterable[Record]:
+def _table_records(path: Path, loader: str) -> Iterable[Record]:
     options: dict[str, object] = {}
     if loader == "csv":
-        with _as_text(path) as file:
+        with _open_text(path) as file:
             separator = max(",;\t", key=file.readline(2**16).count)
         options = {"sep": separator, "chunksize": 256}
     files = glob.escape(str(path.absolute()))
-    return _split(_datasets().load_dataset(loader, data_files=files, streaming=True, **options))
+    return _training_records(_datasets().load_dataset(loader, data_files=files, streaming=True, **options))
 
 
-def _split(data: Any) -> Iterable[Record]:
+def _training_records(data: Any) -> Iterable[Record]:
     """Return the training split, or else the first, without decoding images or sound."""
     if isinstance(data, dict):
         data = data.get("train", next(iter(data.values())))

@@ -9,9 +9,10 @@ from transformers import PreTrainedTokenizerBase
 
 from ....base import text
 from .own_text import conversation_count
-from .user_text import TextReader, in_turns
+from .user_text import TextReader, interleave
 
-# Consecutive rows are about one topic, so the rows are spread over this many times as much text.
+# Consecutive rows are about one topic, so up to this many times more rows are read, and evenly spaced ones
+# are used.
 _SPREAD = 8
 
 
@@ -19,9 +20,9 @@ class Mix(NamedTuple):
     """The rows to calibrate on.
 
     Attributes:
-        given: the rows from each of the user's sources.
-        held_out: the rows that follow those, for each source that has any.
-        own: how many rows the model is to write.
+        given: the calibration rows from each of the user's sources.
+        held_out: the unused rows that come after the calibration rows, for each source that has any.
+        own: the number of rows for the model to generate.
     """
 
     given: dict[str, torch.Tensor]
@@ -37,17 +38,17 @@ class Mix(NamedTuple):
 
 
 def read_mix(reader: TextReader, sources: Sequence[str], rows: int, own_share: float, held_out: int) -> Mix:
-    """Share the rows among the model and the sources. What a short source lacks, the others make up.
+    """Divide the rows between the model and the sources. If a source is short, the others fill the gap.
 
     Raises:
-        ValueError: a source is unusable, or there is too little text and the model may write none.
+        ValueError: a source is unusable, or there is too little text and `own_share` is 0.
     """
     sources = list(dict.fromkeys(sources))
     if len(sources) > rows:
         raise ValueError(f"each --text needs a row, so --rows must be at least {len(sources)}")
     wanted = max(len(sources), rows - round(own_share * rows))
     read = {source: reader.rows(source, _SPREAD * wanted + held_out) for source in sources}
-    counts = Counter(in_turns([source] * len(ids) for source, ids in read.items())[:wanted])
+    counts = Counter(interleave([source] * len(ids) for source, ids in read.items())[:wanted])
     if not own_share and counts.total() < rows:
         raise ValueError(
             f"the text fills {counts.total():,} of the {rows:,} rows. Give more with --text, or lower "

@@ -1,10 +1,12 @@
 """`generate_calibration`: sampling varied text from a language model.
 
-Each row follows a script of parts. A part starts with given tokens, such as a chat template's header and an
-opening word, and the model continues it until it ends the part or has written enough. So all rows have one
-length, and none needs padding.
+Each row follows a script, which is an endless sequence of parts. A part starts with fixed tokens, such as a
+chat template's header and an opening word. The model continues the part until it samples an end token or
+reaches the part's length limit, and then the next part starts. All rows therefore have the same length, and
+need no padding.
 """
 
+import math
 import random
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -15,8 +17,8 @@ from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedModel, 
 
 from ....base.arguments import check_count
 from ....pruning.wide_products import wide_products
-from ..generating import check_context, continued, end_tokens
-from .tokens import Rows, encode, row_start, through_template
+from ..generating import check_context, end_tokens, generate_greedily
+from .tokens import Rows, encode, render_chat, row_start
 
 _ROWS_AT_ONCE = 64
 # How the user's turns begin. The model writes the rest of the request, and then the answer.
@@ -28,19 +30,10 @@ _REQUESTS = (
 # How a third of the documents begin, since a random token seldom leads to code, markup or formulas.
 _TECHNICAL_OPENINGS = (
     *("import", "def", "class", "from", '"""', "#!/usr/bin/env", "#include <", "/**", "function", "package"),
-    *(
-        "    def __init__(self",
-        "```python\n",
-        "SELECT",
-        '{"',
-        "<div",
-        "# ",
-        "Usage:",
-        "Let $",
-        "The function",
-    ),
+    *("    def __init__(self", "```python\n", "SELECT", '{"', "<div", "# "),
+    *("Usage:", "Let $", "The function"),
 )
-# About how many tokens the model may write before a part is ended for it.
+# After this many sampled tokens, a part ends at the next sentence end, or at twice this length.
 _REQUEST_TOKENS, _ANSWER_TOKENS, _DOCUMENT_TOKENS = 32, 128, 160
 
 
@@ -59,7 +52,7 @@ def generate_calibration(
     sides. The other rows are documents: prose, code and markup.
 
     Args:
-        model: the model, before it is pruned. It is left as it was, and so are PyTorch's random generators.
+        model: the model, before it is pruned. Neither the model nor PyTorch's random state is changed.
         tokenizer: the model's tokenizer.
         rows: how many rows to sample.
         context: how many tokens each row has.
@@ -70,7 +63,7 @@ def generate_calibration(
         One batch for each row, as `{"input_ids": tensor}` with the shape (1, context), on the CPU.
 
     Raises:
-        ValueError: the model takes fewer tokens than `context`, or its outputs are not finite.
+        ValueError: `context` exceeds the model's maximum, or the model's outputs are not finite.
 
     Example:
         >>> model = st.prune(model, 0.5, generate_calibration(model, tokenizer))  # doctest: +SKIP
@@ -84,7 +77,7 @@ def generate_calibration(
 
 def conversation_count(tokenizer: PreTrainedTokenizerBase, rows: int) -> int:
     """Return how many of these calibration rows are conversations."""
-    return -(-rows // 3) if tokenizer.chat_template else 0
+    return math.ceil(rows / 3) if tokenizer.chat_template else 0
 
 
 def sample_rows(
@@ -97,14 +90,16 @@ def sample_rows(
     *,
     progress: bool,
 ) -> Rows:
-    """Return this many rows of conversations, and then of documents. Only the sampled tokens are scored."""
+    """Sample the conversation rows, followed by the document rows. Only sampled tokens are scored."""
     check_context(model.config, context)
     scripts = [_conversation] * conversations + [_documents] * documents
-    ends, writers = end_tokens(model, tokenizer), list[_Writer]()
+    ends = end_tokens(model, tokenizer)
+    writers = []
     for number, script in enumerate(scripts):
         generator = random.Random(f"{seed}/{number}")
         writers.append(_Writer(script(tokenizer, generator), generator, tokenizer.decode, ends))
-    total, layout = len(writers) * (context - 1), "{l_bar}{bar}| {elapsed}, {remaining} left"
+    total = len(writers) * (context - 1)
+    layout = "{l_bar}{bar}| {elapsed}, {remaining} left"
     with (
         tqdm(
             desc="sampling the model's own text", total=total, bar_format=layout, disable=not progress
@@ -115,12 +110,12 @@ def sample_rows(
             group = writers[first : first + _ROWS_AT_ONCE]
             prompts = torch.tensor([[writer.write(None)] for writer in group])
             sampler = LogitsProcessorList([_Sampler(group, len(tokenizer), bar.update)])
-            continued(model, prompts, context - 1, logits_processor=sampler)
+            generate_greedily(model, prompts, context - 1, logits_processor=sampler)
     return Rows(torch.tensor([w.tokens for w in writers]), torch.tensor([w.is_sampled for w in writers]))
 
 
 class _Part(NamedTuple):
-    """Given tokens, and about how many the model may add to them. Sampling `end` ends the part early."""
+    """Fixed opening tokens, and roughly how many the model may add. Sampling `end` ends the part early."""
 
     given: list[int]
     length: int
@@ -133,7 +128,8 @@ def _documents(tokenizer: PreTrainedTokenizerBase, generator: random.Random) -> 
         if generator.random() < 1 / 3:
             opening = encode(tokenizer, generator.choice(_TECHNICAL_OPENINGS))
         else:
-            # Most vocabularies list frequent tokens first, so the cube favours those.
+            # Most vocabularies list frequent tokens first, so cubing the random number favours frequent
+            # tokens.
             tokens = (int(len(tokenizer) * generator.random() ** 3) for _ in range(100))
             opening = [next((token for token in tokens if token not in reserved), 0)]
         yield _Part(before + opening, _DOCUMENT_TOKENS)
@@ -141,10 +137,10 @@ def _documents(tokenizer: PreTrainedTokenizerBase, generator: random.Random) -> 
 
 
 def _conversation(tokenizer: PreTrainedTokenizerBase, generator: random.Random) -> Iterator[_Part]:
-    # The template's own text is what it puts around these marks.
+    # Render the template with markers as the messages, to find the text that it puts around a message.
     request, answer = {"role": "user", "content": "@request@"}, {"role": "assistant", "content": "@answer@"}
-    before, _, after_request = through_template(tokenizer, [request], is_prompt=True).partition("@request@")
-    two_turns = through_template(tokenizer, [request, answer, request], is_prompt=True)
+    before, _, after_request = render_chat(tokenizer, [request], is_prompt=True).partition("@request@")
+    two_turns = render_chat(tokenizer, [request, answer, request], is_prompt=True)
     after_answer = two_turns.partition("@answer@")[2].partition("@request@")[0]
     request_end, answer_end = (
         next(
@@ -159,7 +155,7 @@ def _conversation(tokenizer: PreTrainedTokenizerBase, generator: random.Random) 
 
 
 class _Writer:
-    """Writes one row by its script."""
+    """Builds one row, token by token, from its script and the model's samples."""
 
     def __init__(
         self,
@@ -170,10 +166,12 @@ class _Writer:
     ) -> None:
         self._script, self._decode, self._ends = script, decode, ends
         self._part, self._position = next(script), 0
-        self.generator, self.tokens, self.is_sampled = generator, list[int](), list[bool]()
+        self.generator = generator
+        self.tokens: list[int] = []
+        self.is_sampled: list[bool] = []
 
     def write(self, sampled: int | None) -> int:
-        """Add the next token and return it: the sampled one, unless the script gives another."""
+        """Append and return the next token: the script's fixed token if there is one, or else `sampled`."""
         if self._position >= len(self._part.given) and self._part_is_over(sampled):
             self._part, self._position = next(part for part in self._script if part.given), 0
         given = self._part.given[self._position : self._position + 1]
@@ -190,7 +188,7 @@ class _Writer:
 
 
 class _Sampler(LogitsProcessor):
-    """Samples each row's token from the model's whole distribution, and leaves `generate` no other choice."""
+    """Samples each row's next token from the full distribution, and forces `generate` to pick it."""
 
     def __init__(self, writers: Sequence[_Writer], vocabulary: int, advance: Callable[[int], object]) -> None:
         self._writers, self._vocabulary, self._advance = writers, vocabulary, advance

@@ -25,11 +25,12 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", 
 
 
 def document_reader(sample: Sequence[Record], columns: Sequence[str]) -> Callable[[Record], Document]:
-    """Return the function that takes the document out of records like these.
+    """Return a function that extracts the document from each record of a data set.
 
     Args:
         sample: the first records of a data set.
-        columns: the names that the user has given. If there are any, the data set must have one of them.
+        columns: the column names that the user has given. If there are any, the data set must have one of
+            them.
 
     Raises:
         ValueError: it is not clear which column holds the text.
@@ -41,8 +42,8 @@ def document_reader(sample: Sequence[Record], columns: Sequence[str]) -> Callabl
     elif not (found := [known[name] for name in _CONVERSATION_COLUMNS if name in known]):
         for request, answer in _PAIRS:
             if request in known and answer in known:
-                asking = [known[name] for name in (request, "input", "context") if name in known]
-                return partial(_exchange, asking, known[answer])
+                request_columns = [known[name] for name in (request, "input", "context") if name in known]
+                return partial(_read_exchange, request_columns, known[answer])
         strings = [name for name in names if any(isinstance(record.get(name), str) for record in sample)]
         found = [known[name] for name in _TEXT_COLUMNS if name in known] or strings
     if len(found) != 1:
@@ -51,18 +52,21 @@ def document_reader(sample: Sequence[Record], columns: Sequence[str]) -> Callabl
             f"it has the columns {text.some_names(names, 30)}{lacks}. Name the one that holds the text with "
             "--column, once for each name that your files use"
         )
-    return partial(_cell, found[0])
+    return partial(_read_cell, found[0])
 
 
-def _cell(column: str, record: Record) -> Document:
+def _read_cell(column: str, record: Record) -> Document:
     value = record.get(column) or ""
     if isinstance(value, str) and value.startswith("[") and column.strip().lower() in _CONVERSATION_COLUMNS:
         value = json.loads(value)  # A CSV file can hold a list only as text.
     return value if isinstance(value, str) else _conversation(value)
 
 
-def _exchange(asking: Sequence[str], answering: str, record: Record) -> Conversation:
-    request, answer = [record[name] for name in asking if record.get(name)], record.get(answering)
+def _read_exchange(request_columns: Sequence[str], answer_column: str, record: Record) -> Conversation:
+    request, answer = (
+        [record[name] for name in request_columns if record.get(name)],
+        record.get(answer_column),
+    )
     if request and isinstance(request[0], list):  # Both columns hold messages.
         return _conversation(request[0]) + _conversation(answer or [])
     if not request:
@@ -74,7 +78,7 @@ def _exchange(asking: Sequence[str], answering: str, record: Record) -> Conversa
 
 
 def _conversation(turns: object) -> Conversation:
-    """Return messages in OpenAI's form, given in that or in ShareGPT's."""
+    """Convert messages in OpenAI's or ShareGPT's format to OpenAI's format."""
     try:
         return [
             {"role": _SHAREGPT_ROLES.get(turn["from"], turn["from"]), "content": _content(turn["value"])}

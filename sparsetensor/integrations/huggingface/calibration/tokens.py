@@ -27,11 +27,11 @@ def encode(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
 
 
 def first_tokens(tokenizer: PreTrainedTokenizerBase, text: str, count: int) -> list[int]:
-    """Return the text's first `count` tokens, or all that it has. Only its start is tokenized."""
+    """Return up to `count` tokens from the start of the text, without tokenizing all of it."""
     length = 6 * count
     while True:
         ids = encode(tokenizer, text[:length])
-        # The last tokens before a cut may differ from those of the whole text.
+        # The last tokens of a truncated text may differ from the tokens of the whole text.
         if len(ids) > count + 64 or length >= len(text):
             return ids[:count]
         length *= 4
@@ -39,23 +39,27 @@ def first_tokens(tokenizer: PreTrainedTokenizerBase, text: str, count: int) -> l
 
 def row_start(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """Return the tokens that the tokenizer puts before any text, such as BOS."""
-    whole, bare = tokenizer("a")["input_ids"], encode(tokenizer, "a")
-    return next((whole[:n] for n in range(len(whole)) if whole[n : n + len(bare)] == bare), [])
+    whole, plain = tokenizer("a")["input_ids"], encode(tokenizer, "a")
+    return next((whole[:n] for n in range(len(whole)) if whole[n : n + len(plain)] == plain), [])
 
 
 def cut_into_rows(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int], context: int) -> torch.Tensor:
-    """Return as many whole rows as the tokens fill. Each starts as the tokenizer starts a text."""
-    start, rows, position = row_start(tokenizer)[: context - 1], list[list[int]](), 0
+    """Split the tokens into full rows of `context` tokens. Each row begins with `row_start`, such as BOS."""
+    start = row_start(tokenizer)[: context - 1]
+    rows: list[list[int]] = []
+    position = 0
     while True:
         if list(ids[position : position + len(start)]) == start:  # A chat template has put it there already.
             position += len(start)
-        row = [*start, *ids[position : (position := position + context - len(start))]]
+        end = position + context - len(start)
+        row = [*start, *ids[position:end]]
         if len(row) < context:
             return torch.tensor(rows, dtype=torch.int64).view(-1, context)
         rows.append(row)
+        position = end
 
 
-def through_template(
+def render_chat(
     tokenizer: PreTrainedTokenizerBase, conversation: Conversation, *, is_prompt: bool = False
 ) -> str:
     """Return the conversation as the chat template writes it, or as paragraphs if there is no template."""

@@ -1,4 +1,4 @@
-"""Turning what a user names with `--text` into rows of tokens."""
+"""Reading the files, folders and data sets that the user passes with `--text` into rows of tokens."""
 
 import os
 import random
@@ -13,12 +13,12 @@ from transformers import PreTrainedTokenizerBase
 
 from ....base import text
 from .documents import documents_in, is_saved_data_set
-from .tokens import cut_into_rows, first_tokens, through_template
+from .tokens import cut_into_rows, first_tokens, render_chat
 
 _Item = TypeVar("_Item")
 # No usable text has more characters than this for each token.
-_CHARACTERS_A_TOKEN = 64
-_NAMED_FILES = 5
+_MAX_CHARACTERS_PER_TOKEN = 64
+_MAX_REPORTED_FILES = 5
 
 
 class TextReader:
@@ -34,12 +34,13 @@ class TextReader:
         self._tokenizer, self._context, self._columns = tokenizer, context, columns
 
     def rows(self, source: str, most: int) -> torch.Tensor:
-        """Return at least one row, and at most this many.
+        """Return the first rows of a source: at least one, and at most `most`.
 
         Raises:
             ValueError: the source cannot be read, holds no usable text, or is shorter than a row.
         """
-        path, count = Path(source), (most + 1) * self._context
+        path = Path(source)
+        count = (most + 1) * self._context
         is_folder = bool(source) and path.is_dir() and not is_saved_data_set(path)
         try:
             ids = self._folder_tokens(path, count) if is_folder else self._tokens(source, count)
@@ -55,11 +56,11 @@ class TextReader:
     def _tokens(self, source: str, count: int) -> list[int]:
         """Return the first tokens of one file or data set."""
         ids: list[int] = []
-        for document in documents_in(source, self._columns, count * _CHARACTERS_A_TOKEN):
+        for document in documents_in(source, self._columns, count * _MAX_CHARACTERS_PER_TOKEN):
             if isinstance(document, str):
                 content = document + "\n\n" if document.strip() else ""
             else:
-                content = through_template(self._tokenizer, document) if document else ""
+                content = render_chat(self._tokenizer, document) if document else ""
             if "\0" in content:
                 raise ValueError("it is not usable text, since it holds NUL characters. Save it as UTF-8")
             ids += first_tokens(self._tokenizer, content.replace("\r\n", "\n"), count - len(ids))
@@ -70,7 +71,7 @@ class TextReader:
         return ids
 
     def _folder_tokens(self, folder: Path, count: int) -> list[int]:
-        """Return tokens from the folder's files in turn, a row's length at a time."""
+        """Return tokens from the folder's files, interleaved in chunks of one row's length."""
         files = sorted(_visible_files(folder))
         random.Random(0).shuffle(files)  # If only some are read, they come from all over the folder.
         chunks: list[list[list[int]]] = []
@@ -88,11 +89,11 @@ class TextReader:
             raise ValueError(
                 f"none of its files is usable, such as {problems[0]}" if files else "it has no files"
             )
-        for problem in problems[:_NAMED_FILES]:
+        for problem in problems[:_MAX_REPORTED_FILES]:
             print(f"left out {text.printable(problem)}", file=sys.stderr)
-        if len(problems) > _NAMED_FILES:
-            print(f"left out {len(problems) - _NAMED_FILES} more files", file=sys.stderr)
-        return list(chain.from_iterable(in_turns(chunks)))[:count]
+        if len(problems) > _MAX_REPORTED_FILES:
+            print(f"left out {len(problems) - _MAX_REPORTED_FILES} more files", file=sys.stderr)
+        return list(chain.from_iterable(interleave(chunks)))[:count]
 
 
 def _visible_files(folder: Path) -> Iterator[Path]:
@@ -102,6 +103,6 @@ def _visible_files(folder: Path) -> Iterator[Path]:
         yield from filter(Path.is_file, (Path(parent, name) for name in files if not name.startswith(".")))
 
 
-def in_turns(groups: Iterable[Iterable[_Item]]) -> list[_Item]:
+def interleave(groups: Iterable[Iterable[_Item]]) -> list[_Item]:
     """Return the first item of each group, then the second of each, and so on."""
     return [item for items in zip_longest(*groups) for item in items if item is not None]
