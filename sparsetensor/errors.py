@@ -6,9 +6,14 @@ class MaskError(ValueError):
 
 
 class SparsityWarning(UserWarning):
-    """Something worked, but probably not as it was meant to.
+    """An operation succeeded, but its result is probably not what was intended.
 
-    A write dropped nonzeros, a resumed run would regrow pruned weights, a mask would empty a layer or saves
-    nothing, no batch reaches a layer, a run ends before its pruning does, or a mask changes under a CUDA
-    graph.
+    It is issued, for example, when:
+
+    - a write to a packed parameter drops nonzeros;
+    - a resumed run would regrow pruned weights;
+    - a mask would empty a layer, or saves no memory;
+    - no calibration batch reaches a layer;
+    - a run ends before its pruning schedule does;
+    - a mask changes after a CUDA graph has captured it.
     """

@@ -1,1 +1,1 @@
-"""Small jobs that every layer shares: argument checks, names, text, format versions and host staging."""
+"""Small utilities for the whole package: argument checks, names, text, format versions and GPU copies."""

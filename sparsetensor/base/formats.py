@@ -2,7 +2,10 @@
 
 
 def check_version(stored: object, version: int, what: str) -> None:
-    """Raise a ValueError unless `stored` is a dict with a "version" up to this one. `what` is its owner."""
+    """Raise a ValueError unless `stored` is a dict whose "version" is from 1 to `version`.
+
+    `what` names the class that the state belongs to, for the message.
+    """
     found = stored.get("version") if isinstance(stored, dict) else None
     if found is None:
         raise ValueError(f"this is not the stored state of a {what}")

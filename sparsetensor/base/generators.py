@@ -1,16 +1,16 @@
-"""The state of PyTorch's random number generators, which ranks that compute one model must share."""
+"""Saving and restoring the state of PyTorch's random number generators, so that ranks can share it."""
 
 import torch
 
 
 def states(device: torch.device) -> list[torch.Tensor]:
-    """Return the state of the host's generator, and then of the device's. No device is waited for."""
+    """Return the states of the CPU's generator and of the device's. This does not synchronize the device."""
     on_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
     return [torch.get_rng_state(), *on_device]
 
 
 def restore(device: torch.device, stored: list[torch.Tensor]) -> None:
-    """Give the generators what `states` has returned."""
+    """Set the generators to the states that `states` returned."""
     torch.set_rng_state(stored[0].clone())
     for state in stored[1:]:
         torch.get_device_module(device).set_rng_state(state.clone(), device)

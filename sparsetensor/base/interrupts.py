@@ -1,4 +1,4 @@
-"""Holding Ctrl-C back, for a change that must not stop halfway."""
+"""Delays Ctrl-C during a change that must not stop halfway."""
 
 import signal
 import threading
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Deliver a Ctrl-C only once the block has ended. No other thread than the main one ever gets one."""
+    """Delay a Ctrl-C until the block has ended. Only the main thread needs this, as only it gets signals."""
     previous = signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or previous is None:
         yield

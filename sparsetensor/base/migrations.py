@@ -1,6 +1,7 @@
-"""What lets the pickles of earlier releases load. `tests/fixtures/` has a pickle for each case here.
+"""Support for loading the pickles of earlier releases. `tests/fixtures/` has a pickle for each case here.
 
-A pickle names a class by its module, and holds the attributes that its object had at the time.
+A pickle refers to a class by its module path, and contains the attributes that the object had when it was
+saved. So moving a class or changing its attributes needs a migration here.
 """
 
 import sys
@@ -8,7 +9,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-# The classes that a1a6493 kept in other modules: their old module, their new one, and their names.
+# The classes that were in other modules at commit a1a6493: the old module, the new module, and the names.
 _MOVED_CLASSES = [
     ("sparsetensor.report", "sparsetensor.model.summary", ("Summary", "Row")),
     ("sparsetensor.slow_spots", "sparsetensor.model.fallbacks", ("Fallbacks",)),
@@ -23,10 +24,10 @@ def register_moved_classes() -> None:
 
 
 def early_bird_attributes(stored: dict[str, Any]) -> dict[str, Any]:
-    """Add the attributes that an `EarlyBird` did not have in a1a6493."""
+    """Add the attributes that an `EarlyBird` pickled at commit a1a6493 lacks."""
     return {"_average": 0.0, "_averages": {}, "_earlier_sizes": None} | stored
 
 
 def rigl_attributes(stored: dict[str, Any]) -> dict[str, Any]:
-    """Rename the attribute that a `RigL` called `_digests` in a1a6493. It was always pickled empty."""
+    """Rename `_digests`, which is always empty, to `_gradients` in a `RigL` pickled at commit a1a6493."""
     return {key: value for key, value in stored.items() if key != "_digests"} | {"_gradients": {}}

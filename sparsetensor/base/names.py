@@ -1,12 +1,13 @@
-"""Finding a model's own name for a key that was made with other wrappers around the model or its layers."""
+"""Matching the keys of a mask or checkpoint to a model's names, ignoring wrappers such as DDP's `module.`."""
 
 import difflib
 from collections import defaultdict
 from collections.abc import Mapping
 
-# What DDP, torch.compile, activation checkpointing, FSDP and PEFT put into names.
+# The parts that DDP, torch.compile, activation checkpointing, FSDP and PEFT insert into parameter names.
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "base_layer"}
-# Those of them that leave a model's tensors as they are. A model may have a `module` of its own.
+# The parts from wrappers that do not change a model's tensors. "module" is left out, because a model may have
+# its own child of that name.
 _CALL_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}
 _PEFT_MODEL = ".base_model.model."
 
@@ -16,9 +17,9 @@ class AmbiguousName(ValueError):
 
 
 class NameIndex:
-    """Looks keys up among a model's names, ignoring wrappers on either side where there is no exact match.
+    """Looks up keys among a model's names. Without an exact match, it ignores the wrappers in both.
 
-    It takes each name with the object that it names, since two names for one object are never ambiguous.
+    `named` maps each name to its object, because two names for the same object are never ambiguous.
     """
 
     def __init__(self, named: Mapping[str, object]) -> None:

@@ -1,4 +1,7 @@
-"""Copies between host memory and a CUDA device, which wait for events and never for the whole device."""
+"""Asynchronous copies between CPU memory and a CUDA device, for messages between ranks and host offload.
+
+The copies wait for CUDA events, and never synchronize the whole device.
+"""
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +19,7 @@ def select(device: torch.device) -> None:
 def ready_events(tensors: Sequence[torch.Tensor]) -> dict[torch.device, torch.cuda.Event]:
     """Record an event on the current stream of each CUDA device that holds one of the tensors.
 
-    When a device's event has passed, all that the caller has so far queued for those tensors is done.
+    When a device's event completes, all the work that the caller has queued for those tensors is done.
     """
     devices = {tensor.device for tensor in tensors if tensor.is_cuda}
     return {device: torch.cuda.current_stream(device).record_event() for device in devices}
@@ -31,10 +34,10 @@ def _side_stream_of(device: torch.device, purpose: Hashable) -> torch.cuda.Strea
 def side_stream(
     device: torch.device, after: torch.cuda.Event | None = None, *, purpose: Hashable
 ) -> Iterator[None]:
-    """Run the block on another CUDA stream, so that it does not hold up the caller's.
+    """Run the block on a separate CUDA stream, so that it does not block the caller's stream.
 
-    Each `purpose` has a stream of its own. The block's work starts after the event `after`, and has ended
-    when the block does. On other devices nothing changes.
+    Each `purpose` has its own stream. The block's GPU work starts after the event `after`, and is complete
+    when the block exits. For a device that is not CUDA, the block just runs.
     """
     if device.type != "cuda":
         yield
@@ -43,13 +46,13 @@ def side_stream(
         if after is not None:
             stream.wait_event(after)
         yield
-        stream.record_event(torch.cuda.Event(blocking=True)).synchronize()  # It sleeps, and does not spin.
+        stream.record_event(torch.cuda.Event(blocking=True)).synchronize()  # Sleeps instead of spinning.
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
     """Return the tensor on the CPU.
 
-    From CUDA this starts a copy into pinned memory, which is complete only when the current stream reaches
+    For a CUDA tensor this only queues a copy into pinned memory. Wait for the current stream before reading
     it.
     """
     if not tensor.is_cuda:
@@ -58,13 +61,14 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def receive_buffer(length: int, dtype: torch.dtype, device: torch.device, *, direct: bool) -> torch.Tensor:
-    """Allocate the memory that a transport fills with a tensor that is bound for `device`.
+    """Allocate the buffer into which a transport receives a tensor that is meant for `device`.
 
-    It is host memory, pinned if the device is CUDA, unless a `direct` transport can write to the device.
+    The buffer is on the CUDA device if the transport is `direct`, which means that it can write to GPU
+    memory. Otherwise the buffer is in CPU memory, which is pinned if the device is CUDA.
     """
     if not (direct and device.type == "cuda"):
         return torch.empty(length, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
-    with side_stream(device, purpose="receive"):  # A block from the caller's stream might still be in use.
+    with side_stream(device, purpose="receive"):  # Memory from the caller's stream might still be in use.
         return torch.empty(length, dtype=dtype, device=device)
 
 

@@ -1,4 +1,4 @@
-"""Tables, sizes and users' names, as they are printed."""
+"""Formatting of tables, byte counts and names for printing."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ def table(
 
 
 def size(nbytes: int) -> str:
-    """Write a number of bytes in the largest decimal unit that it fills, such as "2.4 kB"."""
+    """Format a number of bytes with a decimal unit, such as "2.4 kB"."""
     for scale, unit in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
         if nbytes >= scale:
             return f"{nbytes / scale:.1f} {unit}"
@@ -24,7 +24,7 @@ def size(nbytes: int) -> str:
 
 
 def some_names(names: Sequence[str], most: int = 5) -> str:
-    """List names in quotes, for a message. Of many, it gives the first few and how many more there are."""
+    """List names in quotes, for a message. Beyond the first `most`, only their number is given."""
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(repr, names[:most])) + more
 

@@ -1,1 +1,1 @@
-"""All that depends on the internals of other libraries: private names, and callers on the stack."""
+"""Everything that depends on other libraries' internals: private names, and callers found on the stack."""

@@ -1,7 +1,10 @@
-"""The callers that are recognised on the stack, because their libraries have no hook that announces them.
+"""Recognises the few callers that need special treatment but offer no hook, by inspecting the call stack.
 
-Add none: look for a hook. Each case says why it is here and what happens if it is missed, and
-`tests/compat/test_callers.py` fails when its library moves. Frames are only ever read.
+There are five: PyTorch's FSDP, the derivatives of `torch.func`, `Optimizer.load_state_dict`, safetensors and
+`async_save`. Each function below says why its caller is here, and what happens if a new version of the
+library goes unrecognised. `tests/compat/test_callers.py` fails when one of these callers is moved or renamed.
+
+Do not add more callers: look for a hook instead. Stack frames are only read, and never modified.
 """
 
 import sys
@@ -14,12 +17,12 @@ import torch
 
 
 class Caller(NamedTuple):
-    """Where another library's code is found on the stack.
+    """Describes how to find another library's code on the call stack.
 
     Attributes:
-        modules: the modules that its code may be in.
-        functions: the names that its function may have. If there are none, any function will do.
-        within: how many frames are searched, from the function of ours that asks. None means all.
+        modules: the modules that the code may be in.
+        functions: the names that the calling function may have. If empty, any function matches.
+        within: how many frames to search, starting at the sparsetensor function that asks. None means all.
     """
 
     modules: tuple[str, ...]
@@ -53,9 +56,9 @@ FSDP_SETUP = Caller(
 
 
 def is_fsdp_setup() -> bool:
-    """Return whether stock FSDP is about to shard a module. It copies parameters without asking their class.
+    """Return whether PyTorch's FSDP is about to shard a module. It copies parameters whatever their class.
 
-    If this is missed, FSDP trains the model without its masks, and nothing says so.
+    If this detection fails, FSDP silently trains the model without its masks.
     """
     return bool(_frames_of(FSDP_SETUP))
 
@@ -71,10 +74,10 @@ FUNC_GRAD = Caller(("torch._functorch.eager_transforms",), tuple(_DIFFERENTIATED
 
 
 def inputs_of_func_grad() -> list[tuple[object, bool]]:
-    """Return the inputs of each running derivative of `torch.func`, and whether that is in forward mode.
+    """Return the inputs of each running `torch.func` derivative, and whether it uses forward mode.
 
-    Its wrappers are plain tensors, so no call on them reaches the library. If this is missed, the gradients
-    that `grad`, `vjp` and `jacrev` return are not masked, and nothing says so.
+    The transforms wrap their inputs in plain tensors, so no call on a wrapper reaches the library. If this
+    detection fails, `grad`, `vjp` and `jacrev` silently return unmasked gradients.
     """
     running = ((frame.f_code.co_name, frame.f_locals) for frame in _frames_of(FUNC_GRAD))
     return [(variables.get(_DIFFERENTIATED[name]), name == _FORWARD_MODE) for name, variables in running]
@@ -85,11 +88,11 @@ OPTIMIZER_LOAD = Caller(("torch.optim.optimizer",), ("load_state_dict",))
 
 
 def optimizer_that_loads() -> torch.optim.Optimizer | None:
-    """Return the optimizer whose `load_state_dict` is casting a piece of state, if that is the caller.
+    """Return the optimizer whose `load_state_dict` is calling to cast a state tensor, or else None.
 
-    An optimizer has load hooks, but no global ones, and a run resumes before the library has seen its
-    optimizer. If this is missed, weights that were loaded dense do not get the run's masks back, and a
-    SparsityWarning says that they will regrow. Packed state for a dense model is no longer refused.
+    Optimizers have load hooks, but no global ones, and a run resumes before the library has seen its
+    optimizer. If this detection fails, weights that were loaded dense do not get the run's masks back, and a
+    SparsityWarning says that they will regrow. Loading packed state for a dense model also raises no error.
     """
     frames = _frames_of(OPTIMIZER_CAST) and _frames_of(OPTIMIZER_LOAD)
     return frames[0].f_locals["self"] if frames else None
@@ -101,7 +104,7 @@ SAFETENSORS_WRITER = Caller(("safetensors.torch",), within=3)
 def is_safetensors_writer() -> bool:
     """Return whether safetensors is turning an address into a pointer, through which it will only read.
 
-    It takes no part in `__torch_function__`. If this is missed, saving raises an error.
+    That conversion does not go through `__torch_function__`. If this detection fails, saving raises an error.
     """
     return bool(_frames_of(SAFETENSORS_WRITER))
 
@@ -110,16 +113,16 @@ ASYNC_SAVE = Caller(("torch.distributed.checkpoint._state_dict_stager",), within
 
 
 def is_async_save() -> bool:
-    """Return whether `torch.distributed.checkpoint.async_save` is copying a state dict to the host.
+    """Return whether `torch.distributed.checkpoint.async_save` is copying a state dict to the CPU.
 
-    It knows a wrapper subclass by an address of 0, asks `new_empty` for another on the CPU, and gives that
-    one copies of the attributes. If this is missed, saving raises an error.
+    `async_save` recognises a wrapper subclass by an address of 0. It then creates another wrapper on the CPU
+    with `new_empty`, and copies the attributes to it. If this detection fails, saving raises an error.
     """
     return bool(_frames_of(ASYNC_SAVE))
 
 
 class UsersLine(NamedTuple):
-    """A place in the user's code. `stack_level` leads `warnings.warn` there."""
+    """A line of the user's code. Passing `stack_level` to `warnings.warn` attributes the warning to it."""
 
     stack_level: int
     file: str

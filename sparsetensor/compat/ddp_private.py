@@ -1,7 +1,7 @@
-"""The private PyTorch names that data-parallel training needs: those of DDP, and one protocol of GradScaler.
+"""The private PyTorch names that data-parallel training needs: DDP's, and one protocol of GradScaler.
 
-Each has its reason here, and a test in tests/compat/test_ddp_private.py that fails if it moves. At run time,
-`why_buckets_stay_dense` looks for DDP's names before any is used.
+The reason for each name is given here, and `tests/compat/test_ddp_private.py` fails if PyTorch moves one. At
+run time, `why_buckets_stay_dense` checks that DDP's names exist before any of them is used.
 """
 
 import dataclasses
@@ -16,21 +16,21 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 _DDP_NAMES = (
-    "_build_params_for_reducer",  # It lists the reduced parameters, in the order of the reducer's indices.
-    "_build_debug_param_to_name_mapping",  # It gives the names that the reducer's errors use.
-    "_ddp_init_helper",  # It builds a reducer over any tensors, with the options that DDP was given.
-    "_comm_hooks",  # This list of hooks is pickled with DDP, though a copy runs none of them.
+    "_build_params_for_reducer",  # Lists the reduced parameters, in the order of the reducer's indices.
+    "_build_debug_param_to_name_mapping",  # Returns the names that the reducer's errors use.
+    "_ddp_init_helper",  # Builds a reducer over any tensors, with the options that DDP was given.
+    "_comm_hooks",  # The list of hooks that is pickled with DDP, although a copy runs none of them.
     "_has_rebuilt_buckets",  # A new reducer must regroup its buckets after its first step too.
     "_delay_all_reduce_params",  # These parameters bypass the reducer.
-    "_use_python_reducer",  # With this, all parameters bypass it.
-    "bucket_bytes_cap_default",  # It says whether the user left the bucket size to DDP.
+    "_use_python_reducer",  # If this is set, all parameters bypass the reducer.
+    "bucket_bytes_cap_default",  # Whether the user left the bucket size at its default.
 )
 _REDUCER_NAMES = (
-    "_autograd_hook",  # It marks a gradient as ready, which autograd does only for tensors in the graph.
-    "_remove_autograd_hooks",  # Otherwise the old reducer would go on reducing.
+    "_autograd_hook",  # Marks a gradient as ready, which autograd does only for tensors in the graph.
+    "_remove_autograd_hooks",  # Stops the old reducer, which would otherwise keep reducing.
     "_set_static_graph",  # DDP passes `static_graph=True` to its first reducer only.
     "prepare_for_forward",  # A reducer that is made during a forward pass has missed this call.
-    "prepare_for_backward",  # It receives the outputs whose graph is searched for unused parameters.
+    "prepare_for_backward",  # Receives the outputs whose graph is searched for unused parameters.
 )
 
 
@@ -52,20 +52,20 @@ def why_buckets_stay_dense(ddp: DistributedDataParallel) -> str | None:
         "delay_all_reduce_named_params": ddp._delay_all_reduce_params,
         "skip_all_reduce_unused_params": getattr(ddp, "skip_all_reduce_unused_params", False),
         "the compiler's Python reducer": ddp._use_python_reducer,
-        # This attribute is the only trace that an optimizer which steps during backward leaves.
+        # This attribute is the only sign that an optimizer steps during backward.
         "an optimizer in backward": any(hasattr(p, "_in_backward_optimizers") for p in ddp.parameters()),
     }
     return next((f"DDP uses {option}" for option, used in options.items() if used), None)
 
 
 def has_comm_hook(ddp: DistributedDataParallel) -> bool:
-    """Return whether a communication hook is registered. Replacing the reducer would drop it in silence."""
-    # Only the logger knows. A copy of the wrapper still lists the hooks that its new reducer does not run.
+    """Return whether a communication hook is registered. Replacing the reducer would silently drop it."""
+    # Only the logger is reliable. A copy of the wrapper lists hooks in `_comm_hooks` that it does not run.
     return bool(ddp._get_ddp_logging_data().get("comm_hook"))
 
 
 def list_comm_hook(ddp: DistributedDataParallel, hook: Callable[..., object], state: object) -> None:
-    """Make DDP list this hook in place of the one that it runs, which `torch.save(ddp)` could not store."""
+    """Record this hook in DDP's list instead of the hook that really runs, which cannot be pickled."""
     ddp._comm_hooks[:] = [(hook, state)]
 
 
@@ -88,8 +88,9 @@ def reduced_parameters(ddp: DistributedDataParallel) -> list[torch.Tensor]:
 def scale_default_bucket_size(ddp: DistributedDataParallel, fraction: float) -> None:
     """Shrink the buckets to this fraction of the default size, unless the user has chosen a size.
 
-    A packed bucket then covers the layers that a dense one would, and overlaps with backward as early. It
-    stays larger than DDP's first bucket. Newer releases of PyTorch read the size from `_bucket_config`.
+    A packed bucket then covers the same layers as a dense bucket, so communication starts to overlap with
+    backward just as early. The size stays above that of DDP's first bucket. Newer releases of PyTorch read
+    the size from `_bucket_config`.
     """
     if ddp.bucket_bytes_cap_default:
         default = vars(ddp).setdefault("_dense_bucket_bytes_cap", ddp.bucket_bytes_cap)
@@ -122,7 +123,7 @@ def replace_reducer(ddp: Any, tensors: Sequence[torch.Tensor]) -> Reducer:
 
 
 def repeat_forward_preparation(ddp: DistributedDataParallel) -> None:
-    """Tell a reducer that was made during a forward pass what DDP told the old one at the pass's start."""
+    """Call `prepare_for_forward` on a reducer that was created in the middle of a forward pass."""
     if ddp.require_backward_grad_sync:
         ddp.reducer.prepare_for_forward()
 
@@ -133,20 +134,21 @@ def mark_gradient_ready(reducer: Reducer, index: int) -> None:
 
 
 def after_reduction(callback: Callable[[], None]) -> None:
-    """Run `callback` at the end of this backward pass, once the reducer has written the averages back.
+    """Run `callback` at the end of this backward pass, after the reducer has written the averages back.
 
-    Call this from the last bucket's hook. The reducer queues its own final callback just after that hook, so
-    ours is queued from another callback, which puts it last. Autograd has no public queue.
+    Call this from the last bucket's hook. The reducer queues its own final callback just after that hook. To
+    run later still, `callback` is queued from inside another callback. Autograd has no public way to queue
+    one.
     """
     engine = torch.autograd.Variable._execution_engine
     engine.queue_callback(lambda: engine.queue_callback(callback))
 
 
 class UnscalingOptimizer(torch.optim.Optimizer):
-    """An optimizer to which GradScaler leaves the unscaling, as it does for PyTorch's fused optimizers.
+    """An optimizer that unscales gradients itself under GradScaler, as PyTorch's fused optimizers do.
 
-    GradScaler itself refuses to unscale float16 gradients. For a class with this flag it sets two attributes
-    around `step` instead, which the methods below read.
+    GradScaler refuses to unscale float16 gradients. For an optimizer with `_step_supports_amp_scaling`, it
+    instead sets the attributes `grad_scale` and `found_inf` during `step`, which the methods below read.
     """
 
     _step_supports_amp_scaling = True

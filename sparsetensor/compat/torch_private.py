@@ -1,6 +1,6 @@
-"""Every private PyTorch name that the library uses, with its reason. None has a public twin.
+"""The private PyTorch names that the library uses, each with its reason. None has a public equivalent.
 
-`tests/compat/test_torch_private.py` fails if one moves. Those of DDP are in `ddp_private.py`.
+`tests/compat/test_torch_private.py` fails if PyTorch moves one. DDP's private names are in `ddp_private.py`.
 """
 
 import copy
@@ -32,63 +32,64 @@ from torch.utils.module_tracker import ModuleTracker
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Value = TypeVar("_Value")
 
-# The class of `torch.ops.aten.add.Tensor` and its like.
+# The class of ops such as `torch.ops.aten.add.Tensor`.
 OpOverload = torch._ops.OpOverload
 # Sees every ATen op in a `with` block. PyTorch's manual documents it under this private path.
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
-# The `ctx` of an autograd Function. It takes any attribute, so PyTorch gives it no type.
+# The `ctx` of an autograd Function. It accepts any attribute, so PyTorch has no type for it.
 AutogradContext: TypeAlias = Any
 
-# The functions that torch's pickles name for a tensor, a layout and, under `pickle.dump`, a storage. They are
-# recognised in files, and never called. `tests/files/test_sources.py` fails if torch writes others.
+# The functions that PyTorch's pickles name for a tensor, a layout and, under `pickle.dump`, a storage. The
+# checkpoint readers recognise these names but never call the functions. `tests/files/test_sources.py` fails
+# if PyTorch writes other names.
 PICKLED_TENSOR = re.compile(r"torch\.(?:_utils|_tensor|tensor)\._rebuild_(\w+)")
 PICKLED_LAYOUT = "torch.serialization._get_layout"
 PICKLED_STORAGE = "torch.storage._load_from_bytes"
 
 
-# Making and unmaking a tensor subclass.
+# Implementing a tensor subclass.
 
 # Makes a tensor that has a size, strides and a device, but no memory.
 make_wrapper = torch.Tensor._make_wrapper_subclass
 # Gives a plain tensor another class. `as_subclass` would make the result a view of it.
 make_subclass = torch.Tensor._make_subclass
-# Inside a handler, reading `t.shape` must not come back through `__torch_function__`.
+# Disables `__torch_function__`, so that reading `t.shape` inside an override does not call it again.
 no_torch_function = torch._C.DisableTorchFunctionSubclass
-# This is for a call that must come back through it after all: a backward pass, or attention's inner products.
+# Enables it again for a call that needs the overrides: a backward pass, or the products inside attention.
 with_torch_function = torch._C._EnableTorchFunction
-# Under this, a view op on a wrapper computes the view's geometry and touches no memory.
+# Disables `__torch_dispatch__`. A view op on a wrapper then computes only the geometry and reads no memory.
 no_torch_dispatch = torch._C._DisableTorchDispatch
-# Asking is cheaper than detaching every output in case it is a view.
+# This check is cheaper than detaching every output in case it is a view.
 is_view = torch.Tensor._is_view
-# A view's base tells whether it was cut from a flat buffer.
+# A view's base shows whether the view is a slice of a flat buffer.
 base_of = attrgetter("_base")
-# `Module.to` asks this of a parameter and its converted copy, and `__torch_function__` hears the question.
+# `Module.to` calls this on a parameter and its converted copy, and the call reaches `__torch_function__`.
 can_assign_data = torch._has_compatible_shallow_copy_type
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _library = torch.library.Library("aten", "IMPL")
 _collectives = torch.library.Library("c10d", "IMPL")
-# What would change PyTorch for all code waits here, so that the import alone has no effect.
+# Registrations that affect all PyTorch code are queued here, so that importing the package has no effect.
 _deferred: list[Callable[[], None]] = []
 _registering = threading.Lock()
 
 
 def register_deferred() -> None:
-    """Make the registrations that the functions below have put off. Call it before a wrapper can exist."""
+    """Perform the registrations that the functions below have queued. Call it before creating a wrapper."""
     with _registering:
         while _deferred:
             _deferred.pop()()
 
 
 def was_written_to(tensor: torch.Tensor) -> bool:
-    """Return whether an op has written to the tensor since it was made. Only its version counter tells."""
+    """Return whether an op has written to the tensor since its creation, according to its version counter."""
     return not tensor.is_inference() and tensor._version > 0
 
 
 def forbid_raw_access(wrapper: torch.Tensor, message: str) -> None:
     """Make C++ code that asks for the wrapper's memory raise. `torch.jit.save` would otherwise write zeros.
 
-    Do not use it on a gradient: `is_alias_of`, which DDP calls on those, would raise too.
+    Do not use this on a gradient, because DDP calls `is_alias_of` on gradients, and that would raise too.
     """
     with_message = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)  # Only in CUDA builds.
     if with_message is not None:
@@ -100,7 +101,8 @@ def forbid_raw_access(wrapper: torch.Tensor, message: str) -> None:
 def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
     """Have `check(target, source)` called before `target.data = source`, if either is a wrapper subclass.
 
-    With a plain target nothing else tells the subclass, and the target would be left without memory.
+    If the target is a plain tensor, the subclass is not notified in any other way, and the assignment would
+    leave the target without memory.
     """
     op = torch.ops.aten._has_compatible_shallow_copy_type.default
 
@@ -115,7 +117,8 @@ def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) 
 def convert_flattened_tensors(convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
     """Have `flatten_dense_tensors` return `convert(result)`, if an argument is a wrapper subclass.
 
-    `nn.DataParallel` calls it from C++, and autograd splits it into views before a subclass could see it.
+    `nn.DataParallel` calls the op from C++, and autograd decomposes it into views before a subclass can see
+    it.
     """
     op = torch.ops.aten.flatten_dense_tensors.default
 
@@ -128,11 +131,11 @@ def convert_flattened_tensors(convert: Callable[[torch.Tensor], torch.Tensor]) -
 def dispatch_on_nested_lists(
     op: OpOverload, kind: type[torch.Tensor], handle: Callable[[OpOverload, Any, Any], Any]
 ) -> None:
-    """Have `handle(op, args, kwargs)` run a collective that has a `kind` only in a list of lists.
+    """Have `handle(op, args, kwargs)` run a collective whose list of lists contains a tensor of type `kind`.
 
-    The dispatcher does not look into those, so C++ would be handed a tensor without memory.
+    The dispatcher does not look inside nested lists, so the C++ code would receive a tensor without memory.
     """
-    key = torch._C.DispatchKey.BackendSelect  # Every call passes it, even in inference mode.
+    key = torch._C.DispatchKey.BackendSelect  # Every call goes through this key, even in inference mode.
 
     def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(tensor, kind) for tensor in tensors_in_tree(args)):
@@ -143,15 +146,15 @@ def dispatch_on_nested_lists(
 
 
 def enable_foreach(tensor_type: type[torch.Tensor]) -> None:
-    """Add the type to the lists of those for which optimizers and clipping choose their foreach form."""
+    """Make optimizers and gradient clipping choose their foreach implementations for this tensor type."""
     for types in (_optimizer_foreach_types, _clipping_foreach_types):
         _deferred.append(partial(types.append, tensor_type))
 
 
 class hideable_static_method(Generic[_Function]):
-    """A static method that one instance can hide from one lookup.
+    """A static method that can be hidden from the next lookup on one instance.
 
-    PyTorch recognises torch.compile's protocol by `hasattr`, and `Module.to` must not find it.
+    PyTorch detects torch.compile's subclass protocol with `hasattr`, and `Module.to` must not find it.
     """
 
     _MARK = "_hides_static_method"
@@ -198,10 +201,10 @@ def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
 
 # Asking what kind of tensor this is, and what else is running.
 
-# Every product asks these, so they are looked up once.
+# Every matrix product calls these, so the names are looked up only once.
 _count_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 _in_torch_func, _forward_ad = torch._C._are_functorch_transforms_active, torch.autograd.forward_ad
-# `autograd.grad(is_grads_batched=True)` hands a backward such tensors, outside torch.func.
+# `autograd.grad(is_grads_batched=True)` passes such tensors to backward, without using torch.func.
 is_legacy_batch = torch._C._functorch.is_legacy_batchedtensor
 
 
@@ -210,12 +213,12 @@ print_options = torch._tensor_str.PRINT_OPTS
 
 
 def is_fake(tensor: torch.Tensor) -> bool:
-    """Return whether the tensor is one of a tracer's, which have a shape and no values."""
+    """Return whether this is a tracer's fake tensor, which has a shape but no values."""
     return type(tensor) is not torch.Tensor and fake_tensor.is_fake(tensor)
 
 
 def needs_dispatcher(tensor: torch.Tensor) -> bool:
-    """Return whether no kernel may be handed this tensor directly: it is a subclass, or a mode is active."""
+    """Return whether a kernel must not be called directly: the tensor is a subclass, or a mode is active."""
     return type(tensor) is not torch.Tensor or _count_modes() > 0
 
 
@@ -225,26 +228,27 @@ def ops_are_intercepted() -> bool:
 
 
 def transforms_active() -> bool:
-    """Return whether torch.func or forward-mode AD is at work. Neither supports a plain autograd Function."""
+    """Return whether torch.func or forward-mode AD is active. Neither supports a plain autograd Function."""
     return _in_torch_func() or _forward_ad._current_level >= 0
 
 
 def in_forward_mode() -> bool:
-    """Return whether `jvp`, `jacfwd` or other forward-mode AD is at work. It also shows below dispatch."""
+    """Return whether forward-mode AD, such as `jvp`, is active. This also works in `__torch_dispatch__`."""
     return _forward_ad._current_level >= 0
 
 
-# torch.func's reverse-mode transforms turn these hooks off. Below dispatch, nothing else shows that one runs.
+# torch.func's reverse-mode transforms disable saved-tensor hooks. Inside `__torch_dispatch__`, that is the
+# only sign that such a transform is running.
 outside_func_grad = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 
 
 def leaves_of(tree: object) -> Iterable[object]:
-    """Yield all that nested containers hold."""
+    """Yield the leaves of nested containers."""
     return _pytree.tree_iter(tree)
 
 
 def tensors_in_tree(tree: object) -> Iterator[torch.Tensor]:
-    """Yield the tensors in nested containers, which torch.func lets users register their own kinds of."""
+    """Yield the tensors in nested containers, including container types that users register as pytrees."""
     return (leaf for leaf in leaves_of(tree) if isinstance(leaf, torch.Tensor))
 
 
@@ -254,30 +258,31 @@ def map_instances(kind: type[_Value], convert: Callable[[_Value], object], tree:
 
 
 def awaited(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the plain result of one of DTensor's collectives that may be under way, or any other tensor."""
+    """Wait for the result of an asynchronous DTensor collective. Return any other tensor unchanged."""
     collectives = sys.modules.get("torch.distributed._functional_collectives")
     return tensor.wait() if collectives and isinstance(tensor, collectives.AsyncCollectiveTensor) else tensor
 
 
 def with_children(module: torch.nn.Module, children: Mapping[str, torch.nn.Module]) -> torch.nn.Module:
-    """Return a module like this one, with some children replaced. Only `_modules` allows a shallow copy."""
-    twin = copy.copy(module)
-    twin._modules, twin._buffers = module._modules | dict(children), dict(module._buffers)
-    return twin
+    """Return a shallow copy of the module with some children replaced, which needs access to `_modules`."""
+    copied = copy.copy(module)
+    copied._modules = module._modules | dict(children)
+    copied._buffers = dict(module._buffers)
+    return copied
 
 
 def is_batched(grad: torch.Tensor) -> bool:
-    """Return whether this gradient stands for several, as in `autograd.grad(is_grads_batched=True)`."""
+    """Return whether this is a batch of gradients, as in `autograd.grad(is_grads_batched=True)`."""
     return transforms_active() or is_legacy_batch(grad)
 
 
 def has_deferred_op(tensor: torch.Tensor) -> bool:
-    """Return whether a flag changes what the tensor's bytes mean. Autograd passes such tensors."""
+    """Return whether the tensor is lazily zero, negated or conjugated. Autograd passes such tensors."""
     return tensor._is_zerotensor() or tensor.is_neg() or tensor.is_conj()
 
 
 def materialized(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the tensor as a kernel can read it: contiguous, and with bytes that say what it holds."""
+    """Return the tensor in a form that a kernel can read: contiguous, and with any lazy op applied."""
     if has_deferred_op(tensor):
         return tensor.clone(memory_format=torch.contiguous_format)
     return tensor.contiguous()
@@ -290,11 +295,11 @@ def is_channels_last(tensor: torch.Tensor) -> bool:
 
 # Autograd.
 
-# `jvp` and `forward_ad.make_dual` join a tensor and its tangent by this, which `__torch_function__` sees.
+# `jvp` and `forward_ad.make_dual` attach a tangent with this function, which reaches `__torch_function__`.
 make_dual = torch._make_dual
-# Inside torch.func, a new tensor is a wrapper without memory, which no kernel can fill.
+# Disables torch.func, inside which a new tensor is a wrapper without memory that no kernel can fill.
 no_torch_func = torch._C._DisableFuncTorch
-# Fails on the tensor's device if it is false, without a wait for that device.
+# Asserts on the tensor's device that the tensor is true, without synchronizing with the device.
 assert_on_device = torch._assert_async
 _tracker = ModuleTracker()  # It is never entered, so it installs no hook.
 
@@ -305,9 +310,9 @@ def in_backward() -> bool:
 
 
 class ThreadStateSlot(Generic[_Value]):
-    """A value that each thread has for itself, and that a backward pass takes along to autograd's threads.
+    """A thread-local value that a backward pass inherits when it runs on autograd's worker threads.
 
-    Neither `threading.local` nor a context variable reaches those, and a GPU's backward runs on them.
+    A GPU's backward pass runs on those threads, which see neither `threading.local` nor context variables.
     """
 
     def __init__(self, key: str, *, default: _Value) -> None:
@@ -319,14 +324,14 @@ class ThreadStateSlot(Generic[_Value]):
         return value
 
     def set(self, value: _Value) -> None:
-        box = [value]  # It is new, so that nothing else changes its count of references.
+        box = [value]  # A new object, so that nothing else changes its reference count.
         references = sys.getrefcount(box)
         torch._C._stash_obj_in_tls(self._key, box)
-        if sys.getrefcount(box) == references:  # Torch 2.11 takes no reference, yet later gives one up.
+        if sys.getrefcount(box) == references:  # Torch 2.11 adds no reference, but later releases one.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(box))
 
     def clear(self) -> None:
-        """Go back to the default, and if torch can, leave the thread no object to free when it ends."""
+        """Restore the default. If possible, remove the object so the thread need not free it at exit."""
         if hasattr(torch._C, "_remove_obj_from_tls"):
             torch._C._remove_obj_from_tls(self._key)
         else:  # Older versions of torch can only overwrite it.
@@ -334,12 +339,12 @@ class ThreadStateSlot(Generic[_Value]):
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """Return `function.apply` without its Python half, which is slow and only serves torch.func."""
+    """Return `function.apply` without its Python wrapper, which is slow and needed only for torch.func."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def viewed_tensor(tensor: torch.Tensor) -> torch.Tensor | None:
-    """Return the tensor that this one is a view of, if only PyTorch's own view ops lie between them."""
+    """Return the tensor that this one is a view of, if the view was made only by PyTorch's own ops."""
     node = tensor.grad_fn
     while node is not None and node.next_functions:
         if isinstance(node, torch.autograd.function.BackwardCFunction):
@@ -359,9 +364,10 @@ _OUR_HOOK = -1  # Users' hooks are numbered from 0.
 
 
 def set_first_hook(tensor: torch.Tensor, kind: HookKind, hook: Callable[..., object] | None) -> None:
-    """Put our hook ahead of the user's, or remove it. `register_hook` appends, and refuses frozen tensors.
+    """Install the library's hook before the user's hooks, or remove it if `hook` is None.
 
-    Assigning the dict also binds it to the tensor again, which `swap_tensors` leaves undone.
+    `register_hook` cannot do this: it appends, and refuses frozen tensors. Assigning the dict of hooks also
+    attaches it to autograd again, which is necessary after `swap_tensors`.
     """
     hooks = getattr(tensor, kind.value)
     hooks = OrderedDict() if hooks is None else hooks  # Edited in place: users' handles point to it.
@@ -375,7 +381,7 @@ def is_held(parameter: torch.Tensor) -> bool:
     """Return whether a view, a graph or a wrapper holds the parameter, so `swap_tensors` would refuse."""
     count_holders = parameter._use_count  # type: ignore[attr-defined]
     if count_holders() == 2 and parameter.requires_grad:
-        # The one holder that it allows is the gradient accumulator, which an old loss keeps alive.
+        # `swap_tensors` allows one other holder: the gradient accumulator, which an old loss keeps alive.
         with torch.enable_grad():
             accumulator = torch.autograd.graph.get_gradient_edge(parameter)
         held = count_holders() > 2
@@ -386,15 +392,15 @@ def is_held(parameter: torch.Tensor) -> bool:
 
 # The compiler, and what it calls.
 
-# Raised for an op on fake tensors, this makes Dynamo break its graph.
+# Raising this from an op on fake tensors makes Dynamo break its graph.
 CannotTrace = fake_tensor.UnsupportedOperatorException
 
 
 def never_compiled(function: _Function) -> _Function:
-    """Keep Dynamo from compiling a function that PyTorch calls back into as a frame of its own.
+    """Keep Dynamo from compiling a callback, such as a hook, as a frame of its own.
 
-    After a graph break it would do so, and reuse the result for other ops. Unlike `torch.compiler.disable`,
-    this lets the function be inlined, and does not load Dynamo.
+    After a graph break, Dynamo would compile the callback and reuse the result for other ops. Unlike
+    `torch.compiler.disable`, this decorator lets the function be inlined, and does not import Dynamo.
     """
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
@@ -419,8 +425,8 @@ def uncompiled(module: nn.Module) -> nn.Module:
 
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """Compute `F.linear` by oneDNN, as compiled code does. The public way copies both operands first."""
-    bias = None if bias is None else bias.contiguous()  # It would ignore the strides.
+    """Compute `F.linear` with oneDNN, as compiled code does. The public API copies both operands first."""
+    bias = None if bias is None else bias.contiguous()  # The op ignores the bias's strides.
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, attr="none", scalars=[], algorithm="")
 
 
@@ -436,7 +442,10 @@ def count_step_hooks(optimizer: torch.optim.Optimizer) -> int:
 def set_innermost_step_hooks(
     optimizer: torch.optim.Optimizer, before: Callable[..., Any], after: Callable[..., None]
 ) -> None:
-    """Make these the last hook before the optimizer's step and the first after it. Registering appends."""
+    """Install the last hook before the optimizer's step and the first hook after it.
+
+    The public API cannot do this, because it only appends hooks.
+    """
     pre_hooks: Any = optimizer._optimizer_step_pre_hooks
     post_hooks: Any = optimizer._optimizer_step_post_hooks
     pre_hooks[_OUR_HOOK], post_hooks[_OUR_HOOK] = before, after
@@ -449,12 +458,12 @@ def set_innermost_step_hooks(
 # Both versions of `weight_norm` compute the weight by this function.
 weight_norm = torch._weight_norm
 
-# A module keeps each pre-hook for loading in one of these, so a pickled module names the class.
+# A module wraps each load pre-hook in this class, so a pickled module refers to the class.
 WrappedHook = nn.modules.module._WrappedHook
 
 
 def add_load_hooks(module: nn.Module, before: Callable[..., None], after: Callable[..., None]) -> None:
-    """Register hooks around `load_state_dict`. A TorchScript module hides these methods, but runs hooks."""
+    """Register hooks around `load_state_dict`, even on a TorchScript module, which hides these methods."""
     nn.Module._register_load_state_dict_pre_hook(module, before, with_module=True)
     nn.Module.register_load_state_dict_post_hook(module, after)
 
@@ -473,7 +482,7 @@ def remove_load_hooks(module: nn.Module, *unwanted: Callable[..., None]) -> None
 
 @contextmanager
 def rnn_references_dropped(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """For the block, drop RNNs' weak references to their weights, which `swap_tensors` refuses."""
+    """Temporarily drop the weak references that RNNs hold to their weights, which block `swap_tensors`."""
     rnns = [module for module in modules if isinstance(module, nn.RNNBase)]
     for rnn in rnns:
         rnn._flat_weight_refs = []

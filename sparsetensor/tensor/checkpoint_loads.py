@@ -1,10 +1,12 @@
-"""Telling a copy that loads a checkpoint from any other write to a packed parameter.
+"""Distinguishes a copy that loads a checkpoint from any other write to a packed parameter.
 
-Only a load may change the parameter's mask, or drop nonzeros of a frozen one. `Module.load_state_dict`
-announces its copies through hooks, which every module with a packed parameter gets. A distributed checkpoint
-copies into the alias that `SparseTensor.__get_tensor_shard__` has marked.
+Only loading a checkpoint may change a parameter's mask, or drop nonzeros of a frozen parameter. But a load
+arrives as an ordinary `copy_`, so it is recognised in one of two ways:
 
-A pickled module names the two hooks by this module's path, so they must stay importable from here.
+- `Module.load_state_dict` runs load hooks, which a module gets with its first packed parameter.
+- `torch.distributed.checkpoint` copies into an alias that `SparseTensor.__get_tensor_shard__` has marked.
+
+A pickled module refers to the two hooks by this module's path, so they must stay importable from here.
 """
 
 from collections.abc import Iterator, Mapping
@@ -24,7 +26,7 @@ _broadcasts: WeakKeyDictionary[PackedStorage, int] = WeakKeyDictionary()
 
 
 def update_load_hooks(module: nn.Module) -> None:
-    """Give the module the hooks if it has a packed parameter of its own, and otherwise take them away."""
+    """Add the load hooks if the module directly owns a packed parameter, and otherwise remove them."""
     parameters = [p for p in nn.Module.parameters(module, recurse=False) if isinstance(p, PackedView)]
     for parameter in parameters:
         parameter._in_module = True
@@ -36,7 +38,7 @@ def update_load_hooks(module: nn.Module) -> None:
 
 @cache
 def watch_new_parameters() -> None:
-    """From now on, give the hooks to any module that is assigned a packed parameter."""
+    """Register a global hook that adds the load hooks to any module that is assigned a packed parameter."""
     nn.modules.module.register_module_parameter_registration_hook(_on_new_parameter)
 
 
@@ -66,7 +68,7 @@ def before_load(module: nn.Module, state_dict: Mapping[str, object], *details: o
 
 
 def after_load(module: nn.Module, *details: object) -> None:
-    """Let go of the state dict, also for a parameter that it had no entry for."""
+    """Release the state dict, including for parameters that had no entry in it."""
     for parameter in nn.Module.parameters(module, recurse=False):
         if isinstance(parameter, PackedView):
             parameter._in_module = True  # The load may have swapped it.
@@ -80,7 +82,10 @@ def is_being_loaded(parameter: PackedView) -> bool:
 
 
 def claim_load(target: PackedView, source: torch.Tensor) -> bool:
-    """Return whether `target.copy_(source)` loads a checkpoint. An announced load can be claimed once."""
+    """Return whether `target.copy_(source)` loads a checkpoint.
+
+    A load that `before_load` has announced counts once: this call removes the announcement.
+    """
     notes = target._packed.notes
     if notes and notes.awaited_loads and any(entry is source for entry in notes.awaited_loads[0].values()):
         notes.awaited_loads = notes.awaited_loads[1:]
@@ -95,16 +100,17 @@ def dense_load_of(parameter: PackedView) -> DenseLoad | None:
 
 
 def note_packed_load(parameter: PackedView) -> None:
-    """Forget any dense checkpoint, now that the parameter has received values together with their mask."""
+    """Clear the record of a dense load, because the parameter has received values with their mask."""
     if parameter._packed.notes is not None:
         parameter._packed.notes.dense_load = None
 
 
 def note_unannounced_copy(parameter: PackedView, source: PackedStorage) -> None:
-    """Remember that a packed tensor with another mask was copied into the parameter, which kept its own.
+    """Record that a packed tensor with another mask was copied into the parameter, which kept its mask.
 
-    That is how a load looks in a module without our hooks, such as a TorchScript one. If the source has
-    pruned what the parameter keeps, the next backward pass warns that those weights will regrow.
+    This happens when a checkpoint is loaded into a module without the load hooks, such as a TorchScript
+    module. If the source has pruned entries that the parameter keeps, the next backward pass warns that those
+    weights will regrow.
     """
     storage = parameter._packed
     if storage.notes and not storage.values.is_meta and source.has_zero_background():
@@ -119,8 +125,12 @@ def note_broadcast(tensor: PackedView) -> None:
         _broadcasts[storage] = _broadcasts.get(storage, 0) + 1
 
 
-def as_other_ranks_have_it(entry: torch.Tensor) -> torch.Tensor:
-    """Return a checkpoint's entry dense if it was broadcast, so that no rank takes a mask from it alone."""
+def dense_if_broadcast(entry: torch.Tensor) -> torch.Tensor:
+    """Return a checkpoint's entry as a dense tensor if it was broadcast, and otherwise unchanged.
+
+    The other ranks received the entry without its mask. If this rank adopted the mask, the ranks would
+    differ.
+    """
     if not isinstance(entry, PackedView) or not _broadcasts.get(entry._packed):
         return entry
     _broadcasts[entry._packed] -= 1
@@ -128,10 +138,10 @@ def as_other_ranks_have_it(entry: torch.Tensor) -> torch.Tensor:
 
 
 def note_dense_load(parameter: PackedView, *, lost_nonzeros: bool) -> None:
-    """Remember how the dense checkpoint that the parameter has just loaded fitted its mask.
+    """Record how the dense checkpoint that the parameter has just loaded fitted the parameter's mask.
 
-    Trainer and accelerate store weights dense, so only the optimizer's state, which comes later, knows the
-    masks of the run. `guards/resuming.py` then reads this note.
+    Trainer and accelerate save weights dense, so the masks of the run are only in the optimizer state, which
+    is loaded later. `guards/resuming.py` reads this record when that state arrives.
     """
     storage = parameter._packed
     if storage.notes is None or storage.values.is_meta:
@@ -147,5 +157,6 @@ def note_dense_load(parameter: PackedView, *, lost_nonzeros: bool) -> None:
         storage.notes.dense_load = DenseLoad.MATCHED_THE_MASK
 
 
-# `torch.load(weights_only=True)` opens a model whose classes the user allows. Our hooks must not stop it.
+# `torch.load(weights_only=True)` loads a whole model if the user has allowed its classes. The load hooks in
+# that model must not make it fail.
 torch.serialization.add_safe_globals([before_load, after_load, torch_private.WrappedHook])

@@ -1,4 +1,4 @@
-"""Checks of the tensors and masks that users hand in."""
+"""Validation of the tensors and masks that users pass in."""
 
 import torch
 
@@ -9,7 +9,10 @@ DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 def check_packable(tensor: torch.Tensor, what: str, if_wrong_dtype: str = "") -> None:
-    """Raise MaskError, which calls the tensor `what`, unless it has values of a dtype that can be packed."""
+    """Raise MaskError unless the tensor is dense, holds real data, and has a dtype that can be packed.
+
+    The message calls the tensor `what`. `if_wrong_dtype` is appended to the message about the dtype.
+    """
     if tensor.dtype not in DTYPES:
         raise MaskError(
             f"{what} is {tensor.dtype}: only float64, float32, float16 and bfloat16 can be packed"
@@ -22,14 +25,14 @@ def check_packable(tensor: torch.Tensor, what: str, if_wrong_dtype: str = "") ->
 
 
 def check_mask_shape(has: torch.Size, needs: torch.Size, what: str) -> None:
-    """Raise MaskError unless the mask for `what` has the shape that it needs."""
+    """Raise MaskError unless the shape that the mask `has` is the shape that the tensor `what` needs."""
     if has != needs:
         hint = ": transpose it" if len(has) == 2 and has[::-1] == needs else ""
         raise MaskError(f"the mask for {what} has shape {tuple(has)}, not {tuple(needs)}{hint}")
 
 
 def as_mask(mask: object, shape: torch.Size, what: str) -> torch.Tensor:
-    """Return a tensor, array or nested list as a bool tensor. It is never broadcast or rounded."""
+    """Convert a tensor, array or nested list to a bool mask, without broadcasting or rounding it."""
     if not isinstance(mask, torch.Tensor):
         try:
             mask = torch.tensor(mask.copy() if hasattr(mask, "copy") else mask, device="cpu")

@@ -1,4 +1,8 @@
-"""Cutting a part out of a packed tensor, and joining parts again, without a dense copy of the whole."""
+"""Slicing and concatenating packed tensors without a dense copy of the whole tensor.
+
+Tensor parallelism uses this to shard a weight and to reassemble it. The tensor is processed in bands of
+consecutive rows, and only one band is dense at a time.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -11,8 +15,8 @@ from .pattern import Pattern
 from .storage import PackedStorage
 from .subclass import SparseTensor, wrap
 
-# The work goes in at least this many bands of rows, of which one at a time is dense.
-_FEWEST_BANDS = 8
+# A tensor is split into at least this many bands, so that a dense band is a small part of it.
+_MIN_BANDS = 8
 
 
 def cut(tensor: torch.Tensor, dim: int, start: int, stop: int) -> torch.Tensor:
@@ -20,17 +24,17 @@ def cut(tensor: torch.Tensor, dim: int, start: int, stop: int) -> torch.Tensor:
     part = tensor.detach().narrow(dim, start, stop - start)
     if not isinstance(part, SparseTensor):
         return part.clone(memory_format=torch.contiguous_format)
-    bands = part.split(_rows_in_a_band(tensor.shape))
+    bands = part.split(_rows_per_band(tensor.shape))
     return _from_bands(((band.to_dense(), band.mask()) for band in bands), part.shape)  # type: ignore[attr-defined]
 
 
 def join(parts: Sequence[torch.Tensor], dim: int) -> torch.Tensor:
-    """Do as `torch.cat` does. If any part is packed, so is the result."""
+    """Concatenate the parts, like `torch.cat`. The result is packed if any part is packed."""
     if not any(isinstance(part, SparseTensor) for part in parts):
         return torch.cat(list(parts), dim)
     shape = list(parts[0].shape)
     shape[dim] = sum(part.shape[dim] for part in parts)
-    by_part = [part.detach().split(_rows_in_a_band(shape)) for part in parts]
+    by_part = [part.detach().split(_rows_per_band(shape)) for part in parts]
     rows = ([band] for bands in by_part for band in bands) if dim == 0 else zip(*by_part)
     bands = (
         (torch.cat([piece.to_dense() for piece in row], dim), torch.cat(list(map(_mask, row)), dim))
@@ -39,8 +43,8 @@ def join(parts: Sequence[torch.Tensor], dim: int) -> torch.Tensor:
     return _from_bands(bands, shape)
 
 
-def _rows_in_a_band(shape: Sequence[int]) -> int:
-    return max(1, min(PIECE // max(1, torch.Size(shape[1:]).numel()), shape[0] // _FEWEST_BANDS))
+def _rows_per_band(shape: Sequence[int]) -> int:
+    return max(1, min(PIECE // max(1, torch.Size(shape[1:]).numel()), shape[0] // _MIN_BANDS))
 
 
 def _mask(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,7 @@
-"""Converting a mask between bools, indices and a bitmask. Working in pieces keeps temporaries small."""
+"""Conversions of a mask between a bool tensor, a list of indices and a bitmask.
+
+Large masks are processed in pieces, which keeps the temporary tensors small.
+"""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -8,11 +11,11 @@ import torch
 
 from ..backends.positions import PIECE
 
-_CACHED = 2**16
+_ENTRIES_PER_CHUNK = 2**16
 
 
 def checksum(numel: int, pieces: Iterable[torch.Tensor], kind: bytes = b"") -> bytes:
-    """Return the SHA-256 of a buffer's size, a word for the kind of its mask, and that mask's bytes."""
+    """Return the SHA-256 of the buffer's size, the label `kind` of the encoding, and the mask's bytes."""
     digest = hashlib.sha256(numel.to_bytes(8, "little") + kind)
     for piece in pieces:
         digest.update(piece.cpu().numpy().data)
@@ -28,7 +31,7 @@ def mask_from_indices(indices: torch.Tensor, numel: int) -> torch.Tensor:
 
 
 def bitmask_from_mask(mask: torch.Tensor) -> torch.Tensor:
-    """Return a flat bool tensor as bytes on the host, lowest bit first."""
+    """Pack a flat bool tensor into a bitmask on the CPU: eight entries per byte, lowest bit first."""
     pieces = (
         np.packbits(piece.to("cpu", copy=True).numpy(), bitorder="little") for piece in mask.split(PIECE)
     )
@@ -37,13 +40,13 @@ def bitmask_from_mask(mask: torch.Tensor) -> torch.Tensor:
 
 
 def bitmask_of_nonzeros(floats: torch.Tensor) -> torch.Tensor:
-    """Do as `bitmask_from_mask(floats != 0)` does, for a vector on the host, in pieces that fit a cache."""
+    """Return `bitmask_from_mask(floats != 0)` for a CPU vector, computed in chunks that fit the cache."""
     words = np.from_dlpack(floats.detach().view(torch.uint8)).view(f"u{floats.itemsize}")
     bitmask = np.empty((len(words) + 7) // 8, np.uint8)
-    for first in range(0, len(words), _CACHED):
-        magnitudes = words[first : first + _CACHED]
+    for first in range(0, len(words), _ENTRIES_PER_CHUNK):
+        magnitudes = words[first : first + _ENTRIES_PER_CHUNK]
         is_nonzero = magnitudes + magnitudes != 0  # Doubling drops the sign bit.
-        bitmask[first // 8 : (first + _CACHED) // 8] = np.packbits(is_nonzero, bitorder="little")
+        bitmask[first // 8 : (first + _ENTRIES_PER_CHUNK) // 8] = np.packbits(is_nonzero, bitorder="little")
     return torch.from_numpy(bitmask)
 
 

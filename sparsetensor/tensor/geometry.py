@@ -7,9 +7,10 @@ import torch
 
 
 class Order(NamedTuple):
-    """The order in which a tensor lays its entries out in a buffer. Equal orders lay them out alike.
+    """The memory order of a tensor: which position in its buffer each entry has.
 
-    The stride of a dimension of length 1 means nothing, so it is 0 here.
+    Tensors with equal orders have the same layout. The stride of a dimension of length 1 has no effect on the
+    layout, so it is stored as 0.
     """
 
     size: tuple[int, ...]
@@ -17,7 +18,7 @@ class Order(NamedTuple):
 
 
 class Geometry(NamedTuple):
-    """Which entries of a buffer a tensor shows. A `dtype` other than the buffer's reinterprets its bits."""
+    """The part of a buffer that a tensor views. A `dtype` other than the buffer's reinterprets the bits."""
 
     size: Sequence[int]
     stride: Sequence[int]
@@ -37,7 +38,7 @@ class Geometry(NamedTuple):
 
 
 def order_of(size: Sequence[int], stride: Sequence[int], numel: int) -> Order | None:
-    """Return the order of a tensor that shows each of a buffer's `numel` entries once, and otherwise None."""
+    """Return the order of a tensor that views each of a buffer's `numel` entries once, or else None."""
     covered = 1
     for step, length in sorted((step, length) for length, step in zip(size, stride) if length != 1):
         if step != covered and numel != 0:
@@ -49,7 +50,7 @@ def order_of(size: Sequence[int], stride: Sequence[int], numel: int) -> Order | 
 
 
 def extent(size: Sequence[int], stride: Sequence[int]) -> int:
-    """Return how many entries of its buffer lie from a tensor's first entry to its last."""
+    """Return the length of the range of the buffer from a tensor's first entry to its last."""
     if any(length == 0 for length in size):
         return 0
     return 1 + sum((length - 1) * step for length, step in zip(size, stride))
@@ -68,9 +69,9 @@ def compact_strides(tensor: torch.Tensor) -> tuple[int, ...]:
 
 
 def flatten_in(tensor: torch.Tensor, stride: Sequence[int]) -> torch.Tensor:
-    """Return a plain tensor's entries as a vector, in the order that these compact strides give.
+    """Flatten a plain tensor in the memory order of these compact strides.
 
-    The result is a view if the tensor already lies in that order.
+    The result is a view if the tensor is already in that order.
     """
     if any(length != 1 and has != wants for length, has, wants in zip(tensor.shape, tensor.stride(), stride)):
         tensor = tensor.new_empty_strided(tensor.shape, stride).copy_(tensor)

@@ -1,4 +1,4 @@
-"""What the library remembers about a packed parameter between one call and the next."""
+"""State that the library keeps about a packed parameter between calls."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -21,14 +21,17 @@ class DenseLoad(Enum):
 
 @dataclass(slots=True)
 class ParameterNotes:
-    """The notes of one parameter. Its storage points to them, since a view cannot reach the parameter.
+    """The state of one packed parameter.
+
+    It is attached to the parameter's storage, because a view can reach the storage but not the parameter.
 
     Attributes:
         frozen: whether the parameter needs no gradient.
-        gradient_observer: a function that is shown each gradient dense, before it is masked.
-        dense_load: how a dense checkpoint fitted the mask, from its loading until training starts.
+        gradient_observer: a function that is called with each dense gradient, before the gradient is masked.
+        dense_load: how a loaded dense checkpoint fitted the mask. It is cleared when training starts.
         awaited_loads: the state dicts that a running `load_state_dict` is about to copy from.
-        last_lossy_write: the user's line that last dropped nonzeros here, and did not add an adapter.
+        last_lossy_write: the last line of user code whose write dropped nonzeros and was found not to merge
+            an adapter. `guards/low_rank_writes.py` does not examine that line again.
     """
 
     frozen: bool = False

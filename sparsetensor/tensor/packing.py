@@ -1,7 +1,8 @@
-"""Packing a tensor under a pattern, and reading a packed tensor's mask, indices and values.
+"""Packing a tensor with a pattern, and reading a packed tensor's mask, indices and values.
 
-A pattern numbers the entries of a buffer, so one mask has a different pattern in each memory order. Where a
-function takes `stride`, those are compact strides that name the order.
+A pattern lists positions in memory, so one mask has a different pattern in each memory order. For example, a
+channels-last weight has its own pattern. The `stride` arguments here select the memory order. They must be
+compact, which means that they leave no gap and no overlap.
 """
 
 import math
@@ -47,12 +48,12 @@ def values_of(tensor: PackedView) -> torch.Tensor:
     """Return a differentiable copy of the stored entries, in row-major order."""
     if tensor._order is None or transforms_active():
         return tensor.to_dense().reshape(-1)[indices_of(tensor)]
-    kept = _Kept.apply(tensor)
+    kept = _KeptValues.apply(tensor)
     return kept if tensor.is_contiguous() else kept[_row_major_positions(tensor).argsort()]
 
 
 def _row_major_positions(tensor: PackedView) -> torch.Tensor:
-    """Return the row-major position of each kept value, for a tensor that shows the whole of its storage."""
+    """Return the row-major position of each kept value, for a tensor that views its whole storage."""
     in_memory = tensor._packed.pattern.kept_indices()
     positions = torch.zeros_like(in_memory)
     for length, step in zip(tensor.shape, tensor.stride()):
@@ -62,7 +63,7 @@ def _row_major_positions(tensor: PackedView) -> torch.Tensor:
 
 
 def entries_at(tensor: PackedView, positions: torch.Tensor) -> torch.Tensor:
-    """Return the entries at these positions of the tensor's buffer, without making the buffer."""
+    """Return the entries at these positions of the tensor's dense buffer, without creating the buffer."""
     pattern, values = tensor._packed.pattern, tensor._packed.values
     if pattern.full:
         return values[positions]
@@ -74,7 +75,7 @@ def entries_at(tensor: PackedView, positions: torch.Tensor) -> torch.Tensor:
 
 
 def pattern_in(tensor: PackedView, stride: Sequence[int]) -> Pattern:
-    """Return the pattern that the tensor's mask has in a buffer of its own with these strides."""
+    """Return the pattern that the tensor's mask would have in a new tensor with these strides."""
     pattern = tensor._packed.pattern
     if tensor._order is None:
         return Pattern.from_mask(flatten_in(mask_of(tensor), stride))
@@ -89,7 +90,7 @@ def pattern_in(tensor: PackedView, stride: Sequence[int]) -> Pattern:
 
 
 def is_packed_as(tensor: torch.Tensor, pattern: Pattern, stride: Sequence[int]) -> TypeGuard[PackedView]:
-    """Return whether the tensor shows the whole of a storage with this pattern, in this memory order."""
+    """Return whether the tensor views a whole storage that has this pattern, in this memory order."""
     return (
         isinstance(tensor, PackedView)
         and tensor._packed.pattern is pattern
@@ -108,7 +109,10 @@ def packed_storage(tensor: torch.Tensor, pattern: Pattern, stride: Sequence[int]
 
 
 def repacked_storage(tensor: torch.Tensor, pattern: Pattern, stride: Sequence[int]) -> PackedStorage:
-    """Do as `packed_storage` does, with no whole dense copy of a large packed tensor. It waits for a GPU."""
+    """Like `packed_storage`, but convert a large packed tensor in pieces instead of unpacking it whole.
+
+    This synchronizes with the GPU.
+    """
     old = tensor._packed if isinstance(tensor, PackedView) else None
     is_large = pattern.numel > PIECE and not tensor.is_meta
     if old is None or old.pattern is pattern or not (is_large and is_packed_as(tensor, old.pattern, stride)):
@@ -122,7 +126,10 @@ def repacked_storage(tensor: torch.Tensor, pattern: Pattern, stride: Sequence[in
 
 
 def rearrange(tensor: PackedView, stride: Sequence[int]) -> PackedStorage:
-    """Return storage with the tensor's contents in this memory order: its own, if it is in that order."""
+    """Return storage with the tensor's contents in this memory order.
+
+    If the tensor is already in that order, the result is the tensor's own storage and not a copy.
+    """
     storage, pattern = tensor._packed, pattern_in(tensor, stride)
     if is_packed_as(tensor, pattern, stride):
         return storage
@@ -133,7 +140,7 @@ def rearrange(tensor: PackedView, stride: Sequence[int]) -> PackedStorage:
 
 
 class Pack(torch.autograd.Function):
-    """Packs a tensor into a new one of the class `kind`. Its gradient is the incoming one, masked."""
+    """Packs a tensor into a new tensor of the class `kind`. Backward masks the incoming gradient."""
 
     @staticmethod
     def forward(
@@ -153,7 +160,7 @@ class Pack(torch.autograd.Function):
 
 
 class Unpack(torch.autograd.Function):
-    """Makes a plain copy of a packed tensor. Its gradient is the incoming one."""
+    """Makes a dense copy of a packed tensor. Backward passes the incoming gradient on unchanged."""
 
     @staticmethod
     def forward(ctx: AutogradContext, tensor: PackedView) -> torch.Tensor:
@@ -166,7 +173,7 @@ class Unpack(torch.autograd.Function):
         return grad
 
 
-class _Kept(torch.autograd.Function):
+class _KeptValues(torch.autograd.Function):
     """Copies a packed tensor's kept values, in memory order. Its gradient is packed like the tensor."""
 
     @staticmethod

@@ -1,4 +1,11 @@
-"""How a SparseTensor keeps its mask as a parameter: a lock on its storage, and hooks on its gradient."""
+"""How a packed parameter keeps its mask: its storage is mask-locked, and its gradient has hooks.
+
+`nn.Parameter(t)` sets `t._is_param`, and the setter of that attribute calls `become_parameter`. This covers
+every way of creating a parameter: `sparsify`, `deepcopy`, unpickling and `load_state_dict(assign=True)`.
+
+There are two hooks. `_mask_gradient` masks and packs each gradient as it arrives. `repack_gradient` packs
+`.grad` again after accumulation, in case a user's hook has made the gradient dense.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -33,7 +40,8 @@ def become_parameter(parameter: PackedView) -> None:
             "holds zero there: pass x.to_dense(), or SparseTensor.from_dense(x, x.mask()). If it comes "
             "from a parametrization, call sparsetensor.densify(model) first"
         )
-    storage.mask_locked, storage.notes = True, storage.notes or ParameterNotes()
+    storage.mask_locked = True
+    storage.notes = storage.notes or ParameterNotes()
     storage.notes.frozen = not parameter.requires_grad
     if not torch_private.is_fake(storage.values):
         torch_private.forbid_raw_access(parameter, _NO_MEMORY)
@@ -46,7 +54,7 @@ def become_parameter(parameter: PackedView) -> None:
 
 
 def remove_hooks(parameter: torch.Tensor) -> None:
-    """Take away the gradient hooks that `become_parameter` installed, and leave the user's."""
+    """Remove the gradient hooks that `become_parameter` installed. The user's hooks stay."""
     for kind in HookKind:
         set_first_hook(parameter, kind, None)
 
@@ -58,15 +66,15 @@ def allow_swap(parameter: PackedView) -> None:
 
 
 def observe_gradient(parameter: PackedView, observer: Callable[[torch.Tensor], None] | None) -> None:
-    """Show each of the parameter's gradients to a function, dense and unmasked. None stops that."""
+    """Call `observer` with each of the parameter's gradients, dense and unmasked. Pass None to stop."""
     assert parameter._packed.notes is not None
     parameter._packed.notes.gradient_observer = observer
 
 
 def change_mask(parameter: PackedView, contents: PackedView) -> None:
-    """Give the parameter the mask and the values of `contents`, which the caller gives up.
+    """Replace the parameter's mask and values with those of `contents`, which must not be used afterwards.
 
-    They move into the parameter's own storage, so every alias and wrapper sees them.
+    The parameter's storage object is updated in place, so every alias and wrapper sees the change.
     """
     storage, packed = parameter._packed, contents._packed
     values = packed.values
@@ -85,7 +93,10 @@ def change_mask(parameter: PackedView, contents: PackedView) -> None:
 
 
 def gradient_layout(parameter: PackedView) -> tuple[Pattern, tuple[int, ...]]:
-    """Return the pattern and strides of a parameter's gradient: its own, unless it is a slice of a tensor."""
+    """Return the pattern and strides for a parameter's gradient.
+
+    They are the parameter's own, unless the parameter is a slice of a larger tensor.
+    """
     if parameter._order is not None:
         return parameter._packed.pattern, parameter.stride()
     stride = compact_strides(parameter)
@@ -93,13 +104,13 @@ def gradient_layout(parameter: PackedView) -> tuple[Pattern, tuple[int, ...]]:
 
 
 def gradient_over(parameter: View, values: torch.Tensor) -> View:
-    """Return a gradient for the parameter that has these packed values, and shares their memory."""
+    """Wrap packed values as a gradient of the parameter, without copying them."""
     pattern, stride = gradient_layout(parameter)
     return parameter._over(PackedStorage(pattern, values, mask_locked=True), parameter.shape, stride)
 
 
 def as_gradient(parameter: PackedView, grad: torch.Tensor) -> PackedView:
-    """Return `grad` masked, packed and mask-locked like the parameter: the same object, if it already is."""
+    """Return `grad` masked, packed and mask-locked like the parameter. If it already is, it is not copied."""
     pattern, stride = gradient_layout(parameter)
     if is_packed_as(grad, pattern, stride) and grad._packed.mask_locked:
         return grad
@@ -114,7 +125,7 @@ def as_gradient(parameter: PackedView, grad: torch.Tensor) -> PackedView:
 
 
 def _is_packed_like(parameter: PackedView, grad: torch.Tensor) -> bool:
-    """Tell quickly whether the gradient is as a shortcut leaves it, which is the usual case."""
+    """Quickly check for the usual case: the gradient is packed and mask-locked like the parameter."""
     if not isinstance(grad, PackedView):
         return False
     storage, order = grad._packed, grad._order
@@ -124,7 +135,7 @@ def _is_packed_like(parameter: PackedView, grad: torch.Tensor) -> bool:
 
 @never_compiled
 def _mask_gradient(parameter: PackedView, grad: torch.Tensor | None) -> torch.Tensor | None:
-    """Mask and pack each gradient as it arrives. Returning None leaves it as it is."""
+    """Mask and pack each gradient as it arrives. Returning None tells autograd to keep the gradient."""
     if (notes := parameter._packed.notes) is not None:
         if notes.dense_load is not None:
             lossy_writes.report_regrowth(parameter._packed.describe(), notes)
@@ -133,7 +144,8 @@ def _mask_gradient(parameter: PackedView, grad: torch.Tensor | None) -> torch.Te
     if grad is None or _is_packed_like(parameter, grad):
         return None
     with no_torch_function():
-        if grad.is_sparse:  # From sparse=True. A hook may not change the layout; accumulation packs it.
+        if grad.is_sparse:
+            # A layer with `sparse=True`. A hook may not change the layout, so `repack_gradient` packs it.
             return torch.where(mask_of(parameter), grad.to_dense(), 0).to_sparse(grad.sparse_dim())
         return as_gradient(parameter, grad)
 

@@ -1,4 +1,14 @@
-"""Which entries of a flat buffer are kept, and moving values between its packed and dense forms."""
+"""`Pattern`, the stored form of a mask, and the conversions between packed values and a dense buffer.
+
+A pattern's `code` is one vector of integers, in whichever of two encodings is smaller (see
+`backends/positions.py`):
+
+- A bitmask, with running counts of the set bits, costs 0.126 bytes per entry. It is used when more than about
+  3.2% of the entries are kept.
+- Ascending indices cost 4 bytes per kept entry, or 8 bytes in a buffer of 2^31 entries or more.
+
+Every backend supports both encodings, so a pattern never stores a second form of its mask.
+"""
 
 import threading
 from collections.abc import Callable, Hashable, Iterator
@@ -26,15 +36,19 @@ _library = torch.library.Library("sparsetensor", "DEF")
 class Pattern(Positions):
     """A mask over a flat buffer, which a weight shares with its gradient and its optimizer state.
 
-    Patterns are immutable and interned: equal ones on a device are one object, so `is` compares them.
-    Each takes the smaller encoding, so equal masks have equal codes. The values that go with a pattern are
-    its nnz kept entries and then the background, which is the value of every pruned position.
+    Patterns are immutable, and interned by a SHA-256 of their content. Equal masks on a device are therefore
+    one object, and `is` compares them, even after loading or a move between devices. The encoding is always
+    the smaller one, so equal masks also have equal codes.
+
+    The values that go with a pattern are its `nnz` kept entries, followed by the background, which is the
+    value of every pruned position.
 
     Attributes:
         full: whether nothing is pruned. There is then no background, and the code is empty.
-        slots: how many values go with the pattern.
+        slots: the length of the values: `nnz + 1`, or `nnz` if the pattern is full.
         digest: a checksum of the mask, which is the same on every device.
-        rearranged: the same mask in other memory orders, so that a gradient finds it without a search.
+        rearranged: a cache of derived patterns, such as the same mask in other memory orders. It saves
+            computing them again for each gradient.
     """
 
     def __init__(
@@ -44,7 +58,8 @@ class Pattern(Positions):
         register_deferred()  # No SparseTensor can exist before the first pattern.
         self.full = full
         self.slots = nnz if full else nnz + 1
-        self.device, self.device_type = code.device, code.device.type
+        self.device = code.device
+        self.device_type = code.device.type
         self.digest = digest
         self.rearranged: dict[Hashable, Pattern] = {}
 
@@ -55,19 +70,22 @@ class Pattern(Positions):
 
     @staticmethod
     def from_indices(indices: torch.Tensor, numel: int) -> "Pattern":
-        """Return the pattern of strictly ascending indices, which the caller has checked and gives up."""
+        """Return the pattern of strictly ascending indices, which the caller has validated.
+
+        The pattern may keep the tensor, so the caller must not modify it afterwards.
+        """
         if len(indices) == numel:
             return Pattern.all_kept(numel, indices.device)
         if bitmask_is_smaller(numel, len(indices)):
             return Pattern.from_mask(mask_from_indices(indices, numel))
-        with torch.inference_mode(mode=False):  # Training may share a pattern that inference made.
+        with torch.inference_mode(mode=False):  # A pattern made during inference may be used in training.
             indices = indices.to(index_dtype(numel), copy=indices.is_inference()).contiguous()
         digest = checksum(numel, [indices])
         return _intern(Pattern(indices, numel, len(indices), is_bitmask=False, full=False, digest=digest))
 
     @staticmethod
     def from_untrusted(indices: torch.Tensor, numel: int) -> "Pattern":
-        """Return the pattern of a vector of indices, which is copied and then checked."""
+        """Return the pattern of indices that may be invalid. They are copied first, and then validated."""
         indices = indices.detach().clone()
         in_range = len(indices) == 0 or (int(indices[0]) >= 0 and int(indices[-1]) < numel)
         if not (in_range and (indices[1:] > indices[:-1]).all()):
@@ -76,7 +94,7 @@ class Pattern(Positions):
 
     @staticmethod
     def from_bitmask(bitmask: torch.Tensor, numel: int, nnz: int | None = None) -> "Pattern":
-        """Return the pattern of bytes such as `to_bitmask` gives, which are checked and copied."""
+        """Return the pattern of a bitmask in the format of `to_bitmask`. It is validated and copied."""
         fits = len(bitmask) == (numel + 7) // 8 and not (numel % 8 and int(bitmask[-1]) >> numel % 8)
         pattern = _from_bitmask(bitmask.cpu(), numel) if fits else None
         if pattern is None or nnz not in (None, pattern.nnz):
@@ -85,7 +103,10 @@ class Pattern(Positions):
 
     @staticmethod
     def from_code(code: torch.Tensor, numel: int, nnz: int) -> "Pattern":
-        """Return the pattern whose `code` this is. Compiled code passes only tensors and integers around."""
+        """Return the pattern that has this `code`, for compiled code, which can pass no Python object.
+
+        A live pattern is found by the address of its code. Any other code is validated and interned.
+        """
         known = _by_address.get(_address(code, numel))
         if known is not None:
             return known
@@ -105,7 +126,10 @@ class Pattern(Positions):
 
     @staticmethod
     def without_positions(code: torch.Tensor, numel: int, nnz: int, *, full: bool = False) -> "Pattern":
-        """Make a pattern over a fake, meta or empty code, which no kernel reads. It equals no other."""
+        """Make a placeholder pattern from a fake, meta or empty code, which no kernel may read.
+
+        The placeholder is not interned, and equals no other pattern.
+        """
         return Pattern(code, numel, nnz, is_bitmask=False, full=full, digest=id(code).to_bytes(8))
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Pattern":
@@ -128,13 +152,13 @@ class Pattern(Positions):
                 "then call sparsify"
             )
         with torch.inference_mode(mode=False):
-            return self._from_code_on_any_device()(self.code.to(device))
+            return self._constructor_from_code()(self.code.to(device))
 
     def recipe(self) -> Callable[[], "Pattern"]:
-        """Return a function that gives this pattern again, but does not keep the object alive."""
-        return partial(self._from_code_on_any_device(), self.code)
+        """Return a function that recreates this pattern, without keeping this object alive."""
+        return partial(self._constructor_from_code(), self.code)
 
-    def _from_code_on_any_device(self) -> Callable[[torch.Tensor], "Pattern"]:
+    def _constructor_from_code(self) -> Callable[[torch.Tensor], "Pattern"]:
         """Return a function that makes this pattern from its code, on any device."""
         make = partial(
             Pattern,
@@ -147,7 +171,7 @@ class Pattern(Positions):
         return lambda code: _intern(make(code))
 
     def narrowed(self, keep: torch.Tensor) -> "Pattern":
-        """Return the pattern of those kept entries for which `keep`, with a bool for each, is true."""
+        """Return a sparser pattern. `keep` has one bool for each kept entry: True if the entry stays."""
         if self.full:
             return Pattern.from_mask(keep)
         if self.is_bitmask:
@@ -161,20 +185,20 @@ class Pattern(Positions):
         return _kept_indices(self, self.code)
 
     def index_pieces(self) -> Iterator[torch.Tensor]:
-        """Yield the positions of a pattern that is not full, a piece at a time. Do not write to them."""
+        """Yield the kept positions of a pattern that is not full, in pieces that must not be modified."""
         if self.is_bitmask:
             return indices_from_bitmask(self.bitmask, self.code.dtype)
         return iter([self.code])
 
     def digest_of_indices(self) -> bytes:
-        """Return the checksum that stored formats hold: that of the indices, under either encoding."""
+        """Return the checksum of the kept indices, whatever the encoding. Stored formats contain it."""
         if not self.is_bitmask or self.code.is_meta:
             return self.digest
         return self.table("digest of indices", lambda: checksum(self.numel, self.index_pieces()))
 
     def first_pruned(self) -> int:
-        """Return the lowest position that is not kept. This waits for the device."""
-        if not self.is_bitmask:  # Kept positions count up from 0 until then.
+        """Return the lowest pruned position. This synchronizes with the device."""
+        if not self.is_bitmask:  # Before the first pruned position, the i-th kept position is i.
             return int((self.code == torch.arange(self.nnz, device=self.device)).sum())
         place = int((self.bitmask != 255).view(torch.uint8).argmax())
         marks = int(self.bitmask[place])
@@ -195,19 +219,20 @@ class Pattern(Positions):
     def scatter(
         self, values: torch.Tensor, start: int = 0, stop: int | None = None, dtype: torch.dtype | None = None
     ) -> torch.Tensor:
-        """Return entries `start` to `stop` of the dense buffer as a new tensor, converted to any `dtype`."""
-        stop, dtype = self.numel if stop is None else stop, dtype or values.dtype
+        """Unpack entries `start` to `stop` of the dense buffer into a new tensor, of `dtype` if given."""
+        stop = self.numel if stop is None else stop
+        dtype = dtype or values.dtype
         if self.full:
             return values[start:stop].to(dtype, copy=True)
         return _scatter(self, values, start, stop, dtype, in_backward())
 
     def gather(self, dense: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """Return new values, with a zero background, from a flat dense buffer, converted to any `dtype`."""
+        """Pack a flat dense buffer into new values with a zero background, of `dtype` if given."""
         dtype = dtype or dense.dtype
         return dense.to(dtype, copy=True) if self.full else _gather(self, dense, dtype)
 
     def check(self, tensor: torch.Tensor, length: int) -> None:
-        """Raise unless the tensor is a vector of this length on this device. Kernels check nothing."""
+        """Raise unless the tensor is a vector of this length on this device. Kernels do no such checks."""
         if tensor.shape != (length,) or tensor.device != self.device:
             raise RuntimeError(
                 f"expected {length} values on {self.device}, got {tuple(tensor.shape)} on {tensor.device}"
@@ -215,19 +240,20 @@ class Pattern(Positions):
 
 
 def custom_op(signature: str, fake: Callable[..., Any]) -> Callable[[_Function], _Function]:
-    """Make a function of a pattern and plain tensors, which launches kernels, one op for a tracer.
+    """Register a function that launches kernels as a custom op, so that `torch.compile` can trace it.
 
-    Called eagerly, it runs as it is. A tracer sees `sparsetensor::<name>(code, numel, slots, ...)`. The
-    pattern must not be full.
+    The function's arguments are a pattern that is not full, then a plain tensor, and then any others. An
+    eager call runs the function directly. A tracer sees `sparsetensor::<name>(code, numel, slots, ...)`, and
+    the op finds the pattern again from its code when it runs.
 
     Args:
         signature: the op's schema, for the arguments after the pattern.
-        fake: takes nnz and those arguments, and returns empty tensors like the results.
+        fake: a function of `nnz` and those arguments, which returns empty tensors shaped like the results.
     """
 
     def decorate(function: _Function) -> _Function:
         def real(code: torch.Tensor, numel: int, slots: int, *args: Any) -> Any:
-            find = _over_code_alone if _is_being_captured(code) else Pattern.from_code
+            find = _pattern_for_cuda_graph if _is_being_captured(code) else Pattern.from_code
             return function(find(code, numel, slots - 1), *args)
 
         name = _library.define(
@@ -254,11 +280,12 @@ def _is_being_captured(code: torch.Tensor) -> bool:
     return code.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
-def _over_code_alone(code: torch.Tensor, numel: int, nnz: int) -> Pattern:
-    """Make a pattern for one op of a CUDA graph. It shares nothing with the interned one.
+def _pattern_for_cuda_graph(code: torch.Tensor, numel: int, nnz: int) -> Pattern:
+    """Make a pattern for one op that a CUDA graph is capturing. It shares nothing with the interned pattern.
 
-    The compiler replays a graph with whatever its inputs hold then, so the kernels must read only the code,
-    and what the graph itself derives from it. The code may be the compiler's copy, and nothing may wait.
+    The compiler replays a graph on whatever its inputs contain at that time. So the kernels may read only the
+    code and what the graph derives from the code, and no cached table. The code may also be the compiler's
+    own copy, which cannot be validated or hashed, because a capture must not synchronize with the GPU.
     """
     return Pattern(code, numel, nnz, is_bitmask=bitmask_is_smaller(numel, nnz), full=False, digest=b"")
 
@@ -277,7 +304,7 @@ def _scatter(
 ) -> torch.Tensor:
     pattern.check(values, pattern.slots)
     if not 0 <= start <= stop <= pattern.numel:
-        raise IndexError(f"entries {start} to {stop} lie outside a buffer of {pattern.numel}")
+        raise IndexError(f"entries {start} to {stop} are outside a buffer of {pattern.numel} entries")
     out = allocate(stop - start, dtype, pattern.device)
     if stop > start:
         _backend(out).scatter(materialized(values), pattern, out, start)
@@ -304,7 +331,7 @@ def _kept_indices(pattern: Pattern, like: torch.Tensor) -> torch.Tensor:
 
 
 def _from_bitmask(bitmask: torch.Tensor, numel: int) -> Pattern:
-    """Return the pattern on the host, from bytes there that have no bit set past the end."""
+    """Return the CPU pattern of a CPU bitmask, which must have no bit set beyond `numel`."""
     with torch.inference_mode(mode=False):
         positions = Positions.of_bitmask(bitmask, numel)
     code, nnz = positions.code, positions.nnz
@@ -323,13 +350,13 @@ def _address(code: torch.Tensor, numel: int) -> Hashable:
 
 
 def _intern(new: Pattern) -> Pattern:
-    """Return the one object that stands for this mask on this device: `new`, if there is none yet."""
+    """Return the unique object for this mask on this device. `new` becomes that object if there is none."""
     with _interning:
         pattern = _by_content.setdefault((new.digest, new.device), new)
         if not pattern.full:
             _by_address[_address(pattern.code, pattern.numel)] = pattern
     if pattern is new and new.device.type == "cuda" and not new.full:
-        # Finished now, so that a step never builds it and any stream may read it.
+        # Build the table here, so that no training step has to, and wait so that any stream may read it.
         _ = new.block_starts
         torch.cuda.current_stream(new.device).synchronize()
     return pattern

@@ -1,10 +1,12 @@
 """Keeping a tensor packed through `deepcopy`, pickle and `torch.save`.
 
-Stored files name the three `rebuild_*` functions by this module's path, so they must stay importable
-from here. `torch.load` may call them with anything, so they check all that a kernel will rely on.
+Stored files refer to the three `rebuild_*` functions by this module's path, so they must stay importable from
+here. A file can make `torch.load` call them with any arguments, so they validate everything that a kernel
+relies on.
 
-`torch.save`'s legacy format fills tensors only after unpickling, so such a file fails its masks' checksums.
-A mask is copied before it is trusted, so nothing that is filled in later reaches a kernel as a position.
+`torch.save`'s legacy format is not supported. It fills tensors only after unpickling, so the masks of such a
+file fail their checksums. A mask is copied before it is validated, so data that is filled in later can never
+reach a kernel as a position.
 """
 
 import copy
@@ -30,10 +32,10 @@ from .tables import override
 from .view import OWN_ATTRIBUTES, users_attributes, wrap_like
 
 FORMAT_VERSION = 1
-# A pattern that is a bitmask is stored in this version. Any other is stored in version 1.
+# The format version of a pattern that is a bitmask. A pattern of indices is stored in version 1.
 BITMASK_VERSION = 2
 
-# What pickle is given for an object: a function that rebuilds it, and the arguments.
+# The result of `__reduce_ex__`: a function that rebuilds the object, and that function's arguments.
 _Reduced = tuple[Callable[..., Any], tuple[object, ...]]
 
 
@@ -42,11 +44,11 @@ def _deepcopy(tensor: SparseTensor, memo: dict[int, Any]) -> torch.Tensor:
     if not tensor.is_leaf:
         raise RuntimeError("only graph leaves can be deep-copied: detach() the SparseTensor first")
     storage = tensor._packed
-    if tensor._is_param:  # Like nn.Parameter: its own memory, and no gradient.
+    if tensor._is_param:  # As for nn.Parameter, the copy has its own memory and no gradient.
         stride = compact_strides(tensor)
         copied = wrap(_clone(rearrange(tensor, stride)), tensor.shape, stride)
         return SparseTensor(copied, requires_grad=tensor.requires_grad)
-    if id(storage) not in memo:  # Views of one storage stay so.
+    if id(storage) not in memo:  # The copies of views of one storage share a storage too.
         memo[id(storage)] = _clone(storage)
     copied = wrap_like(tensor, memo[id(storage)])
     copied.requires_grad_(tensor.requires_grad)
@@ -84,7 +86,8 @@ def _reduce_pattern(pattern: Pattern) -> _Reduced:
 def _reduce_pattern_for_process(pattern: Pattern) -> _Reduced:
     """Send a mask to another process as bytes, while the values go through shared memory as usual.
 
-    Its tensors are temporary, so their shared memory would be closed before a spawned process starts.
+    The tensors that represent a pickled mask are temporary, so their shared memory would be closed before a
+    spawned process could open it.
     """
     return pickle.loads, (pickle.dumps(pattern),)
 

@@ -1,7 +1,8 @@
-"""How the rest of the package reads and builds the contents of a SparseTensor.
+"""The interface through which the rest of the package reads and builds the contents of a SparseTensor.
 
-Code outside `tensor/` never touches a tensor's storage. It calls these functions, which make no copies and
-which autograd does not see. All but `is_whole` and the names speak of the whole storage, even for a slice.
+Code outside `tensor/` calls these functions instead of touching a tensor's storage. Autograd does not record
+them, and they copy nothing unless they say so. The pattern and the values that they return describe the whole
+storage, even if the tensor is only a slice of it: `is_whole` tells the two cases apart.
 """
 
 from collections.abc import Sequence
@@ -36,7 +37,7 @@ def background(tensor: PackedView) -> torch.Tensor:
 
 
 def has_zero_background(tensor: PackedView) -> bool:
-    """Return whether pruned entries read as zero. Unless the mask is locked, this waits for the device."""
+    """Return whether pruned entries are zero. This synchronizes the device unless the mask is locked."""
     return tensor._packed.has_zero_background()
 
 
@@ -46,7 +47,7 @@ def is_mask_locked(tensor: PackedView) -> bool:
 
 
 def is_whole(tensor: PackedView) -> bool:
-    """Return whether the tensor shows each entry of its storage exactly once, which a slice does not."""
+    """Return whether the tensor views each entry of its storage exactly once. A slice does not."""
     return tensor._order is not None
 
 
@@ -66,12 +67,12 @@ def describe(tensor: PackedView) -> str:
 
 
 def replace_values(tensor: PackedView, new: torch.Tensor) -> None:
-    """Make the tensor and all its views store this vector, under the same mask."""
+    """Replace the stored values of the tensor and of all its views. The mask stays the same."""
     tensor._packed.values = new
 
 
 def with_values(like: SparseTensor, new: torch.Tensor) -> SparseTensor:
-    """Return a tensor with the mask and the geometry of `like` that stores this vector."""
+    """Return a tensor that stores the values `new`, with the mask, shape and strides of `like`."""
     return wrap_like(like, PackedStorage(like._packed.pattern, new))
 
 
@@ -89,5 +90,5 @@ def assemble(
     mask_locked: bool = False,
     name: str | None = None,
 ) -> SparseTensor:
-    """Return a tensor that stores this vector under this mask, in the memory order of compact strides."""
+    """Return a tensor that stores `vector` as its values, with this mask and these compact strides."""
     return wrap(PackedStorage(mask, vector, mask_locked=mask_locked, name=name), shape, stride)

@@ -1,4 +1,9 @@
-"""The packed storage that a SparseTensor and all its views share."""
+"""The packed storage that a SparseTensor and all its views share.
+
+The value of the pruned positions, the background, is stored after the kept values and need not be zero. A
+pointwise op can therefore run once over all `nnz + 1` values, and is exact even if it does not preserve
+zeros. For example, Adam's `m / v.sqrt().add_(eps)` stays packed.
+"""
 
 from operator import attrgetter
 
@@ -11,15 +16,18 @@ from .pattern import Pattern
 
 
 class PackedStorage:
-    """Stands for a flat dense buffer that is never stored.
+    """The packed form of a flat dense buffer.
+
+    Storage that is not mask-locked switches to a full pattern when a write gives its pruned positions
+    different values.
 
     Attributes:
         pattern: which positions of the buffer are kept.
         values: the kept values and then the background, which is the value of every pruned position.
-        mask_locked: whether this belongs to a parameter or its gradient. The background is then always zero,
-            and a write never changes the pattern.
-        name: the name of the parameter that this holds or was copied from, for messages.
-        notes: the notes of the parameter that owns this storage, or None if no parameter does.
+        mask_locked: whether the storage belongs to a parameter or its gradient. The background is then always
+            zero, and a write never changes the pattern.
+        name: the name of the parameter that the storage belongs to or was copied from, for messages.
+        notes: the state of the parameter that owns the storage, or None if no parameter owns it.
     """
 
     __slots__ = ("__weakref__", "_background", "_values", "mask_locked", "name", "notes", "pattern")
@@ -57,8 +65,10 @@ class PackedStorage:
         background = self._background
         if background is None:
             background = self._values[self.pattern.nnz :]
-            if type(background) is torch.Tensor:  # A tracer's view belongs to one trace.
-                self._background = background  # Each step resets it, and making it takes longer than that.
+            # Each step resets the background, and creating the view takes longer than the reset, so the view
+            # is cached. A tracer's view is not, because it is valid in only one trace.
+            if type(background) is torch.Tensor:
+                self._background = background
         return background
 
     @property
@@ -72,7 +82,7 @@ class PackedStorage:
         return self.notes is not None and self.notes.gradient_observer is not None
 
     def has_zero_background(self) -> bool:
-        """Return whether pruned positions read as zero. Unless mask-locked, it waits for the device."""
+        """Return whether pruned positions are zero. This synchronizes the device unless mask-locked."""
         return self.mask_locked or self.values.is_meta or not self.background.any()
 
     def describe(self) -> str:
@@ -80,10 +90,10 @@ class PackedStorage:
         return "a packed parameter or gradient" if self.name is None else f"parameter {self.name!r}"
 
     def write(self, buffer: torch.Tensor) -> None:
-        """Take new contents from a flat dense buffer that the caller gives up.
+        """Replace the contents with those of a flat dense buffer, which must not be used afterwards.
 
-        Mask-locked storage takes only the kept entries. Any other takes everything: it stays packed if all
-        pruned positions hold the same bits, and stores every entry if they do not.
+        Mask-locked storage copies only the kept entries. Other storage keeps every value: it stays packed if
+        all pruned positions have the same bits, and otherwise stores the whole buffer.
         """
         pattern = self.pattern
         values = pattern.gather(buffer)
@@ -93,7 +103,7 @@ class PackedStorage:
             self.pattern, self.values = Pattern.all_kept(pattern.numel, pattern.device), buffer
 
     def _find_background(self, buffer: torch.Tensor, values: torch.Tensor) -> bool:
-        """Set the background of `values` from the buffer, and return whether they now stand for all of it."""
+        """Set the background in `values`, and return whether `values` then represents the buffer exactly."""
         if is_fake(buffer) and not self.is_compiler_input:  # For an input, the test below breaks the graph.
             return False
         pattern = self.pattern
@@ -104,7 +114,7 @@ class PackedStorage:
 class CompilerInput(PackedStorage):
     """The storage of an input that `torch.compile` is tracing with.
 
-    It must keep its values tensor, since the compiler would not notice another in its place.
+    Its values tensor must never be replaced, because the compiler would not notice the replacement.
     """
 
     __slots__ = ()

@@ -1,4 +1,8 @@
-"""SparseTensor: its methods, and the two doors through which PyTorch hands it every call."""
+"""The `SparseTensor` class: its public methods, and the protocols through which PyTorch calls it.
+
+Its base class, `PackedView`, holds the data. `__torch_function__` and `__torch_dispatch__` look each call up
+in the tables of `tables.py`.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +23,7 @@ from .storage import PackedStorage
 from .tables import OVERRIDES, RULES, SHORTCUTS, Args, Kwargs, getter, setter
 from .view import PackedView
 
-# PyTorch's own accessors, which come to `__torch_function__` if that is on.
+# PyTorch's own accessors of `.grad`. They go through `__torch_function__` unless it is disabled.
 _read_grad, _write_grad = getter("grad"), setter("grad")
 _NO_ZEROS = (
     "a packed parameter is being replaced by dense data that has no zeros (first {0}), so nothing in it is "
@@ -28,11 +32,13 @@ _NO_ZEROS = (
 
 
 class SparseTensor(PackedView):
-    """A tensor that stores only the entries that a mask keeps, and otherwise acts as the dense one.
+    """A tensor that stores only the entries that a mask keeps, and otherwise behaves like a dense tensor.
 
-    As a parameter or a parameter's gradient it keeps its mask under every write. Any other SparseTensor
-    is exact under writes too: its pruned positions share one value, `background()`, and it stores every
-    entry once they differ. `sparsify` and `from_dense` make one.
+    Create one with `sparsify` or `from_dense`.
+
+    A parameter or a parameter's gradient keeps its mask under every write, so its pruned entries stay zero.
+    Any other SparseTensor gives exactly the results of a dense tensor. Its pruned positions share one value,
+    `background()`. If a write gives them different values, the tensor stores every entry from then on.
 
     Example:
         >>> t = st.SparseTensor.from_dense(torch.tensor([[1.0, 2.0], [3.0, 4.0]]), [[1, 0], [0, 1]])
@@ -47,8 +53,8 @@ class SparseTensor(PackedView):
     ) -> torch.Tensor:
         """Make a parameter, for libraries that rebuild one by `type(parameter)(data, requires_grad=...)`.
 
-        Packed data keeps its mask. A weight that comes back dense from the disk to which it was offloaded
-        gets its mask again. Other dense data keeps its nonzeros, as under `sparsify` without a mask.
+        Packed data keeps its mask. A weight that was offloaded to disk and comes back dense gets its old mask
+        again. For other dense data the mask keeps the nonzeros, as in `sparsify` without a mask.
         """
         if not isinstance(data, torch.Tensor) or requires_grad is None or args or kwargs:
             raise TypeError("make a SparseTensor with SparseTensor.from_dense(dense, mask), or with sparsify")
@@ -87,7 +93,7 @@ class SparseTensor(PackedView):
 
     @never_compiled
     def to_dense(self, dtype: torch.dtype | None = None, *, masked_grad: bool | None = None) -> torch.Tensor:
-        """Return a plain tensor with the same contents. It is a differentiable copy.
+        """Return a differentiable dense copy, as a plain tensor.
 
         Args:
             dtype: the result's dtype. By default it is this tensor's.
@@ -124,7 +130,8 @@ class SparseTensor(PackedView):
         """The number of stored entries. A stored entry may hold zero."""
         return self._packed.pattern.nnz if self._order is not None else int(self.mask().sum())
 
-    # An optimizer reads these two several times for each parameter, so the usual answers are given here.
+    # An optimizer reads the next two properties several times for each parameter. For speed, they handle the
+    # usual cases without going through `__torch_function__`.
     @property
     @never_compiled
     def is_sparse(self) -> bool:  # type: ignore[override]
@@ -134,7 +141,7 @@ class SparseTensor(PackedView):
     @property
     @never_compiled
     def grad(self) -> torch.Tensor | None:
-        """The gradient. A parameter's is packed, under the parameter's mask."""
+        """The gradient. The gradient of a parameter is packed, with the parameter's mask."""
         with no_torch_function():
             grad = _read_grad(self)
         if grad is None or (type(grad) is SparseTensor and grad._packed.pattern is self._packed.pattern):
@@ -161,19 +168,20 @@ class SparseTensor(PackedView):
     @_is_param.setter
     @never_compiled
     def _is_param(self, value: bool) -> None:
-        """`nn.Parameter(t)` sets this attribute, so every way of becoming a parameter passes here."""
+        """`nn.Parameter(t)` sets this attribute, so this setter runs however a parameter is created."""
         if value:
             with no_torch_function():
                 become_parameter(self)
         self.__dict__["_is_param"] = value
 
     def __get_tensor_shard__(self, index: object) -> torch.Tensor:
-        """Return the tensor that `torch.distributed.checkpoint` saves or loads into: all of this one."""
+        """Return the shard that `torch.distributed.checkpoint` saves or loads into: the whole tensor."""
         alias = self.detach()
         alias._receives_checkpoint = True  # type: ignore[attr-defined]
         return alias
 
-    # torch.compile's protocol. It reads the two inner tensors by these names.
+    # The protocol by which torch.compile traces a tensor subclass. It reads the two inner tensors by these
+    # names. See `tracing.py`.
     @property
     def _packed_values(self) -> torch.Tensor:
         return self._packed.values
@@ -208,11 +216,12 @@ class SparseTensor(PackedView):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Sequence[type], args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        """Run a torch function, method or attribute access: by its override if it has one, or as it is.
+        """Run a torch function, method or attribute access, using its override if it has one.
 
-        `F.linear` and the other products go to `ops/shortcuts.py`. Most other overrides are in `interop/`.
+        `F.linear` and the other matrix products go to `ops/shortcuts.py`. Most other overrides are in
+        `interop/`.
         """
-        if torch.compiler.is_dynamo_compiling():  # Dynamo reads this method, and should see little of it.
+        if torch.compiler.is_dynamo_compiling():  # Dynamo traces this method, so its branch is kept short.
             with no_torch_function():
                 return SHORTCUTS.get(func, func)(*args, **(kwargs or {}))
         for other in types:
@@ -234,20 +243,20 @@ class SparseTensor(PackedView):
 
 
 def wrap(storage: PackedStorage, size: Sequence[int], stride: Sequence[int]) -> SparseTensor:
-    """Make a tensor over the whole of `storage`, in the memory order that these compact strides give."""
+    """Make a tensor that views the whole of `storage`, with these compact strides."""
     return SparseTensor._over(storage, size, stride)
 
 
 def pack(tensor: torch.Tensor, pattern: Pattern, stride: Sequence[int]) -> SparseTensor:
     """Make a tensor with `tensor`'s entries where the pattern keeps them, and zeros elsewhere.
 
-    The pattern is one for the memory order that these compact strides give. Autograd does not see this.
+    The pattern must be for the memory order of these compact strides. Autograd does not record this call.
     """
     return wrap(packed_storage(tensor, pattern, stride), tensor.shape, stride)
 
 
 def repack(tensor: torch.Tensor, pattern: Pattern, stride: Sequence[int]) -> SparseTensor:
-    """Do as `pack` does, in less memory if the tensor is packed already. It may wait for a GPU."""
+    """Like `pack`, but use less memory if the tensor is already packed. This may synchronize the GPU."""
     return wrap(repacked_storage(tensor, pattern, stride), tensor.shape, stride)
 
 

@@ -1,4 +1,4 @@
-"""The tables in which SparseTensor looks up the calls that PyTorch hands it, and how to fill them."""
+"""The tables in which SparseTensor looks up PyTorch's calls, and the decorators that fill them."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -16,7 +16,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class _Rules(dict[OpOverload, Rule]):
-    """An op without a rule of its own gets its family's, the first time that it is seen."""
+    """The rule of each ATen op. An op without its own rule gets its family's rule on first use."""
 
     family_rule: Callable[[OpOverload], Rule]
 
@@ -25,13 +25,13 @@ class _Rules(dict[OpOverload, Rule]):
         return self[op]
 
 
-# For `__torch_dispatch__`, below autograd: what each ATen op does. These are complete and correct alone.
-# They are in `rules/`, under `@rule`.
+# For `__torch_dispatch__`, below autograd: what each ATen op does. The rules alone give correct results for
+# every op. They are defined in `rules/`, with `@rule`.
 RULES = _Rules()
 # For `__torch_function__`, above autograd: the functions and attributes that need more than their ATen ops.
-# They are in `ops/`, under `@shortcut`, and in `interop/`, under `@override`.
+# They are defined in `ops/`, `interop/` and `guards/`, with `@shortcut` or `@override`.
 OVERRIDES: dict[TorchFunction, TorchFunction] = {}
-# The overrides that compute, which are the only ones that torch.compile is given.
+# The subset of `OVERRIDES` that is defined with `@shortcut`. torch.compile sees only these overrides.
 SHORTCUTS: dict[TorchFunction, TorchFunction] = {}
 
 
@@ -46,7 +46,10 @@ def rule(*ops: OpOverload) -> Callable[[Rule], Rule]:
 
 
 def override(*functions: TorchFunction) -> Callable[[_Function], _Function]:
-    """Run the decorated function in place of these torch functions. Inside it, they run as PyTorch's own."""
+    """Run the decorated function in place of these torch functions.
+
+    Inside the override `__torch_function__` is disabled, so calling the same function runs PyTorch's version.
+    """
 
     def register(function: _Function) -> _Function:
         OVERRIDES.update(dict.fromkeys(functions, function))
@@ -56,7 +59,7 @@ def override(*functions: TorchFunction) -> Callable[[_Function], _Function]:
 
 
 def shortcut(*functions: TorchFunction) -> Callable[[_Function], _Function]:
-    """Do as `override` does, and under torch.compile too."""
+    """Like `override`, but the decorated function also runs under torch.compile."""
 
     def register(function: _Function) -> _Function:
         SHORTCUTS.update(dict.fromkeys(functions, function))
@@ -66,10 +69,10 @@ def shortcut(*functions: TorchFunction) -> Callable[[_Function], _Function]:
 
 
 def getter(attribute: str) -> TorchFunction:
-    """Return the function under which `__torch_function__` is told that a tensor's attribute is read."""
+    """Return the `func` that `__torch_function__` receives when this attribute of a tensor is read."""
     return getattr(torch.Tensor, attribute).__get__
 
 
 def setter(attribute: str) -> TorchFunction:
-    """Return the function under which `__torch_function__` is told that a tensor's attribute is assigned."""
+    """Return the `func` that `__torch_function__` receives when this attribute of a tensor is assigned."""
     return getattr(torch.Tensor, attribute).__set__

@@ -1,4 +1,4 @@
-"""A count of the ops that needed a dense copy for want of a rule."""
+"""Counts the ops that fell back to dense copies of packed tensors. `sparsetensor.fallbacks` reports them."""
 
 import threading
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from .view import PackedView
 
 
 class Fallback(NamedTuple):
-    """Holds an op's calls, the bytes of all their dense copies, and the first parameter it was seen on."""
+    """One op's number of calls, the total bytes of its dense copies, and the first parameter involved."""
 
     op: str
     calls: int

@@ -1,4 +1,10 @@
-"""What torch.compile needs: a SparseTensor as two plain tensors and a description, and back."""
+"""Support for `torch.compile`: flattening a SparseTensor into plain tensors, and rebuilding it.
+
+A tracer sees a SparseTensor as two tensors with symbolic lengths, its values and its pattern's code, plus a
+`Description`. Every function that launches a kernel is a custom `sparsetensor::` op on those two tensors (see
+`pattern.custom_op`). Both encodings of a pattern have the same dtype, so the trace does not depend on the
+encoding. Like the backend and the route, the encoding is determined inside the op, at run time.
+"""
 
 import hashlib
 import sys
@@ -17,18 +23,21 @@ from .storage import CompilerInput, PackedStorage
 from .tables import SHORTCUTS
 from .view import PackedView, View
 
-# The attributes under which a SparseTensor shows its values and its pattern's code.
+# The attributes through which the compiler reads a SparseTensor's values and its pattern's code.
 _INNER_NAMES = ("_packed_values", "_packed_code")
 
 
 class Description(NamedTuple):
-    """Compiled code is reused for equal descriptions, so this says nothing of which entries are kept."""
+    """What is needed, besides the two inner tensors, to rebuild a SparseTensor.
+
+    Compiled code is reused for equal descriptions, so a description does not say which entries are kept.
+    """
 
     numel: int
     full: bool
     mask_locked: bool
     is_parameter: bool
-    # This is None for a tensor that shows the whole of its storage.
+    # None for a tensor that views its whole storage.
     offset_and_dtype: tuple[int | torch.SymInt, torch.dtype] | None
 
 
@@ -53,7 +62,7 @@ def refuse_onnx_export(tensor: PackedView) -> None:
 
 
 def flatten(tensor: PackedView) -> tuple[list[str], Description]:
-    """Return the names of the tensor's two inner tensors, and all else that is needed to rebuild it."""
+    """Return the names of the tensor's two inner tensors, and the description needed to rebuild it."""
     refuse_onnx_export(tensor)
     _prepare_compiler()
     return list(_INNER_NAMES), _describe(tensor)
@@ -72,7 +81,7 @@ def unflatten(
     nnz = numel if full else values.shape[0] - 1
     if is_fake(code) or code.is_meta:
         pattern = Pattern.without_positions(code, numel, nnz, full=full)
-        # Ops are given this bare symbol. In backward, torch 2.11 cannot recover it from `symbol - 1`.
+        # Ops receive this symbol itself, because in backward torch 2.11 cannot recover it from `symbol - 1`.
         pattern.slots = values.shape[0]
     else:
         pattern = Pattern.all_kept(numel, code.device) if full else Pattern.from_code(code, numel, nnz)
@@ -89,7 +98,7 @@ def unflatten(
 
 
 def cache_key(tensor: PackedView) -> str:
-    """Return what stands for this tensor in the key of the compiler's disk cache."""
+    """Return this tensor's part of the key in the compiler's disk cache."""
     inner = [(t.shape, t.dtype, t.device) for t in (tensor._packed.values, tensor._packed.pattern.code)]
     key = _source_digest(), _describe(tensor), tensor.shape, tensor.stride(), tensor.requires_grad, inner
     return hashlib.sha256(repr(key).encode()).hexdigest()
@@ -97,7 +106,7 @@ def cache_key(tensor: PackedView) -> str:
 
 @cache
 def _source_digest() -> str:
-    """The compiler's disk cache holds what our rules traced to, so it must not outlive a change to them."""
+    """Return a hash of the package's source, so that a cached trace expires when the traced code changes."""
     # Hashing the whole package is simpler than knowing which files a trace runs through.
     sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
@@ -105,13 +114,13 @@ def _source_digest() -> str:
 
 @cache
 def _prepare_compiler() -> None:
-    """Tell the compiler of our shortcuts, and that the number of kept entries varies.
+    """Register the shortcuts with the compiler, and mark the number of kept entries as dynamic.
 
-    Doing so loads the compiler, so it waits for the first `flatten`, which comes before any use is traced.
+    This imports the compiler, so it is delayed until the first `flatten`, which runs before any tracing.
     """
     torch.compiler.allow_in_graph(list(set(SHORTCUTS.values())))
-    # A parameter's sizes are otherwise constants, and each layer's count of kept entries would recompile.
+    # A parameter's sizes are otherwise constants, so each different number of kept entries would recompile.
     config = torch.compiler.config
-    # Only a module's parameters are named: Dynamo fails on an optimizer's tensors if their sizes are symbols.
+    # Match only a module's parameters, because Dynamo fails on optimizer state that has symbolic sizes.
     ours = [rf".*_parameters\[.*\.{name}" for name in _INNER_NAMES]
     config.dynamic_sources = ",".join(filter(None, [config.dynamic_sources, *ours]))

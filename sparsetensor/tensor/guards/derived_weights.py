@@ -1,7 +1,8 @@
-"""Results that PyTorch makes new parameters of. They are packed, so that those parameters have masks.
+"""Prevents pruned weights from regrowing in a new parameter that PyTorch derives from packed ones.
 
-Removing `weight_norm` makes a parameter of the normalised weight, and `torch.func.stack_module_state` makes
-a leaf of a stack of parameters.
+Removing `weight_norm` turns the normalised weight into a parameter, and `torch.func.stack_module_state` turns
+a stack of parameters into a trainable leaf. Neither can be detected, and a dense result would train without a
+mask. So `weight_norm` and `torch.stack` always return packed results for packed parameters.
 """
 
 from collections.abc import Sequence
@@ -18,12 +19,17 @@ from ..storage import PackedStorage
 from ..subclass import SparseTensor
 from ..tables import override
 
-# What `torch.stack` has made of packed parameters. A leaf over one becomes a parameter if it requires grad.
+# The results of `torch.stack` on packed parameters. A leaf tensor with such a storage becomes a parameter
+# when it is made to require a gradient (see `interop/attributes.py`).
 stacks_of_parameters: WeakSet[PackedStorage] = WeakSet()
 
 
 def _may_mask_result(tensor: torch.Tensor) -> TypeGuard[SparseTensor]:
-    """Packing a result masks its gradient, which is right only if the tensor's own is masked unseen."""
+    """Return whether a result that is computed from this tensor may be packed.
+
+    Packing a result masks its gradient. That is correct only if the tensor's own gradient is masked anyway,
+    and nothing observes that gradient before it is masked.
+    """
     return (
         isinstance(tensor, SparseTensor)
         and tensor._is_param
@@ -50,7 +56,8 @@ def _stack(tensors: Sequence[torch.Tensor], *args: Any, **options: Any) -> torch
     if len(parameters) < len(tensors) or "out" in options:
         return stacked
     stride = compact_strides(stacked)
-    # A model may stack its weights in each forward pass, so the first one's pattern remembers the result's.
+    # A model may stack its weights in each forward pass, so the result's pattern is cached on the pattern of
+    # the first weight.
     known = parameters[0]._packed.pattern.rearranged
     key = (
         args,

@@ -1,8 +1,11 @@
-"""Masked derivatives under `torch.func`.
+"""Prevents `torch.func` from returning unmasked derivatives for a packed parameter.
 
-`grad`, `vjp` and `jacrev` differentiate wrappers of their own, which lack the parameter's hooks and hide its
-class. The first that the library hears of one is an op on the tensor inside a wrapper. In forward mode, the
-tangent is masked as it joins the parameter.
+`grad`, `vjp` and `jacrev` differentiate their own wrappers of the parameters. A wrapper lacks the parameter's
+gradient hooks and hides its class, so the library first learns of a transform when an op reaches the tensor
+inside a wrapper. That op finds the wrappers on the call stack, and registers a masking hook on each.
+
+In forward mode, the tangent is masked when it is attached to the parameter. That is not possible for a `jvp`
+inside another transform, which raises an error.
 """
 
 from collections.abc import Iterator
@@ -24,14 +27,15 @@ from ..packing import mask_of
 from ..tables import Args, override
 from ..view import PackedView
 
-# The first wrapper of each transform that has been served.
-_served = WeakIdKeyDictionary()
+# The transforms whose wrappers already have hooks. Each is identified by its first wrapper.
+_hooked_transforms = WeakIdKeyDictionary()
 
 
 def mask_func_gradients(op: OpOverload, args: Args) -> None:
-    """Put a masking hook on each running transform's wrapper of a packed parameter, once.
+    """Register a masking hook, once, on each running transform's wrapper of a packed parameter.
 
-    The compiler shows no wrapper. So it is made to break its graph here, and the transform runs eagerly.
+    The wrappers are not accessible under torch.compile. In that case this function forces a graph break, so
+    that the transform runs eagerly.
     """
     storages = (tensor._packed for tensor in tensors_in_tree(args) if isinstance(tensor, PackedView))
     if any(storage.mask_locked and is_fake(storage.values) for storage in storages):
@@ -43,8 +47,8 @@ def mask_func_gradients(op: OpOverload, args: Args) -> None:
                     "inside another transform of torch.func, jvp and jacfwd cannot mask the tangent of a "
                     "packed parameter. Make them the outer transform, as hessian does, or use jacrev"
                 )
-        elif (first := next(tensors_in_tree(inputs), None)) is not None and first not in _served:
-            _served[first] = True
+        elif (first := next(tensors_in_tree(inputs), None)) is not None and first not in _hooked_transforms:
+            _hooked_transforms[first] = True
             for wrapper, parameter in _wrapped_parameters(inputs):
                 wrapper.register_hook(partial(_masked, mask_of(parameter)))
 

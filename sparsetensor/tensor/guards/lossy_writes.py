@@ -1,4 +1,11 @@
-"""Telling the user when a write to a parameter or its gradient does not fit the mask."""
+"""Prevents a write to a packed parameter or gradient from silently losing values at pruned positions.
+
+Such a write keeps the mask and drops the other nonzeros. It warns, or raises an error if the parameter is
+frozen. An optimizer's update and a backward pass are expected to drop values, so they do neither.
+
+This module also reports masks that differ between ranks, loaded weights that would regrow, and a mask that is
+replaced after a CUDA graph has captured it.
+"""
 
 import warnings
 from collections.abc import Iterable
@@ -14,18 +21,19 @@ from ..pattern import Pattern
 from ..storage import PackedStorage
 from .optimizer_steps import in_optimizer_update
 
-# A line's warnings all name the same parameter, so that Python shows a loop over a whole model once.
-_first_warned_of: dict[tuple[str, str, int], str] = {}
+# All warnings from one line of user code name the same parameter. Their text is then identical, so Python
+# shows one warning for a loop over a whole model.
+_first_subject_by_line: dict[tuple[str, str, int], str] = {}
 
 _DROPPED = (
     "a write had nonzeros at pruned positions, and they were dropped (on this line, first for {0}). "
     "This is harmless if you are initialising or rewinding the weights. But a merged adapter, or an average "
-    "(EMA) of a model whose masks change, is now wrong. To keep them, first call sparsetensor.densify on the "
-    "model that is written to"
+    "(EMA) of a model whose masks change, is now wrong. To keep the dropped values, first call "
+    "sparsetensor.densify on the model that is written to"
 )
 _FROZEN = (
-    "this write puts nonzeros at pruned positions of {0}, which is frozen, so training would "
-    "never make up for losing them. Nothing was written. Call sparsetensor.densify(model) first, "
+    "this write puts nonzeros at pruned positions of {0}, which is frozen, so they would be dropped and "
+    "training could not make up for the loss. Nothing was written. Call sparsetensor.densify(model) first, "
     "or multiply the update by parameter.mask()"
 )
 _IN_A_GRAPH = (
@@ -40,17 +48,17 @@ def dropping_is_expected() -> bool:
 
 
 def would_discard(pattern: Pattern, buffer: torch.Tensor) -> bool:
-    """Return whether a flat dense buffer has a nonzero at a pruned position. This waits for the device."""
+    """Return whether a flat dense buffer has a nonzero at a pruned position. This synchronizes the device."""
     if pattern.full or buffer.is_meta:
         return False
     return bool(buffer.count_nonzero() > pattern.gather(buffer).count_nonzero())
 
 
 def report(storages_dropping_nonzeros: Iterable[PackedStorage], *, loads_checkpoint: bool = False) -> None:
-    """Warn once, before one write, that these storages will lose nonzeros.
+    """Issue one warning, before a write, that these storages will lose nonzeros.
 
     Raises:
-        RuntimeError: one of them is frozen, and the write does not load a checkpoint.
+        RuntimeError: a storage belongs to a frozen parameter, and the write does not load a checkpoint.
     """
     storages = list(storages_dropping_nonzeros)
     if not storages:
@@ -61,10 +69,11 @@ def report(storages_dropping_nonzeros: Iterable[PackedStorage], *, loads_checkpo
     warn(_DROPPED, storages[0].describe())
 
 
-def refuse_first_ranks_weights(storage: PackedStorage) -> None:
-    """Raise, among several ranks, for weights that come out of a flat buffer and do not fit the mask.
+def refuse_mask_mismatch_between_ranks(storage: PackedStorage) -> None:
+    """Raise MaskError if several ranks are running, because their masks for this storage differ.
 
-    That is how DDP broadcasts rank 0's weights when it is made.
+    Call this when weights from a flat buffer do not fit the mask. DDP's constructor broadcasts rank 0's
+    weights through such a buffer.
     """
     if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         raise MaskError(
@@ -75,7 +84,7 @@ def refuse_first_ranks_weights(storage: PackedStorage) -> None:
 
 
 def report_regrowth(parameter: str, notes: ParameterNotes) -> None:
-    """Warn, as training starts after a dense checkpoint was loaded, if that was sparser than the mask."""
+    """At the first backward pass after a dense load, warn if the checkpoint was sparser than the mask."""
     dense_load, notes.dense_load = notes.dense_load, None
     if dense_load is DenseLoad.WAS_SPARSER_THAN_THE_MASK:
         warn(
@@ -92,7 +101,10 @@ def report_stale_graphs(storage: PackedStorage) -> None:
 
 
 def warn(message: str, subject: str) -> None:
-    """Warn at the user's line. `{0}` in the message stands for the first subject that the line warned of."""
+    """Issue a SparsityWarning that points at the user's line of code.
+
+    `{0}` in the message is replaced with the first `subject` that this line triggered the warning for.
+    """
     where = users_line()
-    subject = _first_warned_of.setdefault((message, where.file, where.number), subject)
+    subject = _first_subject_by_line.setdefault((message, where.file, where.number), subject)
     warnings.warn(message.format(subject), SparsityWarning, where.stack_level)

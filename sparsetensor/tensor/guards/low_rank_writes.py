@@ -1,8 +1,9 @@
-"""Refusing a write that merges an adapter into a packed parameter, or splits one off.
+"""Prevents merging an adapter into a packed parameter, which would silently change the model's outputs.
 
-Most writes that lose nonzeros to the mask initialise, rewind or perturb a weight, and training goes on from
-what is kept. An adapter's author counts on the whole sum instead. Its write is told from the others by what
-it does, whoever makes it: it adds a dense matrix of low rank.
+Most writes that lose nonzeros to the mask initialise, rewind or perturb a weight, and training can continue
+from the kept values. But merging an adapter, or splitting one off, is correct only if the whole update is
+applied, so it raises an error. Such a write is recognised by its effect, whichever library makes it: it adds
+a dense matrix of low rank.
 """
 
 import math
@@ -12,17 +13,18 @@ import torch
 from ...compat.callers import users_line
 from ..view import PackedView, dense_copy
 
-# So many rows and columns are examined first, which finds a rank of up to three quarters as many.
+# The first test samples this many rows and columns. It detects a rank of up to three quarters of that.
 _SAMPLE_SIDE = 384
-_SHORTEST_SIDE = 4
-# In noise, the largest singular value is about five times the one that is compared with it.
-_LEAST_GAP = 16
+_MIN_SIDE = 4
+# The largest singular value of a low-rank change must exceed the one three quarters down the list by this
+# factor. For random noise the ratio is about five.
+_MIN_SINGULAR_VALUE_RATIO = 16
 
 
 def refuse_low_rank_change(target: PackedView, new: torch.Tensor) -> None:
-    """Raise if a parameter's new dense contents, which do not fit its mask, are its old ones plus an adapter.
+    """Raise if a parameter's `new` dense contents, which do not fit its mask, are the old plus an adapter.
 
-    This takes time, so a line that writes to the same parameter again and again is examined once.
+    The test is slow, so a line of code that repeatedly writes to the same parameter is examined only once.
     """
     storage, line = target._packed, users_line()
     is_matrix = target.dim() > 1 and target.is_floating_point()
@@ -33,7 +35,7 @@ def refuse_low_rank_change(target: PackedView, new: torch.Tensor) -> None:
     if _differ_by_low_rank(dense_copy(target).flatten(1), new.detach().flatten(1), precision, _SAMPLE_SIDE):
         raise RuntimeError(
             f"this write adds a matrix of low rank to {storage.describe()}, as when an adapter is merged or "
-            "split off. Its part at pruned positions would be lost, and the outputs would change. Nothing "
+            "split off. The update would be lost at pruned positions, and the outputs would change. Nothing "
             "was written. Call sparsetensor.densify(model) first, or multiply the update by parameter.mask()"
         )
     storage.notes.last_lossy_write = line
@@ -54,17 +56,18 @@ def _differ_by_low_rank(
     rows, columns = changed.any(dim=1), changed.any(dim=0)
     old, new, changed = (matrix[rows][:, columns] for matrix in (old, new, changed))
     side = min(changed.shape)
-    if side < _SHORTEST_SIDE or changed.float().mean() < 0.5 or not old.any() or not new.isfinite().all():
+    if side < _MIN_SIDE or changed.float().mean() < 0.5 or not old.any() or not new.isfinite().all():
         return False
     rounding = precision * (old.norm() + new.norm()) / math.sqrt(side) * 2
-    if not rounding.isfinite() or _without_broadcasts(new).norm() <= rounding:
-        return False  # The weight is being filled.
-    singular_values = torch.linalg.svdvals(_without_broadcasts(new - old))
+    if not rounding.isfinite() or _without_row_and_column_means(new).norm() <= rounding:
+        return False  # The weight is being filled with a constant, a row or a column.
+    singular_values = torch.linalg.svdvals(_without_row_and_column_means(new - old))
     largest, late = singular_values[0], singular_values[(side - 1) * 3 // 4]
-    if late <= rounding < largest and largest > _LEAST_GAP * late:
+    if late <= rounding < largest and largest > _MIN_SINGULAR_VALUE_RATIO * late:
         return True
-    # A larger sample costs much more, so it is taken only for an addition that is not noise. Beyond the
-    # spread of noise, a rank r spreads the squared singular values by at least `side / r`.
+    # A larger sample costs much more, so it is taken only if the change does not look like noise. The
+    # relative variance of the squared singular values of a matrix of rank r exceeds that of noise by at least
+    # `side / r`.
     squares, whole_side = singular_values.square(), min(whole_old.shape)
     spread = squares.var() / squares.mean().square() - side / max(changed.shape)
     may_be_adapter = (new - old).norm() < new.norm() and spread > side / whole_side
@@ -73,7 +76,7 @@ def _differ_by_low_rank(
     return _differ_by_low_rank(whole_old, whole_new, precision, 4 * sample_side)
 
 
-def _without_broadcasts(matrix: torch.Tensor) -> torch.Tensor:
-    """Remove what a constant, a row or a column has added. Those have rank one too, but are no adapters."""
+def _without_row_and_column_means(matrix: torch.Tensor) -> torch.Tensor:
+    """Remove any constant, row or column that was added by broadcasting: it has rank 1 but is no adapter."""
     matrix = matrix - matrix.mean(dim=0, keepdim=True)
     return matrix - matrix.mean(dim=1, keepdim=True)

@@ -1,7 +1,8 @@
-"""Making `Module.to` convert a packed parameter by assigning its `.data`, as it does a dense one.
+"""Prevents `Module.to` from dropping a packed parameter's hooks and attributes.
 
-A converted tensor that has torch.compile's protocol would be swapped in with `swap_tensors`. That drops the
-parameter's hooks and attributes, and refuses a parameter that DDP or a view holds.
+`Module.to` converts a dense parameter by assigning its `.data`. But if the converted tensor implements
+torch.compile's subclass protocol, `Module.to` uses `swap_tensors`, which drops the hooks and attributes, and
+fails if DDP or a view holds the parameter. So this module hides the protocol from that one check.
 """
 
 import torch
@@ -13,9 +14,10 @@ from ..tables import override
 
 @override(torch_private.can_assign_data)
 def _can_assign_data(tensor: torch.Tensor, converted: torch.Tensor) -> bool:
-    """`Module.to` asks this just before it looks for the protocol, which is then hidden from that one look.
+    """Hide the protocol from the `hasattr` check that `Module.to` makes right after it calls this function.
 
-    It asks again for the gradient, but does not look. Nor does it if the user has asked for swapping.
+    No such check follows the call for the gradient, or any call if the user has enabled swapping on
+    conversion.
     """
     will_look = (
         isinstance(tensor, torch.nn.Parameter) and not torch.__future__.get_swap_module_params_on_conversion()

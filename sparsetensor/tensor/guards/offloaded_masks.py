@@ -1,7 +1,8 @@
-"""The masks of parameters that have gone to the meta device, where their nonzeros do not tell them.
+"""Prevents a weight that is offloaded to disk from coming back with the wrong mask.
 
-accelerate offloads a weight to disk as a dense array, moves the parameter to the meta device, and later
-rebuilds it from the array alone. A kept entry that holds zero would come back pruned.
+accelerate saves the weight as a dense array, moves the parameter to the meta device, and later rebuilds the
+parameter from the array alone. A kept entry whose value is zero would come back pruned. So the mask is
+remembered at the move to the meta device, and is found again by the positions of the weight's nonzeros.
 """
 
 from weakref import WeakKeyDictionary
@@ -13,12 +14,12 @@ from ..packing import mask_of
 from ..pattern import Pattern
 from ..view import PackedView, dense_copy
 
-# For as long as a pattern on the meta device lives: its real mask, by the digest of its weight's nonzeros.
+# For each live pattern on the meta device: the real masks, keyed by the digest of the weight's nonzeros.
 _masks: WeakKeyDictionary[Pattern, dict[bytes, Pattern]] = WeakKeyDictionary()
 
 
 def remember(parameter: PackedView, on_meta: Pattern) -> None:
-    """Note the mask of a parameter that is moving to the meta device, if it keeps any zero."""
+    """Remember the mask of a parameter that is moving to the meta device, if any kept value is zero."""
     if not parameter._packed.kept.all():
         nonzeros, mask = (
             Pattern.from_mask(m.flatten().cpu()) for m in (dense_copy(parameter) != 0, mask_of(parameter))
@@ -27,7 +28,7 @@ def remember(parameter: PackedView, on_meta: Pattern) -> None:
 
 
 def mask_for(dense: torch.Tensor) -> torch.Tensor:
-    """Return the mask that a weight with these nonzeros had when it left, or else the nonzeros."""
+    """Return the remembered mask of the offloaded weight with these nonzeros, or else `dense != 0`."""
     nonzeros = dense != 0
     digest = Pattern.from_mask(nonzeros.flatten()).digest if _masks else b""
     found = {masks[digest] for masks in _masks.values() if digest in masks}

@@ -1,10 +1,16 @@
-"""Knowing whether this thread is inside an optimizer's update, from PyTorch's global step hooks.
+"""Prevents a write in a closure or a step hook from silently dropping nonzeros, as an optimizer's update may.
 
-The update is all of `step` but its closure and its hooks, which are the user's own code. The hook before a
-step also makes the optimizer's packed state follow a change of memory format.
+An update is expected to drop whatever lands on pruned positions, so it must not warn, while the user's own
+writes must. This module uses PyTorch's global step hooks to track whether the current thread is inside an
+update. The update is all of `step` except the closure and the other step hooks. If there are other hooks, the
+optimizer gets an extra, innermost pair of hooks that marks the update.
 
-No hook runs when a step raises. So the record of a step travels in the step's arguments, and is only weakly
-held here: it goes when the step's frame does.
+No hook runs when a step raises an exception. So the record of a step is attached to the step's arguments, and
+this module references it only weakly: the record disappears with the step's frame. A program that stores the
+exception keeps that frame alive, and gets no warning about dropped nonzeros on that thread until it releases
+the exception.
+
+The hook before a step also converts packed optimizer state to its parameter's memory format.
 """
 
 import sys
@@ -39,14 +45,18 @@ class _Step:
     """The record of one call of `step`."""
 
     def __init__(self) -> None:
-        self._failures_before = _failures()
+        self._exception_ids_at_start = _current_exception_ids()
 
     def is_running(self) -> bool:
-        """A traceback keeps a failed step's frame alive, so a new exception counts as the step's end too."""
-        return _failures() == self._failures_before
+        """Return False if an exception has appeared since the step began.
+
+        A traceback keeps a failed step's frame alive, so the weak reference alone does not show the step's
+        end.
+        """
+        return _current_exception_ids() == self._exception_ids_at_start
 
 
-def _failures() -> tuple[int, int]:
+def _current_exception_ids() -> tuple[int, int]:
     """Identify the exception that is being handled, and the last that an interactive session has shown."""
     return id(sys.exception()), id(sys.__dict__.get("last_traceback"))
 
@@ -61,7 +71,7 @@ class _StepKwargs(dict[str, object]):
 
 
 class _Steps(threading.local):
-    """Holds the steps that this thread has begun, outermost first. One optimizer may step another."""
+    """The steps that this thread has begun, outermost first. One optimizer's step may call another's."""
 
     begun: tuple["weakref.ref[_Step]", ...] = ()
 
@@ -76,7 +86,7 @@ def in_optimizer_update() -> bool:
 
 @cache
 def watch_optimizer_steps() -> None:
-    """Register the hooks. This waits for the first packed parameter, so that the import has no effect."""
+    """Register the global step hooks. This is called for the first packed parameter, and not at import."""
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
 
@@ -88,7 +98,8 @@ def _before_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args
     _follow_memory_formats(optimizer)
     if count_step_hooks(optimizer) == _OUR_GLOBAL_HOOKS:
         return _begin_update(optimizer, args, kwargs)
-    # The optimizer's own hooks run after this one, so the update can still be begun after all of them.
+    # There are other hooks. The optimizer's own hooks run after this global one, so a hook that is added
+    # there can still mark the start of the update after all the others have run.
     set_innermost_step_hooks(optimizer, _begin_update, _after_step)
     return None
 
@@ -97,7 +108,7 @@ def _before_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args
 def _begin_update(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
     if torch.compiler.is_dynamo_compiling():
         return None
-    closure = kwargs.get("closure", args[-1] if len(args) == 2 else None)  # After the optimizer itself.
+    closure = kwargs.get("closure", args[-1] if len(args) == 2 else None)  # args[0] is the optimizer.
     if callable(closure):
         if not _has_packed_parameters(optimizer):
             return None  # Only the closure could write to a packed parameter.
@@ -113,7 +124,7 @@ def _begin_update(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Arg
 
 @never_compiled
 def _after_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
-    """End the step at once, since something may keep its frame alive."""
+    """Mark the step as ended explicitly, because something may keep its frame alive."""
     if not torch.compiler.is_dynamo_compiling():
         step = getattr(args, "step", None) or getattr(kwargs, "step", None)
         _steps.begun = tuple(reference for reference in _steps.begun if reference() is not step)
@@ -122,7 +133,7 @@ def _after_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
 def _follow_memory_formats(optimizer: Optimizer) -> None:
     """Put packed state into its parameter's memory order. Otherwise every update would make dense copies.
 
-    The two differ after `model.to(memory_format=...)`, or a resume from a run in another format.
+    The orders differ after `model.to(memory_format=...)`, or after resuming a run that used another format.
     """
     for parameter, state in getattr(optimizer, "state", {}).items():
         if not (isinstance(parameter, PackedView) and parameter._order and isinstance(state, dict)):
@@ -139,6 +150,8 @@ def _has_packed_parameters(optimizer: Optimizer) -> bool:
 
 
 def _outside_the_update(closure: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Wrap a closure so that its writes do not count as part of the optimizer's update."""
+
     @wraps(closure)
     def call(*args: object, **kwargs: object) -> _Result:
         begun, _steps.begun = _steps.begun, ()

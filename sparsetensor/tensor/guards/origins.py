@@ -1,4 +1,9 @@
-"""Remembering which function has joined packed tensors into a flat dense buffer."""
+"""Prevents ranks from training with different masks, and ZeRO from training a buffer instead of the weights.
+
+Both cases are detected when a slice of a flat dense buffer is written to a packed parameter, and both checks
+need to know how that buffer was made. This module records which function concatenated packed tensors into the
+buffer. The checks are in `rules/copies.py`, for DDP's initial broadcast, and in `flat_buffers.py`.
+"""
 
 from enum import Enum, auto
 from weakref import WeakKeyDictionary
@@ -25,5 +30,5 @@ def note_origin(buffer: torch.Tensor, origin: Origin) -> None:
 
 
 def origin_of(part: torch.Tensor) -> Origin | None:
-    """Return the origin of the buffer in which this tensor lies, if it has one."""
+    """Return the origin of the buffer that this tensor is a view of, or None if none was recorded."""
     return _origins.get(part.untyped_storage()) if type(part) is torch.Tensor else None

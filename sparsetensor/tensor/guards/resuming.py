@@ -1,7 +1,11 @@
-"""Keeping an optimizer's state packed like its parameters, and getting a resumed run its own masks.
+"""Prevents a resumed run from training with the wrong masks, which would regrow pruned weights.
 
-Trainer and accelerate store weights dense, so only the optimizer's file, which is packed, knows the masks.
-A parameter therefore remembers how a dense checkpoint fitted it (`DenseLoad`) until that state arrives.
+Trainer and accelerate save weights dense, so the run's masks are only in the optimizer's state, which is
+saved packed. A parameter therefore records how a dense checkpoint fitted its mask (`DenseLoad`). When the
+optimizer's state is loaded, the parameter adopts the state's mask, and any dense state is packed.
+
+Optimizers have no global load hook. So `Optimizer.load_state_dict` is recognised on the call stack when it
+first casts a state tensor, and a post-load hook is registered on that optimizer.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,23 +18,24 @@ from torch.optim import Optimizer
 
 from ...compat import callers
 from ...errors import MaskError
-from ..checkpoint_loads import as_other_ranks_have_it, dense_load_of
+from ..checkpoint_loads import dense_if_broadcast, dense_load_of
 from ..notes import DenseLoad
 from ..packing import pattern_in
 from ..parameter import change_mask, gradient_layout
 from ..subclass import SparseTensor, pack
 from ..tables import override
 
-# The optimizers that have our hook. While one is loading, its entry holds the attributes that it had before.
+# The optimizers that have the post-load hook. During a load, the value holds the optimizer's old attributes.
 _state_before_load: "WeakKeyDictionary[Optimizer, dict[str, object]]" = WeakKeyDictionary()
-# The key under which a parameter's state names its mask, if that state has no entry for each weight.
+# The key under which a parameter's optimizer state stores the digest of its mask. Only state that cannot be
+# converted to another mask, such as quantized state, has this key.
 FITS_ONE_MASK = "mask_digest"
 
 
 def check_state_can_follow(
     optimizer: Optimizer | None, parameters: Iterable[tuple[str, torch.Tensor]]
 ) -> None:
-    """Raise if the optimizer's state for one of these named parameters could not follow a new mask."""
+    """Raise if the optimizer's state for any of these named parameters cannot be converted to a new mask."""
     for name, parameter in parameters:
         if optimizer is not None and FITS_ONE_MASK in (optimizer.state.get(parameter) or {}):
             raise MaskError(
@@ -42,7 +47,7 @@ def check_state_can_follow(
 def convert_state(
     optimizer: Optimizer | None, parameter: torch.Tensor, convert: Callable[[torch.Tensor], torch.Tensor]
 ) -> None:
-    """Convert the optimizer's tensors that have one entry for each of the parameter's."""
+    """Apply `convert` to each of the parameter's state tensors that has the parameter's shape."""
     if optimizer is not None:
         for key, value in _per_entry_state(optimizer, parameter):
             optimizer.state[parameter][key] = convert(value)
@@ -57,20 +62,20 @@ def _per_entry_state(optimizer: Optimizer, parameter: torch.Tensor) -> Iterator[
 
 @override(torch.Tensor.is_floating_point)
 def _is_floating_point(tensor: torch.Tensor) -> bool:
-    """`Optimizer.load_state_dict` asks this of each parameter."""
+    """Detect `Optimizer.load_state_dict`, which calls this method on each parameter."""
     _prepare_for_load(callers.optimizer_that_loads())
     return tensor.is_floating_point()
 
 
 @override(torch.Tensor.to)
 def _to(tensor: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
-    """`Optimizer.load_state_dict` casts each piece of state with this."""
+    """Detect `Optimizer.load_state_dict`, which casts each state tensor with this method."""
     _prepare_for_load(callers.optimizer_that_loads())
     return tensor.to(*args, **options)
 
 
 def _prepare_for_load(optimizer: Optimizer | None) -> None:
-    """Note what to put back if the load is refused, and have `_after_load` run ahead of the user's hooks."""
+    """Save the optimizer's attributes in case the load is refused, and make `_after_load` its first hook."""
     if optimizer is None:
         return
     if optimizer not in _state_before_load:
@@ -86,19 +91,22 @@ def _after_load(optimizer: Optimizer) -> None:
 
 @torch.no_grad()
 def adopt_loaded_state(optimizer: Optimizer, before: Mapping[str, object]) -> None:
-    """Give parameters the masks of their loaded state, and pack dense state as they are.
+    """Give each parameter the mask of its loaded optimizer state, and pack dense state like its parameter.
 
-    If the state is refused, the optimizer gets back the attributes that it had `before`.
+    If the state is refused, the optimizer's attributes are restored from `before`.
     """
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     for parameter in parameters:
         if isinstance(parameter, SparseTensor):
-            convert_state(optimizer, parameter, as_other_ranks_have_it)
-    # A sharded optimizer has None for other ranks' state. Taking masks from it would make the ranks differ.
+            convert_state(optimizer, parameter, dense_if_broadcast)
+    # A sharded optimizer holds None for other ranks' state. If each rank adopted only the masks of its own
+    # shard, the ranks would end up with different masks.
     is_sharded = any(state is None for state in optimizer.state.values())
     may_change = [p for p in parameters if not (is_sharded and isinstance(p, SparseTensor))]
     try:
-        restored = [(p, weight) for p in may_change if (weight := _under_runs_mask(optimizer, p)) is not None]
+        restored = [
+            (p, weight) for p in may_change if (weight := _packed_with_state_mask(optimizer, p)) is not None
+        ]
     except MaskError:
         vars(optimizer).update(before)
         raise
@@ -114,15 +122,15 @@ def _masked_state(optimizer: Optimizer, parameter: torch.Tensor) -> SparseTensor
     return next((state for state in states if not state._packed.pattern.full), None)
 
 
-def _under_runs_mask(optimizer: Optimizer, parameter: torch.Tensor) -> SparseTensor | None:
+def _packed_with_state_mask(optimizer: Optimizer, parameter: torch.Tensor) -> SparseTensor | None:
     """If the parameter has just loaded dense values, return them packed with its optimizer state's mask."""
     if (state := _masked_state(optimizer, parameter)) is None:
         return None
     if not isinstance(parameter, SparseTensor):
         raise MaskError(
             "this optimizer state comes from a run with packed weights, but the model is dense, so training "
-            "would regrow the pruned weights. Call sparsetensor.sparsify(model) before loading it. To go on "
-            "dense, call sparsetensor.densify(model, optimizer) after that"
+            "would regrow the pruned weights. Call sparsetensor.sparsify(model) before loading the state. To "
+            "continue training dense, call sparsetensor.densify(model, optimizer) after loading it"
         )
     storage, dense_load = parameter._packed, dense_load_of(parameter)
     if dense_load is None or parameter._order is None:
@@ -143,9 +151,11 @@ def _under_runs_mask(optimizer: Optimizer, parameter: torch.Tensor) -> SparseTen
 
 
 def _packed_like(parameter: SparseTensor, state: torch.Tensor) -> torch.Tensor:
-    """Pack dense state. State that has a mask keeps it, since its weights may be loaded next.
+    """Pack dense state like the parameter.
 
-    So does state whose mask keeps everything, unless the weights have come already, and without a mask.
+    Packed state keeps its own mask, because the matching weights may be loaded next. The exception is state
+    whose mask keeps every entry, if the parameter has already loaded dense weights: that state is packed
+    again.
     """
     if isinstance(state, SparseTensor) and not (state._packed.pattern.full and dense_load_of(parameter)):
         return state

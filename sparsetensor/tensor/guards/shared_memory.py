@@ -1,4 +1,7 @@
-"""Keeping a parameter in shared memory when a new mask gives it new values."""
+"""Prevents other processes from silently training stale values after a shared parameter's mask changes.
+
+A new mask needs a new tensor of values, which the processes that share the old tensor would not see.
+"""
 
 import multiprocessing
 
@@ -8,7 +11,7 @@ from ..view import PackedView
 
 
 def is_shared(tensor: torch.Tensor) -> bool:
-    """Return whether the tensor's values lie in the host's shared memory."""
+    """Return whether the tensor's values are in shared CPU memory."""
     memory = tensor._packed.values if isinstance(tensor, PackedView) else tensor
     return type(memory) in (torch.Tensor, torch.nn.Parameter) and memory.is_cpu and memory.is_shared()
 

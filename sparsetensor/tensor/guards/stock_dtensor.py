@@ -1,4 +1,8 @@
-"""Stopping stock tensor parallelism, which would put plain shards in a packed parameter's place."""
+"""Prevents PyTorch's tensor parallelism from training a packed parameter without its mask.
+
+It would replace the parameter with a DTensor of dense shards. A global parameter registration hook raises an
+error before that happens.
+"""
 
 import sys
 from functools import cache
@@ -10,9 +14,10 @@ from ..view import PackedView
 
 
 def _refuse_replacement(module: nn.Module, name: str, new: torch.Tensor | None) -> None:
-    """Raise if a DTensor is about to replace a packed parameter. The module still has the old one.
+    """Raise if a DTensor is about to replace a packed parameter, which the module still holds at this point.
 
-    Code that carries the mask over to its shards removes the old parameter first.
+    The library's own sharding, which keeps the mask, removes the old parameter first and so passes this
+    check.
     """
     dtensors = sys.modules.get("torch.distributed.tensor")
     if not isinstance(new, getattr(dtensors, "DTensor", ())):
@@ -28,5 +33,5 @@ def _refuse_replacement(module: nn.Module, name: str, new: torch.Tensor | None) 
 
 @cache
 def watch_for_dtensors() -> None:
-    """From now on, refuse to let a DTensor replace a packed parameter."""
+    """Register the global hook that stops a DTensor from replacing a packed parameter."""
     nn.modules.module.register_module_parameter_registration_hook(_refuse_replacement)

@@ -1,4 +1,8 @@
-"""Stopping stock FSDP, which would copy a parameter into plain shards and train it on without its mask."""
+"""Prevents PyTorch's FSDP from training a packed parameter without its mask.
+
+FSDP would copy the parameter into dense shards. It has no hook, so it is recognised on the call stack when it
+first reads the parameter's device, and that read raises an error.
+"""
 
 import torch
 

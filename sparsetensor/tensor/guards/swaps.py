@@ -1,11 +1,14 @@
-"""Keeping `torch.utils.swap_tensors` from taking the mask, or anything else, from a module's parameter.
+"""Prevents `torch.utils.swap_tensors` from dropping a parameter's mask, gradient, hooks or attributes.
 
-A parametrization stores what its `right_inverse` returns by such a swap. No torch function announces one.
-It exchanges first the two tensors' `__class__` and then their `__dict__`, so those assignments are checked.
-A dense parameter is not swapped, and so keeps its gradient, hooks and attributes. Here they are handed over.
+A parametrization uses `swap_tensors` to store the result of its `right_inverse`. The swap does not go through
+`__torch_function__`. But it exchanges first the two tensors' `__class__` and then their `__dict__`, so this
+module checks those two assignments.
 
-Only a module's parameter is guarded. The other tensor of a swap is one made for the purpose, and gives up
-its contents freely.
+A swap that would lose the mask raises an error. A swap that keeps the mask also carries over the gradient,
+hooks and attributes, because a dense parameter would not be swapped and would keep them.
+
+Only a module's parameter is guarded. The other tensor of a swap is a temporary, whose contents may be
+replaced.
 """
 
 import copy
@@ -21,7 +24,8 @@ from ..parameter import become_parameter
 from ..tables import getter
 from ..view import PackedView, users_attributes
 
-# Between the two assignments of a swap, a guarded parameter's old `__dict__` holds it under this key.
+# Between the two `__dict__` assignments of a swap, the parameter's old `__dict__` refers back to the
+# parameter under this key.
 _FORMER_OWNER = "_former_owner"
 _stored_gradient = getter("grad")
 _class_attribute = vars(object)["__class__"]
@@ -29,7 +33,7 @@ _dict_attribute = next(vars(base)["__dict__"] for base in torch.Tensor.__mro__ i
 
 
 def _is_guarded(tensor: PackedView) -> bool:
-    """A checkpoint that is being loaded may bring another mask, or none."""
+    """Return whether this is a module's parameter that is not being loaded. A load may change its mask."""
     return tensor._in_module and not is_being_loaded(tensor)
 
 
@@ -48,7 +52,8 @@ def _set_class(tensor: PackedView, kind: type) -> None:
 
 
 def _set_dict(tensor: PackedView, attributes: dict[str, Any]) -> None:
-    # After a swap of classes, the tensor is not packed yet, and so not guarded.
+    # A plain tensor that has just received this class in a swap has no packed storage yet, and is not
+    # guarded.
     if _is_guarded(tensor) and not attributes.get("_in_module"):
         order, storage = attributes["_order"], attributes["_packed"]
         with no_torch_function():
@@ -65,7 +70,7 @@ def _set_dict(tensor: PackedView, attributes: dict[str, Any]) -> None:
 
 
 def _hand_over(parameter: PackedView, successor: PackedView) -> None:
-    """Give the parameter's hooks and gradient to the tensor whose place in autograd it is about to take."""
+    """Copy the parameter's hooks and gradient to `successor`, whose autograd state it is about to receive."""
     with no_torch_function():
         for kind in HookKind:
             setattr(successor, kind.value, getattr(parameter, kind.value))

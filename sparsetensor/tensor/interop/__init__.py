@@ -1,1 +1,1 @@
-"""What other libraries, and the rest of PyTorch, need of a SparseTensor beyond its ops."""
+"""Overrides for tensor features that involve no ATen op, such as `.data`, `.grad` and `data_ptr()`."""

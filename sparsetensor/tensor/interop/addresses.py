@@ -1,7 +1,13 @@
-"""`data_ptr()` of a tensor that has no dense memory.
+"""`data_ptr()` and `untyped_storage()` for a tensor that has no dense memory.
 
-Libraries compare and hash addresses to find tied weights, and safetensors reads a tensor through one. A
-`state_dict()` entry must alias its weight, so it cannot simply be a dense copy for their sake.
+Libraries compare and hash addresses to find tied weights, so `data_ptr()` returns an `Address` object that
+supports both. A `state_dict()` entry must alias its weight, so it cannot simply be a dense copy with a real
+address. Two callers get special treatment, and are recognised on the call stack:
+
+- safetensors reads a tensor through `ctypes.cast` of its address. For that call alone, the `Address` points
+  to a dense copy, which lives as long as the resulting pointer.
+- `torch.distributed.checkpoint.async_save` expects a wrapper subclass to behave like DTensor. It gets an
+  address of 0, and an empty SparseTensor from `new_empty`.
 """
 
 import ctypes
@@ -21,10 +27,10 @@ from ..view import dense_copy
 
 @total_ordering
 class Address(ctypes.py_object):
-    """An object that compares, hashes and adds like an address. It is no integer, so no kernel can take it.
+    """An object that compares, hashes and adds like an address. It is not an int, so no kernel accepts it.
 
-    It is a ctypes object because the pointer that `ctypes.cast` makes of one keeps its contents alive:
-    here a list, which receives the dense copy.
+    It subclasses `ctypes.py_object` because the pointer that `ctypes.cast` returns keeps the contents of such
+    an object alive. The contents are a list, which receives the dense copy.
     """
 
     def __init__(self, storage: PackedStorage, offset: int, tensor: SparseTensor | None = None) -> None:
@@ -52,7 +58,7 @@ class Address(ctypes.py_object):
 
     @property
     def _as_parameter_(self) -> ctypes.c_void_p:
-        # Others might write to the copy, or keep only its address.
+        # Only safetensors gets a pointer. Other callers might write to the copy, or use it after it is freed.
         allowed = callers.is_safetensors_writer() and _casts_keep_contents()
         if self._tensor is None or not allowed:
             raise TypeError("a SparseTensor has no dense memory to point to: use tensor.to_dense()")
@@ -63,9 +69,9 @@ class Address(ctypes.py_object):
 
 @cache
 def _casts_keep_contents() -> bool:
-    """Check that a cast keeps its source's contents alive, which ctypes does not document.
+    """Check that `ctypes.cast` keeps its argument's contents alive, which ctypes does not document.
 
-    Without that, a file would be written from freed memory.
+    Otherwise safetensors would write a file from freed memory.
     """
 
     class Probe(ctypes.py_object):

@@ -1,4 +1,4 @@
-"""Using `.grad`, `.data` and `.requires_grad`, and registering hooks, without losing a mask."""
+"""Overrides that keep the mask when `.grad`, `.data` or `.requires_grad` is set, or a hook is registered."""
 
 import copy
 from collections.abc import Callable
@@ -26,8 +26,8 @@ _DENSIFY_FIRST = ". Call sparsetensor.densify(model) first"
 @override(getter("grad"))
 def _get_grad(tensor: SparseTensor) -> torch.Tensor | None:
     grad = tensor.grad
-    # DDP stores plain gradients from C++ (bucket views, or for a parameter that this rank did not use),
-    # and relies on finding them there until backward ends.
+    # DDP's C++ code stores plain gradients: bucket views, or the gradient of a parameter that this rank did
+    # not use. It expects them to stay in `.grad` until backward ends, so they are packed only after that.
     misfit = type(grad) is torch.Tensor or (isinstance(grad, SparseTensor) and _has_old_mask(tensor, grad))
     if misfit and tensor._is_param and not torch_private.in_backward():
         repack_gradient(tensor)
@@ -36,9 +36,10 @@ def _get_grad(tensor: SparseTensor) -> torch.Tensor | None:
 
 
 def _has_old_mask(parameter: SparseTensor, grad: SparseTensor) -> bool:
-    """Return whether only the masks differ, as after a checkpoint has changed one through an alias.
+    """Return whether the gradient differs from the parameter only in its mask.
 
-    Halfway through `Module.to` the order, dtype or device differs too, and the gradient must be left alone.
+    That happens after a checkpoint has changed the parameter's mask through an alias. In the middle of
+    `Module.to`, the order, dtype or device differs too, and the gradient must not be touched.
     """
     return grad._packed.pattern is not parameter._packed.pattern and (
         (grad._order, grad.dtype, grad.device) == (parameter._order, parameter.dtype, parameter.device)
@@ -50,7 +51,7 @@ def _set_grad(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
     is_parameter = (
         isinstance(tensor, SparseTensor) and tensor._is_param and not tensor._packed.is_compiler_input
     )
-    # For anything that does not fit, PyTorch raises below.
+    # PyTorch's own setter, below, raises the error for a gradient of the wrong type, shape or device.
     if (
         is_parameter
         and isinstance(grad, torch.Tensor)
@@ -66,7 +67,7 @@ def _set_grad(tensor: torch.Tensor, grad: torch.Tensor | None) -> None:
 
 
 def _loses_nonzeros(source: torch.Tensor, packed: PackedView) -> bool:
-    """Return whether `source` lost nonzeros when it became `packed`, where that is not expected."""
+    """Return whether packing `source` into `packed` dropped nonzeros that the user should hear about."""
     if packed is source or source.is_meta or lossy_writes.dropping_is_expected():
         return False
     pattern, stride = packed._packed.pattern, packed.stride()
@@ -77,25 +78,26 @@ def _loses_nonzeros(source: torch.Tensor, packed: PackedView) -> bool:
 
 @override(setter("data"))
 def _set_data(tensor: SparseTensor, source: torch.Tensor) -> None:
-    """Give the tensor new storage, as `Module.to` does. As usual, earlier aliases keep the old."""
+    """Give the tensor new storage, as `Module.to` does. Existing aliases keep the old storage."""
     if not isinstance(source, torch.Tensor):
         raise TypeError(f"Variable data has to be a tensor, but got {type(source).__name__}")
     old = tensor._packed
     if not old.mask_locked and not tensor.requires_grad and source.dtype not in DTYPES:
         torch.utils.swap_tensors(tensor, source.detach())  # It has no mask to keep, so it becomes plain.
         return
-    new = _under_the_mask_of(tensor, source) if old.mask_locked else _as_sparse(source)
+    new = _packed_with_mask_of(tensor, source) if old.mask_locked else _as_sparse(source)
     tensor.data = new
     tensor._packed, tensor._order = new._packed, new._order
     if old.mask_locked:
-        storage = new._packed
-        storage.mask_locked, storage.name = True, old.name
+        new._packed.mask_locked = True
+        new._packed.name = old.name
     if tensor._is_param:
         new._packed.notes = copy.copy(old.notes)
         become_parameter(tensor)
 
 
-def _under_the_mask_of(tensor: SparseTensor, source: torch.Tensor) -> PackedView:
+def _packed_with_mask_of(tensor: SparseTensor, source: torch.Tensor) -> PackedView:
+    """Return `source` packed as the new data of a mask-locked tensor, and report any lost nonzeros."""
     if source.shape != tensor.shape:
         if isinstance(source, SparseTensor) and source._packed.has_zero_background():
             return source  # It brings its own mask.
@@ -176,6 +178,9 @@ def _register_accumulation_hook(
 
 
 def _bind_hooks_again(tensor: SparseTensor) -> None:
-    """After `swap_tensors`, the dict that would take the user's hook is not the one that autograd reads."""
+    """Attach the parameter's dicts of hooks to autograd again, before the user registers a hook.
+
+    After `swap_tensors`, the dict that would receive the user's hook is not the dict that autograd reads.
+    """
     if tensor._is_param:
         become_parameter(tensor)

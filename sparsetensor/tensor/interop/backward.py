@@ -1,8 +1,9 @@
-"""Backward calls that name a SparseTensor, as in `torch.autograd.grad(loss, model.parameters())`.
+"""Backward calls with a SparseTensor argument, such as `torch.autograd.grad(loss, model.parameters())`.
 
-They reach `__torch_function__`, inside which it is off. Users' hooks need it on, and so does an activation
-checkpoint, which must take the same shortcuts when it recomputes. So each is called again with it on, and
-with arguments that do not lead back here: a dense copy for an output, and a gradient edge for an input.
+Such a call goes through `__torch_function__`, which would run the whole backward pass with overrides
+disabled. But users' hooks need the overrides, and activation checkpointing must take the same shortcuts when
+it recomputes. So each function is called again with `__torch_function__` enabled. To avoid infinite
+recursion, a packed output is replaced with a dense copy, and a packed input with its gradient edge.
 """
 
 from collections.abc import Iterable

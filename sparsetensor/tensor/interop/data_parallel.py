@@ -1,8 +1,9 @@
-"""Giving `nn.DataParallel` dense memory to broadcast.
+"""Gives `nn.DataParallel` dense memory to broadcast.
 
-It joins parameters into flat chunks of 10 MB, and hands NCCL each chunk's address. Joining several makes a
-dense tensor, but a weight that is alone in its chunk would be passed on as a view, which has no memory.
-With this, the first GPU computes with the packed weights, and each other one with dense copies for one step.
+DataParallel concatenates parameters into flat chunks of 10 MB, and passes each chunk's address to NCCL. A
+chunk of several parameters is a new dense tensor. But a chunk with a single weight would be a view of the
+packed weight, which has no memory, so this module makes that chunk dense too. The first GPU then computes
+with the packed weights, and the other GPUs with dense copies that last for one step.
 """
 
 import torch
@@ -12,10 +13,10 @@ from ..guards.origins import Origin, note_origin
 from ..subclass import SparseTensor
 
 
-def _with_memory(flat: torch.Tensor) -> torch.Tensor:
+def _as_dense_buffer(flat: torch.Tensor) -> torch.Tensor:
     flat = flat.to_dense() if isinstance(flat, SparseTensor) else flat
     note_origin(flat, Origin.FLATTEN_DENSE_TENSORS)
     return flat
 
 
-torch_private.convert_flattened_tensors(_with_memory)
+torch_private.convert_flattened_tensors(_as_dense_buffer)

@@ -1,4 +1,4 @@
-"""Tensor methods that reach for memory without going through an ATen op."""
+"""Overrides of the methods that access memory without an ATen op, such as `repr`, `numpy` and `tolist`."""
 
 import math
 from typing import Any
@@ -26,7 +26,7 @@ def _repr(tensor: SparseTensor, *, tensor_contents: str | None = None) -> str:
 
 
 def _printed_part(tensor: SparseTensor) -> torch.Tensor:
-    """Return a plain tensor that prints as this one would. Of a large tensor, only the corners are read."""
+    """Return a plain tensor that prints like the packed one. Only the corners of a large tensor are read."""
     values, edge = tensor._packed.values, print_options.edgeitems
     is_shortened = tensor.numel() > print_options.threshold and any(n > 2 * edge for n in tensor.shape)
     if not is_shortened or tensor.dtype != values.dtype or values.is_meta or is_fake(values):
@@ -59,7 +59,7 @@ def _tolist(tensor: SparseTensor) -> object:
 
 @override(torch.Tensor.numpy)
 def _numpy(tensor: SparseTensor, *, force: bool = False) -> np.ndarray:
-    """Return a read-only copy, so that a write meant for the tensor fails and is not lost."""
+    """Return a read-only copy, so that a write to the array raises an error instead of being lost."""
     array = tensor.to_dense().numpy(force=force)
     array.flags.writeable = False
     return array

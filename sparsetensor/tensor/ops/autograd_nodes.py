@@ -1,4 +1,4 @@
-"""Products and lookups as single autograd nodes, whose backward gives the weight's gradient packed."""
+"""The autograd nodes of a matrix product and an embedding lookup. Both return a packed weight gradient."""
 
 from typing import Protocol
 
@@ -15,10 +15,11 @@ from .operands import MatrixView, ProductSpec, is_ordinary
 from .products import Plan, plan_for
 
 
-def _packed_gradient(weight: SparseTensor, values: torch.Tensor) -> SparseTensor:
+def packed_gradient(weight: SparseTensor, values: torch.Tensor) -> SparseTensor:
     """Wrap a gradient's values as a tensor with the weight's pattern and geometry.
 
-    For a view of a parameter this is the same view of a whole gradient, which autograd then undoes.
+    If the weight is a view of a parameter, the result is the same view of a gradient for the whole parameter.
+    Autograd's backward of the view op then recovers the whole gradient.
     """
     return wrap_like(weight, PackedStorage(weight._packed.pattern, values, mask_locked=True))
 
@@ -41,9 +42,10 @@ class _ProductContext(Protocol):
 
 
 class Product(torch.autograd.Function):
-    """The autograd node of `product`.
+    """The autograd node of a product with a packed matrix.
 
-    It computes in x's dtype. Under autocast the weight has another, and is converted as it is read.
+    It computes in x's dtype. Under autocast the weight has a different dtype, and the kernel converts the
+    weight's values as it reads them.
     """
 
     @staticmethod
@@ -55,9 +57,10 @@ class Product(torch.autograd.Function):
         plan: Plan,
         transposes_weight: bool,
     ) -> torch.Tensor:
-        """Compute the product. Its M is `weight.T` if `transposes_weight`, and `weight` if not.
+        """Compute the product with the matrix `weight.T` if `transposes_weight`, and otherwise `weight`.
 
-        That differs from the spec's `transposed` where the weight is itself a transposed view of its buffer.
+        `transposes_weight` differs from `plan.spec.transposed` when the weight is itself a transposed view of
+        its buffer.
         """
         ctx.spec, ctx.transposes_weight = plan.spec, transposes_weight
         _, needs_weight_grad, _, _, _ = ctx.needs_input_grad
@@ -68,7 +71,8 @@ class Product(torch.autograd.Function):
     @staticmethod
     @never_compiled
     def backward(ctx: _ProductContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
-        x, weight = ctx.saved_tensors  # Outside the guard: a checkpoint recomputes here.
+        # Activation checkpointing recomputes during this read, so `__torch_function__` must still be enabled.
+        x, weight = ctx.saved_tensors
         with no_torch_function():
             return *_product_gradients(ctx, grad, x, weight), None, None
 
@@ -90,7 +94,7 @@ def _product_gradients(
             weight, grad.dtype, transposed=ctx.transposes_weight, features_last=spec.features_last
         )
     if x is not None and (plan is None or weight._packed.gradient_is_observed):
-        # The weight's gradient is wanted dense. Without x, nothing below computes it again.
+        # Compute the weight's gradient dense. Setting x to None keeps the code below from computing it again.
         left, right = (x, grad) if ctx.transposes_weight else (grad, x)
         weight_grad = outer_sum(left, right, features_last=spec.features_last).reshape(weight.shape)
         x = None
@@ -102,7 +106,7 @@ def _product_gradients(
         storage = weight._packed
         x_grad, values_grad = plan.backward(storage.pattern, storage.values, grad, x, needs_x_grad)
         if x is not None and values_grad is not None:
-            weight_grad = _packed_gradient(weight, values_grad)
+            weight_grad = packed_gradient(weight, values_grad)
     return x_grad if needs_x_grad else None, weight_grad, bias_grad
 
 
@@ -125,15 +129,18 @@ class Lookup(torch.autograd.Function):
     def forward(
         ctx: _LookupContext, ids: torch.Tensor, weight: SparseTensor, padding_id: int, view: MatrixView
     ) -> torch.Tensor:
-        # Only the weight's layout is needed, so a later write to it must not count as a change.
-        ctx.padding_id, ctx.view, ctx.weight, ctx.pattern = padding_id, view, weight, weight._packed.pattern
+        # Backward needs only the weight's layout. The weight is not saved with `save_for_backward`, so that a
+        # later write to it raises no error.
+        ctx.padding_id, ctx.view = padding_id, view
+        ctx.weight, ctx.pattern = weight, weight._packed.pattern
         ctx.save_for_backward(ids)
         return writable(lookup(ctx.pattern, weight._packed.values, ids, view.start, view.rows, view.columns))
 
     @staticmethod
     @never_compiled
     def backward(ctx: _LookupContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
-        (ids,), weight, view = ctx.saved_tensors, ctx.weight, ctx.view
+        (ids,) = ctx.saved_tensors
+        weight, view = ctx.weight, ctx.view
         with no_torch_function():
             storage = weight._packed
             if (
@@ -145,13 +152,14 @@ class Lookup(torch.autograd.Function):
             values_grad = lookup_backward(
                 ctx.pattern, grad, ids, ctx.padding_id, view.start, view.rows, view.columns
             )
-            return None, _packed_gradient(weight, values_grad), None, None
+            return None, packed_gradient(weight, values_grad), None, None
 
 
 def _needs_torch_ops(grad: torch.Tensor, weight: torch.Tensor) -> bool:
-    """Return whether this backward is itself being differentiated or batched, or has unusual tensors.
+    """Return whether backward must use PyTorch's own ops instead of the library's kernels.
 
-    A saved-tensor hook, such as `save_on_cpu`, may give the weight back as any equal tensor.
+    It must if it is itself being differentiated or batched, or if a kernel cannot read its tensors. For
+    example, a saved-tensor hook such as `save_on_cpu` may return the weight as a dense tensor.
     """
     return (
         torch.is_grad_enabled()

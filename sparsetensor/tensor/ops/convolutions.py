@@ -1,4 +1,8 @@
-"""Shortcuts for the convolutions that are worth doing as a sparse product, on the CPU."""
+"""Shortcuts for the CPU convolutions that are faster as a sparse matrix product.
+
+These are 1x1 convolutions, and 2-D convolutions whose unfolded input is smaller than the weight. Any other
+convolution runs PyTorch's kernel on a temporary dense copy of the weight (`rules/matmul.py`).
+"""
 
 import math
 from collections.abc import Callable
@@ -16,7 +20,7 @@ from ..tracing import refuse_onnx_export
 from .operands import is_ordinary
 from .shortcuts import weight_product
 
-# A stride, padding or dilation as a user gives it: one number for all the input's sides, or one for each.
+# A stride, padding or dilation as the user passes it: one number, or one for each spatial dimension.
 _Sizes = int | tuple[int, ...] | list[int]
 
 
@@ -29,7 +33,7 @@ def _for_each_side(value: _Sizes, count: int) -> tuple[int, ...]:
 def _pointwise(
     x: torch.Tensor, weight: SparseTensor, bias: torch.Tensor | None, stride: tuple[int, ...]
 ) -> torch.Tensor | None:
-    """Compute a 1x1 convolution as a product over its channels. None if no shortcut applies."""
+    """Compute a 1x1 convolution as a product over its channels. Return None if no shortcut applies."""
     channels_last = any(torch_private.is_channels_last(tensor) for tensor in (x, weight))
     if max(stride) > 1:
         x = x[:, :, *(slice(None, None, step) for step in stride)]
@@ -49,9 +53,10 @@ def _unfolded(
     padding: tuple[int, ...],
     dilation: tuple[int, ...],
 ) -> torch.Tensor | None:
-    """Compute a 2-D convolution as a product with its input's patches, if they are smaller than the weight.
+    """Compute a 2-D convolution as a product with the input's unfolded patches, or return None.
 
-    Deep in a network a weight outgrows the patches, which are then the cheaper thing to copy.
+    This is done only if the patches are no larger than the weight, as in the late layers of a network.
+    Copying the patches is then cheaper than making a dense copy of the weight.
     """
     if not weight.is_contiguous() or any(map(torch_private.is_channels_last, (x, weight))):
         return None
@@ -75,11 +80,13 @@ def _as_product(
     padding: _Sizes | str,
     dilation: _Sizes,
 ) -> torch.Tensor | None:
-    """Compute a convolution as a product.
+    """Compute a convolution as a matrix product.
 
-    It returns None where the vendor's convolution should run, or should say what is wrong with the arguments.
+    Return None if PyTorch's convolution should run instead, either because it suits the case better or so
+    that it reports invalid arguments.
     """
-    sides, pointwise = weight.dim() - 2, math.prod(weight.shape[2:]) == 1
+    sides = weight.dim() - 2
+    pointwise = math.prod(weight.shape[2:]) == 1
     stride, dilation = _for_each_side(stride, sides), _for_each_side(dilation, sides)
     if padding == "valid" or (padding == "same" and pointwise and set(stride) == {1}):
         padding = 0
@@ -92,7 +99,8 @@ def _as_product(
         or min(padding) < 0
     ):
         return None
-    # A tracer must not look at the density. It gets the 1x1 product, which chooses its route when it runs.
+    # A trace must not depend on the density. So a traced 1x1 convolution always becomes a product, which
+    # chooses its route at run time.
     traced = torch_private.is_fake(weight._packed.values)
     if not (traced or _prefers_sparse_route(weight)):
         return None
@@ -108,7 +116,8 @@ def _prefers_sparse_route(weight: SparseTensor) -> bool:
     dtype = weight._packed.values.dtype
     if torch.is_autocast_enabled("cpu") and dtype != torch.float64:
         dtype = torch.get_autocast_dtype("cpu")
-    kernels, storage = product_kernels_unless_dense(weight.device), weight._packed
+    kernels = product_kernels_unless_dense(weight.device)
+    storage = weight._packed
     if weight.numel() == 0 or kernels is None:
         return False
     matrix = Matrix(
@@ -120,6 +129,7 @@ def _prefers_sparse_route(weight: SparseTensor) -> bool:
 
 
 def _traced_copy(tensor: SparseTensor) -> torch.Tensor:
+    """Return a dense copy, made by an op that `torch.jit.trace` records."""
     refuse_onnx_export(tensor)
     return torch.cat([tensor])
 
@@ -127,8 +137,9 @@ def _traced_copy(tensor: SparseTensor) -> torch.Tensor:
 def _traced(function: Callable[..., torch.Tensor], *args: object, **kwargs: object) -> torch.Tensor:
     """Call a convolution so that `torch.jit.trace` records it.
 
-    The tracer only records an op that PyTorch's kernel calls further down, where no packed argument gets. So
-    each is first made dense by an op that is recorded. Otherwise the result would be traced as a constant.
+    The tracer records only an inner op that PyTorch's convolution calls, and a packed argument never reaches
+    that op. The result would be traced as a constant. So each packed argument is first made dense, by an op
+    that the tracer does record.
     """
     args, kwargs = torch_private.map_instances(SparseTensor, _traced_copy, (args, kwargs))
     return function(*args, **kwargs)

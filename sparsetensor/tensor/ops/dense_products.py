@@ -1,4 +1,4 @@
-"""Products of dense tensors by torch's own ops, which the dense route and double backward use."""
+"""Matrix products of dense tensors with PyTorch's own ops, for the dense route and for double backward."""
 
 from collections.abc import Callable
 
@@ -20,11 +20,11 @@ def dense_product(
     linear: Linear = F.linear,
 ) -> torch.Tensor:
     """Compute `x @ matrix.T + bias` if `features_last`, and otherwise `matrix @ x + bias`, by torch's ops."""
-    if features_last:  # Unless it is contiguous, a batch would be multiplied an item at a time.
+    if features_last:  # PyTorch would multiply a non-contiguous batch one item at a time.
         return linear(x.contiguous() if x.dim() > 2 else x, matrix, bias)
     if bias is None:
         return (matrix @ x).contiguous()
-    # A convolution, which adds its bias before it rounds.
+    # This product stands for a convolution, which adds the bias before it rounds the result.
     out = F.conv1d(x.reshape(-1, *x.shape[-2:]), matrix.contiguous().unsqueeze(-1), bias)
     return out.reshape(*x.shape[:-2], *out.shape[-2:]).contiguous()
 
@@ -32,7 +32,7 @@ def dense_product(
 def outer_sum(
     left: torch.Tensor, right: torch.Tensor, *, features_last: bool, linear: Linear = F.linear
 ) -> torch.Tensor:
-    """Sum the outer product of two tensors' features over all tokens, which gives a matrix's gradient."""
+    """Return a matrix's gradient: the outer product of two tensors' features, summed over all tokens."""
     if not features_last:
         left, right = left.mT, right.mT
     if left.dim() != 2:
@@ -43,7 +43,7 @@ def outer_sum(
 def gather_part(
     pattern: Pattern, dense: torch.Tensor, start: int, dtype: torch.dtype | None = None
 ) -> torch.Tensor:
-    """Pack `dense`, which is the buffer's part from entry `start` on. The other slots hold zeros."""
+    """Pack `dense`, the part of the buffer that begins at `start`. All other kept entries are zero."""
     dense = dense.view(-1)
     if dense.numel() != pattern.numel:
         dense = F.pad(dense, (start, pattern.numel - start - dense.numel()))

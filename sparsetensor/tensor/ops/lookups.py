@@ -1,4 +1,7 @@
-"""An embedding lookup in a packed matrix, and its backward, on plain tensors and by either route."""
+"""The forward and backward of an embedding lookup in a packed matrix, as functions of plain tensors.
+
+They use the backend's lookup kernels if there are any, and otherwise a temporary dense matrix.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +16,7 @@ _MATRIX_SCHEMA = "SymInt start, SymInt rows, SymInt columns"
 
 
 def _checked_ids(ids: torch.Tensor, rows: int) -> torch.Tensor:
-    """Return the ids as contiguous int64. Kernels trust them, so it raises for one out of range."""
+    """Return the ids as contiguous int64. Raise if any is out of range, because kernels do not check."""
     ids = materialized(ids.long())
     lowest, highest = map(int, torch.aminmax(ids)) if ids.numel() else (0, 0)
     if lowest < 0 or highest >= rows:
@@ -28,7 +31,7 @@ def _checked_ids(ids: torch.Tensor, rows: int) -> torch.Tensor:
 def lookup(
     pattern: Pattern, values: torch.Tensor, ids: torch.Tensor, start: int, rows: int, columns: int
 ) -> torch.Tensor:
-    """Return `W[ids]`, for the matrix W that lies in the packed buffer from entry `start` on."""
+    """Return `W[ids]`, for the matrix W that begins at entry `start` of the packed buffer."""
     kernels = lookup_kernels(pattern.device)
     if kernels is None:
         return F.embedding(ids, pattern.scatter(values, start, start + rows * columns).view(rows, columns))
@@ -51,7 +54,7 @@ def lookup_backward(
     rows: int,
     columns: int,
 ) -> torch.Tensor:
-    """Return the gradient of `lookup` for the values. Row `padding_id` gets none, and -1 names no row."""
+    """Return the gradient of `lookup` for the values. Row `padding_id` gets no gradient; -1 means no row."""
     kernels = lookup_kernels(pattern.device)
     if kernels is None or grad.shape != (*ids.shape, columns):
         return gather_part(pattern, dense_lookup_backward(grad, ids, rows, padding_id), start)

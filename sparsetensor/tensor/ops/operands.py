@@ -1,4 +1,4 @@
-"""Deciding whether the operands of a product are ones that a kernel can take, and describing the product."""
+"""Checks of whether a kernel supports the operands of a matrix product, and descriptions of the product."""
 
 import math
 from typing import Any, NamedTuple
@@ -12,19 +12,20 @@ _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 class MatrixView(NamedTuple):
-    """How a weight shows a row-major matrix that lies in its packed buffer from entry `start` on."""
+    """The row-major matrix that a weight views. It begins at entry `start` of the packed buffer."""
 
     start: int
     rows: int
     columns: int
-    # Whether the weight shows the matrix's transpose.
+    # Whether the weight is the transpose of that matrix.
     transposed: bool
 
 
 class ProductSpec(NamedTuple):
-    """A product with the row-major matrix W that lies in a packed buffer from entry `start` on.
+    """A product with the row-major matrix W that begins at entry `start` of a packed buffer.
 
-    With M = W.T if `transposed` and W if not, it is `x @ M.T` if `features_last`, and `M @ x` if not.
+    Let M be `W.T` if `transposed`, and otherwise W. The product is `x @ M.T` if `features_last`, and
+    otherwise `M @ x`.
     """
 
     start: int
@@ -35,9 +36,10 @@ class ProductSpec(NamedTuple):
 
 
 def matrix_view(weight: SparseTensor) -> MatrixView | None:
-    """Return the matrix that the weight's first two dimensions show.
+    """Return the matrix that the weight's first two dimensions view.
 
-    It is None unless the weight is a row-major matrix or its transpose, with zeros where pruned.
+    Return None unless the weight is a row-major matrix or its transpose, has pruned entries, and is known to
+    be zero at them.
     """
     storage = weight._packed
     if storage.pattern.full:
@@ -55,7 +57,8 @@ def matrix_view(weight: SparseTensor) -> MatrixView | None:
         return None
     if len(size) < 2 or 0 in size or (len(size) > 2 and math.prod(size[2:]) != 1):
         return None
-    rows, columns, down, across = size[0], size[1], stride[0], stride[1]
+    rows, columns = size[0], size[1]
+    down, across = stride[0], stride[1]
     if (across == 1 or columns == 1) and (down == columns or rows == 1):
         return MatrixView(start, rows, columns, transposed=False)
     if (down == 1 or rows == 1) and (across == rows or columns == 1):
@@ -64,23 +67,24 @@ def matrix_view(weight: SparseTensor) -> MatrixView | None:
 
 
 def is_ordinary(tensor: Any, device: torch.device) -> bool:
-    """Return whether a kernel can take this tensor: a plain one on the device, or a tracer's fake of one."""
+    """Return whether a kernel can read this tensor: a plain or fake strided tensor on the device."""
     if type(tensor) not in _PLAIN_TYPES and (isinstance(tensor, SparseTensor) or not is_fake(tensor)):
         return False
     return tensor.device == device and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def product_spec(weight: SparseTensor, *, transposed: bool, features_last: bool = True) -> ProductSpec | None:
-    """Describe the product whose M is `weight` or, if `transposed`, `weight.T`, if a kernel can run it."""
+    """Describe the product with `weight`, or `weight.T` if `transposed`, if a kernel can run it."""
     if (view := matrix_view(weight)) is None:
         return None
     return ProductSpec(view.start, view.rows, view.columns, transposed != view.transposed, features_last)
 
 
 def operands_fit(spec: ProductSpec, x: torch.Tensor, bias: torch.Tensor | None, device: torch.device) -> bool:
-    """Return whether a kernel can take these operands, apart from their dtypes.
+    """Return whether a kernel supports these operands. Their dtypes are not checked here.
 
-    If their shapes are wrong, the caller runs PyTorch's own op, which then says what is wrong.
+    For mismatched shapes this returns False, so that the caller runs PyTorch's own op, which raises the
+    error.
     """
     _, rows, columns, transposed, features_last = spec
     outputs, inputs = (columns, rows) if transposed else (rows, columns)
@@ -97,5 +101,5 @@ def output_shape(x: torch.Tensor, spec: ProductSpec) -> tuple[int, ...]:
 
 
 def in_dtype(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Return `tensor.to(dtype)`, at a tenth of its cost when there is nothing to do."""
+    """Return `tensor.to(dtype)`. This is ten times faster if the tensor already has that dtype."""
     return tensor if tensor.dtype is dtype else tensor.to(dtype)

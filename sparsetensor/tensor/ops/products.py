@@ -1,10 +1,10 @@
-"""A packed matrix times a dense tensor: one forward and one backward, on plain tensors.
+"""The forward and backward of a packed matrix times a dense tensor, as functions of plain tensors.
 
-Every product of a packed weight ends in `ProductPlan`, which chooses among three ways to compute it:
+A `ProductPlan` chooses among three ways to compute the product:
 
-    a few tokens     a kernel that was prepared for this matrix and this number of tokens
-    many tokens      the backend's tiled kernels, which also compute the weight's gradient
-    the dense route  a scatter into a short-lived dense copy, and the vendor's kernel
+- For a few tokens, a sparse kernel that was prepared for this matrix and this number of tokens.
+- For many tokens, the backend's tiled sparse kernels, which also compute the weight's gradient.
+- The dense route, which unpacks the matrix into a temporary dense copy and calls the vendor's GEMM.
 """
 
 from functools import partial
@@ -24,31 +24,32 @@ from ..subclass import SparseTensor
 from .dense_products import dense_product, gather_part, outer_sum
 from .operands import ProductSpec, in_dtype, output_shape, product_spec
 
-# A result, and the gradient for the matrix's values. Each is None if it was not asked for.
+# The product, and the gradient for the matrix's values. Each is None if it was not requested.
 _Results = tuple[torch.Tensor | None, torch.Tensor | None]
-# A plan remembers its choice for this many shapes of input, and then starts again.
-_MOST_SHAPES = 64
+# A plan caches its choice for this many input shapes. When the cache is full, it is emptied.
+_MAX_CACHED_SHAPES = 64
 _DENSE, _SPARSE = Route.DENSE, Route.SPARSE
 
 
 class _Choice(NamedTuple):
-    """How a plan multiplies inputs of one shape. `way` is a kernel for a few tokens, or else the route."""
+    """How a plan multiplies inputs of one shape. `way` is a prepared kernel for a few tokens, or a route."""
 
     way: PreparedProduct | Route
     out_shape: tuple[int, ...]
 
 
 class ProductPlan:
-    """How a product runs with one matrix of a pattern, for one pair of dtypes and one forced route.
+    """The cached decisions for products with one matrix of a pattern, for given dtypes and forced route.
 
-    A layer repeats its product, and on a GPU or with a small weight, choosing the kernel takes longer than
-    running it. So the pattern caches its plans. A plan holds neither the pattern nor any values, which lets
-    it serve every weight with that mask.
+    On a GPU or with a small weight, choosing the kernel takes longer than running it, and a layer repeats the
+    same product many times. So each pattern caches its plans. A plan references neither the pattern nor any
+    values, so all weights with that mask can share it. The values, the autocast state and the input's shape
+    and layout are still examined on every call.
     """
 
     def __init__(self, pattern: Pattern, spec: ProductSpec, dtype: torch.dtype) -> None:
         self.spec = spec
-        # The gradient for the input is the product with the other orientation of the matrix.
+        # The gradient for the input is the product with the transposed matrix.
         self._backward_spec = spec._replace(transposed=not spec.transposed)
         self._scatter = backend_for(pattern.device).scatter
         self._kernels = kernels = product_kernels(pattern.device)
@@ -67,7 +68,7 @@ class ProductPlan:
         if results := self._sparse(pattern, values, x, bias, self.spec):
             return results[0]  # type: ignore[return-value]
         if self._has_autocast and torch.is_autocast_enabled(pattern.device_type):
-            with torch.autocast(pattern.device_type, enabled=False):  # The dtypes are settled already.
+            with torch.autocast(pattern.device_type, enabled=False):  # The caller has chosen the dtypes.
                 return self._dense(pattern, values, x, bias, self.spec)
         return self._dense(pattern, values, x, bias, self.spec)
 
@@ -100,7 +101,7 @@ class ProductPlan:
         bias: torch.Tensor | None,
         spec: ProductSpec,
     ) -> torch.Tensor:
-        """Take the dense route: scatter the matrix into a short-lived copy, and run the vendor's kernel."""
+        """Compute the product on the dense route: unpack the matrix and call the vendor's GEMM."""
         start, rows, columns, transposed, features_last = spec
         dtype, out_dtype = self._dense_dtype, x.dtype
         shape, stride = ((columns, rows), (1, columns)) if transposed else ((rows, columns), (columns, 1))
@@ -121,27 +122,29 @@ class ProductPlan:
         other: torch.Tensor | None = None,
         needs_product: bool = True,
     ) -> _Results | None:
-        """Take the sparse route, or return None if the dense route has to do the work.
+        """Compute the product on the sparse route, or return None if the dense route must be used.
 
-        `other` is shaped like the product. If it is given, the second result is its product with x at the
-        kept positions (an SDDMM), which is the gradient for the values.
+        `other` has the shape of the product. If it is given, the second result is the product of `other` and
+        x at the kept positions only (an SDDMM), which is the gradient for the values.
         """
         key = x.shape, spec.transposed, other is None
         if (choice := self._choices.get(key)) is None:
-            if len(self._choices) >= _MOST_SHAPES:
+            if len(self._choices) >= _MAX_CACHED_SHAPES:
                 self._choices = {}
             way = self._choose(Matrix(pattern, values, *spec[:3]), x, spec, only_product=other is None)
             choice = self._choices[key] = _Choice(way, output_shape(x, spec))
         way, shape = choice
         if way is _DENSE:
             return None
-        x, bias = materialized(x), None if bias is None else materialized(bias)
+        x = materialized(x)
+        bias = None if bias is None else materialized(bias)
         if way is not _SPARSE:
             way(values, x, bias, result := x.new_empty(*shape))  # type: ignore[operator]
             return result, None
         if other is not None and (other.shape, other.dtype, other.device) != (shape, x.dtype, x.device):
-            return None  # The saved input has been replaced since forward. PyTorch's op will say so.
-        if x.numel() == 0:  # An expert that got no token. Asked here, since a tracer may not know the count.
+            return None  # The saved input was replaced after forward. PyTorch's op will raise the error.
+        # An expert that received no token. This is checked here, because a tracer may not know the count.
+        if x.numel() == 0:
             return x.new_empty(shape), None if other is None else torch.zeros_like(values)
         assert self._kernels is not None
         out = x.new_empty(shape) if needs_product else None
@@ -174,7 +177,11 @@ class ProductPlan:
 
 
 class _DeferredPlan(NamedTuple):
-    """Stands for the plan of a traced or unusual weight. `product` checks the values and finds the plan."""
+    """A stand-in plan that goes through the custom ops, which validate the values and find the real plan.
+
+    It is used if the weight is being traced, is not mask-locked, or has values that a kernel cannot read
+    directly.
+    """
 
     spec: ProductSpec
 
@@ -195,9 +202,9 @@ Plan = ProductPlan | _DeferredPlan
 def plan_for(
     weight: SparseTensor, dtype: torch.dtype, *, transposed: bool, features_last: bool
 ) -> Plan | None:
-    """Return the plan for the product whose M is `weight` or, if `transposed`, `weight.T`.
+    """Return the plan for the product with `weight`, or with `weight.T` if `transposed`.
 
-    It returns None if no kernel can read the weight as a matrix.
+    Return None if no kernel can read the weight as a matrix.
     """
     storage = weight._packed
     pattern, values = storage.pattern, storage.values
@@ -221,8 +228,8 @@ def _cached_plan(
     return pattern.table(key, lambda: ProductPlan(pattern, spec, dtype))
 
 
-# The two functions below are the plan's methods as custom ops, which `torch.compile` can trace. An op's
-# schema has no named tuples, so they take a `ProductSpec` as its fields.
+# The two ops below expose a plan's `forward` and `backward` to `torch.compile`. An op's schema cannot contain
+# a named tuple, so they receive the fields of a `ProductSpec` as separate arguments.
 _SPEC_SCHEMA = "SymInt start, SymInt rows, SymInt columns, bool transposed, bool features_last"
 
 
@@ -233,7 +240,7 @@ _SPEC_SCHEMA = "SymInt start, SymInt rows, SymInt columns, bool transposed, bool
 def product(
     pattern: Pattern, values: torch.Tensor, x: torch.Tensor, bias: torch.Tensor | None, *spec: int
 ) -> torch.Tensor:
-    """Compute a product plus the bias. The result has x's dtype, which under autocast is not the values'."""
+    """Compute a product plus the bias, in x's dtype. Under autocast the values have a different dtype."""
     plan = _cached_plan(pattern, values, ProductSpec._make(spec), x.dtype)
     return plan.forward(pattern, materialized(values), x, bias)
 
@@ -258,9 +265,11 @@ def product_backward(
     for_x: bool,
     *spec: int,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the gradients of `product` for x and for the values. An unwanted one is an empty tensor."""
+    """Return the gradients of `product` for x and for the values. A gradient that is not needed is empty."""
     plan = _cached_plan(pattern, values, ProductSpec._make(spec), grad.dtype)
     x_grad, values_grad = plan.backward(pattern, materialized(values), grad, x, for_x)
-    return grad.new_empty(0) if x_grad is None else x_grad, values.new_empty(
-        0
-    ) if values_grad is None else values_grad
+    if x_grad is None:
+        x_grad = grad.new_empty(0)
+    if values_grad is None:
+        values_grad = values.new_empty(0)
+    return x_grad, values_grad

@@ -1,8 +1,9 @@
-"""Getting the packed weights of an LSTM, GRU or RNN through PyTorch's C++, to `rules/recurrent.py`.
+"""Lets the packed weights of an LSTM, GRU or RNN pass PyTorch's C++ checks and reach `rules/recurrent.py`.
 
-Before any op is dispatched, PyTorch's cuDNN code opens the first weight's storage, to see whether all the
-weights lie in it. A packed parameter refuses that, so the first weight is replaced by a copy. Its storage is
-too short to hold the others, and PyTorch then looks no further.
+Before it dispatches any op, PyTorch's cuDNN code accesses the first weight's storage, to check whether all
+the weights are in that storage. A packed parameter raises an error on such access, so the first weight is
+replaced with a copy. The copy's storage is too short to hold the other weights, so PyTorch does not access
+them.
 """
 
 from functools import partial
@@ -15,7 +16,7 @@ from ..tables import TorchFunction, override
 
 
 def _copy(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Return a differentiable copy. That of a packed parameter is packed, and known to prune to zero."""
+    """Return a differentiable copy. The copy of a packed parameter is packed and mask-locked too."""
     copy = weight.to(dtype, copy=True)
     if isinstance(copy, SparseTensor) and isinstance(weight, SparseTensor):
         copy._packed.mask_locked = weight._packed.mask_locked
@@ -23,17 +24,18 @@ def _copy(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _ready_for_cudnn(weights: list[torch.Tensor], x: torch.Tensor) -> list[torch.Tensor]:
-    """Return the weights as cuDNN can take them, for this input."""
+    """Return the weights in a form that PyTorch's cuDNN code accepts for this input."""
     first, *others = weights
     autocast = torch.is_autocast_enabled("cuda") and torch.backends.cudnn.is_acceptable(x)
     if autocast and first.dtype != torch.float64:
-        # Whatever its dtype, autocast would make a dense float16 buffer of them, for autograd to save.
+        # Autocast would otherwise flatten the weights into a dense float16 buffer, whatever its own dtype is,
+        # and autograd would save that buffer.
         return [_copy(weight, torch.float16) for weight in weights]
     return [_copy(first, first.dtype), *others]
 
 
 def _recurrent(function: TorchFunction, *args: Any, **options: Any) -> Any:
-    """Call `torch.lstm` or one of its kin. The weights are the last list of tensors among the arguments."""
+    """Call `torch.lstm` or a similar function, whose last list of tensors holds the weights."""
     lists = [place for place, arg in enumerate(args) if isinstance(arg, list | tuple) and len(arg) > 0]
     if options or not lists:
         return function(*args, **options)

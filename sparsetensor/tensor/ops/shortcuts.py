@@ -1,7 +1,11 @@
-"""Torch functions that are taken above autograd, so that no dense weight or gradient need exist.
+"""Overrides of `F.linear`, the matrix products and `F.embedding` that return packed weight gradients.
 
-Each applies where the gradient would be masked anyway, and otherwise calls PyTorch's own function:
-dispatch alone is complete and correct. Parameters are named as PyTorch names them, for keyword calls.
+A shortcut applies only if the weight's gradient would be masked anyway: the weight is a parameter, is a view
+of a parameter made by PyTorch's own ops, or needs no gradient. Shortcuts are not used under `torch.func`,
+forward-mode AD, `torch.jit.trace` or a dispatch mode other than the compiler's. In all those cases the
+override calls PyTorch's own function, and the op rules in `rules/` compute the same result.
+
+The arguments have PyTorch's names, so that keyword calls work.
 """
 
 from typing import Any, TypeGuard
@@ -18,18 +22,15 @@ from .lookups import lookup
 from .operands import in_dtype, is_ordinary, matrix_view, operands_fit
 from .products import plan_for
 
-# Autocast leaves tensors of any other dtype as they are.
+# Autocast converts only tensors of these dtypes.
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _ID_DTYPES = (torch.int64, torch.int32)
-# `Product.apply`, at less cost.
+# `Product.apply` with less overhead.
 _apply_product = torch_private.direct_apply(Product)
 
 
 def shortcut_applies(weight: torch.Tensor) -> bool:
-    """Return whether the weight's gradient may be computed packed, and no mode needs PyTorch's own ops.
-
-    That holds for a parameter, a view of one, and a tensor that needs no gradient.
-    """
+    """Return whether the weight's gradient may be computed packed, and no mode needs PyTorch's own ops."""
     if not isinstance(weight, SparseTensor):
         return False
     if torch_private.ops_are_intercepted():
@@ -50,7 +51,7 @@ def _gradient_is_masked(weight: SparseTensor) -> bool:
 
 
 def product_dtype(weight: SparseTensor, x: torch.Tensor, bias: torch.Tensor | None) -> torch.dtype | None:
-    """Return the dtype in which PyTorch would multiply these, or None if it would refuse them."""
+    """Return the dtype in which PyTorch would multiply these tensors, or None if it would raise an error."""
     storage = weight._packed
     dtype, device = storage.values.dtype, storage.pattern.device_type
     if device != "meta" and torch.is_autocast_enabled(device) and dtype is not torch.float64:
@@ -67,9 +68,9 @@ def weight_product(
     transposed: bool,
     features_last: bool = True,
 ) -> torch.Tensor | None:
-    """Compute `x @ M.T + bias` if `features_last`, and otherwise `M @ x + bias`, as autocast would.
+    """Compute `x @ M.T + bias` if `features_last`, and otherwise `M @ x + bias`, following autocast.
 
-    M is `weight` or, if `transposed`, `weight.T`. It returns None where no shortcut applies.
+    M is `weight.T` if `transposed`, and otherwise `weight`. Return None if no shortcut applies.
     """
     if not (isinstance(x, torch.Tensor) and shortcut_applies(weight)):
         return None
@@ -79,7 +80,8 @@ def weight_product(
     storage = weight._packed
     if plan is None or not operands_fit(plan.spec, x, bias, storage.pattern.device):
         return None
-    x, bias = in_dtype(x, dtype), None if bias is None else in_dtype(bias, dtype)
+    x = in_dtype(x, dtype)
+    bias = None if bias is None else in_dtype(bias, dtype)
     if torch.is_grad_enabled():
         return _apply_product(x, weight, bias, plan, transposed)
     return plan.forward(storage.pattern, storage.values, x, bias)
@@ -170,9 +172,10 @@ if hasattr(torch.overrides, "redispatch_function"):
 
     @override(F.multi_head_attention_forward)
     def _attention(*args: Any, **kwargs: Any) -> Any:
-        """Run attention with `__torch_function__` on, so that its `linear` calls take their shortcut.
+        """Run attention with `__torch_function__` enabled, so that its `linear` calls use the shortcut.
 
-        PyTorch passes the whole function to `__torch_function__`, which would run it with shortcuts off.
+        PyTorch passes the whole attention function to `__torch_function__`, which would run it with all
+        overrides disabled.
         """
         with torch_private.with_torch_function():
             return torch.overrides.redispatch_function(F.multi_head_attention_forward, (), args, kwargs)

@@ -1,7 +1,20 @@
-"""What each ATen op does with a SparseTensor, one family a file.
+"""The op rules: what each ATen op does with a SparseTensor, below autograd.
 
-A rule is a function `(op, args, kwargs)`. `@rule` gives an op one of its own, and every other op gets its
-family's from `_family_rule`. A new file must be imported here.
+The rules are grouped into families, one per file:
+
+- `views` computes the view's size, strides and offset, and shares the storage.
+- `pointwise` runs the op on the packed values, if all operands have the same pattern and memory order.
+- `foreach` applies the pointwise rule at each index of the lists of a foreach op or a fused optimizer.
+- `creation` and `copies` keep the pattern in `zeros_like`, `clone`, `.to()` and `copy_`.
+- `reductions` computes norms, sums, minima and maxima from the packed values.
+- `matmul` uses the sparse kernels, or the vendor's kernel on a temporary dense copy.
+- `collectives` sends a dense copy, waits, and writes the result back.
+- `recurrent` builds the flat weight buffer of cuDNN or MIOpen for one op, and lets autograd save it packed.
+- `streams` applies `record_stream` to the packed values.
+- `fallback` handles every other op: it unpacks the arguments, runs the op, and writes back modified ones.
+
+A rule is a function `(op, args, kwargs)`. `@rule` registers a rule for specific ops, and `_family_rule`
+chooses one for every other op. A new file must be imported here.
 """
 
 from typing import Any
@@ -28,6 +41,7 @@ __all__ = ["copies", "creation", "matmul", "recurrent", "reductions"]
 
 
 def _family_rule(op: OpOverload) -> Rule:
+    """Choose the rule of an op that no `@rule` names."""
     if (composite := composite_kernel(op)) is not None:
 
         def decompose(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:

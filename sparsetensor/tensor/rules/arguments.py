@@ -9,7 +9,7 @@ import torch
 from ...compat.torch_private import OpOverload, op_name, written_arguments
 from ..tables import Args, Kwargs
 
-# Their schemas do not say that they update the running statistics.
+# The schemas of these ops do not declare that the ops update the running statistics.
 _BATCH_NORMS = {"aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm"}
 
 

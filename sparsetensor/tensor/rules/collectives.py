@@ -1,6 +1,8 @@
-"""`torch.distributed` calls on a SparseTensor, such as DDP's first broadcast.
+"""The rule for `torch.distributed` collectives on a SparseTensor, such as DDP's initial broadcast.
 
-They send dense copies, since nothing says that the other ranks hold the same pattern.
+Collectives send dense copies, because the other ranks may not have the same pattern. `scatter`, `gather`,
+`all_gather` and `reduce_scatter` receive their tensors in a list of lists, where PyTorch's dispatcher does
+not look for subclasses. Each of those four therefore gets an extra kernel that does look.
 """
 
 from typing import Any
@@ -22,10 +24,10 @@ from .fallback import DenseCopies
 
 
 def collective(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    """Run a collective on dense copies. One that writes is waited for, and then written back."""
+    """Run a collective on dense copies. If it writes to a packed tensor, wait for it and copy back."""
     name = op_name(op)
     filled, *_ = args
-    # The schemas do not say so, but an op named like an in-place one fills its first argument.
+    # A collective whose name ends in "_" writes to its first argument, although its schema does not say so.
     targets = [t for t in tensors_in_tree(filled) if isinstance(t, SparseTensor) and name.endswith("_")]
     if targets and name.startswith("c10d::recv"):
         # Waiting for it here would deadlock two ranks that each post a receive and then send.

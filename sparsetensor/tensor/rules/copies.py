@@ -1,4 +1,4 @@
-"""Clones, casts, device moves and `copy_`."""
+"""The rules for clones, casts, device moves and `copy_`."""
 
 from weakref import WeakKeyDictionary
 
@@ -6,8 +6,8 @@ import torch
 
 from ...compat.torch_private import OpOverload, is_fake
 from ..checkpoint_loads import (
-    as_other_ranks_have_it,
     claim_load,
+    dense_if_broadcast,
     note_dense_load,
     note_packed_load,
     note_unannounced_copy,
@@ -28,7 +28,8 @@ from .fallback import fallback
 
 aten = torch.ops.aten
 
-# The host's copy of each GPU pattern that has been there. Offloading then waits for a mask only once.
+# The CPU copy of each GPU pattern that has been moved to the CPU. Keeping it alive means that offloading
+# copies a mask, and waits for that copy, only once.
 _on_host: WeakKeyDictionary[Pattern, Pattern] = WeakKeyDictionary()
 
 
@@ -57,7 +58,7 @@ def copy_(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
         return fallback(op, args, kwargs)
     loads_checkpoint = claim_load(target, source)
     if loads_checkpoint:
-        source = as_other_ranks_have_it(source)
+        source = dense_if_broadcast(source)
     if target._order is not None and source.shape == target.shape:
         is_packed = isinstance(source, SparseTensor) and source._order is not None
         if is_packed and _copy_packed(target, source, options, loads_checkpoint=loads_checkpoint):
@@ -71,14 +72,17 @@ def copy_(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
 def _copy_packed(
     target: SparseTensor, source: SparseTensor, options: list[bool], *, loads_checkpoint: bool
 ) -> bool:
-    """Copy only packed values, if the target has the source's mask or may take it. Return whether it did."""
+    """Copy the packed values directly, if the target has the source's mask or may adopt it.
+
+    Return whether the copy was made.
+    """
     storage, packed = target._packed, rearrange(source, target.stride())
     if packed.pattern.digest == storage.pattern.digest:
         _copy_values(storage, packed, options, loads_checkpoint=loads_checkpoint)
         if loads_checkpoint and packed is not storage:
             note_packed_load(target)
         return True
-    # A parameter takes the mask of a checkpoint, and any other tensor that of what it is given.
+    # A parameter adopts a new mask only from a checkpoint. Any other tensor adopts the mask of any source.
     takes_mask = not storage.mask_locked or (loads_checkpoint and packed.has_zero_background())
     if takes_mask and not storage.is_compiler_input:
         values = packed.values.to(storage.values, copy=True)
@@ -105,7 +109,7 @@ def _copy_kept_entries(
 ) -> None:
     """Copy the source's entries at the positions that a mask-locked target keeps."""
     storage = target._packed
-    # The host reads the buffer at once, so a copy to the host must have ended.
+    # The CPU reads the buffer immediately, so a copy to the CPU must be blocking.
     non_blocking = any(options) and not target.is_cpu
     buffer = flatten_in(plain(source).to(target.device, target.dtype, non_blocking), target.stride())
     lost_nonzeros = not lossy_writes.dropping_is_expected() and lossy_writes.would_discard(
@@ -113,7 +117,7 @@ def _copy_kept_entries(
     )
     if lost_nonzeros:
         if origin_of(source) is Origin.FLATTEN_DENSE_TENSORS:
-            lossy_writes.refuse_first_ranks_weights(storage)
+            lossy_writes.refuse_mask_mismatch_between_ranks(storage)
         if not loads_checkpoint:
             refuse_low_rank_change(target, view_in(buffer, target))
         lossy_writes.report([storage], loads_checkpoint=loads_checkpoint)
@@ -124,7 +128,7 @@ def _copy_kept_entries(
 
 @rule(aten.cat.default)
 def cat(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
-    """Join dense copies, and remember that the result came from packed tensors."""
+    """Concatenate dense copies, and record that the result was made from packed tensors."""
     joined = fallback(op, args, kwargs)
     note_origin(joined, Origin.CAT)
     return joined
@@ -141,7 +145,7 @@ def pin_memory(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
 
 @rule(aten.is_pinned.default)
 def is_pinned(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
-    """Answer for the values, which are all that a move to a GPU copies after the first."""
+    """Return whether the values are pinned. The mask is copied to a GPU only once, so it does not count."""
     tensor, *options = args
     return op(tensor._packed.values, *options, **kwargs)
 

@@ -1,4 +1,4 @@
-"""New tensors shaped like a SparseTensor. Optimizer state starts here, so it starts packed."""
+"""The rules for `zeros_like` and similar ops. Optimizers create their state with them, so it is packed."""
 
 import torch
 
@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 
 def packed_strides(tensor: SparseTensor, options: Kwargs) -> tuple[int, ...] | None:
-    """Return the strides of a tensor like this one made with these options, or None if it must be dense."""
+    """Return the strides of a `*_like` result with these options, or None if the result must be dense."""
     if (
         tensor._order is None
         or (options.get("dtype") or tensor.dtype) not in DTYPES
@@ -28,7 +28,7 @@ def packed_strides(tensor: SparseTensor, options: Kwargs) -> tuple[int, ...] | N
         return tensor.stride()
     stride = format_strides(tensor.shape, memory_format)
     if is_fake(tensor._packed.values) and not is_packed_as(tensor, tensor._packed.pattern, stride):
-        return None  # Another memory order needs another pattern, which a tracer cannot find.
+        return None  # Another memory order needs another pattern, which cannot be computed while tracing.
     return stride
 
 
@@ -39,12 +39,12 @@ def without_format(options: Kwargs) -> Kwargs:
 
 @rule(aten.zeros_like.default, aten.ones_like.default, aten.full_like.default, aten.empty_like.default)
 def constant_like(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
-    """Make a tensor under the same mask whose values and background all hold the constant."""
+    """Make a tensor with the same mask, whose kept values and background all equal the constant."""
     tensor, *rest = args
     stride = packed_strides(tensor, kwargs)
     if stride is None:
         return dense_like(op, args, kwargs)
-    if op is aten.empty_like.default:  # Zeros cost little here, and can become a parameter.
+    if op is aten.empty_like.default:  # Zeroing is cheap, and a parameter needs a zero background.
         op = aten.zeros_like.default
     values = op(tensor._packed.values, *rest, **without_format(kwargs))
     storage = PackedStorage(pattern_in(tensor, stride).to(values.device), values, name=tensor._packed.name)
@@ -71,7 +71,10 @@ def new(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
 
 @rule(aten.new_empty_strided.default)
 def new_empty_strided(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
-    """Keep the mask for the same shape and strides. Autograd copies a gradient that it may not keep there."""
+    """Keep the mask if the shape and strides are unchanged, and otherwise make a plain tensor.
+
+    Autograd calls this op to allocate `.grad` when it has to copy an incoming gradient.
+    """
     tensor, size, stride = args
     if tensor.shape == tuple(size) and tensor.stride() == tuple(stride) and tensor._order is not None:
         return constant_like(aten.zeros_like.default, (tensor,), kwargs)

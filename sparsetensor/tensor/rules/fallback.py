@@ -1,4 +1,4 @@
-"""The rule for any op: run it on dense copies, and write back those that it changed."""
+"""The rule for all remaining ops: run the op on dense copies, and write the modified copies back."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -17,7 +17,7 @@ from .arguments import map_tensors, tensors_in, written_tensors
 
 
 class DenseCopies:
-    """Holds plain copies of one op's packed arguments, and writes back those of its `targets`.
+    """The dense copies of one op's packed arguments. `targets` are the arguments that the op writes to.
 
     Views of a storage that will be written share one buffer, so they overlap as dense tensors would.
     """
@@ -36,26 +36,27 @@ class DenseCopies:
         self._copied = [target for target, _ in self._targets]
 
     def dense_for(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Return the one dense copy of a packed argument, and any other tensor as it is."""
+        """Return the dense copy of a packed argument, which is made once. Return other tensors unchanged."""
         if not isinstance(tensor, SparseTensor):
             return tensor
         if id(tensor) not in self._copies:
             buffer = self._buffers.get(tensor._packed)
             copy = dense_copy(tensor) if buffer is None else view_in(buffer, tensor)
             if buffer is None and tensor.requires_grad and torch.is_grad_enabled():
-                # Some kernels, such as torch.sparse.mm's, prepare for backward only if they see this.
+                # Some kernels, such as torch.sparse.mm's, prepare for backward only if an input needs a
+                # gradient.
                 copy = copy.detach().requires_grad_()
             self._copies[id(tensor)] = copy
             self._copied.append(tensor)
         return self._copies[id(tensor)]
 
     def call(self, args: Iterable[Any], kwargs: Kwargs) -> Any:
-        """Run the op on arguments that `dense_for` has been through."""
+        """Run the op on arguments whose packed tensors `dense_for` has replaced."""
         tally.count(self._op, self._copied)
         return self._op(*args, **kwargs)
 
     def original(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Return the target that a returned tensor is the copy of, or else the tensor."""
+        """If the op returned the dense copy of a target, return that target. Otherwise return `tensor`."""
         return next((target for target, copy in self._targets if copy is tensor), tensor)
 
     def storages_dropping_nonzeros(self) -> list[PackedStorage]:
@@ -66,13 +67,13 @@ class DenseCopies:
         ]
 
     def refuse_low_rank_changes(self, storages: list[PackedStorage]) -> None:
-        """Raise if the op has added an adapter to a parameter that lies in one of these storages."""
+        """Raise if the op has merged an adapter into a parameter that uses one of these storages."""
         for target, copy in self._targets:
             if target._packed in storages and copy.shape == target.shape:
                 refuse_low_rank_change(target, copy)
 
     def write_back(self) -> None:
-        """Store what the op has written to the copies in the packed targets."""
+        """Copy the op's results from the dense copies back into the packed targets."""
         for target, copy in self._targets:
             if copy.shape != target.shape:
                 raise RuntimeError(
@@ -96,6 +97,6 @@ def fallback(op: OpOverload, args: Args, kwargs: Kwargs, *, loads_checkpoint: bo
             copies.refuse_low_rank_changes(dropping)
         lossy_writes.report(dropping, loads_checkpoint=loads_checkpoint)
     copies.write_back()
-    if not tensors_in(result):  # Autograd counts a write only for ops that return what they wrote.
+    if not tensors_in(result):  # Autograd bumps the version only for ops that return the written tensor.
         torch.autograd.graph.increment_version(targets)
     return map_tensors(copies.original, result)

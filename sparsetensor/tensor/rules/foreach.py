@@ -1,4 +1,7 @@
-"""Foreach ops, fused optimizers and gradient unscaling: the pointwise rule, at each index of the lists."""
+"""The rule for foreach ops, fused optimizers and gradient unscaling.
+
+It applies the pointwise rule at each index of the op's lists, but still calls the op only once.
+"""
 
 from collections.abc import Collection
 from functools import partial
@@ -36,7 +39,7 @@ _FUSED_OPTIMIZERS = {
     "aten::_fused_sgd_",
     "aten::_fused_adagrad_",
 }
-# These are part of an optimizer's update wherever they are called from.
+# These ops count as part of an optimizer's update wherever they are called, so they drop nonzeros silently.
 _UPDATES = _FUSED_OPTIMIZERS | {"aten::_amp_foreach_non_finite_check_and_unscale_"}
 
 
@@ -74,9 +77,10 @@ def _layouts(tensors: _Tensors) -> list[tuple[Pattern, Order | None] | None]:
 
 
 def _are_packed_alike(lists: list[_Tensors]) -> bool:
-    """Return whether no tensor needs a dense copy, as in an optimizer's lists.
+    """Return whether no tensor needs a dense copy, which is the usual case for an optimizer's lists.
 
-    At each index, every list then has the first one's layout. A list may also hold plain scalars throughout.
+    Every list must either have the same layout as the first list at each index, or contain only plain
+    scalars.
     """
     first, *others = lists
     layouts = _layouts(first)
@@ -106,12 +110,15 @@ def _on_values(op: OpOverload, args: Args, kwargs: Kwargs, first: _Tensors) -> _
         )
     op(*values, **kwargs)
     _reset_backgrounds(mask_locked)
-    _count_write(targets)
+    _increment_versions(targets)
     return None
 
 
 def _changed(op: OpOverload, args: Args, kwargs: Kwargs, targets: _Tensors) -> _Tensors:
-    """Leave out a fused optimizer's gradients, which it writes to only if it has to unscale them."""
+    """Return the targets that the op really modifies.
+
+    A fused optimizer declares that it writes to the gradients, but does so only when it unscales them.
+    """
     if op_name(op) not in _FUSED_OPTIMIZERS or kwargs.get("grad_scale") is not None:
         return targets
     parameters, gradients, *_ = args
@@ -146,7 +153,7 @@ def _with_dense_copies(op: OpOverload, args: Args, kwargs: Kwargs, lists: list[_
             storage for storage in copies.storages_dropping_nonzeros() if storage.frozen or not lost
         )
     copies.write_back()
-    _count_write(targets)
+    _increment_versions(targets)
     return None
 
 
@@ -158,7 +165,7 @@ def _must_report(op: OpOverload) -> bool:
 def _trial(
     op: OpOverload, args: Args, kwargs: Kwargs, packed: Collection[int], substitute: Substitute
 ) -> None:
-    """Run the op on substitutes at the packed indices, and on one made-up element at the others."""
+    """Run the op as a trial: on substitutes at the packed indices, and on one dummy element elsewhere."""
     op(*_substitute(args, packed, substitute, lambda t: torch.ones(1, dtype=t.dtype, device="cpu")), **kwargs)
 
 
@@ -183,8 +190,8 @@ def _reset_backgrounds(mask_locked: list[PackedStorage]) -> None:
         torch._foreach_zero_([storage.background for storage in mask_locked])
 
 
-def _count_write(targets: _Tensors) -> None:
-    """Tell autograd of the write, which it counts by itself only for ops that return what they wrote."""
+def _increment_versions(targets: _Tensors) -> None:
+    """Tell autograd about the write. It notices by itself only if an op returns the written tensors."""
     torch.autograd.graph.increment_version([t for t in targets if type(t) is SparseTensor])
 
 

@@ -1,6 +1,7 @@
-"""Products, where no shortcut has taken them: by the sparse kernels, or by the vendor's on a dense copy.
+"""The rules for matrix products and convolutions that no shortcut in `ops/` has handled.
 
-Autograd saves the packed tensor, so backward scatters again.
+They use the sparse kernels, or the vendor's kernel on a temporary dense copy. Autograd saves the packed
+tensor and not the copy, so backward unpacks it again.
 """
 
 import math
@@ -52,9 +53,10 @@ def matrix_product(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
 
 @rule(aten._grouped_mm.default)
 def product_by_experts(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
-    """Multiply tokens that are sorted by expert with a stack of experts. Only those with a token are read.
+    """Multiply tokens that are sorted by expert with a stack of experts, skipping experts without tokens.
 
-    That needs each expert's range of tokens on the host, so a GPU takes a dense copy and does not wait.
+    This needs each expert's range of tokens on the CPU. To avoid a synchronization, a GPU uses a dense copy
+    of the stack instead.
     """
     ranges = None if kwargs else _token_ranges(*args)
     if ranges is None:
@@ -71,9 +73,9 @@ def product_by_experts(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tens
 def _token_ranges(
     x: torch.Tensor, experts: torch.Tensor, ends: torch.Tensor | None = None, *others: object
 ) -> list[tuple[int, int]] | None:
-    """Return each expert's first token and the end of its tokens, from the arguments of `_grouped_mm`.
+    """Return the start and stop of each expert's tokens, from the arguments of `_grouped_mm`.
 
-    It returns None for the op's other forms, and for wrong arguments, which PyTorch's own kernel explains.
+    Return None for the op's other forms, and for invalid arguments, which PyTorch's own kernel reports.
     """
     if (
         others
@@ -95,10 +97,10 @@ def _token_ranges(
 
 @rule(aten.select_backward.default, aten.slice_backward.default)
 def slice_gradient(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
-    """Keep the gradient of a weight packed when a shortcut gave that of a slice, such as one expert.
+    """Keep a weight's gradient packed when a shortcut computed it for a slice, such as one expert.
 
-    The shortcut's gradient is that slice of a packed whole, so this returns the whole, with zeros outside the
-    slice.
+    The shortcut's gradient is a slice of a packed tensor of the whole weight's shape. This rule returns that
+    whole tensor, with zeros outside the slice.
     """
     grad, size, *where = args
     storage = grad._packed
@@ -121,7 +123,7 @@ def slice_gradient(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
     "(Tensor values, SymInt start, SymInt stop) -> Tensor", lambda nnz, values, *_: torch.empty_like(values)
 )
 def _only_between(pattern: Pattern, values: torch.Tensor, start: int, stop: int) -> torch.Tensor:
-    """Return a copy of the values with zeros in all slots but those of entries `start` to `stop`."""
+    """Return a copy of the values that is zero outside entries `start` to `stop` of the buffer."""
     out = torch.zeros_like(values)
     if not values.is_meta:
         slots = slice(pattern.slot_at(start), pattern.slot_at(stop))

@@ -1,4 +1,12 @@
-"""Pointwise ops on one pattern run once over the kept values and the background, and are exact."""
+"""The rule for pointwise ops: run the op once over the kept values and the background.
+
+The result is exact whether or not the op preserves zeros. All packed operands must have the same pattern and
+memory order, and all other operands must be scalars. Otherwise the op falls back to dense copies.
+
+A write to a parameter or a gradient must leave the background zero. Before the write, the op is tried on the
+backgrounds alone, on the CPU, to find out whether it would drop nonzeros. After the write, the backgrounds
+are reset to zero. `zeros.py` lists the common writes that can skip these steps.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -18,10 +26,10 @@ from .zeros import Zeros, zeros_after
 
 aten = torch.ops.aten
 
-# Gives the tensor that an op is run on in place of each of its arguments.
+# A function that maps each tensor argument of an op to the tensor that the op should run on instead.
 Substitute = Callable[[torch.Tensor], torch.Tensor]
 
-# These are tagged pointwise, but are random or return no tensor.
+# PyTorch tags these ops as pointwise, but they are random or return no tensor.
 _WRONGLY_TAGGED = {"aten::equal", "aten::rrelu", "aten::rrelu_with_noise", "aten::rrelu_with_noise_"}
 _UNTAGGED = {
     "aten::zero_",
@@ -49,7 +57,7 @@ def shared_layout_of(operands: Iterable[object]) -> SparseTensor | None:
             if isinstance(operand, torch.Tensor) and operand.dim() > 0:
                 return None
         elif first is None:
-            # A 0-dim tensor promotes types unlike the 1-D values that would stand for it.
+            # A 0-dim tensor has different type promotion rules than the 1-D values that would replace it.
             if operand._order is None or not operand._order.size:
                 return None
             first = operand
@@ -64,7 +72,10 @@ def values_in(arguments: Iterable[Any]) -> list[Any]:
 
 
 def from_values(like: SparseTensor, values: torch.Tensor) -> torch.Tensor:
-    """Return the tensor that these values stand for. Only floats stay packed: `w != 0` is a plain mask."""
+    """Wrap an op's result on the packed values as a tensor with the mask and geometry of `like`.
+
+    Only floating-point results stay packed. For example, `w != 0` is a plain bool tensor.
+    """
     pattern = like._packed.pattern
     if values.dtype in DTYPES:
         return like._over(PackedStorage(pattern, values), like.shape, like.stride(), like._order)
@@ -86,9 +97,12 @@ def storages_dropping_nonzeros(
 ) -> list[PackedStorage]:
     """Return the storages that a write would leave with a nonzero background, without making the write.
 
-    `run(substitute)` makes the write on `substitute(tensor)` in place of each tensor, which here is one
-    element on the host. The first trial guesses 1 for a scalar on another device, so that clipping or scaling
-    gradients waits for nothing. It guesses 1 for inf and NaN too, since nobody loses a value in 0 * inf.
+    `run(substitute)` must perform the write with `substitute(tensor)` in place of each tensor. Here each
+    substitute is a single element on the CPU.
+
+    The first trial assumes 1 for a scalar on another device, so that clipping or scaling gradients does not
+    synchronize. It also assumes 1 for inf and NaN, because the NaN of `0 * inf` is not a value that anyone
+    wants to keep. Only if that trial finds a nonzero does a second trial read the real scalars.
     """
 
     def trial(*, guess: bool) -> list[PackedStorage]:
@@ -151,7 +165,10 @@ def _on_values(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 @rule(aten.add_.Tensor)
 def accumulate(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
-    """Add a gradient with no further questions. Autograd does so for each parameter in each microbatch."""
+    """Add a gradient on a fast path, because autograd does this for each parameter in each microbatch.
+
+    The term is mask-locked, so its background is zero and the target's background needs no check.
+    """
     target, term = args
     if type(target) is type(term) is SparseTensor and not kwargs:
         storage, added, order = target._packed, term._packed, target._order

@@ -1,7 +1,7 @@
-"""The ops by which cuDNN and MIOpen run an LSTM, GRU or RNN.
+"""The rules for the ops with which cuDNN and MIOpen run an LSTM, GRU or RNN.
 
-Both want all of a module's weights in one flat dense buffer, which the forward op also returns, for autograd
-to save. Here that buffer lasts for one op: what is returned is a packed tensor that equals it.
+Both libraries need all of a module's weights in one flat dense buffer, and the forward op returns that buffer
+for autograd to save. Here the dense buffer exists only during one op, and the op returns a packed copy of it.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ from .arguments import map_tensors
 
 aten = torch.ops.aten
 
-# Lays dense weights out in a new flat buffer, as the vendor wants them, with zeros in any gap.
+# A function that copies dense weights into a new flat buffer in the vendor's layout, with zeros in any gaps.
 Flatten = Callable[[list[torch.Tensor]], torch.Tensor]
 
 
@@ -28,9 +28,10 @@ def _is_masked(weight: torch.Tensor) -> TypeGuard[SparseTensor]:
 
 
 def _packed(buffer: torch.Tensor, weights: Sequence[torch.Tensor], flatten: Flatten) -> torch.Tensor:
-    """Return the weights' flat buffer, packed if autograd will keep it.
+    """Return the weights' flat buffer, packed if autograd will save it.
 
-    Only the vendor knows the layout, so the buffer's mask is found by flattening the weights' masks, once.
+    Only the vendor's library knows the layout, so the buffer's mask is found by flattening the weights'
+    masks. The resulting pattern is cached.
     """
     masked = [weight for weight in weights if _is_masked(weight)]
     if not masked or not torch.is_grad_enabled():
@@ -47,7 +48,7 @@ def _packed(buffer: torch.Tensor, weights: Sequence[torch.Tensor], flatten: Flat
 
 @rule(aten._cudnn_rnn.default)
 def cudnn_forward(op: OpOverload, args: Args, kwargs: Kwargs) -> tuple[torch.Tensor, ...]:
-    """Flatten dense copies for this call. Left to do so itself, the op would warn each time."""
+    """Flatten dense copies of the weights first, because the op would warn if it had to flatten them."""
     x, weights, per_layer, _, *rest = args
     _, _, mode, hidden_size, proj_size, layers, batch_first, _, _, bidirectional, *_ = rest
 
@@ -55,7 +56,7 @@ def cudnn_forward(op: OpOverload, args: Args, kwargs: Kwargs) -> tuple[torch.Ten
         sizes = x.shape[-1], mode, hidden_size, proj_size, layers
         return aten._cudnn_rnn_flatten_weight(dense, per_layer, *sizes, batch_first, bidirectional)
 
-    # Flattening moves its arguments into the buffer, so it must not get a plain parameter either.
+    # Flattening makes its arguments views of the buffer, so unpacked parameters must be copied too.
     copies = [plain(weight) if isinstance(weight, SparseTensor) else weight.clone() for weight in weights]
     buffer = flatten(copies)
     *results, _ = op(plain(x), copies, per_layer, buffer, *map(plain, rest))
@@ -64,7 +65,7 @@ def cudnn_forward(op: OpOverload, args: Args, kwargs: Kwargs) -> tuple[torch.Ten
 
 @rule(aten.miopen_rnn.default)
 def miopen_forward(op: OpOverload, args: Args, kwargs: Kwargs) -> tuple[torch.Tensor, ...]:
-    """Run the op on dense copies. It flattens them itself, and no other op does."""
+    """Run the op on dense copies. MIOpen has no separate op for flattening, so this op does it."""
     x, weights, *rest = args
     *sizes_and_states, dropout, train, bidirectional, batch_sizes, dropout_state = map_tensors(plain, rest)
 
@@ -78,7 +79,10 @@ def miopen_forward(op: OpOverload, args: Args, kwargs: Kwargs) -> tuple[torch.Te
 
 @rule(aten._cudnn_rnn_backward.default, aten.miopen_rnn_backward.default)
 def backward(op: OpOverload, args: Args, kwargs: Kwargs) -> tuple[Any, ...]:
-    """Copy each plain weight's gradient out of the flat one, which a bias's `.grad` would keep alive."""
+    """Run the op on dense copies, and clone the gradients of the weights that are not packed.
+
+    All gradients are views of one flat dense buffer, which the `.grad` of a bias would otherwise keep alive.
+    """
     _, weights, *_ = args
     *state_grads, grads = op(*map_tensors(plain, args))
     return *state_grads, [g if isinstance(w, SparseTensor) else g.clone() for w, g in zip(weights, grads)]
@@ -86,7 +90,10 @@ def backward(op: OpOverload, args: Args, kwargs: Kwargs) -> tuple[Any, ...]:
 
 @rule(aten._cudnn_rnn_flatten_weight.default)
 def flatten_parameters(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
-    """Make no buffer, and take the plain weights out of any that was made before the others were packed."""
+    """Make `flatten_parameters()` create no flat buffer if any weight is packed.
+
+    The dense weights are moved out of any buffer that was created before packing, so that it can be freed.
+    """
     weights, *_ = args
     for weight in weights:
         if not isinstance(weight, SparseTensor) and weight.untyped_storage().nbytes() > weight.nbytes:

@@ -1,4 +1,4 @@
-"""Norms, sums and extremes over a whole tensor, from its packed values. The results are plain."""
+"""The rules for norms, sums, minima and maxima over a whole tensor, computed from its packed values."""
 
 import math
 
@@ -13,13 +13,16 @@ aten = torch.ops.aten
 
 
 def _with_same_norm(tensor: torch.Tensor, order: float) -> torch.Tensor:
-    """Return a short plain tensor with the same norm, if one entry can stand for all the pruned ones."""
+    """Return a short plain tensor with the same norm, in which one entry replaces all pruned entries.
+
+    If that is not possible, return the tensor itself.
+    """
     if not isinstance(tensor, SparseTensor) or tensor._order is None:
         return tensor
     storage = tensor._packed
     if storage.mask_locked or storage.pattern.full or math.isinf(order):
         return storage.values
-    if order < 1:  # The weight below would overflow, or does not exist.
+    if order < 1:  # The factor `weight` below would overflow, or is undefined.
         return tensor
     weight = (storage.pattern.numel - storage.pattern.nnz) ** (1 / order)
     if tensor.dtype == torch.float16 and weight > 1:  # It could overflow where a float32 norm would not.
@@ -49,7 +52,7 @@ def foreach_norm(op: OpOverload, args: Args, kwargs: Kwargs) -> list[torch.Tenso
 
 @rule(aten.max.default, aten.min.default, aten.any.default, aten.all.default)
 def extreme(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
-    """Reduce the packed values alone, since it does not matter to these how often the background occurs."""
+    """Reduce the packed values directly, since the number of pruned entries does not affect these ops."""
     (tensor,) = args
     return fallback(op, args, kwargs) if tensor._order is None else op(tensor._packed.values)
 

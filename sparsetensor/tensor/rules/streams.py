@@ -1,8 +1,9 @@
-"""Telling the allocator which other streams use a packed tensor's memory.
+"""Tells the GPU's caching allocator which streams use a packed tensor's memory.
 
-A GPU's allocator reuses freed memory at once on the stream that allocated it. `record_stream` makes it wait
-for another stream too. Autograd does that when a gradient passes from one stream to another, but it records
-the wrapper, which has no memory. So the ops by which autograd then reads a gradient record the values.
+The allocator reuses freed memory immediately on the stream that allocated it. `record_stream` makes it wait
+for another stream too. Autograd calls `record_stream` when a gradient passes from one stream to another, but
+only on the wrapper tensor, which has no memory. So the ops with which autograd then reads a gradient call
+`record_stream` on the packed values.
 """
 
 from typing import Any
@@ -15,7 +16,7 @@ from ..tables import RULES, Args, Kwargs, Rule, rule
 
 aten = torch.ops.aten
 
-# Autograd sums a weight's gradients, adds them to `.grad` or stores them there, and undoes casts and slices.
+# The ops with which autograd sums gradients, adds or stores them in `.grad`, and undoes casts and slices.
 _READ_GRADIENTS = (
     aten.add.Tensor,
     aten.add_.Tensor,
@@ -30,7 +31,7 @@ _READ_GRADIENTS = (
 
 @rule(aten.record_stream.default)
 def record_stream(op: OpOverload, args: Args, kwargs: Kwargs) -> None:
-    """Record the values, and the mask too, since it is freed with the last tensor that has it."""
+    """Record the stream on the values, and on the mask, which is freed with the last tensor that uses it."""
     tensor, stream = args
     values, pattern = tensor._packed.values, tensor._packed.pattern
     for memory in [values] if pattern.full else [values, pattern.code, pattern.block_starts]:
@@ -50,5 +51,8 @@ def _recording(inner: Rule) -> Rule:
 
 
 def record_gradients() -> None:
-    """Make the rules that read gradients record them first. Call it once, when all rules are in the table."""
+    """Wrap the rules that read gradients so that they record the stream first.
+
+    Call this once, after all rules have been registered.
+    """
     RULES.update({op: _recording(RULES[op]) for op in _READ_GRADIENTS})

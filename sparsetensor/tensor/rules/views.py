@@ -17,10 +17,10 @@ from .fallback import fallback
 aten = torch.ops.aten
 
 
-# These return views without saying so in their schemas.
+# These ops return views, although their schemas do not declare it.
 @rule(aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 def view(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    """Run the op on the bare wrapper, which gives the view's geometry, and share the storage."""
+    """Run the op with dispatch disabled, which computes only the view's geometry, and share the storage."""
     base, *_ = args
     if not isinstance(base, SparseTensor):
         return op(*map_tensors(plain, args), **kwargs)
@@ -30,7 +30,7 @@ def view(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 @rule(aten.detach.default, aten.lift_fresh.default)
 def detach(op: OpOverload, args: Args, kwargs: Kwargs) -> SparseTensor:
-    """Autograd detaches every gradient that it stores, so this skips working out the order again."""
+    """Make an alias without recomputing its order, for speed: autograd detaches every stored gradient."""
     (tensor,) = args
     with torch_private.no_torch_dispatch():
         alias = torch_private.make_subclass(SparseTensor, tensor)
@@ -42,7 +42,7 @@ def detach(op: OpOverload, args: Args, kwargs: Kwargs) -> SparseTensor:
 
 @rule(aten.as_strided_copy.default, aten.as_strided_scatter.default)
 def reads_whole_storage(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
-    """These may read outside the tensor's own entries, so they get its whole dense buffer."""
+    """Run the op on the whole dense buffer, because it may read outside the tensor's own entries."""
     base, *rest = args
     if isinstance(base, SparseTensor):
         base = view_in(base._packed.pattern.scatter(base._packed.values), base)
@@ -54,7 +54,7 @@ rule(aten._conj.default, aten._neg_view.default)(fallback)
 
 
 def in_place_view(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
-    """Change the tensor's own geometry. It can neither grow nor take other memory."""
+    """Change the tensor's geometry in place. The tensor can neither grow nor switch to other memory."""
     tensor, *rest = args
     name = op_name(op)
     if name == "aten::set_" and isinstance(tensor, SparseTensor) and tensor._is_param:

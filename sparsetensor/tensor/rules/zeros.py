@@ -1,7 +1,9 @@
-"""What the writes of every training step do to a background of zero.
+"""What the writes of an ordinary training step do to a zero background.
 
-Any other write to a parameter or its gradient is tried on the background first, and has it reset afterwards.
-That is always right. Knowing these few ops only saves the trial's time and the reset's launch.
+In general, a write to a parameter or a gradient is first tried on the background, and the background is reset
+afterwards (see `pointwise.py`). That is always correct, so this module is only an optimization. Gradient
+accumulation, zeroing and weight decay need neither the trial nor the reset, and clipping needs only the
+reset.
 """
 
 from collections.abc import Callable
@@ -15,24 +17,29 @@ from ..tables import Args, Kwargs
 
 aten = torch.ops.aten
 
-# A number up to this one is finite in every dtype.
-_LARGEST = torch.finfo(torch.float16).max
+# A number up to this size is finite in every supported dtype, so multiplying zero by it gives zero.
+_MAX_SAFE_SCALAR = torch.finfo(torch.float16).max
 
 
 class Zeros(Enum):
     """What a write does to the zeros at its target's pruned positions."""
 
-    # They keep their bits.
+    # The zeros keep their exact bits.
     STAY = auto()
-    # They may become -0 or NaN, so they need a reset. Nobody loses a value by that.
+    # The zeros may become -0 or NaN, so they need a reset. The reset loses no value, so it needs no warning.
     ARE_SCALED = auto()
+    # The zeros may become nonzeros, so the write needs both the trial and the reset.
     MAY_CHANGE = auto()
 
 
 def _after_scaling(target: object, factor: object) -> Zeros:
     if isinstance(factor, torch.Tensor):  # Clipping's factor, which is on the device.
         return Zeros.MAY_CHANGE if isinstance(factor, SparseTensor) else Zeros.ARE_SCALED
-    return Zeros.STAY if isinstance(factor, (int, float)) and 0 < factor <= _LARGEST else Zeros.MAY_CHANGE
+    return (
+        Zeros.STAY
+        if isinstance(factor, (int, float)) and 0 < factor <= _MAX_SAFE_SCALAR
+        else Zeros.MAY_CHANGE
+    )
 
 
 def _after_adding(target: object, term: object, alpha: object = 1) -> Zeros:
@@ -40,7 +47,7 @@ def _after_adding(target: object, term: object, alpha: object = 1) -> Zeros:
 
 
 def _after_adding_lists(targets: list[object], terms: list[object], alpha: object = 1) -> Zeros:
-    if not (isinstance(alpha, (int, float)) and abs(alpha) <= _LARGEST):
+    if not (isinstance(alpha, (int, float)) and abs(alpha) <= _MAX_SAFE_SCALAR):
         return Zeros.MAY_CHANGE
     for target, term in zip(targets, terms):
         if type(target) is SparseTensor and not (type(term) is SparseTensor and term._packed.mask_locked):
