@@ -33,7 +33,7 @@ def temporary(like: torch.Tensor, shape: tuple[int, int], stride: tuple[int, int
     return like.new_empty_strided(shape, stride)
 
 
-def give_back_freed_memory() -> None:
+def trim_heap() -> None:
     """Make glibc return its heap's free pages to the system.
 
     glibc keeps the free pages that are below any block in use. Without this call, a loop that leaves a few

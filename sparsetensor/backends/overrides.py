@@ -2,8 +2,8 @@
 
 A block applies to the thread that entered it. It is recorded in PyTorch's thread-local state, which autograd
 passes on to the threads that run a backward pass. Other threads do not inherit the block. So a pipeline
-channel wraps the work for its thread in `carrying`, and a collective's callback keeps the backend that its
-DDP hook chose.
+channel wraps the work for its thread in `with_current_choices`, and a collective's callback keeps the backend
+that its DDP hook chose.
 """
 
 from collections.abc import Callable, Iterator
@@ -72,7 +72,7 @@ def forcing(choices: Choices) -> Iterator[None]:
         _set_blocks(_thread_blocks.get().blocks)
 
 
-def carrying(work: Callable[[], None]) -> Callable[[], None]:
+def with_current_choices(work: Callable[[], None]) -> Callable[[], None]:
     """Wrap `work` so that it runs under this thread's current choices, whichever thread calls it."""
     choices = forced_choices()
     return work if choices == _NO_BLOCKS.choices else forcing(choices)(work)

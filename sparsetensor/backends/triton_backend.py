@@ -43,10 +43,13 @@ def _prepare_scatter(positions: Positions, start: int, length: int) -> Launch:
 
 def _prepare_gather(positions: Positions) -> Launch:
     if positions.is_bitmask:
-        return bitmask_kernels.prepare_gather(
+        launch = bitmask_kernels.prepare_gather(
             positions.code, positions.block_starts, nnz=positions.nnz, length=positions.numel, block=BLOCK
         )
-    return gather_kernels.prepare_gather(positions.code)
+    else:
+        launch = gather_kernels.prepare_gather(positions.code)
+    launch.captured = positions.captured
+    return launch
 
 
 def scatter(values: torch.Tensor, positions: Positions, out: torch.Tensor, start: int) -> None:

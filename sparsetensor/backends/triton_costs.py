@@ -2,7 +2,7 @@
 
 Costs are counted, never timed. They are per entry of the matrix, in bytes of memory traffic. Instruction
 counts are per thread, in the code compiled for sm_90. `benchmarks/product_counts.py` counts the instructions,
-and a test fails if they drift from the figures here. docs/gpu.md explains the rule.
+and a test fails if they drift from the figures here. benchmarks/FIGURES.md explains the rule.
 """
 
 import math
@@ -43,7 +43,7 @@ class Tiling(NamedTuple):
     warps: int
     instructions: float
     # The extra instructions per round of `along_kept_values`. A round handles one set bit of every word.
-    a_round: float = 0
+    instructions_per_round: float = 0
 
     @property
     def transposed(self) -> bool:
@@ -55,14 +55,30 @@ TILINGS = {
     2: (
         Tiling(Kernel.ALONG_ROWS, tokens=1, rows=2, words=32, warps=1, instructions=9.1),
         Tiling(Kernel.ALONG_ROWS, tokens=16, rows=16, words=4, warps=1, instructions=8.9),
-        Tiling(Kernel.ALONG_KEPT_VALUES, tokens=1, rows=2, words=32, warps=1, instructions=2.2, a_round=0.48),
+        Tiling(
+            Kernel.ALONG_KEPT_VALUES,
+            tokens=1,
+            rows=2,
+            words=32,
+            warps=1,
+            instructions=2.2,
+            instructions_per_round=0.48,
+        ),
         Tiling(Kernel.ACROSS_ROWS, tokens=1, rows=4, words=32, warps=4, instructions=9.2),
         Tiling(Kernel.ACROSS_ROWS, tokens=16, rows=16, words=16, warps=4, instructions=9.3),
     ),
     4: (
         Tiling(Kernel.ALONG_ROWS, tokens=1, rows=2, words=32, warps=1, instructions=7.4),
         Tiling(Kernel.ALONG_ROWS, tokens=16, rows=16, words=2, warps=1, instructions=27),
-        Tiling(Kernel.ALONG_KEPT_VALUES, tokens=1, rows=2, words=32, warps=1, instructions=2.6, a_round=0.4),
+        Tiling(
+            Kernel.ALONG_KEPT_VALUES,
+            tokens=1,
+            rows=2,
+            words=32,
+            warps=1,
+            instructions=2.6,
+            instructions_per_round=0.4,
+        ),
         Tiling(Kernel.ACROSS_ROWS, tokens=1, rows=4, words=32, warps=4, instructions=7.9),
         Tiling(Kernel.ACROSS_ROWS, tokens=16, rows=16, words=8, warps=4, instructions=27),
     ),
@@ -119,9 +135,9 @@ def plan(tiling: Tiling, matrix: Matrix, tokens: int) -> FusedPlan:
 
     positions, entries = matrix.positions, matrix.rows * matrix.columns
     instructions = tiling.instructions
-    if tiling.a_round:
+    if tiling.instructions_per_round:
         density = round(positions.nnz / positions.numel, 3)
-        instructions += tiling.a_round * expected_rounds(density, tiling.rows * tiling.words)
+        instructions += tiling.instructions_per_round * expected_rounds(density, tiling.rows * tiling.words)
     padding = down * across * tiling.rows * 32 * tiling.words / entries
     # Indices become a bitmask first, which is written and then read.
     read = _packed_bytes(matrix) + (0 if positions.is_bitmask else 2 / 8)

@@ -116,10 +116,8 @@ class Destination:
 def _readable(setting: object) -> str:
     """Format a stored setting for an error message."""
     match setting:
-        case None:
+        case None | []:
             return "not given"
-        case []:
-            return "[] (not given)"
         case [str(source), None]:  # Each --text is stored as its name and, for a file, its size.
             return repr(source)
         case [str(source), int(size)]:

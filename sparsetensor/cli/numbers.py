@@ -37,7 +37,7 @@ def _with_prefixes(prefixes: Units, *names: str) -> Units:
 BYTES = _with_prefixes(_DECIMAL | _BINARY, "", "b", "bytes")
 FLOPS = _with_prefixes(_DECIMAL, "", "flops", "flop/s")
 # For a link, a capital B means bytes.
-BITS_A_SECOND: Units = {
+BITS_PER_SECOND: Units = {
     **_with_prefixes(_DECIMAL, "", "b", "bit", "bps", "b/s", "bit/s"),
     **{
         spelling + name: 8 * multiplier

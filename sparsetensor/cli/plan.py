@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     memory = numbers.amount(numbers.BYTES, "GB", plausible=(0, 4000))
     flops = numbers.amount(numbers.FLOPS, "TFLOP/s", plausible=(0, 1e6))
     ratio = numbers.amount(numbers.RATIO, "x", plausible=(0, 50))
-    link = numbers.amount(numbers.BITS_A_SECOND, "Gbit/s", plausible=(0, 1e6))
+    link = numbers.amount(numbers.BITS_PER_SECOND, "Gbit/s", plausible=(0, 1e6))
     latency = numbers.amount(numbers.SECONDS, "us", plausible=(0.001, 1e7))
     job, cluster = map(parser.add_argument_group, ("the model and its batch", "the cluster"))
     job.add_argument(
@@ -131,12 +131,12 @@ def _transformer(options: argparse.Namespace) -> Transformer:
                 "--layers and --width describe a GPT, and --model names a model that has a config"
             )
         try:
-            from ..integrations.huggingface.shapes import transformer_of
+            from ..integrations.huggingface.shapes import describe_for_planner
         except ImportError as error:
             raise ValueError(
                 f"reading a model's config needs transformers ({error}): {INSTALL_ADVICE}"
             ) from None
-        return transformer_of(options.model, options.sparsity)
+        return describe_for_planner(options.model, options.sparsity)
     table_rows = options.vocabulary + options.context
     layers, width = _layers_and_width(options.model, table_rows) if options.model else (None, None)
     layers, width = options.layers or layers, options.width or width

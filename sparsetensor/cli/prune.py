@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 from ..base.arguments import check_count
-from ..pruning.blockwise.entry import Job
+from ..pruning.blockwise.entry import PruneOptions
 from ..pruning.blockwise.one_block import METHODS
 from ..pruning.sparsities import parse_sparsity
 from . import language_options, numbers
@@ -105,7 +105,7 @@ def _sparsity(word: str) -> float | str:
 
 
 def run(options: argparse.Namespace) -> None:
-    job = Job(
+    job = PruneOptions(
         options.sparsity,
         options.method,
         options.tune,

@@ -16,7 +16,7 @@ from ..integrations.huggingface.calibration.user_text import TextReader
 from ..integrations.huggingface.language_models import LanguageModel
 from ..integrations.huggingface.measuring import logits_of
 from ..integrations.huggingface.source_folder import SourceFolder
-from ..pruning.blockwise.entry import Job
+from ..pruning.blockwise.entry import PruneOptions
 from ..pruning.sparsities import NOfM, parse_sparsity
 from . import evaluate
 from .destination import Destination
@@ -48,7 +48,7 @@ _LOGITS_TOLERANCE = 0.01
 class PruningRun:
     """One run of the command. The constructor validates everything that does not need the loaded model."""
 
-    def __init__(self, options: argparse.Namespace, job: Job, destination: Destination) -> None:
+    def __init__(self, options: argparse.Namespace, job: PruneOptions, destination: Destination) -> None:
         self._options, self._job, self._destination = options, job, destination
         self._model_device = "cpu" if options.offload else options.device
         if folders.is_packed(Path(options.model)):

@@ -257,7 +257,7 @@ def map_instances(kind: type[_Value], convert: Callable[[_Value], object], tree:
     return _pytree.tree_map_only(kind, convert, tree)
 
 
-def awaited(tensor: torch.Tensor) -> torch.Tensor:
+def wait_for_collective(tensor: torch.Tensor) -> torch.Tensor:
     """Wait for the result of an asynchronous DTensor collective. Return any other tensor unchanged."""
     collectives = sys.modules.get("torch.distributed._functional_collectives")
     return tensor.wait() if collectives and isinstance(tensor, collectives.AsyncCollectiveTensor) else tensor

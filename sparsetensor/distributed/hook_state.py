@@ -14,7 +14,7 @@ from ..tensor.pattern import Pattern
 from .agreement import check_same_patterns
 
 
-class Piece(NamedTuple):
+class BucketSlice(NamedTuple):
     """One parameter's part of a packed bucket.
 
     Attributes:
@@ -40,7 +40,7 @@ class PackedBucket(NamedTuple):
     """
 
     vector: torch.Tensor
-    pieces: tuple[Piece, ...]
+    pieces: tuple[BucketSlice, ...]
     restore: Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -52,7 +52,7 @@ def gradient_pattern(parameter: torch.Tensor) -> Pattern | None:
     return None if pattern.full else pattern
 
 
-def _gather_kept_entries(buffer: torch.Tensor, pieces: tuple[Piece, ...]) -> PackedBucket:
+def _gather_kept_entries(buffer: torch.Tensor, pieces: tuple[BucketSlice, ...]) -> PackedBucket:
     """Pack a bucket that holds dense gradients, one parameter at a time."""
     # Choose the backend here, because a backend override does not reach the thread that runs `restore`.
     backend = backend_for(buffer.device)
@@ -82,7 +82,7 @@ class HookState:
         self.bytes_dense = 0
         # Each key is the id of a tensor that DDP reduces. A piece is added only after all ranks have agreed
         # on its mask.
-        self._pieces: dict[int, Piece] = {}
+        self._pieces: dict[int, BucketSlice] = {}
         self._buckets_are_packed = False
 
     def _use_packed_buckets(
@@ -97,7 +97,7 @@ class HookState:
         check_same_patterns(parameters, patterns, self.process_group)
         self._buckets_are_packed = True
         self._pieces = {
-            id(tensor): Piece(number, parameter.numel(), pattern, tensor.numel())
+            id(tensor): BucketSlice(number, parameter.numel(), pattern, tensor.numel())
             for number, (parameter, pattern, tensor) in enumerate(zip(parameters, patterns, reduced))
         }
 
@@ -124,7 +124,9 @@ class HookState:
         for parameter, pattern, old in zip(parameters, patterns, known):
             number = len(self._pieces) if old is None else old.number
             numel = parameter.numel()
-            self._pieces[id(parameter)] = Piece(number, numel, pattern, pattern.nnz if pattern else numel)
+            self._pieces[id(parameter)] = BucketSlice(
+                number, numel, pattern, pattern.nnz if pattern else numel
+            )
 
     def _average(
         self, bucket: PackedBucket, *, wire_dtype: torch.dtype | None

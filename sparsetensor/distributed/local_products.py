@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 from torch.overrides import TorchFunctionMode
 
-from ..model.dtensors import Spread, for_computing
+from ..model.dtensors import ShardSpec, differentiable_local
 from ..tensor.tables import Args, Kwargs
 
 
@@ -43,21 +43,23 @@ class _LocalProductMode(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def _linear(self, x: DTensor, weight: DTensor, bias: DTensor | None = None) -> torch.Tensor:
-        spread = Spread.of(weight)
+        spread = ShardSpec.of(weight)
         if spread.dim == 0:
             whole = _redistributed(x, Replicate()).to_local(grad_placements=[Partial()])
-            out = F.linear(whole, for_computing(weight), None if bias is None else for_computing(bias))
+            out = F.linear(
+                whole, differentiable_local(weight), None if bias is None else differentiable_local(bias)
+            )
             return _sharded_by_features(spread, out, weight.shape[0])
         summed = self._summed(
-            spread, F.linear(_redistributed(x, Shard(x.ndim - 1)).to_local(), for_computing(weight))
+            spread, F.linear(_redistributed(x, Shard(x.ndim - 1)).to_local(), differentiable_local(weight))
         )
         return summed if bias is None else summed + bias.to(summed.dtype)
 
     def _embedding(
         self, ids: DTensor, weight: DTensor, padding_idx: int | None = None, *unused: Any, **options: Any
     ) -> torch.Tensor:
-        spread = Spread.of(weight)
-        table = for_computing(weight)
+        spread = ShardSpec.of(weight)
+        table = differentiable_local(weight)
         own_ids = _redistributed(ids, Replicate()).to_local()
         if spread.dim == 1:
             return _sharded_by_features(spread, F.embedding(own_ids, table, padding_idx), weight.shape[1])
@@ -70,13 +72,13 @@ class _LocalProductMode(TorchFunctionMode):
         rows = F.embedding((own_ids - start).masked_fill(elsewhere, 0), table, padding)
         return self._summed(spread, rows.masked_fill(elsewhere.unsqueeze(-1), 0))
 
-    def _summed(self, spread: Spread, out: torch.Tensor) -> DTensor:
-        return _redistributed(Spread(spread.mesh, Partial(), out.shape).tensor(out), self._result)
+    def _summed(self, spread: ShardSpec, out: torch.Tensor) -> DTensor:
+        return _redistributed(ShardSpec(spread.mesh, Partial(), out.shape).tensor(out), self._result)
 
 
 def _redistributed(tensor: DTensor, placement: Placement) -> DTensor:
     return tensor if tensor.placements == (placement,) else tensor.redistribute(placements=[placement])
 
 
-def _sharded_by_features(spread: Spread, out: torch.Tensor, features: int) -> DTensor:
-    return Spread(spread.mesh, Shard(out.ndim - 1), torch.Size([*out.shape[:-1], features])).tensor(out)
+def _sharded_by_features(spread: ShardSpec, out: torch.Tensor, features: int) -> DTensor:
+    return ShardSpec(spread.mesh, Shard(out.ndim - 1), torch.Size([*out.shape[:-1], features])).tensor(out)

@@ -51,7 +51,9 @@ def _watch_steps() -> None:
 def _check(optimizer: Optimizer, *_: object) -> None:
     if torch.compiler.is_dynamo_compiling() or _passed.get(optimizer) == len(optimizer.param_groups):
         return
-    flattened_ids = {identity for module in _fully_sharded for identity in sharded.layouts_by_id(module)}
+    flattened_ids = {
+        identity for module in _fully_sharded for identity in sharded.packing_infos_by_id(module)
+    }
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if cause := getattr(parameter, _REPLACED_BY, None):

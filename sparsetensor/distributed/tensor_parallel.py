@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distr
 
 from ..compat.torch_private import HookKind, set_first_hook
 from ..model import dtensors
-from ..model.dtensors import Spread
+from ..model.dtensors import ShardSpec
 from ..tensor import SparseTensor, raw
 from .agreement import check_same_patterns
 from .hook_state import gradient_pattern
@@ -112,7 +112,7 @@ def _prepared_input(layout: Placement, layer: nn.Module, inputs: tuple[Any, ...]
     if isinstance(layer, nn.Linear) and layout in (Shard(-1), Shard(x.ndim - 1)):
         # The ranks may have different numbers of features, so only the layer knows their sum.
         whole = torch.Size([*x.shape[:-1], layer.in_features])
-        return Spread(mesh, Shard(x.ndim - 1), whole).tensor(x.contiguous()), *others
+        return ShardSpec(mesh, Shard(x.ndim - 1), whole).tensor(x.contiguous()), *others
     return DTensor.from_local(x, mesh, [layout]), *others
 
 
@@ -147,7 +147,7 @@ def replicate(module: nn.Module, mesh: DeviceMesh, source: int | None, *, sums_g
 def _show_whole_parameters(names: list[str], sums: bool, module: nn.Module, inputs: object) -> None:
     # An attribute of the instance hides the registered parameter of that name.
     for name in names:
-        vars(module)[name] = dtensors.for_computing(getattr(module, name), sums_gradients=sums)
+        vars(module)[name] = dtensors.differentiable_local(getattr(module, name), sums_gradients=sums)
 
 
 @torch.compiler.disable
@@ -167,7 +167,7 @@ def _distribute_parameters(
     old = dict(module.named_parameters(recurse=False, remove_duplicate=False))
     new = {
         name: _distributed(
-            parameter, Spread(mesh, placements.get(name, Replicate()), parameter.shape), source
+            parameter, ShardSpec(mesh, placements.get(name, Replicate()), parameter.shape), source
         )
         for name, parameter in old.items()
     }
@@ -179,9 +179,9 @@ def _distribute_parameters(
         module.register_parameter(name, new[name])
 
 
-def _distributed(parameter: torch.Tensor, spread: Spread, source: int | None) -> nn.Parameter:
+def _distributed(parameter: torch.Tensor, spread: ShardSpec, source: int | None) -> nn.Parameter:
     if (successor := getattr(parameter, _SUCCESSOR, None)) is not None:
-        if Spread.of(successor) != spread:
+        if ShardSpec.of(successor) != spread:
             raise ValueError(
                 f"this parameter is tied to one with the placement {successor.placements[0]!r}, not "
                 f"{spread.placement!r}: use ColwiseParallel for a head, and RowwiseParallel for its embedding"

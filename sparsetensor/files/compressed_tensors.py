@@ -58,6 +58,6 @@ def _read(path: Path, name: str, values: Entry, bitmask: Entry, shape: tuple[int
     if shape[-1] % 8:
         bits = np.packbits(np.unpackbits(bits, -1, shape[-1], bitorder="little"), bitorder="little")
     try:
-        return packed.assembled(values.read().flatten(), torch.from_numpy(bits).flatten(), shape)
+        return packed.from_stored_parts(values.read().flatten(), torch.from_numpy(bits).flatten(), shape)
     except ValueError as error:
         raise unreadable_error(path, f"it is damaged: in {name!r}, {error}") from None

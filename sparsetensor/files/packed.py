@@ -203,7 +203,7 @@ def _verify_checksum(pieces: list[memoryview], crc32: object, path: Path, name: 
     _require(f"{checksum:08x}" == crc32, path, f"{name!r} does not match its checksum")
 
 
-def assembled(values: torch.Tensor, mask: torch.Tensor, shape: Sequence[int]) -> SparseTensor:
+def from_stored_parts(values: torch.Tensor, mask: torch.Tensor, shape: Sequence[int]) -> SparseTensor:
     """Build a SparseTensor from stored values and a stored mask: a uint8 bitmask, or else indices.
 
     Raises:

@@ -34,7 +34,7 @@ from .swapping import make_plain
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
-    from .dtensors import Spread
+    from .dtensors import ShardSpec
 
 _MODULE_INFOS = "_packed_layouts"
 _PARAMETER_INFO = "_packed_layout"
@@ -52,7 +52,7 @@ class PackingInfo(NamedTuple):
     pattern: Pattern
     shape: torch.Size
     stride: tuple[int, ...]
-    spread: "Spread | None" = None
+    spread: "ShardSpec | None" = None
     digest: bytes | None = None
 
     def tensor(self, values: torch.Tensor) -> SparseTensor:
@@ -103,7 +103,7 @@ def strip_shard(parameter: "DTensor", multiple: int) -> None:
     """
     from . import dtensors
 
-    spread, local = dtensors.Spread.of(parameter), dtensors.local_of(parameter)
+    spread, local = dtensors.ShardSpec.of(parameter), dtensors.local_of(parameter)
     assert isinstance(local, SparseTensor)
     pattern, values = raw.pattern(local), raw.values(local)
     facts = torch.tensor([pattern.slots, *pattern.digest_of_indices()], device="cpu")

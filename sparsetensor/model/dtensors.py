@@ -22,7 +22,7 @@ from ..tensor.parameter import as_gradient, change_mask
 from .swapping import make_plain
 
 
-class Spread(NamedTuple):
+class ShardSpec(NamedTuple):
     """How a tensor of this shape is distributed over a mesh: sharded as by `torch.chunk`, or replicated."""
 
     mesh: DeviceMesh
@@ -30,9 +30,9 @@ class Spread(NamedTuple):
     shape: torch.Size
 
     @staticmethod
-    def of(tensor: DTensor) -> "Spread":
+    def of(tensor: DTensor) -> "ShardSpec":
         (placement,) = tensor.placements
-        return Spread(tensor.device_mesh, placement, tensor.shape)
+        return ShardSpec(tensor.device_mesh, placement, tensor.shape)
 
     @property
     def dim(self) -> int | None:
@@ -66,7 +66,7 @@ def local_of(tensor: DTensor) -> torch.Tensor:
         return tensor.to_local().detach()
 
 
-def new_parameter(spread: Spread, local: torch.Tensor, *, requires_grad: bool) -> nn.Parameter:
+def new_parameter(spread: ShardSpec, local: torch.Tensor, *, requires_grad: bool) -> nn.Parameter:
     """Make a parameter of which this rank holds `local`."""
     parameter = nn.Parameter(spread.tensor(local.detach()), requires_grad)
     _keep_mask(parameter)  # type: ignore[arg-type]
@@ -78,7 +78,7 @@ def fill(parameter: DTensor, local: torch.Tensor) -> None:
     old = local_of(parameter)
     if parameter.is_meta or (isinstance(local, SparseTensor) and not isinstance(old, SparseTensor)):
         parameter.grad = None
-        make_plain(parameter, Spread.of(parameter).tensor(local))
+        make_plain(parameter, ShardSpec.of(parameter).tensor(local))
         _keep_mask(parameter)
     elif isinstance(local, SparseTensor) and isinstance(old, SparseTensor):
         change_mask(old, local)
@@ -95,11 +95,11 @@ def _keep_mask(parameter: DTensor) -> None:
         nn.Parameter(local, parameter.requires_grad)  # This locks the storage, which all aliases share.
     # Only a packed alias follows the parameter's storage, and so keeps no old memory alive.
     like = local if isinstance(local, SparseTensor) else None
-    set_first_hook(parameter, HookKind.GRADIENT, partial(_gradient_like, Spread.of(parameter), like))
+    set_first_hook(parameter, HookKind.GRADIENT, partial(_gradient_like, ShardSpec.of(parameter), like))
     set_first_hook(parameter, HookKind.AFTER_ACCUMULATION, _repack_gradient)
 
 
-def _gradient_like(spread: Spread, like: torch.Tensor | None, grad: DTensor | None) -> DTensor | None:
+def _gradient_like(spread: ShardSpec, like: torch.Tensor | None, grad: DTensor | None) -> DTensor | None:
     """Return the gradient with the placement of `spread`, and packed with the mask of `like`."""
     if grad is None:
         return None
@@ -116,7 +116,7 @@ def _gradient_like(spread: Spread, like: torch.Tensor | None, grad: DTensor | No
 def _repack_gradient(parameter: DTensor) -> None:
     """Pack whatever a user's hook, a copy made by autograd, or a change of mask has left in `.grad`."""
     if isinstance(parameter.grad, DTensor) and isinstance(local := local_of(parameter), SparseTensor):
-        parameter.grad = _gradient_like(Spread.of(parameter), local, parameter.grad)
+        parameter.grad = _gradient_like(ShardSpec.of(parameter), local, parameter.grad)
 
 
 class _Local(torch.autograd.Function):
@@ -124,7 +124,7 @@ class _Local(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: AutogradContext, parameter: DTensor, sums_gradients: bool) -> torch.Tensor:
-        ctx.spread, ctx.like, ctx.sums = Spread.of(parameter), local_of(parameter), sums_gradients
+        ctx.spread, ctx.like, ctx.sums = ShardSpec.of(parameter), local_of(parameter), sums_gradients
         return local_of(parameter)
 
     @staticmethod
@@ -133,7 +133,7 @@ class _Local(torch.autograd.Function):
         return _gradient_like(ctx.spread, ctx.like, spread.tensor(grad.contiguous())), None
 
 
-def for_computing(parameter: DTensor, *, sums_gradients: bool = False) -> torch.Tensor:
+def differentiable_local(parameter: DTensor, *, sums_gradients: bool = False) -> torch.Tensor:
     """Return this rank's part of the parameter, as a tensor through which its gradient flows.
 
     Args:
@@ -147,7 +147,7 @@ def for_computing(parameter: DTensor, *, sums_gradients: bool = False) -> torch.
     return local
 
 
-def gathered(spread: Spread, local: torch.Tensor) -> torch.Tensor:
+def gathered(spread: ShardSpec, local: torch.Tensor) -> torch.Tensor:
     """Return the whole of a packed tensor on the host, from each rank's part. This is a collective."""
     if spread.dim is None:
         return local.cpu()
@@ -163,7 +163,7 @@ def gathered(spread: Spread, local: torch.Tensor) -> torch.Tensor:
     return join(parts, spread.dim)
 
 
-def from_each_rank(spread: Spread, vector: torch.Tensor) -> Sequence[torch.Tensor]:
+def from_each_rank(spread: ShardSpec, vector: torch.Tensor) -> Sequence[torch.Tensor]:
     """Return every rank's vector on the host, whatever their lengths. This is a collective."""
     group, device = spread.mesh.get_group(), torch.device(spread.mesh.device_type)
     lengths = torch.zeros(spread.mesh.size(), dtype=torch.int64, device=device)

@@ -38,26 +38,26 @@ def cut_dim(tensor: torch.Tensor) -> int | None:
     """Return the dimension along which tensor parallelism has cut the tensor, if it has."""
     if not is_shard(tensor):
         return None
-    from .dtensors import Spread
+    from .dtensors import ShardSpec
 
-    return Spread.of(tensor).dim
+    return ShardSpec.of(tensor).dim
 
 
 def spread_like(like: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
     """Return a tensor that is distributed as `like` is, with `local` as this rank's shard."""
     if not is_shard(like):
         return local
-    from .dtensors import Spread
+    from .dtensors import ShardSpec
 
-    return Spread.of(like).tensor(local)
+    return ShardSpec.of(like).tensor(local)
 
 
 def own_part(like: "DTensor", whole: torch.Tensor) -> torch.Tensor:
     """Return this rank's shard of `whole`, with the sharding, dtype and device of `like`."""
-    from .dtensors import Spread
+    from .dtensors import ShardSpec
 
     device = like.device_mesh.device_type if like.is_meta else like.device
-    part = Spread.of(like).own_part(whole).to(device, like.dtype)
+    part = ShardSpec.of(like).own_part(whole).to(device, like.dtype)
     return part if isinstance(like, nn.Parameter) else part.to_dense()
 
 
@@ -73,7 +73,7 @@ def _gathered(shard: "DTensor", layout: bare_values.PackingInfo | None) -> torch
     from . import dtensors
 
     if has_packed_part(shard):
-        return dtensors.gathered(dtensors.Spread.of(shard), shard.to_local())
+        return dtensors.gathered(dtensors.ShardSpec.of(shard), shard.to_local())
     values = shard.full_tensor()
     if layout is None or layout.spread is None:
         return values.cpu() if layout is None else layout.tensor(values.cpu())
@@ -82,7 +82,7 @@ def _gathered(shard: "DTensor", layout: bare_values.PackingInfo | None) -> torch
     return dtensors.gathered(layout.spread, layout.tensor(values))
 
 
-def layouts_by_id(model: nn.Module) -> dict[int, bare_values.PackingInfo]:
+def packing_infos_by_id(model: nn.Module) -> dict[int, bare_values.PackingInfo]:
     """Return the mask and shape of each parameter that holds only its packed values, by its id."""
     return {
         id(parameter): bare_values.packing_infos_of(module)[name]
@@ -115,7 +115,7 @@ def write_on_first_rank(model: nn.Module, write: Callable[[dict[str, torch.Tenso
     Every rank must call this. The others wait for rank 0, and raise if it does.
     """
     state = model.state_dict(keep_vars=True)  # This also reshards what a forward pass left gathered.
-    layouts = layouts_by_id(model)
+    layouts = packing_infos_by_id(model)
     shards = {id(value): value for value in state.values() if is_shard(value)}
     whole: dict[int, torch.Tensor] = {}
     device = torch.device("cpu")

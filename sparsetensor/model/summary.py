@@ -8,7 +8,7 @@ from torch import nn
 
 from ..base import text
 from ..tensor import SparseTensor, raw
-from ..tensor.guards.resuming import FITS_ONE_MASK
+from ..tensor.guards.resuming import MASK_DIGEST_KEY
 from . import sharded
 from .swapping import check_model
 
@@ -97,7 +97,7 @@ def summary(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) ->
     rows = []
     seen: set[Hashable] = set()
     counted = {"weights": None}  # An ordered set of the kinds of tensor that exist.
-    layouts = sharded.layouts_by_id(model)
+    layouts = sharded.packing_infos_by_id(model)
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"parameter {name!r} is lazy and has no size yet: run one forward pass first")
@@ -112,7 +112,7 @@ def summary(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) ->
         shape, nnz = shown.shape, shown.nnz if isinstance(shown, SparseTensor) else shown.numel()
         packed = sum(_stored_bytes(tensor, seen) for tensor in tensors)
         dense = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-        if isinstance(parameter, SparseTensor) and state and FITS_ONE_MASK in optimizer.state[parameter]:  # type: ignore[union-attr]
+        if isinstance(parameter, SparseTensor) and state and MASK_DIGEST_KEY in optimizer.state[parameter]:  # type: ignore[union-attr]
             # This state is for the kept values alone, so its dense size is scaled up.
             state_bytes = sum(tensor.nbytes for tensor in state)
             dense += state_bytes * parameter.numel() // max(1, nnz) - state_bytes

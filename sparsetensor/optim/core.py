@@ -13,7 +13,7 @@ from torch.optim.optimizer import ParamsT
 from ..base.formats import check_version
 from ..model.sharded import has_packed_part
 from ..tensor import SparseTensor, raw
-from ..tensor.guards.resuming import FITS_ONE_MASK
+from ..tensor.guards.resuming import MASK_DIGEST_KEY
 from . import trial
 from .flat_state import Piece, State
 from .trial import options_of
@@ -150,7 +150,7 @@ class WrappingOptimizer(Optimizer):
                 return {name: copied(name, inner) for name, inner in value.items()}
             if not isinstance(value, torch.Tensor):
                 return copy.deepcopy(value)
-            if FITS_ONE_MASK not in state and value.dim() and value.shape != parameter.shape:
+            if MASK_DIGEST_KEY not in state and value.dim() and value.shape != parameter.shape:
                 raise ValueError(
                     f"the state has shape {tuple(value.shape)}, not {tuple(parameter.shape)}: the optimizer "
                     "needs the parameters of the stored run, in the same groups and order"

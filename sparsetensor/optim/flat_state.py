@@ -3,7 +3,7 @@
 Between steps, state that has one float per value is stored as a SparseTensor, as under any other optimizer,
 so it can be converted when the mask changes. Any other state, such as 8-bit codes with a scale for each
 block, is stored as the inner optimizer created it. Such state records the digest of its mask under
-`FITS_ONE_MASK`, and is valid only for that mask.
+`MASK_DIGEST_KEY`, and is valid only for that mask.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ import torch
 from ..errors import MaskError
 from ..tensor import SparseTensor, raw
 from ..tensor.checks import DTYPES
-from ..tensor.guards.resuming import FITS_ONE_MASK
+from ..tensor.guards.resuming import MASK_DIGEST_KEY
 from ..tensor.packing import is_packed_as
 from ..tensor.subclass import repack
 
@@ -36,7 +36,7 @@ def _mask_name(parameter: torch.Tensor) -> str:
 
 def check_fits(parameter: torch.Tensor, state: State) -> None:
     """Raise MaskError if the state is valid only for a mask that the parameter no longer has."""
-    if state.get(FITS_ONE_MASK, name := _mask_name(parameter)) != name:
+    if state.get(MASK_DIGEST_KEY, name := _mask_name(parameter)) != name:
         what = raw.describe(parameter) if isinstance(parameter, SparseTensor) else "a dense parameter"
         raise MaskError(
             f"the optimizer's state for {what} was made under another mask, and quantized or paged state "
@@ -54,14 +54,14 @@ def as_pieces(parameter: torch.Tensor, state: State, block_size: int | None) -> 
         block_size: if the optimizer quantizes only tensors whose length is a multiple of this, the remaining
             values become a second piece.
     """
-    own = {key: value for key, value in state.items() if key not in (FITS_ONE_MASK, _TAIL)}
+    own = {key: value for key, value in state.items() if key not in (MASK_DIGEST_KEY, _TAIL)}
     if not isinstance(parameter, SparseTensor):
         return [
             Piece(parameter, {k: v.to_dense() if isinstance(v, SparseTensor) else v for k, v in own.items()})
         ]
     values, grad = raw.values(parameter), parameter.grad
     parts, states = [slice(None)], [own]
-    if FITS_ONE_MASK not in state:
+    if MASK_DIGEST_KEY not in state:
         states = [{key: _flat(value, parameter) for key, value in own.items()}]
     if block_size and len(values) > block_size and len(values) % block_size and (_TAIL in state or not state):
         cut = len(values) - len(values) % block_size
@@ -87,7 +87,7 @@ def from_pieces(parameter: torch.Tensor, pieces: list[Piece]) -> State:
     if not state:
         return {}
     if rest or not all(can_follow(value, first) for value in state.values()):
-        return state | {FITS_ONE_MASK: _mask_name(parameter)} | ({_TAIL: rest[0].state} if rest else {})
+        return state | {MASK_DIGEST_KEY: _mask_name(parameter)} | ({_TAIL: rest[0].state} if rest else {})
     if not isinstance(parameter, SparseTensor):
         return state
     return {

@@ -16,7 +16,7 @@ from ..base.arguments import check_count
 from ..compat.ddp_private import UnscalingOptimizer
 from ..tensor import SparseTensor
 from ..tensor.geometry import order_of
-from ..tensor.guards.resuming import FITS_ONE_MASK
+from ..tensor.guards.resuming import MASK_DIGEST_KEY
 from . import host_state, trial
 from .core import Group, Stepped, WrappingOptimizer
 from .flat_state import Piece, State, can_follow
@@ -118,7 +118,7 @@ class HostOffload(WrappingOptimizer, UnscalingOptimizer):
         super()._check_parameter(parameter)
 
     def _loaded(self, state: State, parameter: torch.Tensor) -> State:
-        if FITS_ONE_MASK in state:
+        if MASK_DIGEST_KEY in state:
             raise ValueError("HostOffload cannot continue from quantized optimizer state: use OnValues")
         return super()._loaded(state, parameter)
 

@@ -59,7 +59,9 @@ def run_batch(
         heads = [posted[kind][0] for kind in kinds]
         return kinds[heads.index(channel.wait_any(heads))]
 
-    progress = Progress.of_stage(grid.stage, grid.stages, count, options.in_flight, in_step=grid.shards > 1)
+    progress = Progress.of_stage(
+        grid.stage, grid.stages, count, options.in_flight, fixed_order=grid.shards > 1
+    )
     while choices := progress.choices():
         kind = next_arrival(choices)
         number = progress.take(kind)

@@ -35,7 +35,7 @@ class Progress:
         count: the number of microbatches in the batch.
         in_flight: how many microbatches may be between their forward and backward pass at once.
         is_first, is_last: whether this is the first stage, and whether it is the last.
-        in_step: whether the passes must run in a fixed order, whichever input arrives first. The
+        fixed_order: whether the passes must run in a fixed order, whichever input arrives first. The
             tensor-parallel ranks of a stage need this.
         started, finished: the numbers of forward passes and of backward passes so far.
     """
@@ -44,15 +44,16 @@ class Progress:
     in_flight: int
     is_first: bool
     is_last: bool
-    in_step: bool = False
+    fixed_order: bool = False
     started: int = 0
     finished: int = 0
 
     @staticmethod
-    def of_stage(stage: int, stages: int, count: int, in_flight: int, *, in_step: bool) -> "Progress":
-        """Start a batch on a stage. With `in_step`, each later stage has one microbatch fewer in flight."""
-        ahead = max(1, in_flight - stage) if in_step else in_flight
-        return Progress(count, ahead, is_first=stage == 0, is_last=stage == stages - 1, in_step=in_step)
+    def of_stage(stage: int, stages: int, count: int, in_flight: int, *, fixed_order: bool) -> "Progress":
+        """Start a batch on a stage. In a fixed order, each later stage has one microbatch fewer in flight."""
+        ahead = max(1, in_flight - stage) if fixed_order else in_flight
+        is_first, is_last = stage == 0, stage == stages - 1
+        return Progress(count, ahead, is_first=is_first, is_last=is_last, fixed_order=fixed_order)
 
     def choices(self) -> list[Pass]:
         """Return the passes that may come next. If there are none, the batch is done.
@@ -63,7 +64,7 @@ class Progress:
         can_finish = self.finished < self.started
         if self.is_last and can_finish:
             return [Pass.BACKWARD]
-        if (self.is_first or self.in_step) and can_start:
+        if (self.is_first or self.fixed_order) and can_start:
             return [Pass.FORWARD]
         return [Pass.FORWARD] * can_start + [Pass.BACKWARD] * can_finish
 

@@ -99,8 +99,8 @@ def synchronise(grid: Grid, stage: nn.Module, ties: Sequence[Tie]) -> None:
         if len(set((shapes := {name: facts.get(f"shape of {name}") for name in tie.names}).values())) > 1:
             raise ValueError(f"tied parameters must have one shape, but have {shapes}")
     for tensor in {id(tensor): tensor for tensor in state.values()}.values():
-        is_cut, own_part = sharded.cut_dim(tensor) is not None, sharded.local_part(tensor)
-        copies = grid.ranks([grid.stage]) if is_cut else grid.places[:, grid.stage].flatten().tolist()
+        is_sharded, own_part = sharded.cut_dim(tensor) is not None, sharded.local_part(tensor)
+        copies = grid.ranks([grid.stage]) if is_sharded else grid.places[:, grid.stage].flatten().tolist()
         if (first := grid.broadcast(own_part, copies)) is not own_part:
             own_part.copy_(first)
     for tie in (tie for tie in ties if grid.stage in tie.stages):

@@ -1,4 +1,4 @@
-"""Predicting the time of a training step for one layout. docs/planner.md explains each term."""
+"""Predicting the time of a training step for one layout. docs/reference/planner.md explains each term."""
 
 import math
 from collections.abc import Iterable
@@ -68,9 +68,11 @@ def predict(job: Job, cluster: Cluster, layout: Layout) -> Plan:
 
     compute = count * (1 + backward) * max(forwards)
     busy = count * max(sum(each.values()) for each in passes)
-    in_step = layout.shards > 1
-    without_hops = max(busy, makespan(passes, [0.0] * (len(stages) - 1), 0.0, count, in_step=in_step))
-    pipelined = max(without_hops, makespan(passes, *_hops(job, cluster, layout), count, in_step=in_step))
+    fixed_order = layout.shards > 1
+    without_hops = max(busy, makespan(passes, [0.0] * (len(stages) - 1), 0.0, count, fixed_order=fixed_order))
+    pipelined = max(
+        without_hops, makespan(passes, *_hops(job, cluster, layout), count, fixed_order=fixed_order)
+    )
     if layout.fsdp:
         exposed = count * _exposed_under_fsdp(job, cluster, layout, stages[0], passes[0])
     else:

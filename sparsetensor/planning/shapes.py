@@ -25,13 +25,13 @@ class Weight(NamedTuple):
         density: the fraction of its entries that is kept, or None if it is not packed.
         uses: the fraction of its entries by which each token is multiplied: 1 for a linear layer, less for a
             stack of experts, and 0 for an embedding or a norm.
-        is_cut: whether tensor parallelism shards it.
+        is_sharded: whether tensor parallelism shards it.
     """
 
     shape: tuple[int, ...]
     density: float | None
     uses: float
-    is_cut: bool
+    is_sharded: bool
 
     @property
     def size(self) -> int:
@@ -39,7 +39,7 @@ class Weight(NamedTuple):
 
     def share(self, shards: int) -> float:
         """Return the fraction of the weight that each of `shards` tensor-parallel ranks holds."""
-        return 1 / shards if self.is_cut else 1
+        return 1 / shards if self.is_sharded else 1
 
 
 class Part(NamedTuple):
@@ -116,10 +116,10 @@ def gpt(layers: int, width: int, vocabulary: int, context: int, sparsity: float)
     """Return a GPT with a tied head and the same sparsity in every matrix. Biases and norms are omitted."""
     density = 1 - sparsity
     shapes = (3 * width, width), (width, width), (4 * width, width), (width, 4 * width)
-    matrices = tuple(Weight(shape, density, uses=1, is_cut=True) for shape in shapes)
+    matrices = tuple(Weight(shape, density, uses=1, is_sharded=True) for shape in shapes)
     block = Part(matrices, width, True, forward_sums=(width, width), backward_sums=(width, width))
-    head = Weight((vocabulary, width), density, uses=1, is_cut=True)
-    positions = Weight((context, width), density, uses=0, is_cut=False)
+    head = Weight((vocabulary, width), density, uses=1, is_sharded=True)
+    positions = Weight((context, width), density, uses=0, is_sharded=False)
     front = Part((head._replace(uses=0), positions), forward_sums=(width,))
     tail = Part((head,), forward_sums=(vocabulary / 2,), backward_sums=(width,))
     return Transformer(front, [block] * layers, tail, head, width, vocabulary, heads=max(1, width // 128))

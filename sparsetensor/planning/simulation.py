@@ -16,7 +16,7 @@ def makespan(
     latency: float,
     microbatches: int,
     *,
-    in_step: bool = False,
+    fixed_order: bool = False,
 ) -> float:
     """Return the seconds from the start of a batch until its last pass ends.
 
@@ -29,19 +29,20 @@ def makespan(
             link.
         latency: the seconds before a message starts to arrive.
         microbatches: the number of microbatches in the batch.
-        in_step: whether the passes keep the fixed order that tensor parallelism needs.
+        fixed_order: whether the passes keep the fixed order that tensor parallelism needs.
     """
     if len(passes) == 1:
         return microbatches * sum(passes[0].values())
     window = default_in_flight(len(passes))
     short = window * max(2, _SIMULATED_PASSES // (6 * len(passes) * window))
     if microbatches <= 4 * short:
-        return simulate(passes, transfers, latency, microbatches, in_step=in_step)
+        return simulate(passes, transfers, latency, microbatches, fixed_order=fixed_order)
     # The schedule repeats every `window` microbatches. Both simulated batches therefore end at the same point
     # of a window as the real batch.
     first = short + microbatches % window
     seconds, longer = (
-        simulate(passes, transfers, latency, count, in_step=in_step) for count in (first, first + short)
+        simulate(passes, transfers, latency, count, fixed_order=fixed_order)
+        for count in (first, first + short)
     )
     return seconds + (longer - seconds) * (microbatches - first) / short
 
@@ -52,12 +53,12 @@ def simulate(
     latency: float,
     microbatches: int,
     *,
-    in_step: bool = False,
+    fixed_order: bool = False,
 ) -> float:
     """Return the same time as `makespan`, but simulate every pass instead of extrapolating."""
     stages = len(passes)
     progress = [
-        Progress.of_stage(stage, stages, microbatches, default_in_flight(stages), in_step=in_step)
+        Progress.of_stage(stage, stages, microbatches, default_in_flight(stages), fixed_order=fixed_order)
         for stage in range(stages)
     ]
     arrivals: dict[tuple[int, Pass], list[float]] = {(s, kind): [] for s in range(stages) for kind in Pass}

@@ -23,7 +23,7 @@ def preserve_state(model: nn.Module) -> Iterator[None]:
     """Restore the model's buffers and PyTorch's random number generators on exit."""
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
     try:
-        with own_generators(model), without_hub_kernels(model):
+        with preserve_rng(model), without_hub_kernels(model):
             yield
     finally:
         for buffer, before in buffers:
@@ -32,7 +32,7 @@ def preserve_state(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def own_generators(model: nn.Module) -> Iterator[None]:
+def preserve_rng(model: nn.Module) -> Iterator[None]:
     """Restore the random number generators of the CPU and of the model's devices on exit."""
     devices = {parameter.device for parameter in model.parameters() if not parameter.is_cpu}
     with torch.random.fork_rng(devices, device_type=next((device.type for device in devices), "cuda")):

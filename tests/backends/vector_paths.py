@@ -1,7 +1,7 @@
 """The CPU kernels as they are built for other CPUs than this one. Numba reads its target once a process.
 
-`python -m tests.backends.vector_paths` (`make test-paths`) runs all the kernels' tests on each x86 path that
-this CPU can take. The suite runs `check_kernels` on each.
+`make check NAME=vector-paths` runs all the kernels' tests on each x86 path that this CPU can take.
+The suite runs `check_kernels` on each.
 """
 
 import itertools

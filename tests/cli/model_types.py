@@ -1,6 +1,7 @@
 """Run `sparsetensor prune` on a tiny bfloat16 model of every causal language model type of transformers.
 
-Each type must be pruned rightly, or be refused before any work starts. `make model-types` runs this.
+Each type must be pruned rightly, or be refused before any work starts.
+`make check NAME=model-types` runs this.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import sparsetensor as st
 from sparsetensor.cli import main as command
-from sparsetensor.pruning.blockwise.entry import Job
+from sparsetensor.pruning.blockwise.entry import PruneOptions
 from tests.cli.tiny_folders import EXPERTS, VOCABULARY, save_folder, tiny_model
 
 IDS = torch.randint(3, 280, (2, 16), generator=torch.Generator().manual_seed(0))
@@ -29,7 +30,7 @@ IDS = torch.randint(3, 280, (2, 16), generator=torch.Generator().manual_seed(0))
 
 def run_command(source, folder, *options):
     """Return the command's exit status, what it printed, and the model that it pruned in memory."""
-    models, run, printed = [], Job.run, io.StringIO()
+    models, run, printed = [], PruneOptions.run, io.StringIO()
 
     def keeping(job, model, *rest):
         run(job, model, *rest)
@@ -37,7 +38,7 @@ def run_command(source, folder, *options):
 
     small = ["--sparsity", "0.5", "--rows", "4", "--context", "16", "--tune", "1", "--device", "cpu"]
     with (
-        mock.patch.object(Job, "run", keeping),
+        mock.patch.object(PruneOptions, "run", keeping),
         contextlib.redirect_stdout(printed),
         contextlib.redirect_stderr(printed),
         warnings.catch_warnings(),

@@ -100,7 +100,7 @@ def test_another_run_cannot_take_over_the_work(prune, source, tuning, capsys):
     tiny_model("llama", num_hidden_layers=3, initializer_range=0.1).save_pretrained(other)
     for options, model, message in [
         (["--sparsity", "0.7"], source, "--sparsity was 0.5"),
-        (["--text", "text.txt"], source, "--text was []"),
+        (["--text", "text.txt"], source, "--text was not given"),
         ([], other, "the model's digest was"),
     ]:
         assert prune(*options, model=model) == 1 and message in capsys.readouterr().err

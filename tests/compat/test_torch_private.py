@@ -174,8 +174,8 @@ def test_other_subclasses_can_still_assign_data():
 
 def test_a_collective_under_way_gives_its_plain_result():
     plain = torch.ones(3)
-    assert type(result := torch_private.awaited(AsyncCollectiveTensor(plain))) is torch.Tensor
-    assert torch.equal(result, plain) and torch_private.awaited(plain) is plain
+    assert type(result := torch_private.wait_for_collective(AsyncCollectiveTensor(plain))) is torch.Tensor
+    assert torch.equal(result, plain) and torch_private.wait_for_collective(plain) is plain
 
 
 def test_a_module_with_other_children_leaves_the_first_as_it_was():

@@ -12,10 +12,12 @@ from sparsetensor.pipeline.schedule import Pass, Progress
 
 @given(s.integers(1, 6), s.integers(0, 12), s.integers(1, 8), s.integers(0, 999), s.booleans())
 def test_under_any_order_of_arrival_all_work_is_done_in_bounded_memory(
-    stages, count, in_flight, seed, in_step
+    stages, count, in_flight, seed, fixed_order
 ):
     choose = random.Random(seed).choice
-    progress = [Progress.of_stage(n, stages, count, in_flight, in_step=in_step) for n in range(stages)]
+    progress = [
+        Progress.of_stage(n, stages, count, in_flight, fixed_order=fixed_order) for n in range(stages)
+    ]
     done = {(stage, kind): [] for stage in range(stages) for kind in Pass}
 
     def has_input(stage, kind):
@@ -25,7 +27,7 @@ def test_under_any_order_of_arrival_all_work_is_done_in_bounded_memory(
     while any(one.choices() for one in progress):
         ready = [(n, kind) for n, one in enumerate(progress) for kind in one.choices() if has_input(n, kind)]
         assert ready, "deadlock"
-        assert not in_step or all(len(one.choices()) <= 1 for one in progress)
+        assert not fixed_order or all(len(one.choices()) <= 1 for one in progress)
         stage, kind = choose(ready)
         done[stage, kind].append(progress[stage].take(kind))
         assert 0 <= len(done[stage, Pass.FORWARD]) - len(done[stage, Pass.BACKWARD]) <= in_flight

@@ -126,7 +126,7 @@ def test_the_state_is_what_a_real_layer_holds(sparsity):
     layer.weight.sum().backward()
     optimizer.step()
     held = st.summary(layer, optimizer)
-    weight, precision = shapes.Weight((512, 1024), 1 - sparsity, uses=1, is_cut=False), Precision()
+    weight, precision = shapes.Weight((512, 1024), 1 - sparsity, uses=1, is_sharded=False), Precision()
     assert precision.state_bytes(weight) + precision.mask_bytes(weight) == pytest.approx(
         held.packed_bytes, rel=0.01
     )

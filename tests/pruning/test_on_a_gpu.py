@@ -32,7 +32,9 @@ def test_an_offloaded_language_model_is_planned_on_a_few_tokens_with_progress(mo
     monkeypatch.setattr(entry, "_QUIET_SECONDS", 0)
     layer = model.model.layers[1].mlp.down_proj
     with layer.register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1])):
-        entry.Job(0.5, "admm", 0, "uniform", None, None, "elsewhere").weights_to_prune(model, batches)
+        entry.PruneOptions(0.5, "admm", 0, "uniform", None, None, "elsewhere").weights_to_prune(
+            model, batches
+        )
     assert set(lengths) == {16} and "planning" in capsys.readouterr().err
     assert_same_state(prune(model, 0.5, batches, tune=0, device="elsewhere"), expected)
 

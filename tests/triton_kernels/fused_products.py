@@ -46,5 +46,8 @@ def check_no_spills(target):
 
 def check_counts():
     for tiling, counted in product_counts.all_counts():
-        expected = pytest.approx((tiling.instructions, tiling.a_round), rel=0.15)
-        assert (counted.instructions, counted.a_round) == expected, (tiling, triton.__version__)
+        expected = pytest.approx((tiling.instructions, tiling.instructions_per_round), rel=0.15)
+        assert (counted.instructions, counted.instructions_per_round) == expected, (
+            tiling,
+            triton.__version__,
+        )

@@ -2,8 +2,8 @@
 
 The estimates depend only on the shape, the density, the dtype and the CPU's features, never on a timing. So
 every run makes the same choice, as do all ranks on equal hardware. Costs are per entry of the matrix. The
-unit is the time that a dense float32 product with AVX2 spends on one entry for one token. docs/performance.md
-has the measurements.
+unit is the time that a dense float32 product with AVX2 spends on one entry for one token.
+benchmarks/FIGURES.md has the measurements.
 """
 
 import math

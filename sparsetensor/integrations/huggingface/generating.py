@@ -7,7 +7,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ...base.arguments import check_count
-from ...pruning.model_state import evaluating, own_generators
+from ...pruning.model_state import evaluating, preserve_rng
 
 _CONTEXT_SETTINGS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
@@ -40,7 +40,7 @@ def generate_greedily(
     # Replace the config, or `generate` would apply the model's own penalties, end tokens and beams.
     model.generation_config = GenerationConfig(max_new_tokens=count, do_sample=False, use_cache=True)
     try:
-        with evaluating(model), own_generators(model):
+        with evaluating(model), preserve_rng(model):
             tokens = model.generate(prompts, attention_mask=torch.ones_like(prompts), **options)
     finally:
         model.generation_config = original_config

@@ -25,7 +25,7 @@ def before_load(model: PreTrainedModel, state: dict[str, torch.Tensor], prefix: 
     for name in tensors.keys() & shapes.keys():
         for mask in (state[key] for suffix in packed.MASK_SUFFIXES if (key := name + suffix) in state):
             try:
-                tensors[name] = packed.assembled(tensors[name], mask, shapes[name])
+                tensors[name] = packed.from_stored_parts(tensors[name], mask, shapes[name])
             except ValueError as error:
                 raise ValueError(f"the checkpoint does not fit the model: in {name!r}, {error}") from None
     if absent := [

@@ -19,7 +19,7 @@ _Densities = Callable[[str, bool], float | None]
 _EXPERTS_PER_TOKEN_KEYS = ("num_experts_per_tok", "moe_topk", "top_k_experts", "moe_k")
 
 
-def transformer_of(name_or_folder: str, sparsity: float) -> Transformer:
+def describe_for_planner(name_or_folder: str, sparsity: float) -> Transformer:
     """Describe a model without reading its weights.
 
     A packed folder supplies its real densities. For any other model, the matrices that `prune` would select
@@ -54,8 +54,8 @@ def _describe(model: PreTrainedModel, densities: _Densities) -> Transformer:
         is_router = bool(experts_per_token) and module_name.endswith(("gate", "router"))
         is_pruned = uses > 0 and not is_router and module_name.startswith(f"{stack}.")
         style = styles.get(module_name, SUMS_GRADIENTS)
-        is_cut = style != SUMS_GRADIENTS and (parameter.dim() > 1 or style.startswith("colwise"))
-        return Weight(tuple(parameter.shape), densities(first_names[parameter], is_pruned), uses, is_cut)
+        is_sharded = style != SUMS_GRADIENTS and (parameter.dim() > 1 or style.startswith("colwise"))
+        return Weight(tuple(parameter.shape), densities(first_names[parameter], is_pruned), uses, is_sharded)
 
     def part(modules: Mapping[str, nn.Module], attention_width: int = 0) -> Part:
         weights = (weight(name, m, p) for name, m in modules.items() for p in m.parameters(recurse=False))

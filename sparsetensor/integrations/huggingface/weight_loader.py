@@ -21,7 +21,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps, WeightConverter, WeightTransform
 
-from ...backends.allocation import give_back_freed_memory
+from ...backends.allocation import trim_heap
 from ...files import packed, sources
 from ...files.folders import Weights
 from ...masks.zeros import packed_if_smaller
@@ -180,7 +180,7 @@ class WeightLoader(WeightConverter):
         self._bytes_since_trim += bytes_read
         if self._bytes_since_trim >= _BYTES_BETWEEN_TRIMS:
             self._bytes_since_trim = 0
-            give_back_freed_memory()
+            trim_heap()
 
 
 def _convert_keeping_ties(convert: Callable[[str, torch.Tensor], torch.Tensor], tensors: Tensors) -> Tensors:

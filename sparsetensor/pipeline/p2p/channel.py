@@ -9,7 +9,7 @@ from typing import Self
 
 import torch
 
-from ...backends.overrides import carrying
+from ...backends.overrides import with_current_choices
 from ...base import staging, text
 from . import envelopes, exits, trees
 from .connection import TransportChoice, connect
@@ -221,7 +221,7 @@ class Channel:
         # A message of CPU tensors must not overtake a message that is still on the staging thread.
         if ready or (self._last_staged is not None and not self._last_staged.done()):
             self._staging_thread.submit(staging.select, self.device)
-            self._last_staged = self._staging_thread.submit(carrying(post))
+            self._last_staged = self._staging_thread.submit(with_current_choices(post))
         else:
             post()
         return Request(self, link, outcome, sending=True)

@@ -17,7 +17,7 @@ from ...tensor.checks import DTYPES
 from ...tensor.geometry import order_of
 from ...tensor.pattern import Pattern
 from . import nonzeros, trees
-from .encoder import SPARE_BYTES, as_words, cached_bytes
+from .encoder import MASK_CACHE_BYTES, as_words, cached_bytes
 from .envelopes import require
 
 DTYPE_NAMES = {
@@ -74,7 +74,7 @@ class _MaskCache:
     def put(self, key: str, pattern: Pattern) -> None:
         """Cache the pattern under this key, as the most recently used."""
         self.forget(key)
-        while self._recent_bytes > SPARE_BYTES:
+        while self._recent_bytes > MASK_CACHE_BYTES:
             self._release(next(iter(self._recent)))
         self.recipes[key], self._recent[key] = pattern.recipe(), pattern
         self._recent_bytes += cached_bytes(pattern)

@@ -35,7 +35,7 @@ import torch
 
 from ...backends.interface import bits
 from ...base import staging
-from ...compat.torch_private import awaited, has_deferred_op, materialized
+from ...compat.torch_private import has_deferred_op, materialized, wait_for_collective
 from ...tensor import SparseTensor, raw
 from ...tensor.geometry import compact_strides, flatten_in
 from ...tensor.pattern import Pattern
@@ -44,7 +44,7 @@ from .options import ChannelOptions
 
 # A peer caches up to this many bytes of masks that the sender has freed, in case the sender creates the same
 # mask again.
-SPARE_BYTES = 64 * 2**20
+MASK_CACHE_BYTES = 64 * 2**20
 
 
 def sendable(tensor: torch.Tensor) -> torch.Tensor:
@@ -57,7 +57,7 @@ def sendable(tensor: torch.Tensor) -> torch.Tensor:
             stride = compact_strides(tensor)
             return raw.in_order(tensor.detach(), stride)  # type: ignore[arg-type]
         tensor = tensor if tensor.is_meta else tensor.to_dense()
-    tensor = awaited(tensor).detach()  # A parameter, or a step's loss, becomes a plain tensor.
+    tensor = wait_for_collective(tensor).detach()  # A parameter, or a step's loss, becomes a plain tensor.
     ordinary = type(tensor) is torch.Tensor and tensor.layout == torch.strided
     if not ordinary or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
         raise TypeError(
@@ -142,12 +142,12 @@ class Encoder:
         return form, [pattern.kept_indices() if as_indices else pattern.to_bitmask(), values]
 
     def evict_patterns(self) -> list[str]:
-        """Evict the oldest freed patterns beyond `SPARE_BYTES`, and return their keys for the peer."""
+        """Evict the oldest freed patterns beyond `MASK_CACHE_BYTES`, and return their keys for the peer."""
         freed_bytes, keys = 0, []
         for key, (pattern, nbytes) in reversed(list(self._cached.items())):
             if pattern() is None:
                 freed_bytes += nbytes
-                if freed_bytes > SPARE_BYTES:
+                if freed_bytes > MASK_CACHE_BYTES:
                     keys.append(key)
                     del self._cached[key]
         return keys

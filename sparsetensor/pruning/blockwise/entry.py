@@ -13,7 +13,7 @@ from ...base.arguments import check_choice, check_count
 from ...model.distributed_module import DistributedModule
 from ...model.swapping import converting
 from ..layouts import WeightLayout, layouts_of
-from ..model_state import evaluating, own_generators, unwrapped, without_hub_kernels
+from ..model_state import evaluating, preserve_rng, unwrapped, without_hub_kernels
 from ..sparsities import NOfM, parse_sparsity
 from ..weights import Selectors, prunable_weights
 from ..wide_products import wide_products
@@ -76,12 +76,12 @@ def prune(
         >>> model[0].weight.nnz, type(model[2].weight).__name__  # The head stays dense.
         (256, 'Parameter')
     """
-    Job(sparsity, method, tune, budget, include, exclude, device, progress).run(model, batches)
+    PruneOptions(sparsity, method, tune, budget, include, exclude, device, progress).run(model, batches)
     return model
 
 
 @dataclass(frozen=True)
-class Job:
+class PruneOptions:
     """The options of `prune`. The constructor makes every check that needs no model."""
 
     sparsity: float | str
@@ -142,7 +142,7 @@ class Job:
         with (
             without_hub_kernels(inner),
             evaluating(inner),
-            own_generators(inner),
+            preserve_rng(inner),
             without_caches(inner),
             wide_products(inner),
         ):

@@ -30,7 +30,7 @@ class PrunedBlock(NamedTuple):
 
 
 class Journal:
-    """A folder with one packed file per finished block. It is valid for one model, set of batches and Job."""
+    """A folder with one packed file per finished block. It is valid for one run of `prune`."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
-from ...backends.allocation import give_back_freed_memory
+from ...backends.allocation import trim_heap
 from ...base import text
 from ...model.convert import replace_with_packed
 from ...tensor import SparseTensor
@@ -190,7 +190,7 @@ class Walk:
             for block in blocks:
                 bar.set_description_str(f"{verb} {text.printable(block.name)}")
                 yield block
-                give_back_freed_memory()
+                trim_heap()
                 bar.update(self._size(block))
 
 

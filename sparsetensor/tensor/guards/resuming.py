@@ -29,7 +29,7 @@ from ..tables import override
 _state_before_load: "WeakKeyDictionary[Optimizer, dict[str, object]]" = WeakKeyDictionary()
 # The key under which a parameter's optimizer state stores the digest of its mask. Only state that cannot be
 # converted to another mask, such as quantized state, has this key.
-FITS_ONE_MASK = "mask_digest"
+MASK_DIGEST_KEY = "mask_digest"
 
 
 def check_state_can_follow(
@@ -37,7 +37,7 @@ def check_state_can_follow(
 ) -> None:
     """Raise if the optimizer's state for any of these named parameters cannot be converted to a new mask."""
     for name, parameter in parameters:
-        if optimizer is not None and FITS_ONE_MASK in (optimizer.state.get(parameter) or {}):
+        if optimizer is not None and MASK_DIGEST_KEY in (optimizer.state.get(parameter) or {}):
             raise MaskError(
                 f"the optimizer's state for {name!r} is quantized or paged, so it cannot follow a new mask. "
                 "Nothing has changed. Change masks under an optimizer with ordinary state, or make a new one"

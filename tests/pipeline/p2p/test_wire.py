@@ -70,8 +70,10 @@ def test_a_tensor_without_zeros_is_neither_copied_nor_scanned(monkeypatch):
 
 
 def test_a_mask_travels_once_and_the_peer_drops_those_that_are_gone(monkeypatch):
-    monkeypatch.setattr(encoder, "SPARE_BYTES", 5_000)
-    monkeypatch.setattr(decoder, "SPARE_BYTES", 0)  # In one process, it would hold the sender's patterns.
+    monkeypatch.setattr(encoder, "MASK_CACHE_BYTES", 5_000)
+    monkeypatch.setattr(
+        decoder, "MASK_CACHE_BYTES", 0
+    )  # In one process, it would hold the sender's patterns.
     sender, receiver = Encoder(OPTIONS), Decoder(CPU)
     kept = st.SparseTensor.from_dense(torch.randn(100, 100), torch.rand(100, 100) < 0.1)
     for turn in range(20):
@@ -85,7 +87,7 @@ def test_a_mask_travels_once_and_the_peer_drops_those_that_are_gone(monkeypatch)
 
 def test_two_ranks_that_echo_masks_do_not_keep_them_for_ever(monkeypatch):
     for module in (encoder, decoder):
-        monkeypatch.setattr(module, "SPARE_BYTES", 5_000)
+        monkeypatch.setattr(module, "MASK_CACHE_BYTES", 5_000)
     there, back = ((Encoder(OPTIONS), Decoder(CPU)) for _ in range(2))
     for _ in range(20):
         message = st.SparseTensor.from_dense(torch.randn(100, 100), torch.rand(100, 100) < 0.1)
