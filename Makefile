@@ -1,139 +1,96 @@
-# Every target sets up what it needs in $(VENV).
+# Every target sets up what it needs in $(VENV). `make help` prints the comments that start with ##.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-OLDEST_TORCH := torch==$(shell sed -n 's/^ *"torch>=\(.*\)",/\1/p' pyproject.toml).0
-CPU_TORCH ?= torch==2.13.0+cpu
 
-.PHONY: demo generate round-trip finetune test test-quick test-paths test-oldest test-cpu test-openmpi compatibility model-types optimizers opinfo fuzz lint faults untrained bench bench-links bench-topk bench-pipeline bench-ranks bench-text bench-images bench-tickets bench-pretrained bench-classifier bench-memory bench-loading bench-lora bench-eight-bit bench-finetune predictions gpu
+# Two workers share the cores, so a waiting thread must not spin. pip compiles no bytecode here, and the
+# tests start many processes, so the first one to import a module must be allowed to cache it.
+TEST_ENV := OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE=
+PYTEST := $(TEST_ENV) $(BIN)/pytest -q -n 2 --dist worksteal
 
-# make demo TEXT=book.txt trains on your own file.
-demo: $(READY)
+.PHONY: help demo example test test-all lint fuzz faults check bench gpu
+
+help: ## List these targets. Most take options as ARGS="..."
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' Makefile
+
+demo: $(READY) ## Train a small GPT on two ranks, at 90% sparsity and dense. TEXT=book.txt uses your file
 	OMP_NUM_THREADS=$$($(BIN)/python -c 'import torch; print(max(1, min(4, torch.get_num_threads() // 2)))') \
 	$(BIN)/torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 \
 		examples/train_gpt.py $(if $(TEXT),--text "$$TEXT") $(ARGS)
 
-generate: $(READY)-for-examples
-	$(BIN)/python examples/generate_pruned.py $(ARGS)
+example: $(READY)-for-examples ## Run a one-process script of examples/, such as NAME=generate_pruned or NAME=round_trip
+	$(BIN)/python examples/$(or $(NAME),$(error Name a script of examples/, as in NAME=round_trip)).py \
+		$(if $(TEXT),--text "$$TEXT") $(ARGS)
 
-round-trip: $(READY)-for-examples
-	$(BIN)/python examples/round_trip.py $(if $(TEXT),--text "$$TEXT") $(ARGS)
+test: $(READY)-for-dev ## Run the everyday tests. ARGS=tests/tensor runs one folder
+	$(PYTEST) -m 'not slow' $(ARGS)
 
-finetune: $(READY)-for-examples
-	$(BIN)/python examples/finetune_distilgpt2.py $(if $(TEXT),--text "$$TEXT") $(ARGS)
+test-all: $(READY)-for-dev ## Run the release checks: all tests, the fuzzer, and the checks opinfo, optimizers and untrained
+	$(PYTEST)
+	$(MAKE) fuzz check-opinfo check-optimizers check-untrained
 
-# Two workers share the cores, so a waiting thread must not spin. pip compiles no bytecode here, and the
-# tests start many processes, so the first to import a module must be allowed to cache it.
-PYTEST := OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n 2 --dist worksteal
-
-test: $(READY)-for-dev
-	$(PYTEST) $(ARGS)
-
-# About a minute: a tenth of the examples, and no test marked slow (see tests/marks.py). The paths below are
-# not even imported: their tests need ranks, trainers or a compiler, or take long to shrink a failure.
-NOT_QUICK := benchmarks compatibility distributed integrations pipeline triton_kernels \
-	project/test_docs.py project/test_examples.py tensor/test_state_machine.py
-
-test-quick: $(READY)-for-dev
-	$(PYTEST) -m 'not slow' --hypothesis-profile=quick $(NOT_QUICK:%=--ignore=tests/%) $(ARGS)
-
-# The kernels' tests, with the instructions of each older kind of x86 CPU.
-test-paths: $(READY)-for-dev
-	$(BIN)/python -m tests.backends.vector_paths
-
-test-oldest:
-	$(MAKE) test VENV=.venv-oldest TORCH='$(OLDEST_TORCH)'
-
-# On Linux, give pip the index of PyTorch's CPU builds in PIP_EXTRA_INDEX_URL. A torchvision built for CUDA
-# does not import beside such a build: then it goes, and the timm tests are skipped.
-test-cpu:
-	$(MAKE) .venv-cpu/.ready-for-dev VENV=.venv-cpu TORCH='$(CPU_TORCH)'
-	.venv-cpu/bin/python -m pip uninstall -qy triton
-	.venv-cpu/bin/python -c 'import torchvision' 2>/dev/null || .venv-cpu/bin/python -m pip uninstall -qy torchvision timm
-	$(MAKE) test VENV=.venv-cpu TORCH='$(CPU_TORCH)'
-
-# The tests that start MPI ranks, under the machine's Open MPI. OPENMPI=/opt/openmpi names one off the PATH.
-test-openmpi: $(READY)-for-dev
-	OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(BIN)/python -m tests.open_mpi $(ARGS)
-
-# Every row of the table in docs/compatibility.md, with the libraries that the suite leaves out. They get a
-# venv of their own, since accelerate acts differently once DeepSpeed is installed.
-compatibility:
-	$(MAKE) .venv-compatibility/.ready-for-compatibility VENV=.venv-compatibility
-	OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= ALL_COMPATIBILITY_ROWS=1 .venv-compatibility/bin/pytest -q tests/compatibility $(ARGS)
-
-# `sparsetensor prune` on a tiny model of each causal language model type of transformers. ARGS="llama gpt2".
-model-types: $(READY)-for-dev
-	$(BIN)/python -m tests.cli.model_types $(ARGS)
-
-# Every optimizer of torch, timm and bitsandbytes under OnValues, HostOffload and FSDP2. The suite runs some.
-optimizers: $(READY)-for-dev
-	OMP_WAIT_POLICY=PASSIVE ALL_OPTIMIZERS=1 $(BIN)/pytest -q -s tests/optim/test_sweep.py $(ARGS)
-
-# All of PyTorch's operator samples. The suite runs a few of each operator's.
-opinfo: $(READY)-for-dev
-	$(BIN)/python -m tests.opinfo $(ARGS)
-
-# Mutated files for every reader, with a new seed. The suite tries a few hundred. ARGS="--cases N --seed N".
-fuzz: $(READY)-for-dev
-	$(BIN)/python -m tests.files.fuzz $(ARGS)
-
-lint: $(READY)-for-dev
+lint: $(READY)-for-dev ## Run ruff and mypy
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Plants faults in a copy of the kernels and rules, and checks that the tests catch each.
-faults: $(READY)-for-dev
+fuzz: $(READY)-for-dev ## Give mutated files to every reader. ARGS="--cases N --seed N" repeats a run
+	$(BIN)/python -m tests.files.fuzz $(ARGS)
+
+faults: $(READY)-for-dev ## Plant faults in a copy of the kernels and rules, and see that the tests catch each
 	$(BIN)/python -m tests.planted_faults
 
-# Undoes the packed model's steps in every equivalence test, and checks that each then fails.
-untrained: $(READY)-for-dev
-	$(PYTEST) -m equivalence --untrained --hypothesis-profile=first-failure $(ARGS)
+check: ## Run one long check, such as NAME=oldest-torch. CONTRIBUTING.md lists them
+	$(MAKE) check-$(or $(NAME),$(error Name a check from CONTRIBUTING.md, as in NAME=opinfo))
 
-# sparseprop is an optional peer: it builds only on x86 with a C++ compiler.
-bench: $(READY)-for-bench
-	-$(BIN)/python -m pip install -q --no-deps sparseprop scipy
-	$(BIN)/python -m benchmarks $(ARGS)
+# sparseprop is an optional peer, which builds only on x86 with a C++ compiler.
+bench: $(READY)-for-bench ## Run a benchmark, such as NAME=links. benchmarks/README.md lists them
+	-$(if $(NAME),,$(BIN)/python -m pip install -q --no-deps sparseprop scipy)
+	$(BIN)/python -m benchmarks$(if $(NAME),.$(NAME)) $(ARGS)
 
-# A borrowed GPU machine may have no network. So if $(PYTHON) has torch, it runs with what it has.
-gpu:
+# A borrowed GPU machine may have no network. So if $(PYTHON) has torch, this runs with what it has.
+gpu: ## On a GPU, run the self-check, the tests and the GPU benchmarks
 	@if $(PYTHON) -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))'; \
 	then $(PYTHON) -m benchmarks.gpu $(ARGS); \
 	else $(MAKE) $(READY)-for-dev && $(BIN)/python -m benchmarks.gpu $(ARGS); fi
 
-bench-links: $(READY)-for-plots
-	$(BIN)/python -m benchmarks.links $(ARGS)
+# The checks that `make check NAME=...` runs. CONTRIBUTING.md says what each is for.
 
-bench-topk: $(READY)-for-plots
-	$(BIN)/python -m benchmarks.topk_accuracy $(ARGS)
+check-opinfo: $(READY)-for-dev
+	$(BIN)/python -m tests.opinfo $(ARGS)
 
-bench-pipeline: $(READY)-for-bench
-	$(BIN)/python -m benchmarks.pipelines $(ARGS)
+check-optimizers: $(READY)-for-dev
+	$(TEST_ENV) ALL_OPTIMIZERS=1 $(BIN)/pytest -q -s tests/optim/test_sweep.py $(ARGS)
 
-bench-ranks: $(READY)-for-dev
-	$(BIN)/python -m benchmarks.across_ranks $(ARGS)
+check-untrained: $(READY)-for-dev
+	$(PYTEST) -m equivalence --untrained --hypothesis-profile=first-failure $(ARGS)
 
-bench-finetune: $(READY)-for-examples $(READY)-for-plots
-	$(BIN)/python -m benchmarks.finetune $(ARGS)
+check-model-types: $(READY)-for-dev
+	$(BIN)/python -m tests.cli.model_types $(ARGS)
 
-predictions: $(READY)-for-plots
-	$(BIN)/python -m benchmarks.published $(ARGS)
+check-vector-paths: $(READY)-for-dev
+	$(BIN)/python -m tests.backends.vector_paths
 
-# make bench-pretrained ARGS="--text valid.txt --eval-text test.txt"
-bench-pretrained: $(READY)-for-bench
-	$(BIN)/python -m benchmarks.masks.pretrained $(ARGS)
+check-openmpi: $(READY)-for-dev
+	$(TEST_ENV) $(BIN)/python -m tests.open_mpi $(ARGS)
 
-bench-classifier bench-memory: bench-%: $(READY)-for-examples $(READY)-for-plots
-	$(BIN)/python -m benchmarks.masks.$* $(ARGS)
+# These libraries get a venv of their own, since accelerate acts differently once DeepSpeed is installed.
+check-compatibility:
+	$(MAKE) .venv-compatibility/.ready-for-compatibility VENV=.venv-compatibility
+	$(TEST_ENV) ALL_COMPATIBILITY_ROWS=1 .venv-compatibility/bin/pytest -q tests/compatibility $(ARGS)
 
-# make bench-eight-bit ARGS="--text valid.txt --eval-text test.txt"
-bench-loading bench-lora bench-eight-bit: bench-%: $(READY)-for-examples $(READY)-for-plots
-	$(BIN)/python -m benchmarks.round_trip.$(subst -,_,$*) $(ARGS)
+OLDEST_TORCH := torch==$(shell sed -n 's/^ *"torch>=\(.*\)",/\1/p' pyproject.toml).0
+check-oldest-torch:
+	$(MAKE) test VENV=.venv-oldest TORCH='$(OLDEST_TORCH)'
 
-bench-text bench-images bench-tickets: bench-%: $(READY)-for-plots
-	$(BIN)/python -m benchmarks.masks.$* $(ARGS)
+# A torchvision that was built for CUDA does not import beside a CPU build. It is then removed, with timm.
+CPU_TORCH ?= torch==2.13.0+cpu
+check-cpu-torch:
+	$(MAKE) .venv-cpu/.ready-for-dev VENV=.venv-cpu TORCH='$(CPU_TORCH)'
+	.venv-cpu/bin/python -m pip uninstall -qy triton
+	.venv-cpu/bin/python -c 'import torchvision' 2>/dev/null || .venv-cpu/bin/python -m pip uninstall -qy torchvision timm
+	$(MAKE) test VENV=.venv-cpu TORCH='$(CPU_TORCH)'
 
 $(READY): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.12 ...")'

@@ -27,8 +27,8 @@ _UNKNOWN = "not recorded"
 
 
 def pages(root: Path) -> list[Path]:
-    """Return the README and every page of the docs."""
-    return [root / "README.md", *sorted(root.glob("docs/*.md"))]
+    """Return the README, the detailed figures, and every page of the docs."""
+    return [root / "README.md", root / "benchmarks/FIGURES.md", *sorted(root.glob("docs/**/*.md"))]
 
 
 def regenerate(root: Path) -> list[Path]:
@@ -91,7 +91,7 @@ def _machine_row(stem: str, machine: Results) -> StoredRow:
     parts = hardware["cpu"] or f"name {_UNKNOWN}", hardware["generation"] or f"generation {_UNKNOWN}", gpu
     numba = {section["versions"].get("numba") or _UNKNOWN for section in machine["sections"].values()}
     return {
-        "Machine": f"[{machine['name']}](../{results.MACHINES.as_posix()}/{stem}.json)",
+        "Machine": f"[{machine['name']}]({results.MACHINES.name}/{stem}.json)",
         "Processor": ", ".join(filter(None, parts)),
         "Cores": hardware["cores"] or _UNKNOWN,
         "torch's instructions": hardware["torch_capability"] or _UNKNOWN,

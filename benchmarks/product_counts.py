@@ -28,7 +28,7 @@ class Count(NamedTuple):
     """What one thread of a kernel executes for each entry of the matrix, as `Tiling` has it."""
 
     instructions: float
-    a_round: float
+    instructions_per_round: float
     registers: int
 
 
@@ -84,7 +84,9 @@ def _row(dtype: torch.dtype, tokens: int, sparsity: float, *, transposed: bool) 
     matrix = described_matrix(sparsity, dtype)
     tiling = triton_costs.cheapest_plan(matrix, dtype, tokens, transposed=transposed).tiling
     counted = count(tiling, dtype)
-    as_compiled = tiling._replace(instructions=counted.instructions, a_round=counted.a_round)
+    as_compiled = tiling._replace(
+        instructions=counted.instructions, instructions_per_round=counted.instructions_per_round
+    )
     plan = triton_costs.plan(as_compiled, matrix, tokens)
     return {
         "Product": f"{_NAMES[dtype]}, {'`x @ W`' if transposed else '`x @ W.T`'}",

@@ -26,6 +26,8 @@ class Weights(enum.Enum):
     # Dense and masked, by `torch.nn.utils.prune`.
     MASKED = enum.auto()
     PACKED = enum.auto()
+    # As the caller has prepared them.
+    AS_GIVEN = enum.auto()
 
 
 class Workload(NamedTuple):
@@ -90,6 +92,8 @@ def random_mask(model: nn.Module, sparsity: float) -> dict[str, torch.Tensor]:
 
 def convert(model: nn.Module, weights: Weights, sparsity: float) -> nn.Module:
     """Make the model hold its weights in the given way, in place, and return it."""
+    if weights is Weights.AS_GIVEN:
+        return model
     if weights is Weights.DENSE:
         return use_fastest_products(model)
     if weights is Weights.PACKED:

@@ -1,6 +1,6 @@
 """Runs the tests that start MPI ranks under an Open MPI of this machine, in place of the mpich wheel.
 
-`make test-openmpi` calls it. OPENMPI names the folder of an installation that is not on the PATH.
+`make check NAME=openmpi` calls it. OPENMPI names the folder of an installation that is not on the PATH.
 
 The launcher of Open MPI 5 refuses to listen on loopback while there is any other interface. So the tests run
 in a network namespace that has no other, which takes Linux, `unshare` and `ip`.
@@ -37,7 +37,7 @@ def main(arguments):
         sys.exit(
             f"There is no Open MPI {f'in {prefix}' if prefix else 'on the PATH'}: ompi_info is missing. "
             "Install one, as with `apt install openmpi-bin`, or name its folder: "
-            "make test-openmpi OPENMPI=/opt/openmpi"
+            "make check NAME=openmpi OPENMPI=/opt/openmpi"
         )
     programs, libraries = _folder(ompi_info, "bindir"), _folder(ompi_info, "libdir")
     ip = shutil.which("ip") or shutil.which("ip", path="/usr/sbin:/sbin")

@@ -22,7 +22,7 @@ import sparsetensor as st
 from examples.byte_gpt import GPT, next_byte_loss
 from sparsetensor.distributed import ColwiseParallel
 from sparsetensor.integrations.huggingface import pipeline
-from sparsetensor.integrations.huggingface.shapes import transformer_of
+from sparsetensor.integrations.huggingface.shapes import describe_for_planner
 from sparsetensor.planning import costs, shapes
 from sparsetensor.planning.jobs import Cluster, Job, Layout
 
@@ -112,7 +112,7 @@ def _llama(sparsity: float | None, text: torch.Tensor) -> Case:
     alone, ids = build(), text[:, 1:].contiguous()
     with tempfile.TemporaryDirectory() as folder:
         alone.config.save_pretrained(folder)
-        described = transformer_of(folder, sparsity or 0)
+        described = describe_for_planner(folder, sparsity or 0)
     step = partial(_step_on_one_rank, alone, lambda rows: alone(rows, labels=rows, use_cache=False).loss, ids)
     return Case(described, step, pipes, (ids, ids))
 

@@ -115,7 +115,7 @@ def test_results_are_carried_home_and_fill_the_page_but_a_rehearsals_do_not(clon
     assert command.main([*map(str, home)], clone) == 0
     for section in results.recorded(clone)["new"]["sections"].values():
         assert section.keys() == results.Section.__required_keys__ and section["commit"] == head
-    page = (clone / "docs/gpu.md").read_text("utf-8")
+    page = (clone / "benchmarks/FIGURES.md").read_text("utf-8")
     assert manual.NOT_MEASURED not in page and "| routes | passed |" in page
     assert set(re.findall(r"generated: gpu\.\w+/(\S+)", page)) == figures.TITLES.keys()
     assert all(f"| {wanted} |" in page for wanted in ("1.20", "1.70", "3.00", "80%", "at most 1.05"))

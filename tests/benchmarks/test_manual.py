@@ -58,7 +58,7 @@ def test_a_table_of_figures_is_noticed_unless_it_is_marked(cells):
 
 
 def test_a_figure_that_is_edited_in_a_page_or_in_a_file_is_noticed():
-    page, machines = (ROOT / "docs/performance.md").read_text(encoding="utf-8"), results.recorded(ROOT)
+    page, machines = (ROOT / "benchmarks/FIGURES.md").read_text(encoding="utf-8"), results.recorded(ROOT)
     assert manual.filled(page.replace(" ms ±", "1 ms ±", 1), machines) == page
     machines["xeon-ice-lake"]["sections"]["layers"]["tables"]["sizes"]["rows"][0]["Dense"]["median"] *= 2
     assert manual.filled(page, machines) != page

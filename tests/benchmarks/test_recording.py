@@ -7,6 +7,7 @@ import sys
 from functools import partial
 
 import pytest
+import torch
 
 from benchmarks import (
     environment,
@@ -17,6 +18,7 @@ from benchmarks import (
     llama,
     manual,
     results,
+    smollm2_steps,
     steps,
     workloads,
 )
@@ -27,6 +29,7 @@ from benchmarks.results import MACHINES, ROOT
 from benchmarks.run import Run, command_line
 from benchmarks.table import Table, markdown
 from benchmarks.timing import DEVICE, Timing
+from tests.integrations.language_models import language_model
 
 TINY = Table("tiny", "A title", [{"Size": 16, "Dense": Timing([7.0, 7.0])}])
 
@@ -87,13 +90,13 @@ def test_recording_replaces_only_the_measured_section(clone):
     assert results.recorded(clone)["epyc-avx2"] == before | {
         "sections": before["sections"] | {"masks.text": section}
     }
-    page = (clone / "docs/accuracy.md").read_text(encoding="utf-8")
+    page = (clone / "docs/results.md").read_text(encoding="utf-8")
     assert "| the new run |" in page and "| gradual, 80% |" not in page and f"commit {head}" in page
 
 
 def test_a_new_machine_stands_beside_the_others(clone):
     start(clone, "--record", "new").add("layers", [TINY])
-    page = (clone / "docs/performance.md").read_text(encoding="utf-8")
+    page = (clone / "benchmarks/FIGURES.md").read_text(encoding="utf-8")
     assert "| new | 16 | 7,000 ms ±0% |" in page and "| Ice Lake Xeon | 16 |" in page and "new.json" in page
 
 
@@ -124,7 +127,7 @@ def test_what_would_make_a_file_untrue_is_refused_before_measuring(clone, capsys
 
 def live_sections(monkeypatch):
     """Return the real tables of the sections that the README draws on, for tiny models and made-up times."""
-    for module in (layers, llama, steps):
+    for module in (layers, llama, smollm2_steps, steps):
         monkeypatch.setattr(
             module, "compare", lambda calls, rounds: {name: Timing([7.0, 7.0]) for name in calls}
         )
@@ -144,6 +147,7 @@ def live_sections(monkeypatch):
         "layers": layers.measure(),
         "llama": llama.measure(),
         "steps": steps.measure(),
+        "smollm2_steps": [smollm2_steps.measure(language_model("llama", dtype=torch.float32))],
         "links": links.tables(measured),
         "masks.images": images.tables(outcomes),
     }
@@ -161,11 +165,9 @@ def test_live_tables_have_the_recorded_columns_and_fill_the_pages(clone, monkeyp
                 assert columns <= {column for row in live["tables"][table]["rows"] for column in row}
             machine["sections"][name] = live
     readme = manual.filled((clone / "README.md").read_text(encoding="utf-8"), machines)
-    assert "| Speed of a training step | 1.00x | 1.00x | 1.00x |" in readme and "ends at 7.00%" in readme
-    assert "| Time a step | 7,000 ms | 7,000 ms |" in readme and "link | 7,000 ms | 7,000 ms |" in readme
-    assert manual.NOT_MEASURED not in manual.filled(
-        (clone / "docs/performance.md").read_text("utf-8"), machines
-    )
+    assert "| Speed relative to dense | 1.00 | 1.00 | 1.00 | 1.00 | 1.00 |" in readme
+    assert "a step is 1.00 times as fast" in readme
+    assert manual.NOT_MEASURED not in manual.filled((clone / "docs/results.md").read_text("utf-8"), machines)
 
 
 def test_the_command_records_a_real_section(clone):
@@ -177,7 +179,7 @@ def test_the_command_records_a_real_section(clone):
         machines[stem]["sections"]["selection"]["tables"]["selection"] for stem in ("new", "xeon-ice-lake")
     )
     assert [list(row) for row in live["rows"]] == [list(row) for row in older["rows"]]
-    assert "| new | normal |" in (clone / "docs/performance.md").read_text(encoding="utf-8")
+    assert "| new | normal |" in (clone / "benchmarks/FIGURES.md").read_text(encoding="utf-8")
     assert not manual.regenerate(clone)
 
 

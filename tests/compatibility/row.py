@@ -31,8 +31,8 @@ class Row(NamedTuple):
         check: takes a packed `network()`, its dense reference and this row, and asserts the right result.
         way_out: words of the warning or the refusal, which the table quotes.
         note: what else the table says.
-        needs: a package that only `make compatibility` installs.
-        slow: whether only `make compatibility` runs the row, because it takes long or repeats another test.
+        needs: a package that only `make check NAME=compatibility` installs.
+        slow: whether only `make check NAME=compatibility` runs the row, which is slow or redundant.
     """
 
     library: str

@@ -1,4 +1,4 @@
-"""Write the table of docs/compatibility.md from the rows here: `python -m tests.compatibility.table`."""
+"""Write the docs' compatibility table from the rows here: `python -m tests.compatibility.table`."""
 
 import importlib
 import re
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .row import Row
 
-PAGE = Path(__file__).parents[2] / "docs/compatibility.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/compatibility.md"
 _BLOCK = re.compile(r"(?<=<!-- rows of tests.compatibility -->\n).*?(?=<!-- end -->)", re.S)
 
 

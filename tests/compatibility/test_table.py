@@ -22,9 +22,9 @@ def shared_ranks():
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: f"{row.library}: {row.action}")
 def test_a_row_has_its_verdict(row):
     if row.slow and "ALL_COMPATIBILITY_ROWS" not in os.environ:
-        pytest.skip("`make compatibility` runs this row")
+        pytest.skip("`make check NAME=compatibility` runs this row")
     if row.needs:
-        pytest.importorskip(row.needs, reason="`make compatibility` runs this row")
+        pytest.importorskip(row.needs, reason="`make check NAME=compatibility` runs this row")
     # The check is left out, since ranks get the row by pickle.
     row.check(*twins(network()), row._replace(check=None))
 

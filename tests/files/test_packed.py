@@ -43,7 +43,7 @@ def test_a_file_of_format_1_opens():
 
 
 def write_by_hand(path, mask, values=(1.0, 2.0), shape=(2, 3), **changes):
-    """Write a packed file as docs/checkpoints.md defines it, with `changes` to its description."""
+    """Write a packed file as docs/reference/formats.md defines it, with `changes` to its description."""
     values = torch.as_tensor(values)
     suffix = ":bitmask" if mask.dtype == torch.uint8 else ":indices"
     crc32 = zlib.crc32(values.numpy().tobytes() + mask.numpy().tobytes())

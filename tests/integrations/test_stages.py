@@ -302,7 +302,7 @@ def test_stages_replicas_and_shards_together(tmp_path):
 
 
 def test_a_killed_shard_ends_the_job_and_leaves_its_last_checkpoint(tmp_path):
-    """`make bench-ranks` does the same in every mode, and times it."""
+    """`make bench NAME=across_ranks` does the same in every mode, and times it."""
     done = launch("torch", 2, "-m", "tests.integrations.restarting_job", "shards", tmp_path, "kill", "1")
     assert done.returncode != 0 and "failing at" in done.stdout, done.stderr
     assert [mark.parent.name for mark in tmp_path.glob("*/complete")] == ["1"]

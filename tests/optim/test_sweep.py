@@ -1,7 +1,7 @@
 """The optimizers of torch, timm and bitsandbytes, in each mode that hides a weight's shape.
 
 Each must train as on the dense twin, or be refused. The model and the data are not those of the trial.
-The suite runs torch's and those that are named below, and `make optimizers` runs all.
+The suite runs torch's and those that are named below, and `make check NAME=optimizers` runs all.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""A few of PyTorch's samples for every operator. `make opinfo` runs them all."""
+"""A few of PyTorch's samples for every operator. `make check NAME=opinfo` runs them all."""
 
 import re
 import subprocess
@@ -15,5 +15,5 @@ def test_no_wrong_answer_and_few_refusals(part):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
     assert int(re.search(r"(\d+) operators", done.stdout)[1]) > 300
-    listed = (ROOT / "docs" / "compatibility.md").read_text()
+    listed = (ROOT / "docs/reference/compatibility.md").read_text()
     assert all(f"`{name}" in listed for name in re.findall(r"refused: (\S+),", done.stdout))
