@@ -159,7 +159,7 @@ def gathered(spread: ShardSpec, local: torch.Tensor) -> torch.Tensor:
     ):
         shape, (start, stop) = list(spread.shape), spread.bounds(rank)
         shape[spread.dim] = stop - start
-        parts.append(packed.assembled(*stored, shape))
+        parts.append(packed.from_stored_parts(*stored, shape))
     return join(parts, spread.dim)
 
 
