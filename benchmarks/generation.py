@@ -76,7 +76,7 @@ def _model_row(name: str, build: _Build) -> Row:
     timings = compare(calls, rounds=5)
     dense = timings.pop("Dense")
     speed_ups = {sparsity: ratio(dense.over(timing)) for sparsity, timing in timings.items()}
-    return {"Model": name, "Dense, tokens a second": TOKENS / dense.median, **speed_ups}
+    return {"Model": name, "Dense, tokens per second": TOKENS / dense.median, **speed_ups}
 
 
 def _kernel_row(sparsity: float) -> Row:

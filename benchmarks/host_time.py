@@ -99,7 +99,7 @@ def _row(name: str, case: Case) -> Row:
     return {
         "A linear layer": name,
         **{key: formatted("{:.1f} us", time.median * 1e6 / case.layers) for key, time in timings.items()},
-        "Packed over dense": ratio(timings["Packed"].over(timings["Dense"])),
+        "Packed relative to dense": ratio(timings["Packed"].over(timings["Dense"])),
         "Triton launches": f"{len(launches) / case.layers:g}",
     }
 

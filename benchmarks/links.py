@@ -94,7 +94,7 @@ def tables(measured: Rounds) -> tuple[Table, Table]:
         gains = {link: ratio(timing(link, Exchange.DENSE).over(times[link])) for link in LINKS}
         megabytes = measured["Unlimited"][-1][exchange].received_bytes / 1e6
         steps.rows.append(
-            {**name, "MB a step": megabytes, **times, "Speed-up at 1 Gbit/s": gains["1 Gbit/s"]}
+            {**name, "MB per step": megabytes, **times, "Speed-up at 1 Gbit/s": gains["1 Gbit/s"]}
         )
         speed_ups.rows.append(name | gains)
     return steps, speed_ups
@@ -109,9 +109,9 @@ def _plot(table: Table) -> Figure:
     for axes, link in zip(time_panels, LINKS):
         axes.bar_label(axes.barh(names, [row[link].median for row in table.rows], color=colours), fmt=" %.2f")
         axes.set(title=link, xlabel="seconds a step", xlim=(0, 1.25 * slowest))
-    sizes = [row["MB a step"] for row in table.rows]
+    sizes = [row["MB per step"] for row in table.rows]
     bytes_panel.bar_label(bytes_panel.barh(names, sizes, color=colours), fmt=" %.3g")
-    bytes_panel.set(title="On the link", xlabel="MB a step", xlim=(0, 1.25 * max(sizes)))
+    bytes_panel.set(title="On the link", xlabel="MB per step", xlim=(0, 1.25 * max(sizes)))
     bytes_panel.invert_yaxis()
     return figure
 

@@ -44,14 +44,14 @@ class TrainingStep:
 
 def _speeds_row(name: str, timings: dict[str, Timing]) -> Row:
     dense = timings["Dense"]
-    return {"Speed over dense": name} | {
+    return {"Speed relative to dense": name} | {
         column: dense if timing is dense else ratio(dense.over(timing)) for column, timing in timings.items()
     }
 
 
 def _bytes_row(name: str, summaries: dict[str, Summary]) -> Row:
     shares = {column: one.packed_bytes / one.dense_bytes for column, one in summaries.items()}
-    return {"Bytes over dense": name, **shares}
+    return {"Bytes relative to dense": name, **shares}
 
 
 def _peaks_row(name: str, build: Callable[[Sparsity], Timed]) -> Row:

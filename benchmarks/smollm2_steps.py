@@ -18,7 +18,7 @@ COLUMNS = {
     "50%": (0.5, "embed_tokens"),
     "80%": (0.8, "embed_tokens"),
     "90%": (0.9, "embed_tokens"),
-    "90%, with the embedding": (0.9, None),
+    "90%, embedding pruned too": (0.9, None),
 }
 
 

@@ -81,7 +81,7 @@ def _other_cases() -> Table:
 def measure() -> Iterator[Table]:
     times = Table("times", "Training step")
     speed_ups = Table("speed-ups", "Training step: speed-up over dense")
-    state = Table("state", "Training step: bytes of state a parameter")
+    state = Table("state", "Training step: bytes of state per parameter")
     peaks = Table("peaks", "Training step: peak memory")
     for name, build in WORKLOADS.items():
         workload = build()
@@ -89,11 +89,9 @@ def measure() -> Iterator[Table]:
         timings = compare(steps, rounds=_rounds(name))
         dense, products = timings["Dense"], products_taken(steps["Dense"].model, training=True)
         times.rows.append({"Model": name, **timings, "Dense products": products})
-        speed_ups.rows.append(
-            {"Speed-up over dense": name, "Dense step": dense, **_speed_ups(dense, timings)}
-        )
+        speed_ups.rows.append({"Model": name, "Dense step": dense, **_speed_ups(dense, timings)})
         sizes = {column: _state_bytes_a_parameter(step) for column, step in steps.items()}
-        state.rows.append({"Bytes of state a parameter": name, **sizes})
+        state.rows.append({"Bytes of state per parameter": name, **sizes})
         del steps, workload
         megabytes = {
             column: peak_megabytes(partial(_new_step, name, one)) for column, one in VARIANTS.items()

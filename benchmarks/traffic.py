@@ -98,11 +98,11 @@ def measure() -> Iterator[Table]:
     traffic = Table("traffic", "Traffic, GPT-29M at 90% on two ranks, both directions")
     for name, ranks in received.items():
         megabytes = {column: sum(rank[column] for rank in ranks) / 1e6 for column in SPARSITIES}
-        traffic.rows.append({"MB a step": name, **_with_ratio(megabytes)})
+        traffic.rows.append({"MB per step": name, **_with_ratio(megabytes)})
     yield traffic
     held = {
         "DDP, with AdamW and buckets": _with_ratio(first.held_a_parameter_under_ddp),
         "Host offload, on the device, in bf16": {"Ours": _device_bytes_a_parameter_under_offload()},
     }
-    rows = [{"Bytes a parameter": name, **cells} for name, cells in held.items()]
+    rows = [{"Bytes per parameter": name, **cells} for name, cells in held.items()]
     yield Table("memory", "A rank's memory, GPT-29M at 90%", rows)

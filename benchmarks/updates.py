@@ -56,5 +56,5 @@ def measure() -> Iterator[Table]:
         added = Timing([with_update - without for without, with_update in pairs])
         state = st.summary(step.model, step.optimizer)
         row = {"Method": name, "Step": plain, "An update adds": added, "In steps": ratio(added.over(plain))}
-        table.rows.append(row | {"Bytes a kept weight after it": state.packed_bytes / state.nnz})
+        table.rows.append(row | {"Bytes per kept weight after it": state.packed_bytes / state.nnz})
     yield table

@@ -61,7 +61,7 @@ def fine_tune(method: str, args: argparse.Namespace, tokens: list[list[int]]) ->
         figures["perplexity, fine-tuned"] = math.exp(trainer.evaluate()["eval_loss"])
     figures["weights, masks and Adam (MB)"] = state_bytes(model, trainer.optimizer) / 1e6
     figures["peak memory (MB)"] = peak_bytes() / 1e6
-    figures["time a step (s)"] = seconds / args.steps
+    figures["time per step (s)"] = seconds / args.steps
     if method == args.methods[-1] and args.save:
         st.save(model, args.save)  # <--
     return figures

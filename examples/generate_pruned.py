@@ -91,7 +91,7 @@ def megabytes(model: torch.nn.Module, *, pruned_only: bool) -> float:
 rows = [
     ("pruned layers (MB)", megabytes(dense, pruned_only=True), megabytes(packed, pruned_only=True)),
     ("whole model (MB)", megabytes(dense, pruned_only=False), megabytes(packed, pruned_only=False)),
-    ("tokens a second", statistics.median(dense_speeds), statistics.median(packed_speeds)),
+    ("tokens per second", statistics.median(dense_speeds), statistics.median(packed_speeds)),
 ]
 print(f"\n{f'bfloat16, {args.sparsity:.0%}, {device.type}':24}{'dense':>10}{'packed':>10}{'ratio':>8}")
 for name, left, right in rows:

@@ -168,7 +168,7 @@ def main() -> None:
 
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["peft", "sparsetensor.integrations.huggingface"])  # Imported only once.
-    lines = [f"{'':20}{'perplexity':>18}{'weights (MB)':>18}{'peak (MB)':>18}{'tokens a second':>18}"]
+    lines = [f"{'':20}{'perplexity':>18}{'weights (MB)':>18}{'peak (MB)':>18}{'tokens per second':>18}"]
     lines.append(f"{'':20}" + 4 * f"{'dense':>10}{'packed':>8}")
     with tempfile.TemporaryDirectory() as scratch:
         for stage in STAGES:

@@ -99,8 +99,8 @@ if rank == 0:
     rows = [
         ("validation loss (nats a byte)", validation_loss(dense), validation_loss(sparse)),
         ("state (MB)", st.summary(dense, dense_optimizer).packed_bytes / 1e6, state.packed_bytes / 1e6),
-        ("sent a step (MB)", traffic.bytes_dense / args.steps / 1e6, traffic.bytes_sent / args.steps / 1e6),
-        ("time a step (ms)", dense_seconds * 1e3, sparse_seconds * 1e3),
+        ("sent per step (MB)", traffic.bytes_dense / args.steps / 1e6, traffic.bytes_sent / args.steps / 1e6),
+        ("time per step (ms)", dense_seconds * 1e3, sparse_seconds * 1e3),
     ]
     setup = f"{dist.get_world_size()} ranks, {device.type}"
     print(f"\n{state}\n\n{setup:30}{'dense':>10}{'sparse':>10}{'ratio':>8}")

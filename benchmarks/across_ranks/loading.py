@@ -52,7 +52,7 @@ def measure() -> Table:
                 rows += [
                     {
                         "Two stages, at 50% in bfloat16": f"{name}, from {source}: rank {rank}",
-                        "Rise of the peak (MB)": rise,
+                        "Peak memory increase (MB)": rise,
                         "Its stage and two dense tensors (MB)": own + 2 * largest,
                     }
                     for rank, (rise, own) in enumerate(by_rank)

@@ -51,8 +51,8 @@ def perplexity_table(outcomes: list[Outcome], dense: Outcome) -> Table:
         table.rows.append(
             {
                 "Run": outcome.label,
-                "Perplexity a byte": formatted("{:.3f}", outcome.final.score),
-                "Over dense": "" if outcome is dense else formatted("{:+.1%}", excess),
+                "Perplexity per byte": formatted("{:.3f}", outcome.final.score),
+                "Relative to dense": "" if outcome is dense else formatted("{:+.1%}", excess),
                 "Seconds": formatted("{:.0f}", outcome.final.seconds),
                 "Ticket at step": ticket_steps([outcome]),
             }

@@ -30,9 +30,9 @@ class Method(enum.StrEnum):
     # Early-Bird with You et al.'s own distance.
     ORIGINAL_EARLY_BIRD = "original Early-Bird"
     # It watches from the end of the warm-up, and raises the pruned weights' rate at its ticket.
-    AVERAGED_EARLY_BIRD = "averaged Early-Bird, rate x 3"
+    AVERAGED_EARLY_BIRD = "averaged Early-Bird, learning rate x 3"
     # A control: it raises the same weights' rate at the same step, and prunes nothing.
-    DENSE_RAISED = "dense, rate x 3 at that step"
+    DENSE_RAISED = "dense, learning rate x 3 at that step"
 
 
 EARLY_BIRDS = (Method.EARLY_BIRD, Method.ORIGINAL_EARLY_BIRD, Method.AVERAGED_EARLY_BIRD)

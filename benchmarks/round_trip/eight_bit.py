@@ -51,7 +51,7 @@ RECIPES = {
 def _train(
     model: nn.Module, recipe: Recipe, rate: float, rows: Iterable[torch.Tensor]
 ) -> tuple[list[float], float]:
-    """Return the losses, and the bytes a weight of the weights, masks, gradients and state."""
+    """Return the losses, and the bytes per weight of the weights, masks, gradients and state."""
     optimizer, losses = recipe.optimizer(model.to(recipe.dtype).parameters(), lr=rate), []
     for row in rows:
         optimizer.zero_grad()
@@ -66,7 +66,7 @@ def _train(
 def bytes_table() -> Table:
     table, text = Table("bytes", "Llama-150M"), torch.randint(512, (2, 1, 8), device=DEVICE)
     for name, recipe in RECIPES.items():
-        row: Row = {"Bytes a weight, all told": name}
+        row: Row = {"Total bytes per weight": name}
         for sparsity in (None, 0.5, 0.7, 0.9):
             _, nbytes = _train(llama(sparsity, recipe.dtype), recipe, RATES[0], text)
             row[heading(sparsity)] = formatted("{:.2f}", nbytes)
@@ -114,9 +114,13 @@ def main() -> None:
     run, sizes = Run("round_trip_eight_bit", parser, args), bytes_table()
     before, outcomes = fine_tune(*texts)
     table, first = Table("perplexity", f"Test perplexity after {STEPS} steps"), "Perplexity"
-    table.rows.append({first: "before"} | {f"rate {rate:g}": formatted("{:.1f}", before) for rate in RATES})
+    table.rows.append(
+        {first: "before"} | {f"learning rate {rate:g}": formatted("{:.1f}", before) for rate in RATES}
+    )
     for name in RECIPES:
-        cells = {f"rate {rate:g}": formatted("{:.1f}", outcomes[rate][name].perplexity) for rate in RATES}
+        cells = {
+            f"learning rate {rate:g}": formatted("{:.1f}", outcomes[rate][name].perplexity) for rate in RATES
+        }
         table.rows.append({first: name, **cells})
     run.add("round_trip.eight_bit", [sizes, table])
     run.save_plot(plot(outcomes), "round_trip_eight_bit", run.hardware)

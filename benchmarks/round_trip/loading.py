@@ -81,7 +81,7 @@ def _rows(name: str, folder: Path, tiny: Path) -> list[Row]:
             "Bytes of the pruned weights, over dense": formatted(
                 "{:.3f}", stored / pruned if kind == "packed" else 1
             ),
-            "Rise of the peak (MB)": max(megabytes for _, megabytes in loads[kind]),
+            "Peak memory increase (MB)": max(megabytes for _, megabytes in loads[kind]),
             "The packed model and two dense tensors (MB)": limit,
             "Time": timings[kind],
             "Over reading it dense": ratio(timings[kind].over(dense)),

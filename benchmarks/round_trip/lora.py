@@ -41,7 +41,7 @@ def _step(base: nn.Module, config: LoraConfig) -> Timed:
 
 
 def _row(name: str, dropout: float) -> Row:
-    row: Row = {"Sparse LoRA's step over plain LoRA's": f"{name} blocks, `lora_dropout={dropout:g}`"}
+    row: Row = {"Step time relative to plain LoRA": f"{name} blocks, `lora_dropout={dropout:g}`"}
     for sparsity in SPARSITIES:
         base = llama(sparsity, **SHAPES[name])
         config = LoraConfig(r=RANK, target_modules="all-linear", lora_dropout=dropout)

@@ -14,7 +14,7 @@ from ..tensor.pattern import Pattern
 from .agreement import check_same_patterns
 
 
-class BucketSlice(NamedTuple):
+class BucketPiece(NamedTuple):
     """One parameter's part of a packed bucket.
 
     Attributes:
@@ -40,7 +40,7 @@ class PackedBucket(NamedTuple):
     """
 
     vector: torch.Tensor
-    pieces: tuple[BucketSlice, ...]
+    pieces: tuple[BucketPiece, ...]
     restore: Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -52,7 +52,7 @@ def gradient_pattern(parameter: torch.Tensor) -> Pattern | None:
     return None if pattern.full else pattern
 
 
-def _gather_kept_entries(buffer: torch.Tensor, pieces: tuple[BucketSlice, ...]) -> PackedBucket:
+def _gather_kept_entries(buffer: torch.Tensor, pieces: tuple[BucketPiece, ...]) -> PackedBucket:
     """Pack a bucket that holds dense gradients, one parameter at a time."""
     # Choose the backend here, because a backend override does not reach the thread that runs `restore`.
     backend = backend_for(buffer.device)
@@ -82,7 +82,7 @@ class HookState:
         self.bytes_dense = 0
         # Each key is the id of a tensor that DDP reduces. A piece is added only after all ranks have agreed
         # on its mask.
-        self._pieces: dict[int, BucketSlice] = {}
+        self._pieces: dict[int, BucketPiece] = {}
         self._buckets_are_packed = False
 
     def _use_packed_buckets(
@@ -97,12 +97,12 @@ class HookState:
         check_same_patterns(parameters, patterns, self.process_group)
         self._buckets_are_packed = True
         self._pieces = {
-            id(tensor): BucketSlice(number, parameter.numel(), pattern, tensor.numel())
+            id(tensor): BucketPiece(number, parameter.numel(), pattern, tensor.numel())
             for number, (parameter, pattern, tensor) in enumerate(zip(parameters, patterns, reduced))
         }
 
     def _pack(self, bucket: dist.GradBucket) -> PackedBucket:
-        """Return the bucket's kept entries. If the bucket holds nothing else, no copy is made."""
+        """Return the bucket's kept entries. If none is pruned, no copy is made."""
         buffer, parameters = bucket.buffer(), bucket.parameters()
         if buffer.is_sparse:
             raise RuntimeError("this hook cannot reduce torch.sparse gradients: drop sparse=True")
@@ -124,7 +124,7 @@ class HookState:
         for parameter, pattern, old in zip(parameters, patterns, known):
             number = len(self._pieces) if old is None else old.number
             numel = parameter.numel()
-            self._pieces[id(parameter)] = BucketSlice(
+            self._pieces[id(parameter)] = BucketPiece(
                 number, numel, pattern, pattern.nnz if pattern else numel
             )
 

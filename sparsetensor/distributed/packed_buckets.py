@@ -25,7 +25,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..compat import ddp_private
 from ..compat.torch_private import in_backward, never_compiled, no_torch_function
 from ..tensor import SparseTensor, raw
-from ..tensor.parameter import gradient_layout, gradient_over, repack_gradient
+from ..tensor.parameter import gradient_from_values, gradient_layout, repack_gradient
 from ..tensor.pattern import Pattern
 from .hook_state import HookState
 
@@ -235,7 +235,7 @@ class PackedReducer:
                 if isinstance(grad := proxy.parameter.grad, SparseTensor):
                     raw.replace_values(grad, values)
                 else:
-                    proxy.parameter.grad = gradient_over(proxy.parameter, values)
+                    proxy.parameter.grad = gradient_from_values(proxy.parameter, values)
         self._syncing = False
         self.used_unsynced.clear()
 

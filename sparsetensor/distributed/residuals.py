@@ -8,7 +8,7 @@ import torch
 
 from ..tensor import SparseTensor, raw
 from ..tensor.subclass import pack
-from .hook_state import BucketSlice
+from .hook_state import BucketPiece
 
 
 @dataclass
@@ -23,7 +23,7 @@ class SelectionGroup:
         overflowed: whether any rank's gradient held inf or NaN in the latest step.
     """
 
-    pieces: tuple[BucketSlice, ...]
+    pieces: tuple[BucketPiece, ...]
     residual: torch.Tensor
     correction: torch.Tensor
     overflowed: torch.Tensor
@@ -33,15 +33,15 @@ class Residuals:
     """One rank's residuals. They are kept when DDP regroups its buckets or a mask changes."""
 
     def __init__(self) -> None:
-        # Each key is the `BucketSlice.number` of each parameter in the group.
+        # Each key is the `BucketPiece.number` of each parameter in the group.
         self.groups: dict[tuple[int, ...], SelectionGroup] = {}
-        # The flat residuals of parameters that are currently in no group, by `BucketSlice.number`. The
+        # The flat residuals of parameters that are currently in no group, by `BucketPiece.number`. The
         # residual of a packed parameter is packed.
         self._ungrouped: dict[int, torch.Tensor] = {}
         # The groups of a loaded state, with their corrections. They are kept until the first step ends.
         self._stored_groups: dict[tuple[int, ...], torch.Tensor] = {}
 
-    def split(self, pieces: Sequence[BucketSlice]) -> list[tuple[BucketSlice, ...]]:
+    def split(self, pieces: Sequence[BucketPiece]) -> list[tuple[BucketPiece, ...]]:
         """Split a bucket's pieces into selection groups. Usually there is one group.
 
         After a restart, DDP runs its first step with a single bucket. This bucket is split into the buckets
@@ -57,7 +57,7 @@ class Residuals:
         """Forget the groups of a loaded state, since DDP has its own buckets again after one step."""
         self._stored_groups = {}
 
-    def group(self, pieces: tuple[BucketSlice, ...], like: torch.Tensor) -> SelectionGroup:
+    def group(self, pieces: tuple[BucketPiece, ...], like: torch.Tensor) -> SelectionGroup:
         """Return the group of these pieces. A new group takes over their residuals from any older groups.
 
         The residual has the device of `like`. Its dtype is float32, or the dtype of `like` if that is wider.
@@ -109,7 +109,7 @@ def _copies_by_parameter(group: SelectionGroup) -> dict[int, torch.Tensor]:
     return parts
 
 
-def _restore(part: torch.Tensor, piece: BucketSlice, old: torch.Tensor) -> None:
+def _restore(part: torch.Tensor, piece: BucketPiece, old: torch.Tensor) -> None:
     """Copy a parameter's old residual into its part of a group. Entries that a new mask drops are lost."""
     if old.shape != (piece.numel,):
         raise ValueError(

@@ -69,12 +69,15 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, saved_id: Any) -> object:
         return self._persistent_load(saved_id)
 
-    def find_class(self, module: str, name: str) -> type[Placeholder]:
+    def find_class(self, module: str, name: str) -> Callable[..., object]:
+        if module in ("builtins", "__builtin__") and name == "getattr":
+            # Below protocol 4, this is how a pickle names a class that is defined inside another.
+            return lambda owner, attribute: named(f"{owner.name}.{attribute:.200}")
         return named(f"{module}.{name}")
 
 
 def unpickle(stream: Any, persistent_load: Callable[[Any], object]) -> Any:
-    """Read one pickle of any protocol into built-in values and placeholders. Damage can raise anything.
+    """Read one pickle of any protocol into built-in values and placeholders. Corruption may raise anything.
 
     Args:
         stream: a file in memory, which is left positioned just after the pickle.
@@ -84,6 +87,6 @@ def unpickle(stream: Any, persistent_load: Callable[[Any], object]) -> Any:
     start = stream.tell()
     for count, (opcode, argument, _) in enumerate(pickletools.genops(stream), start=1):
         if opcode.name.endswith("PUT") and argument > count:  # type: ignore[operator]
-            raise ValueError("its pickle numbers more objects than it holds")
+            raise ValueError("its pickle has an out-of-range memo index")
     stream.seek(start)
     return _Unpickler(stream, persistent_load).load()

@@ -21,7 +21,8 @@ _TORCH_CONSTANTS = {
     for name, value in vars(torch).items()
     if type(value) in (torch.dtype, torch.layout)
 }
-# These functions are safe to call: they validate all their arguments, since `torch.load` may call them too.
+# These functions are safe to call: they validate all their arguments, because `torch.load` also passes them
+# untrusted data.
 _PACKED = {
     f"{function.__module__}.{function.__name__}": function
     for function in (pickling.rebuild_pattern, pickling.rebuild_storage, pickling.rebuild_tensor)
@@ -58,7 +59,7 @@ class Rebuilder:
     def __init__(self, budget: ByteBudget) -> None:
         self.budget = budget
         # Each node is stored with its value, which keeps the node alive so that its id is not reused.
-        self.made: dict[int, tuple[object, object]] = {}
+        self._cache: dict[int, tuple[object, object]] = {}
 
     def value(self, node: Any) -> Any:
         """Return a node's value, building each node only once. A circular reference becomes a Skipped."""
@@ -66,18 +67,18 @@ class Rebuilder:
             return _TORCH_CONSTANTS.get(name, Skipped(name))
         if not isinstance(node, Placeholder | dict | list | tuple):
             return node
-        if id(node) not in self.made:
-            self.made[id(node)] = node, Skipped("a reference to itself")
+        if id(node) not in self._cache:
+            self._cache[id(node)] = node, Skipped("a reference to itself")
             if isinstance(node, Placeholder):
-                value = self._result(node)
+                value = self._rebuild_placeholder(node)
             elif isinstance(node, dict):
                 value = {key: self.value(item) for key, item in node.items()}
             else:
                 value = type(node)(map(self.value, node))
-            self.made[id(node)] = node, value
-        return self.made[id(node)][1]
+            self._cache[id(node)] = node, value
+        return self._cache[id(node)][1]
 
-    def _result(self, call: Placeholder) -> object:
+    def _rebuild_placeholder(self, call: Placeholder) -> object:
         name, arguments = call.name.replace("numpy._core.", "numpy.core."), call.arguments
         if rebuilds := torch_private.PICKLED_TENSOR.fullmatch(name):
             return self._tensor(rebuilds[1], call)

@@ -15,7 +15,7 @@ from ..errors import MaskError, SparsityWarning
 from ..masks.forms import Masks
 from ..tensor import SparseTensor, raw
 from ..tensor.geometry import compact_strides, flatten_in
-from ..tensor.guards.resuming import check_state_can_follow, convert_state
+from ..tensor.guards.resuming import check_state_can_be_repacked, convert_state
 from ..tensor.guards.shared_memory import check_no_process_shares
 from ..tensor.packing import is_packed_as
 from ..tensor.pattern import Pattern
@@ -58,7 +58,7 @@ def sparsify(
         changed = [
             (t.name, t.parameter) for t in targets if not is_packed_as(t.parameter, t.pattern, t.stride)
         ]
-        check_state_can_follow(optimizer, changed)
+        check_state_can_be_repacked(optimizer, changed)
         for name, parameter in changed:
             if isinstance(parameter, SparseTensor):
                 check_no_process_shares(parameter, f"parameter {name!r}")
@@ -97,7 +97,7 @@ def densify(model: Model, optimizer: torch.optim.Optimizer | None = None) -> Mod
         )
         sparse = [(name, p) for name, p in model.named_parameters() if isinstance(p, SparseTensor)]
         check_swappable(sparse)
-        check_state_can_follow(optimizer, sparse)
+        check_state_can_be_repacked(optimizer, sparse)
         for _, parameter in sparse:
             make_plain(parameter, parameter.to_dense())
             convert_state(optimizer, parameter, lambda state: state.to_dense())
@@ -139,7 +139,7 @@ def _packed(target: masks.Target) -> SparseTensor:
     if target.pattern.nnz and not raw.values(packed).any() and weight.any():
         raise MaskError(
             f"the mask for parameter {target.name!r} keeps only zeros and prunes every nonzero weight. True "
-            "means keep: if it means pruned in yours, pass ~mask, or 1 - mask"
+            "means keep: if True means pruned in your mask, pass ~mask, or 1 - mask"
         )
     return packed
 

@@ -69,7 +69,7 @@ class Summary:
         lines = [text.table(header, body, ["total", "", *_numeric_cells(self)])]
         if self.numel:
             packed, dense = self.packed_bytes / self.numel, self.dense_bytes / self.numel
-            lines.append(f"{packed:.2f} bytes a parameter (dense: {dense:.2f}), counting {self._counted}")
+            lines.append(f"{packed:.2f} bytes per parameter (dense: {dense:.2f}), counting {self._counted}")
         return "\n".join(lines)
 
 

@@ -53,7 +53,7 @@ def _disable_nested_tensors_if_packed(encoder: nn.TransformerEncoder) -> None:
 
 def can_change_mask_in_place(parameter: torch.Tensor) -> bool:
     """Return whether the parameter can take another mask without being swapped."""
-    return isinstance(parameter, SparseTensor) and raw.is_whole(parameter) and not parameter.is_meta
+    return isinstance(parameter, SparseTensor) and raw.covers_storage(parameter) and not parameter.is_meta
 
 
 def check_swappable(parameters: Iterable[tuple[str, torch.Tensor]]) -> None:

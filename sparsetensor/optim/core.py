@@ -3,7 +3,6 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
@@ -23,7 +22,7 @@ Group = dict[str, Any]
 _FORMAT_VERSION = 1
 
 
-class Stepped(NamedTuple):
+class StepResult(NamedTuple):
     """The results of one step of the inner optimizer, apart from the updated values in the pieces.
 
     Attributes:
@@ -103,7 +102,9 @@ class WrappingOptimizer(Optimizer):
         owners = dict(zip(keys, (parameter for group in self.param_groups for parameter in group["params"])))
         loaded: defaultdict[Any, Any] = defaultdict(dict)
         for key, state in state_dict["state"].items():
-            loaded[owners.get(key, key)] = self._loaded(state, owners[key]) if key in owners else state
+            loaded[owners.get(key, key)] = (
+                self._copy_loaded_state(state, owners[key]) if key in owners else state
+            )
         super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
         self.state = loaded
 
@@ -130,10 +131,10 @@ class WrappingOptimizer(Optimizer):
 
     def _trial_mode(self) -> trial.Mode:
         """Return how `trial.check_elementwise` creates this wrapper for its small test weights."""
-        return trial.Mode(self._name, partial(type(self), optimizer=self._optimizer, **self._options))
+        raise NotImplementedError
 
     def _check_parameter(self, parameter: torch.Tensor) -> None:
-        if isinstance(parameter, SparseTensor) and not raw.is_whole(parameter):
+        if isinstance(parameter, SparseTensor) and not raw.covers_storage(parameter):
             raise TypeError(
                 f"{self._name} takes whole packed parameters, and one is a part of a larger tensor"
             )
@@ -142,7 +143,7 @@ class WrappingOptimizer(Optimizer):
                 f"{self._name} cannot step shards under tensor parallelism: use torch's optimizers"
             )
 
-    def _loaded(self, state: State, parameter: torch.Tensor) -> State:
+    def _copy_loaded_state(self, state: State, parameter: torch.Tensor) -> State:
         """Return a copy of one parameter's stored state, on the device where this optimizer keeps it."""
 
         def copied(key: str, value: object) -> object:
@@ -155,13 +156,13 @@ class WrappingOptimizer(Optimizer):
                     f"the state has shape {tuple(value.shape)}, not {tuple(parameter.shape)}: the optimizer "
                     "needs the parameters of the stored run, in the same groups and order"
                 )
-            # An optimizer that reads its step count on the host would otherwise wait for the device.
+            # A step count stays on the CPU, since reading it from a GPU would synchronize.
             stays = key == "step" and value.is_cpu
             return value.to(value.device if stays else self._state_device(parameter), copy=True)
 
         return {key: copied(key, value) for key, value in state.items()}
 
-    def _step_pieces(self, groups: Sequence[tuple[Group, Sequence[Piece]]]) -> Stepped:
+    def _step_pieces(self, groups: Sequence[tuple[Group, Sequence[Piece]]]) -> StepResult:
         """Run one step of the inner optimizer on these pieces. The new state is returned, not stored."""
         before = [options_of(group) for group, _ in groups]
         inner_groups = [
@@ -186,4 +187,4 @@ class WrappingOptimizer(Optimizer):
         for group in self._inner.param_groups:
             group["params"] = []  # The pieces hold the gradients, which `zero_grad` must be able to free.
         states = {piece.tensor: state.pop(piece.tensor, {}) for _, pieces in groups for piece in pieces}
-        return Stepped(states, changed, dict(state))
+        return StepResult(states, changed, dict(state))

@@ -86,7 +86,7 @@ def from_pieces(parameter: torch.Tensor, pieces: list[Piece]) -> State:
     (first, state), *rest = pieces
     if not state:
         return {}
-    if rest or not all(can_follow(value, first) for value in state.values()):
+    if rest or not all(can_be_repacked(value, first) for value in state.values()):
         return state | {MASK_DIGEST_KEY: _mask_name(parameter)} | ({_TAIL: rest[0].state} if rest else {})
     if not isinstance(parameter, SparseTensor):
         return state
@@ -99,7 +99,7 @@ def _is_vector(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.dim() > 0
 
 
-def can_follow(value: object, piece: torch.Tensor) -> bool:
+def can_be_repacked(value: object, piece: torch.Tensor) -> bool:
     """Return whether this state can be converted to a new mask: a scalar, or one plain float per entry.
 
     The paged state of bitsandbytes cannot be converted, because it is a CPU tensor over memory that the GPU

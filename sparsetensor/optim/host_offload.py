@@ -18,13 +18,13 @@ from ..tensor import SparseTensor
 from ..tensor.geometry import order_of
 from ..tensor.guards.resuming import MASK_DIGEST_KEY
 from . import host_state, trial
-from .core import Group, Stepped, WrappingOptimizer
-from .flat_state import Piece, State, can_follow
+from .core import Group, StepResult, WrappingOptimizer
+from .flat_state import Piece, State, can_be_repacked
 from .host_state import stored_values
 
 _MASTER = "master"
 _ADVICE = (
-    "it cuts weights into buckets, and keeps a float of state for each value. If the optimizer takes a "
+    "it cuts weights into buckets, and stores one float of state per value. If the optimizer takes a "
     "weight's norm or quantizes its state, use OnValues. Otherwise, give it the model's parameters directly"
 )
 
@@ -73,7 +73,7 @@ class HostOffload(WrappingOptimizer, UnscalingOptimizer):
 
     Raises:
         TypeError: if `optimizer` is an instance, or a parameter is sharded or is a part of a larger tensor.
-        ValueError: if the optimizer has quantized state, or is not elementwise, as LAMB is not.
+        ValueError: if the optimizer has quantized state, or is not elementwise (for example, LAMB).
 
     Example:
         >>> layer = st.sparsify(nn.Linear(4, 4, dtype=torch.bfloat16), {"weight": torch.eye(4)})
@@ -117,10 +117,10 @@ class HostOffload(WrappingOptimizer, UnscalingOptimizer):
             )
         super()._check_parameter(parameter)
 
-    def _loaded(self, state: State, parameter: torch.Tensor) -> State:
+    def _copy_loaded_state(self, state: State, parameter: torch.Tensor) -> State:
         if MASK_DIGEST_KEY in state:
             raise ValueError("HostOffload cannot continue from quantized optimizer state: use OnValues")
-        return super()._loaded(state, parameter)
+        return super()._copy_loaded_state(state, parameter)
 
     def _update(self) -> None:
         groups = [(group, [p for p in group["params"] if p.grad is not None]) for group in self.param_groups]
@@ -191,18 +191,19 @@ class HostOffload(WrappingOptimizer, UnscalingOptimizer):
         if chunks:
             yield chunks
 
-    def _step_bucket(self, group: Group, bucket: _Bucket, factor: float, updates: _Updates) -> Stepped:
+    def _step_bucket(self, group: Group, bucket: _Bucket, factor: float, updates: _Updates) -> StepResult:
         """Step one bucket, put its new state into `updates`, and start to copy its weights back."""
         for event in bucket.events:
             event.synchronize()
         pieces = [
             self._piece(chunk, *on_host, factor) for chunk, on_host in zip(bucket.chunks, bucket.on_host)
         ]
+        self._inner = None  # Some optimizers create their state only when they are constructed.
         stepped = self._step_pieces([(group, pieces)])
         for (master, _), (parameter, part), (weight, _) in zip(pieces, bucket.chunks, bucket.on_host):
             update = updates[parameter]
             for key, value in stepped.states[master].items():
-                if not can_follow(value, master):
+                if not can_be_repacked(value, master):
                     raise ValueError(
                         f"HostOffload cannot keep the state {key!r}, which is not one float per value"
                     )
@@ -237,7 +238,7 @@ class HostOffload(WrappingOptimizer, UnscalingOptimizer):
 
 
 def _is_per_entry(key: str, value: object, parameter: torch.Tensor) -> bool:
-    """Return whether a piece of state has a value for each entry of the parameter, unlike a counter.
+    """Return whether a state entry has a value for each entry of the parameter, unlike a counter.
 
     For a 0-dim parameter, the counters have the parameter's shape too, so they are recognised by name.
     """

@@ -1,5 +1,6 @@
 """`OnValues`, which hands any elementwise optimizer the flat kept values of packed parameters."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from ..tensor import SparseTensor, raw
 from ..tensor.guards.resuming import adopt_loaded_state
-from . import flat_state
+from . import flat_state, trial
 from .core import WrappingOptimizer
 
 
@@ -54,6 +55,9 @@ class OnValues(WrappingOptimizer):
         before = {"state": self.state, "param_groups": self.param_groups}
         super().load_state_dict(state_dict)
         adopt_loaded_state(self, before)
+
+    def _trial_mode(self) -> trial.Mode:
+        return trial.Mode("OnValues", partial(OnValues, optimizer=self._optimizer, **self._options))
 
     def _update(self) -> None:
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]

@@ -66,7 +66,8 @@ class Pipeline(DistributedModule):
             that return a module. Each layer is called on the previous layer's output. A tuple or a dict is
             unpacked if the layer takes several arguments.
         loss_fn: takes the last layer's output and the targets, and returns their mean loss.
-        stages: how many ranks share one copy of the model. By default all. Further ranks form replicas.
+        stages: how many ranks share one copy of the model. The default is all ranks. With fewer stages, the
+            pipeline is replicated.
         microbatches: the number of microbatches in each replica's part of a batch. By default four per stage.
         transport: "mpi", "torch", or an mpi4py communicator. The default is "mpi" under mpiexec, and
             otherwise "torch".
@@ -157,7 +158,7 @@ class Pipeline(DistributedModule):
             self._grid = grid = Grid(channel, places)
             self.rank, self.stage, self.stages = grid.rank, grid.stage, grid.stages
             self.replica, self.replicas = grid.replica, grid.replicas
-            self.split: list[int] = []  # Set this now, so that no layer can take the name.
+            self.split: list[int] = []  # Set this now, so that a layer with this name is rejected.
             own_layers, self.split, self._ties, placement = assemble(grid, self, named, options)
             self._device, self._inputs_on_host = placement
             self._copies = gradients.ParameterCopies(grid, self, self._ties)
@@ -470,7 +471,7 @@ def _add_optional(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> list[
 
 
 def _explain_difference(key: str, one: object, other: object) -> Exception:
-    """Return the error for a fact on which two ranks differ, with advice where there is any."""
+    """Return the error for a setting that differs between two ranks, with advice where there is any."""
     if key.startswith("the parameters"):
         return _ParametersDiffer(key)
     advice = ". Make each call on every rank" if key == "the call" else ""

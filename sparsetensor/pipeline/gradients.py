@@ -12,7 +12,7 @@ from torch import nn
 from ..model.sharded import local_part, spread_like
 from ..tensor import SparseTensor, raw
 from ..tensor.geometry import compact_strides, flatten_in
-from ..tensor.parameter import as_gradient, gradient_layout, gradient_over
+from ..tensor.parameter import as_gradient, gradient_from_values, gradient_layout
 from .grid import Grid
 from .p2p.transport import AllReduce
 from .ties import Tie, describe_layout
@@ -43,7 +43,7 @@ def _unflatten_gradient(parameter: torch.Tensor, values: torch.Tensor) -> torch.
     """Return a gradient for the parameter with these stored values. This inverts `_flat_gradient`."""
     own = local_part(parameter)
     if isinstance(own, SparseTensor):
-        return spread_like(parameter, gradient_over(own, values))
+        return spread_like(parameter, gradient_from_values(own, values))
     return spread_like(parameter, values.as_strided(own.shape, compact_strides(own)).detach())
 
 

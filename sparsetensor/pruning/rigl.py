@@ -39,9 +39,9 @@ class RigL(Schedule):
     Args:
         model: the model. With a `sparsity` it is packed immediately, so create the pruner before DDP or
             `torch.compile` wraps it.
-        sparsity: the fraction that a random first mask prunes. Without it, the parameters that are packed
+        sparsity: the sparsity of the random initial mask. Without it, the parameters that are packed
             already start from their own masks.
-        end: the masks change only before this step, usually 3/4 of the run. Steps are calls of `step`.
+        end: the step at which mask updates stop, counted in calls of `step`. It is usually 75% of the run.
         every: the number of steps between updates.
         fraction: the fraction of a layer's kept weights that an update replaces. It decays along a cosine to
             zero at `end`.

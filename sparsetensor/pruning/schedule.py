@@ -12,7 +12,7 @@ from ..base.formats import check_version
 from ..model.convert import check_optimizer
 from ..model.swapping import make_packed
 from ..tensor import SparseTensor, raw
-from ..tensor.guards.resuming import check_state_can_follow, convert_state
+from ..tensor.guards.resuming import check_state_can_be_repacked, convert_state
 from ..tensor.pattern import Pattern
 from ..tensor.subclass import repack
 from .wrong_callback import ExplainsWrongCallback
@@ -79,7 +79,7 @@ class Schedule(ExplainsWrongCallback):
             if isinstance(optimizer, list | tuple):
                 raise TypeError("pass several optimizers as several arguments: pruner.step(*optimizers)")
             check_optimizer(optimizer)
-            check_state_can_follow(
+            check_state_can_be_repacked(
                 optimizer, ((name, self._model.get_parameter(name)) for name in self._names)
             )
         trained = {id(p) for one in optimizers for group in one.param_groups for p in group["params"]}

@@ -68,10 +68,10 @@ def before_load(module: nn.Module, state_dict: Mapping[str, object], *details: o
 
 
 def after_load(module: nn.Module, *details: object) -> None:
-    """Release the state dict, including for parameters that had no entry in it."""
+    """Drop every parameter's reference to the state dict, even if the parameter was not loaded."""
     for parameter in nn.Module.parameters(module, recurse=False):
         if isinstance(parameter, PackedView):
-            parameter._in_module = True  # The load may have swapped it.
+            parameter._in_module = True  # `swap_tensors` may have cleared this flag during the load.
     for notes in _own_notes(module):
         notes.awaited_loads = ()
 
@@ -105,7 +105,7 @@ def note_packed_load(parameter: PackedView) -> None:
         parameter._packed.notes.dense_load = None
 
 
-def note_unannounced_copy(parameter: PackedView, source: PackedStorage) -> None:
+def note_copy_outside_load(parameter: PackedView, source: PackedStorage) -> None:
     """Record that a packed tensor with another mask was copied into the parameter, which kept its mask.
 
     This happens when a checkpoint is loaded into a module without the load hooks, such as a TorchScript

@@ -103,7 +103,7 @@ def gradient_layout(parameter: PackedView) -> tuple[Pattern, tuple[int, ...]]:
     return pattern_in(parameter, stride), stride
 
 
-def gradient_over(parameter: View, values: torch.Tensor) -> View:
+def gradient_from_values(parameter: View, values: torch.Tensor) -> View:
     """Wrap packed values as a gradient of the parameter, without copying them."""
     pattern, stride = gradient_layout(parameter)
     return parameter._over(PackedStorage(pattern, values, mask_locked=True), parameter.shape, stride)

@@ -2,7 +2,7 @@
 
 Code outside `tensor/` calls these functions instead of touching a tensor's storage. Autograd does not record
 them, and they copy nothing unless they say so. The pattern and the values that they return describe the whole
-storage, even if the tensor is only a slice of it: `is_whole` tells the two cases apart.
+storage, even if the tensor is only a slice of it: `covers_storage` tells the two cases apart.
 """
 
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ def is_mask_locked(tensor: PackedView) -> bool:
     return tensor._packed.mask_locked
 
 
-def is_whole(tensor: PackedView) -> bool:
+def covers_storage(tensor: PackedView) -> bool:
     """Return whether the tensor views each entry of its storage exactly once. A slice does not."""
     return tensor._order is not None
 

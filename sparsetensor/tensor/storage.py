@@ -78,7 +78,7 @@ class PackedStorage:
 
     @property
     def gradient_is_observed(self) -> bool:
-        """Whether this belongs to a parameter whose gradient must be computed dense, as RigL asks."""
+        """Whether the owning parameter's gradient must be computed dense, for an observer such as RigL."""
         return self.notes is not None and self.notes.gradient_observer is not None
 
     def has_zero_background(self) -> bool:
@@ -104,7 +104,9 @@ class PackedStorage:
 
     def _find_background(self, buffer: torch.Tensor, values: torch.Tensor) -> bool:
         """Set the background in `values`, and return whether `values` then represents the buffer exactly."""
-        if is_fake(buffer) and not self.is_compiler_input:  # For an input, the test below breaks the graph.
+        if (
+            is_fake(buffer) and not self.is_compiler_input
+        ):  # For a compiler input, `torch.equal` below breaks the graph.
             return False
         pattern = self.pattern
         values[-1].copy_(buffer[0 if is_fake(buffer) else pattern.first_pruned()])

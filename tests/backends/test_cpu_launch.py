@@ -55,6 +55,7 @@ def test_two_python_threads_share_the_workqueue_pool():
     assert run(source, NUMBA_THREADING_LAYER="workqueue").split() == ["True", "workqueue"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("platform", "environment", "order"),
     [
@@ -86,6 +87,7 @@ def cache_hits(folder, before=""):
     return [int(hits) for hits in run(source, NUMBA_CACHE_DIR=str(folder)).split()]
 
 
+@pytest.mark.slow
 def test_cut_files_are_replaced_and_the_next_process_loads_kernels_from_disk(tmp_path):
     assert cache_hits(tmp_path) == [0, 0]
     (index,), (code,) = tmp_path.rglob("*_all_parts*.nbi"), tmp_path.rglob("*_scatter_kernel*.nbc")
@@ -95,6 +97,7 @@ def test_cut_files_are_replaced_and_the_next_process_loads_kernels_from_disk(tmp
     assert cache_hits(tmp_path) == [1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="needs a limit on the size of files")
 def test_kernels_run_when_the_cache_has_no_room(tmp_path):
     no_room = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))"

@@ -87,6 +87,7 @@ def test_any_product_is_the_dense_one(
     check(number, matrix, dense, tokens if in_groups else 1 + tokens % 2, biased=biased, steps=steps)
 
 
+@pytest.mark.slow
 @each_tiling
 def test_rows_longer_than_a_block_and_many_parts(number):
     shape = (70, 40) if triton_costs.TILINGS[2][number].transposed else (3, 4096 + 1024 + 7)
@@ -104,6 +105,7 @@ def test_a_matrix_beyond_two_billion_entries(number):
     check(number, Matrix(far_bitmask(indices, start + 500, DEVICE), values, start, 5, 70), dense, 1)
 
 
+@pytest.mark.slow
 @each_tiling
 @pytest.mark.parametrize("dtypes", [FLOAT32, FLOAT16, BFLOAT16])
 def test_inf_and_nan_spread_as_in_a_dense_product(number, dtypes):

@@ -8,6 +8,7 @@ from tests.backends.vector_paths import CPUS, can_run, environment
 from tests.processes import run_python
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cpu", CPUS)
 def test_an_older_x86_cpu(cpu):
     if not can_run(cpu):
@@ -21,6 +22,7 @@ def test_an_older_x86_cpu(cpu):
     assert run_python(source, **environment(cpu), NUMBA_NUM_THREADS="7").strip() == CPUS[cpu].path
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not can_run("haswell"), reason="on Arm, the other tests run this path")
 def test_the_neon_path_compiles_to_vector_instructions(tmp_path):
     source = """

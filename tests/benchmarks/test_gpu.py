@@ -51,6 +51,7 @@ def test_a_part_that_will_not_stop_is_killed_and_keeps_its_output(monkeypatch):
         os.kill(int(output), 0)
 
 
+@pytest.mark.slow
 def test_a_cut_benchmark_and_a_failed_part_lose_nothing(monkeypatch, tmp_path):
     scripts = {
         "check": "print('FAILED: mark.'); sys.exit(1)",

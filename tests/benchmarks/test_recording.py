@@ -80,18 +80,18 @@ def test_recording_replaces_only_the_measured_section(clone):
     head = pose_as(clone, "epyc-avx2", vector_path=None)
     before = results.recorded(clone)["epyc-avx2"]
     run = start(clone, "--record", "epyc-avx2", "--learning-rate", "2")
-    run.add("masks.text", [Table("perplexity", "A title", [{"Run": "the new run"}])], only="text")
+    run.add("masks.tickets", [Table("perplexity", "A title", [{"Run": "the new run"}])], only="text")
     run.add("masks.images", [])
-    section = results.read(clone.parent / "out/results.json")["sections"]["masks.text"]
+    section = results.read(clone.parent / "out/results.json")["sections"]["masks.tickets"]
     assert (section["command"], section["commit"]) == (
         "python -m benchmarks --learning-rate 2.0 --only text",
         head,
     )
     assert results.recorded(clone)["epyc-avx2"] == before | {
-        "sections": before["sections"] | {"masks.text": section}
+        "sections": before["sections"] | {"masks.tickets": section}
     }
     page = (clone / "docs/results.md").read_text(encoding="utf-8")
-    assert "| the new run |" in page and "| gradual, 80% |" not in page and f"commit {head}" in page
+    assert "| the new run |" in page and "| averaged Early-Bird" not in page and f"commit {head}" in page
 
 
 def test_a_new_machine_stands_beside_the_others(clone):
@@ -170,6 +170,7 @@ def test_live_tables_have_the_recorded_columns_and_fill_the_pages(clone, monkeyp
     assert manual.NOT_MEASURED not in manual.filled((clone / "docs/results.md").read_text("utf-8"), machines)
 
 
+@pytest.mark.slow
 def test_the_command_records_a_real_section(clone):
     command = [sys.executable, "-m", "benchmarks", "--only", "selection", "--record", "new"]
     subprocess.run(command, cwd=clone, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True, timeout=600)
@@ -185,7 +186,7 @@ def test_the_command_records_a_real_section(clone):
 
 def test_the_fine_tuning_examples_table_is_read_from_its_output():
     output = "{'loss': 3}\n\n80% sparse, 100 steps  dense prune magnitude wanda snip gradual\n"
-    output += "time a step (s)   3.64  47315  4e+16  1  2  3\n"
+    output += "time per step (s)   3.64  47315  4e+16  1  2  3\n"
     heading, _, row = markdown(finetune.table_from(output).stored()["rows"]).splitlines()
     assert heading == "| 80% sparse, 100 steps | dense | prune | magnitude | wanda | snip | gradual |"
-    assert row == "| time a step (s) | 3.64 | 47,315 | 4e+16 | 1 | 2 | 3 |"
+    assert row == "| time per step (s) | 3.64 | 47,315 | 4e+16 | 1 | 2 | 3 |"

@@ -137,6 +137,7 @@ def test_the_command_in_a_checkout_that_is_not_installed(tmp_path):
     assert printed == "sparsetensor from a source tree\n"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_one_tensor_is_in_memory_at_a_time(tmp_path):
     weight = torch.randn(1000, 1000) * (torch.rand(1000, 1000) < 0.5)

@@ -180,6 +180,7 @@ def test_the_room_for_embeddings_masks_and_other_files_is_checked_first(prune, a
     assert prune(model="other") == 0
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_gives_a_folder_or_a_failure(prune_arguments):
     command = [sys.executable, "-m", "sparsetensor", *prune_arguments(folder=str(Path("packed").absolute()))]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, cwd=ROOT) as process:

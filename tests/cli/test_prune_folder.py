@@ -16,6 +16,7 @@ from tests.cli.model_types import assert_pruned_rightly, outcome_of, run_command
 from tests.cli.tiny_folders import save_folder, tiny_model  # noqa: E402
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", ["rwkv", "gemma3n_text", "gemma4_text", "jetmoe", "xlm", "zamba2", "exaone", "mpt", "blt"]
 )

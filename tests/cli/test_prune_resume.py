@@ -44,6 +44,7 @@ def tuning(monkeypatch):
     return Tuning(monkeypatch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options"),
     [("llama", ["--text", "text.txt", "--budget", "owl"]), ("mixtral", []), ("gemma4_text", [])],

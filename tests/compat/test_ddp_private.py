@@ -129,6 +129,7 @@ def test_a_tensor_outside_the_graph_is_reduced_before_the_last_callback(one_rank
     assert seen == [[10, 11, 12]]
 
 
+@pytest.mark.slow
 def test_the_compiler_is_kept_out_of_a_function_without_being_loaded():
     source = """
         import sys, torch

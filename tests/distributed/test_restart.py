@@ -49,6 +49,7 @@ def launch(folder, options, restarts, kill):
     return job.returncode, output
 
 
+@pytest.mark.slow
 def test_a_killed_rank_ends_the_job_and_a_restart_equals_the_unbroken_run(tmp_path):
     """It uses top-k on a packed model, which has the most state to lose."""
     options = ["--top-k=0.05"]

@@ -181,6 +181,11 @@ class Payload:
         return self.call
 
 
+class Outer:
+    class Nested:
+        """Below protocol 4, a pickle finds this class by calling `getattr`."""
+
+
 def training_state():
     model = blank()
     optimizer = torch.optim.Adam(model.parameters())
@@ -193,6 +198,7 @@ def training_state():
         "hyper_parameters": settings,
         "args": argparse.Namespace(lr=0.1, out=Path("runs")),
         "criterion": nn.CrossEntropyLoss(torch.ones(3)),
+        "nested": Outer.Nested(),
         "best": np.float64(0.5),
         "classes": np.array(["cat", "dog"]),
         "random": [np.random.get_state(), torch.get_rng_state()],

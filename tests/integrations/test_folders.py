@@ -108,6 +108,7 @@ def test_a_packed_weight_that_transformers_would_compute_afresh_is_stored(tmp_pa
     assert_same_model(from_pretrained(tmp_path), model)
 
 
+@pytest.mark.slow
 def test_without_the_import_no_folder_loads(tmp_path):
     save_pretrained(packed_model("llama"), tmp_path / "whole")
     save_pretrained(packed_model("llama"), tmp_path / "shards", max_shard_size="20kB")
@@ -424,6 +425,7 @@ def test_weights_go_packed_to_their_gpus_and_no_dense_size_is_reserved(is_packed
     assert sum(reserved.values()) <= st.summary(model).packed_bytes
 
 
+@pytest.mark.slow
 def test_a_private_name_that_has_moved_breaks_only_what_needs_it():
     run_python("""
         import pytest, transformers.modeling_utils

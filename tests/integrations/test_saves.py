@@ -210,6 +210,7 @@ class Saves(RuleBasedStateMachine):
             assert not self.has_masks or masks_of(loaded) == masks_of(self.saved)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:nothing was packed")
 def test_saves_in_any_order():
     examples = max(2, settings().max_examples // 10)
@@ -265,6 +266,7 @@ def test_a_loaded_model_is_freed_at_once_and_saves_even_as_a_temporary(tmp_path)
         gc.enable()
 
 
+@pytest.mark.slow
 def test_each_way_to_the_hub_uploads_a_packed_folder(tmp_path):
     save_pretrained(model := packed_model("llama"), tmp_path / "source")
     with local_hub(tmp_path / "hub") as address:

@@ -218,6 +218,7 @@ def test_a_saved_adapter_notices_another_base(tmp_path):
         PeftModel.from_pretrained(packed("llama", sparsity=0.7), tmp_path)
 
 
+@pytest.mark.slow
 def test_without_the_import_an_adapter_does_not_load(tmp_path):
     one_layer()[0].save_pretrained(tmp_path)
     run_python(f"""

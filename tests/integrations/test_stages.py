@@ -65,6 +65,7 @@ def every_family_and_then_pairs(rank, folder):
             trains_and_saves_like_one_process(family, folder / str(rank // 2), False, transport=pair)
 
 
+@pytest.mark.slow
 @pytest.mark.equivalence
 def test_three_grids_over_mpi(tmp_path):
     run_over("mpi", every_family_and_then_pairs, tmp_path, world=4)
@@ -274,6 +275,7 @@ def on_two_ranks(rank, folder):
         dist.barrier()
 
 
+@pytest.mark.slow
 @pytest.mark.equivalence
 def test_folders_restarts_adapters_and_a_models_own_plan(tmp_path):
     run_ranks(on_two_ranks, tmp_path, select_gpu=False)
@@ -296,11 +298,13 @@ def all_three_kinds(rank, folder):
         assert_trained_like(from_pretrained(folder / "sharded"), reference)
 
 
+@pytest.mark.slow
 @pytest.mark.equivalence
 def test_stages_replicas_and_shards_together(tmp_path):
     run_ranks(all_three_kinds, tmp_path, world=8, select_gpu=False)
 
 
+@pytest.mark.slow
 def test_a_killed_shard_ends_the_job_and_leaves_its_last_checkpoint(tmp_path):
     """`make bench NAME=across_ranks` does the same in every mode, and times it."""
     done = launch("torch", 2, "-m", "tests.integrations.restarting_job", "shards", tmp_path, "kill", "1")

@@ -112,6 +112,7 @@ def test_generate(name, options):
     assert outputs[0].shape == (2, 20) and torch.equal(*outputs)
 
 
+@pytest.mark.slow
 def test_save_pretrained_is_read_without_this_library(tmp_path):
     for name, shard in zip(NAMES, ("50GB", "20KB")):
         model, reference = twins(language_model(name))

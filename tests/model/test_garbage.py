@@ -88,6 +88,7 @@ def _pipeline(rank, transport):
         pipe.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["torch", "mpi"])
 def test_pipelines(transport):
     run_over(transport, _pipeline, transport, world=2)

@@ -218,3 +218,30 @@ def test_bad_arguments():
         optimizer.load_state_dict(optimizer.state_dict() | {"version": 2})
     with pytest.raises(ValueError, match=r"shape \(3,\)"):
         optimizer.load_state_dict(optimizer.state_dict() | {"state": {0: {"master": torch.ones(3)}}})
+
+
+class StateFromConstructor(torch.optim.Optimizer):
+    """SGD with momentum, which creates its state only when it is constructed, as Adagrad once did."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+        for parameter in self.param_groups[0]["params"]:
+            self.state[parameter]["momentum"] = torch.zeros_like(parameter)
+
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            momentum = self.state[parameter]["momentum"].mul_(0.5).add_(parameter.grad)
+            parameter.sub_(momentum, alpha=self.param_groups[0]["lr"])
+
+
+@pytest.mark.parametrize("wrapper", [st.optim.OnValues, partial(st.optim.HostOffload, bucket_size=3)])
+def test_an_optimizer_that_creates_its_state_when_constructed(wrapper):
+    layer = st.sparsify(nn.Linear(4, 4, bias=False), {"weight": torch.eye(4)})
+    start, optimizer = (
+        layer.weight.to_dense().detach(),
+        wrapper(layer.parameters(), StateFromConstructor, lr=1.0),
+    )
+    layer(torch.ones(4)).sum().backward()
+    optimizer.step()
+    optimizer.step()
+    torch.testing.assert_close(layer.weight.to_dense(), start - 2.5 * torch.eye(4))

@@ -350,3 +350,11 @@ def test_an_optimizer_that_factors_only_larger_matrices_than_the_trials_is_refus
     kind = pytest.importorskip("timm.optim").AdafactorBigVision
     with pytest.raises(ValueError, match="does not treat a matrix as a flat list"):
         OnValues(twins(mlp())[0].parameters(), kind, min_dim_size_to_factor=512, clipping_threshold=None)
+
+
+def test_a_subclass_may_have_a_constructor_of_its_own():
+    class FixedAdamW(st.optim.OnValues):
+        def __init__(self, params):
+            super().__init__(params, torch.optim.AdamW, lr=0.5)
+
+    assert FixedAdamW(nn.Linear(2, 2).parameters()).param_groups[0]["lr"] == 0.5

@@ -154,6 +154,7 @@ def sweep(rank, mode):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.equivalence
 @pytest.mark.parametrize("mode", NOT_IN)
 def test_no_optimizer_is_silently_wrong(mode):

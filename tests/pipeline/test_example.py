@@ -9,6 +9,7 @@ from examples.byte_gpt import GPT
 from tests.processes import launch
 
 
+@pytest.mark.slow
 def test_both_launchers_train_the_gpt_alike(tmp_path):
     losses = []
     for transport, ranks in (("torch", 2), ("mpi", 4)):

@@ -19,6 +19,7 @@ CAUSES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("transport", "fault"),
     [*(("mpi", fault) for fault in CAUSES), *(("torch", fault) for fault in ("backward", "kill", "stall"))],

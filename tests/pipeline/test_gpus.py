@@ -283,6 +283,7 @@ def all_mpi_checks(rank):
         assert not any(call.stream for call in cuda.named("MPI message"))
 
 
+@pytest.mark.slow
 @without_a_gpu
 def test_over_mpi():
     run_over("mpi", all_mpi_checks, world=4)

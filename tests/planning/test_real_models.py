@@ -116,5 +116,6 @@ def the_printed_lines_run(rank, folder):
         assert predicted.state == pytest.approx(held.item(), rel=0.03), layout
 
 
+@pytest.mark.slow
 def test_the_printed_lines_start_a_run_that_holds_the_predicted_state(tmp_path):
     run_ranks(the_printed_lines_run, tmp_path, select_gpu=False)

@@ -41,7 +41,7 @@ def without_figures(text):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != FOR_RANKS])
 def test_a_pages_script_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    model = tiny_model("llama")
+    model = tiny_model("llama", max_position_embeddings=128)
     save_folder(model, tmp_path / "HuggingFaceTB/SmolLM2-135M-Instruct")  # A folder hides the hub's model.
     if page == "docs/guides/fine-tune.md":
         save_folder(st.sparsify(model, st.pruning.magnitude(model, 0.5)), tmp_path / "dense")

@@ -43,16 +43,7 @@ def test_only_the_entries_of_the_args_section_count():
     assert described_arguments(docstring) == {"end", "every", "options"}
 
 
-@pytest.mark.parametrize(
-    "module",
-    [
-        *names.MODULES,
-        *(
-            pytest.param(name, marks=pytest.mark.slow)
-            for name in (*names.TRAINER_MODULES, "sparsetensor.integrations.peft")
-        ),
-    ],
-)
+@pytest.mark.parametrize("module", [*names.MODULES, *names.TRAINER_MODULES])
 def test_public_docstrings_describe_every_argument(module):
     faults = []
     for name, value in names.public_objects([module]).items():
@@ -77,8 +68,7 @@ def examples_in(path):
 def files_with_examples():
     for path in sorted(PACKAGE.rglob("*.py")):
         if ">>>" in path.read_text():
-            marks = [pytest.mark.slow] if path.is_relative_to(PACKAGE / "integrations") else []
-            yield pytest.param(path, id=str(path.relative_to(PACKAGE)), marks=marks)
+            yield pytest.param(path, id=str(path.relative_to(PACKAGE)))
 
 
 @pytest.mark.parametrize("path", list(files_with_examples()))

@@ -47,10 +47,11 @@ def losses(output):
 
 
 def share_of_dense(output):
-    packed, dense = re.search(r"(\S+) bytes a parameter \(dense: (\S+)\)", output).groups()
+    packed, dense = re.search(r"(\S+) bytes per parameter \(dense: (\S+)\)", output).groups()
     return float(packed) / float(dense)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["with_trainer.py", "with_lightning.py"])
 def test_trainer_and_lightning_end_packed(name, run, tmp_path):
     output = run(name, tmp_path)
@@ -85,6 +86,7 @@ def test_generating_past_the_context_is_refused_at_once(run, pretrained, capsys)
     assert "takes at most 128" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_headline_example_agrees_with_prune(pretrained, tmp_path):
     options = ["--model", pretrained, "--steps", "10", "--save", tmp_path / "out.safetensors"]
     command = [sys.executable, EXAMPLES / "finetune_distilgpt2.py", *options]
@@ -101,6 +103,7 @@ def test_the_headline_example_agrees_with_prune(pretrained, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_two_stages_learn_and_write_a_folder_that_generates(tmp_path):
     config = GPT2Config(vocab_size=384, n_embd=32, n_layer=2, n_head=2, bos_token_id=1, eos_token_id=1)
     start = GPT2LMHeadModel(config)
@@ -128,6 +131,7 @@ def test_widened_products_equal_torchs_own(monkeypatch):
     torch.testing.assert_close(results(), expected, atol=0.01, rtol=0.02)
 
 
+@pytest.mark.slow
 def test_the_round_trip_learns_stays_packed_and_loads_what_it_merged(pretrained, tmp_path):
     options = ["--model", pretrained, "--rows", "4", "--steps", "20", "--context", "32", "--out", tmp_path]
     command, offline = [sys.executable, EXAMPLES / "round_trip.py", *options], {"HF_HUB_OFFLINE": "1"}

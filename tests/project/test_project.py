@@ -7,6 +7,8 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from tests.planted_faults import FAULTS
 from tests.processes import ROOT, TORCHRUN, run_python
 
@@ -23,6 +25,7 @@ def test_the_import_is_light_and_replaces_no_torch_function():
     assert run_python(source).split() == ["[]", "[]"]
 
 
+@pytest.mark.slow
 def test_the_wheel_has_one_top_level_name_and_passes_its_own_check(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(
@@ -60,6 +63,7 @@ def lend_compiled_kernels(site):
         shutil.copystat(ours / module.name, module)
 
 
+@pytest.mark.slow
 def test_the_example_runs_on_a_users_file(tmp_path):
     text = tmp_path / "my notes.txt"
     text.write_text("Größe ist nicht alles. " * 200, encoding="utf-8")

@@ -34,6 +34,7 @@ def test_pruned_entries_go_before_kept_zeros_in_every_piece(transposed):
     assert torch.equal(st.pruning.magnitude(layer, int((~mask).sum()) / mask.numel())["weight"], mask)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_pruning_again_peaks_no_higher_than_pruning_a_dense_weight():
     source = r"""

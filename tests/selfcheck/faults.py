@@ -87,7 +87,7 @@ NUMBA_FAULTS = _in(
     ("threshold_select", "_threshold_select", "hit << (last - first)", "0", "threshold_select"),
     ("nonzeros", "_mark", "words[whole] = 0", "pass", "mark"),
     ("nonzeros", "_count", "total += count_bits", "total = count_bits", "count"),
-    ("rows", "_copy_rows", "dense, value(0), keep", "dense, value(1), keep", "embedding"),
+    ("rows", "_copy_rows", "dense, value(0))", "dense, value(1))", "embedding"),
     ("rows", "_add_rows", "values[slot + entry] +=", "values[slot + entry] =", "embedding"),
     (
         "line_starts",

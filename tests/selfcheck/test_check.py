@@ -44,6 +44,7 @@ def test_timings_alone_are_not_called_a_pass(monkeypatch, capsys):
     assert capsys.readouterr().out.endswith("No number was checked.\n")
 
 
+@pytest.mark.slow
 def test_a_kernel_that_raises_is_a_failed_row_and_the_fallback_is_checked(monkeypatch, capsys):
     monkeypatch.setattr(pytest.importorskip("sparsetensor.backends.cpu"), "mark", refuse)
     assert main(["check", "--device", "cpu", "--only", "mark", "count"]) == 1
@@ -121,6 +122,7 @@ def test_wrong_options_are_explained(options, error, capsys):
     assert error in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_hook_and_a_channel_are_checked_under_torchrun():
     done = launch("torch", 2, "-m", "sparsetensor", "check", "--json", "--only", "hook", "channel")
     assert done.returncode == 0, done.stdout + done.stderr
@@ -129,6 +131,7 @@ def test_the_hook_and_a_channel_are_checked_under_torchrun():
     assert rows_with("ok", report) == {"hook", "channel"} and not rows_with("skipped", report)
 
 
+@pytest.mark.slow
 def test_under_mpiexec_both_pass_and_a_failure_on_one_rank_ends_all():
     done = launch("mpi", 2, "-m", "tests.selfcheck.passing_then_failing", timeout=300)
     assert done.returncode == 1 and "Traceback" not in done.stderr, done.stdout + done.stderr

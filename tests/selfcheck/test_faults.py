@@ -149,7 +149,7 @@ def test_every_function_of_a_backend_is_spoiled():
 
 @pytest.mark.parametrize(("function", "argument", "row"), OUTPUTS)
 def test_one_wrong_entry_from_a_cpu_kernel_is_named(function, argument, row, cpu, monkeypatch):
-    spoil(monkeypatch, cpu, function, lambda arguments: arguments.get(argument))
+    spoil(monkeypatch, cpu, function, lambda arguments: arguments.get("options", arguments).get(argument))
     if row == "product":  # A product of a few tokens is prepared, and does not pass through `multiply`.
         spoil(monkeypatch, cpu.few_tokens.FewTokens, "__call__", lambda arguments: arguments["out"])
     status, report = check("--device", "cpu", "--only", row, variant="50%" * (row == "product"))

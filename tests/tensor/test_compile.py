@@ -69,8 +69,8 @@ def test_a_compiled_gpt_makes_no_dense_weight_or_gradient(monkeypatch):
     from sparsetensor.backends import cpu
 
     model, reference = twins(GPT(blocks=1, width=32, heads=2, context=8).double())
-    monkeypatch.delattr(cpu, "scatter")
-    monkeypatch.delattr(cpu, "gather")
+    monkeypatch.setattr(cpu, "scatter", None)  # A call of either would raise.
+    monkeypatch.setattr(cpu, "gather", None)
     text = torch.randint(256, (3, 9))
     with st.route("sparse"):
         torch.compile(model, fullgraph=True)(text).backward()

@@ -22,7 +22,7 @@ def check_a_prepared_launch_is_tritons_own():
     pattern = Pattern.from_mask(torch.rand(5000) < 0.5)
     values, out = torch.empty(pattern.slots + 1), torch.empty(5000)
     with idle_gpu() as driver:
-        scatter, driver.launches = triton_backend.prepare_scatter(pattern, 0, 5000), []
+        scatter, driver.launches = triton_backend._prepare_scatter(pattern, 0, 5000), []
         for driver.stream, first in [(0, 0), (0, 0), (0, 1), (7, 0)]:
             with mock.patch("torch.cuda.is_current_stream_capturing", lambda: False):
                 scatter(values[first:], out)

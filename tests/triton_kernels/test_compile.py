@@ -9,6 +9,7 @@ from tests.processes import run_python
 pytest.importorskip("triton")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90", "sm_100", "gfx942"])
 def test_kernels_compile_with_wide_stores_and_no_spills(target):
     source = f"from tests.triton_kernels.compile_for_gpus import report; report({target!r})"
@@ -37,12 +38,14 @@ def test_kernels_compile_with_wide_stores_and_no_spills(target):
             assert row["wide_stores"], row
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90", "sm_100", "gfx942"])
 def test_fused_products_compile_without_spills(target):
     source = f"from tests.triton_kernels.fused_products import check_no_spills; check_no_spills({target!r})"
     run_python(source, TRITON_INTERPRET=None)
 
 
+@pytest.mark.slow
 def test_the_route_is_chosen_by_the_instructions_that_are_compiled():
     run_python(
         "from tests.triton_kernels.fused_products import check_counts; check_counts()", TRITON_INTERPRET=None

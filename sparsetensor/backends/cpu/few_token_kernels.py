@@ -69,7 +69,7 @@ def call_fields(
     return shape_at, values_at, source_at, bias_at, out_at, work_at, 0
 
 
-class Shape(NamedTuple):
+class FewTokenShape(NamedTuple):
     """The arguments that are the same for every call with one matrix and number of tokens."""
 
     bitmask_at: int
@@ -93,7 +93,7 @@ def _steps_at_once(entries: int) -> int:
 
 
 @inlined_helper
-def _row(shape: Shape, values: Pointer, row: int, end: int, room_at: int) -> Row:
+def _row(shape: FewTokenShape, values: Pointer, row: int, end: int, room_at: int) -> Row:
     """Return a row's bitmask and values, in memory where whole steps can safely read them.
 
     Both are usually read in place. The bitmask is copied to `room_at` if the row does not begin at a byte
@@ -122,7 +122,7 @@ def _row(shape: Shape, values: Pointer, row: int, end: int, room_at: int) -> Row
 
 @inlined_helper
 def _three_rows(
-    shape: Shape, values: Pointer, row: int, stride: int, end: int, room_at: int
+    shape: FewTokenShape, values: Pointer, row: int, stride: int, end: int, room_at: int
 ) -> tuple[Row, Row, Row]:
     """Return `_row` for three rows that are `stride` rows apart."""
     return (
@@ -168,7 +168,7 @@ def _place(entries: int, group: int, padded: int, token: int, column: int) -> in
 
 @helper
 def _lay_out(
-    shape: Shape, values: Pointer, entries: int, group: int, source: Pointer, tokens: Pointer
+    shape: FewTokenShape, values: Pointer, entries: int, group: int, source: Pointer, tokens: Pointer
 ) -> None:
     """Copy the source into `tokens`, ordered by group, step and token, as the steps read it.
 
@@ -209,7 +209,7 @@ def along_rows(value: type, operand: type, group: int) -> KernelBody:
 
     def run(arguments_at: int, part: int, parts: int) -> None:
         call = read_fields(arguments_at, FewTokenCall)
-        shape, zero = read_fields(call.shape_at, Shape), zero_floats(lanes)
+        shape, zero = read_fields(call.shape_at, FewTokenShape), zero_floats(lanes)
         values, padded = pointer(call.values_at, value), shape.padded_columns
         bias, out = pointer(call.bias_at, operand), pointer(call.out_at, operand)
         room_at = call.work_at + part * shape.thread_bytes
@@ -240,7 +240,14 @@ def along_rows(value: type, operand: type, group: int) -> KernelBody:
 
 @helper
 def _scales(
-    zero: Vector, entries: int, shape: Shape, source: Pointer, token: int, row: int, end: int, each: Pointer
+    zero: Vector,
+    entries: int,
+    shape: FewTokenShape,
+    source: Pointer,
+    token: int,
+    row: int,
+    end: int,
+    each: Pointer,
 ) -> Vector:
     """Return `source[token + n, row]`, repeated over a step's lanes, for each token n of a group.
 
@@ -268,7 +275,7 @@ def across_rows(value: type, operand: type, group: int) -> KernelBody:
 
     def run(arguments_at: int, part: int, parts: int) -> None:
         call = read_fields(arguments_at, FewTokenCall)
-        shape, zero = read_fields(call.shape_at, Shape), zero_floats(lanes)
+        shape, zero = read_fields(call.shape_at, FewTokenShape), zero_floats(lanes)
         values, padded = pointer(call.values_at, value), shape.padded_columns
         source, bias = pointer(call.source_at, operand), pointer(call.bias_at, operand)
         room_at = call.work_at + part * shape.thread_bytes

@@ -8,7 +8,7 @@ from array import array
 import torch
 
 from ..interface import Matrix
-from .few_token_kernels import WORD, Shape, across_rows, along_rows, call_fields, multiplies_pairs
+from .few_token_kernels import WORD, FewTokenShape, across_rows, along_rows, call_fields, multiplies_pairs
 from .floats import STORED_AS
 from .launch import launch, thread_count
 from .line_starts import line_starts
@@ -45,7 +45,7 @@ class FewTokens:
         groups = -(-tokens // group)
         row_bytes = (padded // 8 + (padded + WORD) * values.itemsize + 63) & -64
         floats_bytes = 4 * groups * group * padded
-        shape = Shape(
+        shape = FewTokenShape(
             bitmask_at=positions.code.data_ptr(),
             nnz=positions.nnz,
             start=start,

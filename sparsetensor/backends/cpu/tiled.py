@@ -29,13 +29,13 @@ from .spans import LIST_SLACK, LONGEST_LIST, kernel_mask
 from .tiled_kernels import Shape, TiledCall, Work, by_lists, by_row_updates
 from .tiles import NARROW, TileShape, tile_shape, write_tiles
 
-# A panel of source features is read again for every line, so ideally it fits in the L1 cache. But a list
-# needs about _LIST_WEIGHTS weights to amortise its fixed cost, so a sparser matrix gets larger panels, which
-# fit in L2.
+# A panel of source features is read again for every line, so ideally it fits in the L1 cache. The kernel
+# lists the kept weights of each line within a panel, and such a list needs about _LIST_WEIGHTS weights to
+# amortise its fixed cost, so a sparser matrix gets larger panels, which fit in L2.
 _SMALL_PANEL_BYTES, _LARGE_PANEL_BYTES, _LIST_WEIGHTS = 512 * REGISTER_BYTES, 256 * 1024, 48
-# Each chunk of lines reads the whole source. To amortise that, a chunk should have _USES kept weights per
-# source feature, but at most _MOST_LINES lines and _MOST_WEIGHTS weights.
-_USES, _MOST_LINES, _MOST_WEIGHTS = 32, 1024, 2**18
+# Each chunk of lines reads the whole source. To amortise that, a chunk should have _WEIGHTS_PER_FEATURE kept
+# weights per source feature, but at most _MOST_LINES lines and _MOST_WEIGHTS weights.
+_WEIGHTS_PER_FEATURE, _MOST_LINES, _MOST_WEIGHTS = 32, 1024, 2**18
 # Chunks begin at multiples of this many lines, so that no two threads write to one cache line.
 _ALIGNMENT = 32
 # A line's fixed cost, mostly for its transposes, as an equivalent number of kept weights.
@@ -64,7 +64,7 @@ def _panel(features: int, density: float, vector_bytes: int) -> int:
     return -(-features // -(-features // min(ideal, _LARGE_PANEL_BYTES // vector_bytes, LONGEST_LIST)))
 
 
-def _edges(before: torch.Tensor, chunks: int, most_lines: int) -> torch.Tensor:
+def _chunk_boundaries(before: torch.Tensor, chunks: int, most_lines: int) -> torch.Tensor:
     """Split the lines into chunks of about equal cost. Return each chunk's first line, and then the end.
 
     `before` holds the number of kept weights before each line. The number of chunks is doubled until no chunk
@@ -75,7 +75,9 @@ def _edges(before: torch.Tensor, chunks: int, most_lines: int) -> torch.Tensor:
     edges = torch.searchsorted(cost, cost[-1] * torch.arange(chunks + 1, device="cpu") // chunks)
     edges = ((edges + _ALIGNMENT // 2) // _ALIGNMENT * _ALIGNMENT).clamp(max=lines)
     edges[-1] = lines
-    return edges if int(edges.diff().max()) <= most_lines else _edges(before, 2 * chunks, most_lines)
+    return (
+        edges if int(edges.diff().max()) <= most_lines else _chunk_boundaries(before, 2 * chunks, most_lines)
+    )
 
 
 def _plan(
@@ -90,12 +92,12 @@ def _plan(
     panel = _panel(features, density, tile.vector_bytes)
     if transposed and tile.registers == NARROW:
         kernel = by_row_updates(STORED_AS[values.dtype], STORED_AS[dtype])
-        edges = _edges(before, threads, lines)
+        edges = _chunk_boundaries(before, threads, lines)
         lists, entries = 0, LONGEST_LIST
     else:
         kernel = by_lists(STORED_AS[values.dtype], STORED_AS[dtype], tile.registers)
-        chunks = max(lines / min(_USES / density, _MOST_LINES), kept / _MOST_WEIGHTS)
-        edges = _edges(before, threads * math.ceil(chunks / threads), LONGEST_LIST)
+        chunks = max(lines / min(_WEIGHTS_PER_FEATURE / density, _MOST_LINES), kept / _MOST_WEIGHTS)
+        edges = _chunk_boundaries(before, threads * math.ceil(chunks / threads), LONGEST_LIST)
         lists = int(edges.diff().max()) * -(-features // panel)
         entries = int(before[edges].diff().max()) + (LIST_STEP - 1) * lists
     chunk = int(edges.diff().max())

@@ -42,7 +42,6 @@ class _NoOperation(ConversionOps):
     """A converter must have an operation, though `WeightLoader` runs none."""
 
     def convert(self, input_dict: Tensors, *args: Any, **kwargs: Any) -> Tensors:
-        """Read the group of tensors for `layer_name`, packed and with their final dtype and device."""
         return input_dict
 
 
@@ -79,7 +78,7 @@ class WeightLoader(WeightConverter):
         self.is_packed = checkpoint.is_packed
         self._load_map = conversions.map_to_model(model, checkpoint.contents, transforms)
         self._state = model.state_dict(keep_vars=True)
-        self._wide_dtypes = model._get_dtype_plan(model.config.dtype)
+        self._dtype_overrides = model._get_dtype_plan(model.config.dtype)
         self._bytes_since_trim = 0
         # For each parameter that has only a placeholder, the key of its LoadGroup.
         self._postponed: dict[str, str] = {}
@@ -112,7 +111,7 @@ class WeightLoader(WeightConverter):
     # transformers calls the following methods, in this order.
 
     def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
-        """Return the model's name for a stored tensor, and a pattern if the model has that name."""
+        """Return the model's name for a stored tensor, and a dummy pattern if this loader is to read it."""
         names = self._load_map.names
         name = names.get(sources.joined_name(source_key, names), source_key)
         return name, _ANY_NAME if name in self._load_map.groups else None
@@ -125,7 +124,7 @@ class WeightLoader(WeightConverter):
         pass
 
     def convert(self, layer_name: str, **unused: object) -> Tensors:
-        """Read the tensors that arrive with this one, in the form in which the model is to hold them."""
+        """Read the group of tensors for `layer_name`, packed and with their final dtype and device."""
         if self.postpones:
             metas = self._needed_by_model(self._load_map.groups[layer_name].read_meta())
             if all(isinstance(self._state[name], nn.Parameter) for name in metas):
@@ -147,7 +146,7 @@ class WeightLoader(WeightConverter):
 
     def _dtype(self, name: str) -> torch.dtype:
         wide = (
-            dtype for glob, dtype in self._wide_dtypes.items() if re.search(glob.replace("*", ".*"), name)
+            dtype for glob, dtype in self._dtype_overrides.items() if re.search(glob.replace("*", ".*"), name)
         )
         return next(wide, self._state[name].dtype)
 

@@ -76,7 +76,7 @@ class Link:
         self._receive_bytes_then(envelopes.SIZE, self._on_envelope)
 
     def use_device(self, device: torch.device, *, through_host: bool) -> None:
-        """Change the device, after the transport has done so. No GPU tensor may be in transit."""
+        """Switch devices, after `Transport.use_device`. No GPU tensor may be in transit."""
         direct = self._transport.is_direct(self.peer) and not through_host
         self.encoder.gpu = device if direct else None
         self._decoder.device, self._decoder.direct = device, direct
@@ -102,7 +102,7 @@ class Link:
             self._transport.send(self.peer, buffers).add_done_callback(sent)
 
     def say_farewell(self, cause: str | None) -> None:
-        """Tell the peer, once, that nothing more will come. Its waits raise any `cause` as an error."""
+        """Tell the peer, once, that nothing more will come. Its receives then raise any `cause`."""
         with self._changed:
             if self.farewell is None:
                 self.farewell = Outcome()

@@ -23,7 +23,7 @@ from .memory import check_memory
 from .one_block import METHODS
 from .plan import PruningPlan, check_plan, make_plan
 from .replay import without_caches
-from .walk import Settings, Walk
+from .walk import BlockwisePruning, Settings
 
 Model = TypeVar("Model", bound=nn.Module)
 _QUIET_SECONDS = 2
@@ -116,7 +116,7 @@ class PruneOptions:
             METHODS[self.method], self.tune, usable_device(self.device), self.progress, journal
         )
         with self._planned(model, batches) as (plan, layouts):
-            walk = Walk(unwrapped(model), plan, layouts, settings)
+            walk = BlockwisePruning(unwrapped(model), plan, layouts, settings)
             sparsities: Mapping[Block, float | NOfM] = dict.fromkeys(plan.blocks, parsed)
             if self.budget == "owl" and isinstance(parsed, float):
                 sparsities = {**sparsities, **walk.owl_sparsities(parsed)}

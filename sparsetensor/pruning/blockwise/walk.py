@@ -38,7 +38,7 @@ class Settings(NamedTuple):
     journal: Journal | None
 
 
-class Walk:
+class BlockwisePruning:
     """Runs the calibration batches through the dense and the pruned blocks, and prunes each block in turn.
 
     The pruned model's activations are a block's inputs, and the dense model's activations are its targets.
@@ -91,11 +91,11 @@ class Walk:
         dense_replay: Replay | None,
     ) -> None:
         weights, copy = self._plan.blocks[block], self._working_copy(block)
-        # Without a replay the dense model's activations are not available, so the targets are the dense
-        # block's outputs on the pruned model's inputs.
+        # Without a `Replay`, which runs each block on cached inputs the dense model's activations are not
+        # available, so the targets are the dense block's outputs on the pruned model's inputs.
         dense_calls = calls if dense_replay is None else dense_replay.calls(block)
         if [call.piece for call in dense_calls] != [call.piece for call in calls]:
-            dense_calls = calls  # Pruning has changed which pieces take this branch.
+            dense_calls = calls  # Pruning has changed which pieces reach this block.
         journal = self._settings.journal if weights else None
         number = list(self._plan.blocks).index(block)
         stored = None if journal is None else journal.read(number)

@@ -32,7 +32,7 @@ _state_before_load: "WeakKeyDictionary[Optimizer, dict[str, object]]" = WeakKeyD
 MASK_DIGEST_KEY = "mask_digest"
 
 
-def check_state_can_follow(
+def check_state_can_be_repacked(
     optimizer: Optimizer | None, parameters: Iterable[tuple[str, torch.Tensor]]
 ) -> None:
     """Raise if the optimizer's state for any of these named parameters cannot be converted to a new mask."""

@@ -5,7 +5,7 @@ A parametrization uses `swap_tensors` to store the result of its `right_inverse`
 module checks those two assignments.
 
 A swap that would lose the mask raises an error. A swap that keeps the mask also carries over the gradient,
-hooks and attributes, because a dense parameter would not be swapped and would keep them.
+hooks and attributes, to match a dense parameter, which PyTorch updates without a swap.
 
 Only a module's parameter is guarded. The other tensor of a swap is a temporary, whose contents may be
 replaced.

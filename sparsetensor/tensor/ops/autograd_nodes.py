@@ -12,14 +12,14 @@ from ..view import wrap_like
 from .dense_products import dense_product, outer_sum
 from .lookups import dense_lookup_backward, lookup, lookup_backward
 from .operands import MatrixView, ProductSpec, is_ordinary
-from .products import Plan, plan_for
+from .products import AnyPlan, plan_for
 
 
 def packed_gradient(weight: SparseTensor, values: torch.Tensor) -> SparseTensor:
     """Wrap a gradient's values as a tensor with the weight's pattern and geometry.
 
     If the weight is a view of a parameter, the result is the same view of a gradient for the whole parameter.
-    Autograd's backward of the view op then recovers the whole gradient.
+    The view's backward then turns it into the gradient of the whole parameter.
     """
     return wrap_like(weight, PackedStorage(weight._packed.pattern, values, mask_locked=True))
 
@@ -54,7 +54,7 @@ class Product(torch.autograd.Function):
         x: torch.Tensor,
         weight: SparseTensor,
         bias: torch.Tensor | None,
-        plan: Plan,
+        plan: AnyPlan,
         transposes_weight: bool,
     ) -> torch.Tensor:
         """Compute the product with the matrix `weight.T` if `transposes_weight`, and otherwise `weight`.

@@ -51,7 +51,7 @@ class ProductPlan:
         self.spec = spec
         # The gradient for the input is the product with the transposed matrix.
         self._backward_spec = spec._replace(transposed=not spec.transposed)
-        self._scatter = backend_for(pattern.device).scatter
+        self._backend = backend_for(pattern.device)
         self._kernels = kernels = product_kernels(pattern.device)
         self._dense_dtype = dtype if kernels is None else kernels.dense_dtype(dtype)
         self._linear = F.linear if kernels is None else kernels.dense_linear
@@ -73,17 +73,26 @@ class ProductPlan:
         return self._dense(pattern, values, x, bias, self.spec)
 
     def backward(
-        self, pattern: Pattern, values: torch.Tensor, grad: torch.Tensor, x: torch.Tensor | None, for_x: bool
+        self,
+        pattern: Pattern,
+        values: torch.Tensor,
+        grad: torch.Tensor,
+        x: torch.Tensor | None,
+        needs_x_grad: bool,
     ) -> _Results:
-        """Return the gradient for x if `for_x`, and the gradient for the values if x is given."""
+        """Return the gradient for x if `needs_x_grad`, and the gradient for the values if x is given."""
         spec = self._backward_spec
-        if results := self._sparse(pattern, values, grad, None, spec, other=x, needs_product=for_x):
+        if results := self._sparse(pattern, values, grad, None, spec, other=x, needs_product=needs_x_grad):
             return results
         if self._has_autocast and torch.is_autocast_enabled(pattern.device_type):
             with torch.autocast(pattern.device_type, enabled=False):
-                return self.backward(pattern, values, grad, x, for_x)
+                return self.backward(pattern, values, grad, x, needs_x_grad)
         wide_grad = in_dtype(grad, self._dense_dtype)
-        x_grad = in_dtype(self._dense(pattern, values, wide_grad, None, spec), grad.dtype) if for_x else None
+        x_grad = (
+            in_dtype(self._dense(pattern, values, wide_grad, None, spec), grad.dtype)
+            if needs_x_grad
+            else None
+        )
         if x is None:
             return x_grad, None
         wide_x = in_dtype(x, self._dense_dtype)
@@ -106,7 +115,7 @@ class ProductPlan:
         dtype, out_dtype = self._dense_dtype, x.dtype
         shape, stride = ((columns, rows), (1, columns)) if transposed else ((rows, columns), (columns, 1))
         x = in_dtype(x, dtype)
-        self._scatter(values, pattern, matrix := temporary(x, shape, stride), start)
+        self._backend.scatter(values, pattern, matrix := temporary(x, shape, stride), start)
         bias = None if bias is None else in_dtype(bias, dtype)
         out = dense_product(matrix, x, bias, features_last=features_last, linear=self._linear)
         return in_dtype(out, out_dtype)
@@ -191,17 +200,22 @@ class _DeferredPlan(NamedTuple):
         return product(pattern, values, x, bias, *self.spec)
 
     def backward(
-        self, pattern: Pattern, values: torch.Tensor, grad: torch.Tensor, x: torch.Tensor | None, for_x: bool
+        self,
+        pattern: Pattern,
+        values: torch.Tensor,
+        grad: torch.Tensor,
+        x: torch.Tensor | None,
+        needs_x_grad: bool,
     ) -> _Results:
-        return product_backward(pattern, values, grad, x, for_x, *self.spec)
+        return product_backward(pattern, values, grad, x, needs_x_grad, *self.spec)
 
 
-Plan = ProductPlan | _DeferredPlan
+AnyPlan = ProductPlan | _DeferredPlan
 
 
 def plan_for(
     weight: SparseTensor, dtype: torch.dtype, *, transposed: bool, features_last: bool
-) -> Plan | None:
+) -> AnyPlan | None:
     """Return the plan for the product with `weight`, or with `weight.T` if `transposed`.
 
     Return None if no kernel can read the weight as a matrix.
@@ -246,28 +260,34 @@ def product(
 
 
 def _fake_backward(
-    nnz: int, values: torch.Tensor, grad: torch.Tensor, x: torch.Tensor | None, for_x: bool, *fields: int
+    nnz: int,
+    values: torch.Tensor,
+    grad: torch.Tensor,
+    x: torch.Tensor | None,
+    needs_x_grad: bool,
+    *fields: int,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return empty tensors like the results of `product_backward`, for a tracer."""
     spec = ProductSpec._make(fields)
     shape = output_shape(grad, spec._replace(transposed=not spec.transposed))
-    return grad.new_empty(shape if for_x else 0), values.new_empty(0 if x is None else nnz + 1)
+    return grad.new_empty(shape if needs_x_grad else 0), values.new_empty(0 if x is None else nnz + 1)
 
 
 @custom_op(
-    f"(Tensor values, Tensor grad, Tensor? x, bool for_x, {_SPEC_SCHEMA}) -> (Tensor, Tensor)", _fake_backward
+    f"(Tensor values, Tensor grad, Tensor? x, bool needs_x_grad, {_SPEC_SCHEMA}) -> (Tensor, Tensor)",
+    _fake_backward,
 )
 def product_backward(
     pattern: Pattern,
     values: torch.Tensor,
     grad: torch.Tensor,
     x: torch.Tensor | None,
-    for_x: bool,
+    needs_x_grad: bool,
     *spec: int,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the gradients of `product` for x and for the values. A gradient that is not needed is empty."""
     plan = _cached_plan(pattern, values, ProductSpec._make(spec), grad.dtype)
-    x_grad, values_grad = plan.backward(pattern, materialized(values), grad, x, for_x)
+    x_grad, values_grad = plan.backward(pattern, materialized(values), grad, x, needs_x_grad)
     if x_grad is None:
         x_grad = grad.new_empty(0)
     if values_grad is None:

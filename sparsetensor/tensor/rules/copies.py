@@ -8,9 +8,9 @@ from ...compat.torch_private import OpOverload, is_fake
 from ..checkpoint_loads import (
     claim_load,
     dense_if_broadcast,
+    note_copy_outside_load,
     note_dense_load,
     note_packed_load,
-    note_unannounced_copy,
 )
 from ..geometry import flatten_in
 from ..guards import lossy_writes, offloaded_masks
@@ -89,7 +89,7 @@ def _copy_packed(
         change_mask(target, wrap_like(target, PackedStorage(packed.pattern.to(values.device), values)))
         return True
     if not (loads_checkpoint or storage.is_compiler_input or lossy_writes.dropping_is_expected()):
-        note_unannounced_copy(target, packed)
+        note_copy_outside_load(target, packed)
     return False
 
 

@@ -138,7 +138,7 @@ def pointwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         if isinstance(results, torch.Tensor):
             return from_values(first, results)
         return map_tensors(partial(from_values, first), results)
-    # If only `out=` is packed, the op would resize it.
+    # With only scalar inputs, the op would resize a packed `out=`.
     if set(map(type, targets)) != {SparseTensor} or SparseTensor not in map(type, args):
         return fallback(op, args, kwargs)
     mask_locked = locked_storages(targets)

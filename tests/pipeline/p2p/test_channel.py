@@ -196,6 +196,7 @@ def over_two_gigabytes(rank, transport):
             assert torch.equal(message[:: 2**20], torch.arange(2049).to(torch.uint8))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 12e9, reason="needs 5 GB")
 @pytest.mark.parametrize("transport", ["torch", "mpi"])
 def test_a_message_of_over_two_gigabytes(transport):

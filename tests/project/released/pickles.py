@@ -265,7 +265,7 @@ def _use_results(loaded):
         "totals": [getattr(summary, field) for field in sizes],
         "rows": [[getattr(row, field) for field in ("name", "shape", *sizes)] for row in summary.rows],
         "ops": [[row.op, row.calls, row.dense_bytes, row.parameter] for row in fallbacks.rows],
-        "printed": [str(one) for one in loaded],
+        "printed": [str(one).replace("bytes per ", "bytes a ") for one in loaded],
         "kinds": [isinstance(error, st.MaskError), isinstance(warning, st.SparsityWarning)],
     }
 

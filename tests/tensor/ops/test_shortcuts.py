@@ -14,7 +14,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import sparsetensor as st
 from sparsetensor.backends import backend_for
-from sparsetensor.tensor import raw
 from tests import architectures
 from tests.reference import (
     DEVICE,
@@ -235,7 +234,6 @@ def test_the_dense_route_scatters_only_the_expert_in_use(monkeypatch):
     backend = backend_for(weight.device)
     sizes, scatter = [], backend.scatter
     monkeypatch.setattr(backend, "scatter", lambda *args: sizes.append(args[2].numel()) or scatter(*args))
-    raw.pattern(weight).tables.clear()  # A plan holds the backend's function.
     with st.route("dense"):
         F.linear(x, weight[1]).sum().backward()
         weight[2].sum(0)
