@@ -104,8 +104,10 @@ def read_npz(path: Path) -> dict[str, torch.Tensor]:
                 members = arrays.zip.infolist()
                 if sum(info.file_size for info in members) > plausible_size(path.stat().st_size):
                     raise ValueError("it declares far more data than it has")
-                # NumPy writes no zip comments. A damaged length field turns the next entries into a comment.
-                if any(info.comment.startswith(b"PK") for info in members):
+                # A damaged length field hides entries: it turns the next ones into a comment, which NumPy
+                # never writes, or it cuts the first ones off the list.
+                has_first = any(info.header_offset == 0 for info in members)
+                if not has_first or any(info.comment.startswith(b"PK") for info in members):
                     raise ValueError("its list of arrays is damaged")
                 # If damage has shrunk a shape, NumPy stops reading before the checksum is verified.
                 if damaged := arrays.zip.testzip():

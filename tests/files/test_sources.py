@@ -315,10 +315,11 @@ def test_damage_that_would_lose_a_mask_is_refused():
     masks = {"0.weight": np.eye(12, 10, dtype=bool), "1.weight": np.ones(12, dtype=bool)}
     np.savez("masks.npz", **masks)
     data = bytearray(Path("masks.npz").read_bytes())
+    Path("empty.npz").write_bytes(data[:-14] + bytes(8) + data[-6:])  # The list's count and size are zero.
     data[data.index(b"PK\1\2") + 32] = 200  # This is the length of the first entry's comment.
     Path("masks.npz").write_bytes(data)
     dump(masks | {"1.weight": Payload(collections.OrderedDict, 1, 2, 3)}, "masks.pkl")
-    for path in ("masks.npz", "masks.pkl"):
+    for path in ("masks.npz", "empty.npz", "masks.pkl"):
         with pytest.raises(ValueError, match="damaged"):
             st.sparsify(blank(), path)
 
