@@ -18,7 +18,7 @@ from .table import Row, Table, formatted, ratio
 
 
 class PublishedRun(NamedTuple):
-    """One of the paper's runs, with its TFLOP/s a GPU where they are given, and what else it reports."""
+    """One of the paper's runs, with its TFLOP/s per GPU where they are given, and what else it reports."""
 
     model: str
     gpus: int
@@ -130,7 +130,7 @@ def _beside_published(cluster: Cluster) -> Table:
                 "Run": f"{run.model} on {run.gpus}, {run.sparsity:.0%}"
                 + ", given that memory" * bool(run.memory_share),
                 "Published": "; ".join(filter(None, (speeds, run.remarks))),
-                "Predicted TFLOP/s a GPU": formatted(
+                "Predicted TFLOP/s per GPU": formatted(
                     "{}, {}", dense.flops_per_gpu / 1e12, sparse.flops_per_gpu / 1e12
                 ),
                 "Speed-up": formatted("{:.2f}x", dense.step / sparse.step),
@@ -166,7 +166,7 @@ def _plot(pairs: dict[str, dict[int, PlanPair]]) -> Figure:
         axes.set(title=f"{model}, {LARGE_BATCH} sequences a step", xlabel="V100s", xscale="log")
         axes.set_xticks(GPUS, map(str, GPUS))
         axes.minorticks_off()
-    figure.axes[0].set(ylabel="predicted TFLOP/s a GPU", ylim=(0, None))
+    figure.axes[0].set(ylabel="predicted TFLOP/s per GPU", ylim=(0, None))
     figure.axes[0].legend()
     return figure
 

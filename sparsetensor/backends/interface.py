@@ -48,8 +48,9 @@ class Candidates(NamedTuple):
 class Backend(Protocol):
     """The kernels that every backend has. `cpu`, `triton_backend` and `torch_backend` implement them.
 
-    Every tensor is contiguous, 1-D and on one device. `values` has nnz + 1 entries: the kept values, then the
-    background, which is the value of every other position.
+    All tensors are on one device and, except `scatter`'s `out`, contiguous and 1-D. In `scatter` and
+    `gather`, `values` has nnz + 1 entries: the kept values, then the background, which is the value of every
+    other position.
     """
 
     def scatter(self, values: torch.Tensor, positions: Positions, out: torch.Tensor, start: int) -> None:
@@ -96,7 +97,7 @@ class Backend(Protocol):
 class ProductKind(Enum):
     """The kind of product that a caller needs, which decides the kernels that can compute it."""
 
-    # Only the product, of an input whose features are its last dimension.
+    # The product without the matrix's gradient, for an input whose features are its last dimension.
     PLAIN = auto()
     # The matrix's gradient as well, or an input whose features are not its last dimension.
     GENERAL = auto()

@@ -21,9 +21,9 @@ def _cells(plan: Plan) -> dict[str, str]:
         "tensor parallel": str(plan.layout.shards),
         "FSDP2": "yes" if plan.layout.fsdp else "no",
         "microbatches": str(plan.microbatches),
-        "state a GPU": text.size(round(plan.state)),
-        "memory a GPU": text.size(round(plan.memory)),
-        "TFLOP/s a GPU": f"{plan.flops_per_gpu / 1e12:.3g}",
+        "state per GPU": text.size(round(plan.state)),
+        "memory per GPU": text.size(round(plan.memory)),
+        "TFLOP/s per GPU": f"{plan.flops_per_gpu / 1e12:.3g}",
         **{part: f"{getattr(plan, part):.3f} s" for part in (*_PARTS, "step")},
     }
 

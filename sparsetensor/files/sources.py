@@ -134,7 +134,7 @@ def _open_files(paths: list[Path], source: Source, stack: ExitStack) -> list[Che
         raise unreadable_error(min(files), "a safetensors file holds one model, so leave the key out")
     descriptions = {file.metadata.get(packed.METADATA_KEY) for file in files.values()}
     if len(files) == len(paths) > 1 and len(descriptions) == 1 and None not in descriptions:
-        # transformers splits one packed file into shards, and gives each the whole description.
+        # A version 1 folder splits one packed file into shards, each with the whole file's metadata.
         return [_safetensors(container.joined(list(files.values())), source.path)]
     return [_safetensors(files[path], path) if path in files else _pickled(path, source) for path in paths]
 

@@ -138,7 +138,7 @@ def _masks_from_user(
             elif not buffers.find(key):
                 advice = names.suggestion(key) or ": use the names from model.named_parameters()"
                 raise MaskError(f"the model has no parameter {key!r}{advice}")
-            elif not any(masked.values()):  # If these are a pruned model's buffers, the others are ignored.
+            elif not any(masked.values()):  # Other buffers are ignored if any key is a mask's buffer.
                 raise MaskError(
                     f"{key!r} is a buffer of the model, not a parameter. If it is a pruning mask, give it "
                     "under the name of the parameter that it prunes"

@@ -1,7 +1,7 @@
 """FSDP2 support: replacing a packed parameter by a plain parameter that holds only its kept values.
 
 FSDP2 can shard such "bare values" like any other parameter. The parameter keeps its name and its number of
-dimensions, with the shape (values, 1, ...), so that weight-decay groups that are chosen by either stay the
+dimensions, with the shape (values, 1, ...), so that weight-decay groups chosen by name or `ndim` stay the
 same. A `PackingInfo` holds its mask and its real shape.
 
 The parameter's module gets a subclass with a property of the parameter's name. While FSDP has the values
@@ -164,7 +164,7 @@ def _read(module: nn.Module, name: str) -> torch.Tensor:
     if type(values) not in (nn.Parameter, torch.Tensor):  # A shard, outside the forward pass.
         return values
     layouts = packing_infos_of(module)
-    if layouts[name].pattern.device != values.device:  # FSDP has moved the values, and the mask follows once.
+    if layouts[name].pattern.device != values.device:  # FSDP has moved the values, so move the mask too.
         layouts[name] = layouts[name]._replace(pattern=layouts[name].pattern.to(values.device))
     with no_torch_function():
         weight = _Rebuild.apply(values, layouts[name])

@@ -32,7 +32,7 @@ def converting(model: nn.Module) -> Iterator[None]:
     ):
         for module in model.modules():
             for name in torch_private.normalised_names(module):
-                # The last result's graph holds the parameters. The next forward pass computes it again.
+                # weight_norm's or spectral_norm's cached weight holds the parameters. Forward recomputes it.
                 setattr(module, name, getattr(module, name).detach())
         yield
         for module in model.modules():

@@ -93,7 +93,7 @@ class EarlyBird(ExplainsWrongCallback):
         select = channels.selected_scales if score == "batchnorm" else prunable_weights
         include, exclude = reusable(include), reusable(exclude)
         self._sizes = {name: tensor.numel() for name, tensor in select(model, include, exclude).items()}
-        # Old checkpoints also list gains and position tables, and keep that list when they are loaded.
+        # Old checkpoints also cover gains and position tables, so `load_state_dict` accepts that list too.
         selected = selected_parameters(model, include, exclude)
         self._averages: dict[str, torch.Tensor] = {}
         self._earlier_sizes: dict[str, int] | None = {

@@ -103,7 +103,7 @@ class Pattern(Positions):
 
     @staticmethod
     def from_code(code: torch.Tensor, numel: int, nnz: int) -> "Pattern":
-        """Return the pattern that has this `code`, for compiled code, which can pass no Python object.
+        """Return the pattern that has this `code`, which compiled code passes in place of a Pattern.
 
         A live pattern is found by the address of its code. Any other code is validated and interned.
         """

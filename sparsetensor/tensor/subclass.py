@@ -37,8 +37,9 @@ class SparseTensor(PackedView):
     Create one with `sparsify` or `from_dense`.
 
     A parameter or a parameter's gradient keeps its mask under every write, so its pruned entries stay zero.
-    Any other SparseTensor gives exactly the results of a dense tensor. Its pruned positions share one value,
-    `background()`. If a write gives them different values, the tensor stores every entry from then on.
+    Loading a packed checkpoint is the exception: the parameter takes its mask. Any other SparseTensor gives
+    exactly the results of a dense tensor. Its pruned positions share one value, `background()`. If a write
+    gives them different values, the tensor stores every entry from then on.
 
     Example:
         >>> t = st.SparseTensor.from_dense(torch.tensor([[1.0, 2.0], [3.0, 4.0]]), [[1, 0], [0, 1]])

@@ -335,7 +335,7 @@ def test_ctrl_c_leaves_each_block_finished_or_untouched(moment, monkeypatch):
 
 
 def test_only_one_blocks_copies_and_activations_are_alive(monkeypatch):
-    alive, most, passed = weakref.WeakSet(), [], replay.Replay.passed
+    alive, most, store = weakref.WeakSet(), [], replay.Replay.store_outputs
 
     class CountedCopy(walk.WorkingCopy):
         def __init__(self, *args):
@@ -343,11 +343,11 @@ def test_only_one_blocks_copies_and_activations_are_alive(monkeypatch):
             alive.add(self)
 
     def counting(self, block, calls, outputs):
-        passed(self, block, calls, outputs)
+        store(self, block, calls, outputs)
         most.append((len(alive), max(map(len, self._outputs))))
 
     monkeypatch.setattr(walk, "WorkingCopy", CountedCopy)
-    monkeypatch.setattr(replay.Replay, "passed", counting)
+    monkeypatch.setattr(replay.Replay, "store_outputs", counting)
     prune(tiny("llama", num_hidden_layers=4), 0.5, [batch_for("llama")], tune=1, device="cpu")
     assert max(most) == (1, 1)
 

@@ -68,7 +68,7 @@ def make_plan(
     """
     for name, weight in weights.items():
         check_convertible(weight, f"parameter {name!r}")
-    # The head is found by its position among all layers, even if `exclude` has already named it.
+    # Use all layers, including excluded ones, because the head is recognized by its position.
     layers = product_layers(layouts)
     blocks = find_blocks(model, layers)
     counterparts, head = spared.counterparts_of(blocks, layouts), spared.vocabulary_head(model)

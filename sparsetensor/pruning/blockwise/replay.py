@@ -68,7 +68,7 @@ class Replay:
                     call_model(self._model, piece)
         return calls
 
-    def passed(self, block: Block, calls: Sequence[BlockCall], outputs: Sequence[object]) -> None:
+    def store_outputs(self, block: Block, calls: Sequence[BlockCall], outputs: Sequence[object]) -> None:
         """Store the block's outputs for these calls, so that later blocks can be replayed."""
         for call, output in zip(calls, outputs, strict=True):
             self._outputs[call.piece][block.stack] = output
@@ -111,8 +111,8 @@ def can_replay(model: nn.Module, blocks: Sequence[Block], piece: object) -> bool
             (call,) = replay.calls(block)
             if not torch.allclose(_fingerprint((call.args, call.kwargs)), expected[block.module], rtol=1e-5):
                 return False
-            replay.passed(block, [call], [block.module(*call.args, **call.kwargs)])
-    except Exception:  # The real run has just worked, so the model needs what the skipped blocks do.
+            replay.store_outputs(block, [call], [block.module(*call.args, **call.kwargs)])
+    except Exception:  # The real run worked, so skipping the earlier blocks caused this error.
         return False
     return True
 

@@ -60,7 +60,7 @@ class BlockwisePruning:
                     BlockPruner(copy, weights, self._layouts).wanda_scores(calls)
                 )
             if replay is not None:
-                replay.passed(block, calls, self._outputs(block, copy, copy.dense, calls))
+                replay.store_outputs(block, calls, self._outputs(block, copy, copy.dense, calls))
         sizes = [self._size(block) for block in shares]
         return dict(zip(shares, owl.block_sparsities(shares.values(), sizes, sparsity))) if shares else {}
 
@@ -107,7 +107,7 @@ class BlockwisePruning:
         if dense_replay is not None or epochs:
             targets = self._outputs(block, copy, copy.dense, dense_calls)
             if dense_replay is not None:
-                dense_replay.passed(block, dense_calls, targets)
+                dense_replay.store_outputs(block, dense_calls, targets)
             del dense_calls
             if epochs:
                 with copy.full_precision():
@@ -118,7 +118,7 @@ class BlockwisePruning:
         for name, values in result.values.items():
             copy.pruned[name].copy_(values)
         if replay is not None:
-            replay.passed(block, calls, self._outputs(block, copy, copy.pruned, calls))
+            replay.store_outputs(block, calls, self._outputs(block, copy, copy.pruned, calls))
         self._record_warnings(weights, result, sparsity)
         replace_with_packed(block.module, weights, result.values, result.masks)
 

@@ -1,4 +1,4 @@
-"""Prevents a write in a closure or a step hook from silently dropping nonzeros, as an optimizer's update may.
+"""Tells an optimizer's update, which may drop nonzeros silently, from writes in its closure or step hooks.
 
 An update is expected to drop whatever lands on pruned positions, so it must not warn, while the user's own
 writes must. This module uses PyTorch's global step hooks to track whether the current thread is inside an
@@ -111,7 +111,7 @@ def _begin_update(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Arg
     closure = kwargs.get("closure", args[-1] if len(args) == 2 else None)  # args[0] is the optimizer.
     if callable(closure):
         if not _has_packed_parameters(optimizer):
-            return None  # Only the closure could write to a packed parameter.
+            return None  # The update writes to no packed parameter, so it needs no record.
         if "closure" in kwargs:
             kwargs = {**kwargs, "closure": _outside_the_update(closure)}
         else:

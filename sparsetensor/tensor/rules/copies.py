@@ -82,7 +82,7 @@ def _copy_packed(
         if loads_checkpoint and packed is not storage:
             note_packed_load(target)
         return True
-    # A parameter adopts a new mask only from a checkpoint. Any other tensor adopts the mask of any source.
+    # A mask-locked tensor adopts a new mask only from a checkpoint. Any other adopts any source's mask.
     takes_mask = not storage.mask_locked or (loads_checkpoint and packed.has_zero_background())
     if takes_mask and not storage.is_compiler_input:
         values = packed.values.to(storage.values, copy=True)

@@ -165,7 +165,7 @@ def _must_report(op: OpOverload) -> bool:
 def _trial(
     op: OpOverload, args: Args, kwargs: Kwargs, packed: Collection[int], substitute: Substitute
 ) -> None:
-    """Run the op as a trial: on substitutes at the packed indices, and on one dummy element elsewhere."""
+    """Try the op on stand-ins, to see if it drops nonzeros. Unpacked tensors become one dummy element."""
     op(*_substitute(args, packed, substitute, lambda t: torch.ones(1, dtype=t.dtype, device="cpu")), **kwargs)
 
 
