@@ -48,6 +48,9 @@ def _gpt_29m(rank):
         step(ddp, optimizer, text)
         _, peak = tracemalloc.get_traced_memory()
         assert peak < 768 * 768 * 4
+        # Stopping is not thread-safe in CPython, and gloo's threads may still be running the hook's
+        # callbacks.
+        torch.distributed.barrier()
         tracemalloc.stop()
     assert sent_early[0] > 0.75 * (state.bytes_sent - before)
     assert max(event.self_cpu_memory_usage for event in allocations.events()) < 768 * 768 * 4
