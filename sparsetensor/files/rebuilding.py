@@ -80,7 +80,11 @@ class Rebuilder:
 
     def _rebuild_placeholder(self, call: Placeholder) -> object:
         name, arguments = call.name.replace("numpy._core.", "numpy.core."), call.arguments
-        if rebuilds := torch_private.PICKLED_TENSOR.fullmatch(name):
+        rebuilds = torch_private.PICKLED_TENSOR.fullmatch(name)
+        if (rebuilds or name in _PACKED) and (call.state is not None or call.entries):
+            # torch never writes this. Damage has made the tensor swallow the names or tensors after it.
+            raise ValueError("a tensor is malformed")
+        if rebuilds:
             return self._tensor(rebuilds[1], call)
         if name in _PACKED:
             fields = self.value(arguments)

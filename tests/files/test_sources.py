@@ -311,6 +311,15 @@ def test_a_pickle_that_torch_would_not_read_so_is_refused(change, assert_refused
     assert_refused("model.pt", "damaged|could run code")
 
 
+def test_a_tensor_that_is_given_a_state_is_refused(assert_refused):
+    class WithState:
+        def __reduce__(self):
+            return *torch.ones(2).__reduce_ex__(2), "a name that damage has swallowed"
+
+    dump(weights() | {"extra": WithState()}, "model.pkl")
+    assert_refused("model.pkl", "a tensor is malformed")
+
+
 def test_damage_that_would_lose_a_mask_is_refused():
     masks = {"0.weight": np.eye(12, 10, dtype=bool), "1.weight": np.ones(12, dtype=bool)}
     np.savez("masks.npz", **masks)
