@@ -52,7 +52,7 @@ class GPT(nn.Module):
                 nn.init.normal_(parameter, std=0.02)
 
     def forward(self, text: torch.Tensor) -> torch.Tensor:
-        """Return the loss, in nats a byte, of predicting each row of `text` from its own beginning."""
+        """Return the loss, in nats per byte, of predicting each row of `text` from its own beginning."""
         x = self.positions(self.tokens(text[:, :-1]))
         return next_byte_loss(self.head(self.norm(self.blocks(x))), text[:, 1:])
 

@@ -97,7 +97,7 @@ dense_seconds = train(dense_ddp, dense_optimizer, "dense, to compare", second_ha
 if rank == 0:
     state = st.summary(sparse, sparse_optimizer)
     rows = [
-        ("validation loss (nats a byte)", validation_loss(dense), validation_loss(sparse)),
+        ("validation loss (nats per byte)", validation_loss(dense), validation_loss(sparse)),
         ("state (MB)", st.summary(dense, dense_optimizer).packed_bytes / 1e6, state.packed_bytes / 1e6),
         ("sent per step (MB)", traffic.bytes_dense / args.steps / 1e6, traffic.bytes_sent / args.steps / 1e6),
         ("time per step (ms)", dense_seconds * 1e3, sparse_seconds * 1e3),

@@ -71,4 +71,4 @@ if args.save:
 if pipe.rank == 0:
     print(f"{pipe.stages} stages x {pipe.replicas} replicas; the last step's timeline is in {args.timeline}")
     print(f"rank 0 sent {sent:.2f} MB per step to other stages, and all-reduced {reduced:.2f} MB")
-    print(f"validation loss, in nats a byte: {loss:.4f}")
+    print(f"validation loss, in nats per byte: {loss:.4f}")
