@@ -83,7 +83,9 @@ def parse(stream: Any, data: memoryview, budget: ByteBudget) -> object:
     start = stream.tell()
     for key in keys:
         storage = storages.pop(_checked_key(key))
-        end = start + 8 + int.from_bytes(data[start : start + 8], "little") * storage.dtype.itemsize
+        if int.from_bytes(data[start : start + 8], "little") != storage.numel:
+            raise ValueError("a tensor's data is not of its declared length")
+        end = start + 8 + storage.numel * storage.dtype.itemsize
         storage.fill(data[start + 8 : end])
         start = end
     if storages:

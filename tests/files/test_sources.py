@@ -311,6 +311,14 @@ def test_a_pickle_that_torch_would_not_read_so_is_refused(change, assert_refused
     assert_refused("model.pt", "damaged|could run code")
 
 
+def test_a_legacy_file_whose_last_length_is_damaged_is_refused(assert_refused):
+    save_legacy({"0.bias": torch.ones(12)}, "model.pt")
+    data = bytearray(Path("model.pt").read_bytes())
+    data[-4 * 12 - 1] = 1  # This is the highest byte of the length before the values.
+    Path("model.pt").write_bytes(data)
+    assert_refused("model.pt", "not of its declared length")
+
+
 def test_a_tensor_that_is_given_a_state_is_refused(assert_refused):
     class WithState:
         def __reduce__(self):
