@@ -1,18 +1,15 @@
 """Reading and writing safetensors files, which are the container of the packed format.
 
-The safetensors library validates the header and reads tensors, but only into memory that it allocates, so
-`read_into` reads from the file directly. Writing is implemented here, because the library needs all tensors
-in memory at once.
+The safetensors library validates the header and reads tensors. Writing is implemented here, because the
+library needs all tensors in memory at once.
 """
 
-import ctypes
 import json
 import math
 import os
 import re
 import shutil
 import sys
-import threading
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -70,13 +67,11 @@ class Container(NamedTuple):
         specs: each tensor's dtype and shape, by name.
         metadata: the header's free-form strings.
         read: reads the named tensor, for as long as the file is open.
-        read_into: reads the named tensor's bytes into a buffer of exactly that size.
     """
 
     specs: dict[str, Spec]
     metadata: dict[str, str]
     read: Callable[[str], torch.Tensor]
-    read_into: Callable[[str, memoryview], None]
 
 
 def unreadable_error(path: Path, problem: str) -> ValueError:
@@ -129,42 +124,26 @@ def opened(path: Path) -> Iterator[Container]:
     # truncating a mapped file crashes the process.
     with explaining_damage():
         handle = safe_open(path, "pt", backend="pread")
-    with handle as file, open(path, "rb") as raw:
+    with handle as file:
 
         def read(name: str) -> torch.Tensor:
             with explaining_damage():
                 return file.get_tensor(name)
 
-        def read_into(name: str, memory: memoryview) -> None:
-            with seek_lock:
-                raw.seek(starts[name])
-                if raw.readinto(memory) != specs[name].nbytes:
-                    raise unreadable_error(path, "it is cut short")
-
-        seek_lock = threading.Lock()
         specs: dict[str, Spec] = {}
-        # The library has checked that the tensors follow the header in this order, without a gap.
-        starts = {}
-        end = 8 + int.from_bytes(raw.read(8), "little")
         for name in file.offset_keys():
             view = file.get_slice(name)
             if view.get_dtype() not in DTYPES:
                 raise unreadable_error(path, f"{name!r} has dtype {view.get_dtype()}, which is not supported")
             specs[name] = Spec(DTYPES[view.get_dtype()], tuple(view.get_shape()))
-            starts[name], end = end, end + specs[name].nbytes
-        yield Container(specs, file.metadata() or {}, read, read_into)
+        yield Container(specs, file.metadata() or {}, read)
 
 
 def joined(files: Sequence[Container]) -> Container:
     """Combine several open files into one Container, with the first file's metadata."""
     file_by_name = {name: file for file in files for name in file.specs}
     specs = {name: file.specs[name] for name, file in file_by_name.items()}
-    return Container(
-        specs,
-        files[0].metadata,
-        lambda name: file_by_name[name].read(name),
-        lambda name, memory: file_by_name[name].read_into(name, memory),
-    )
+    return Container(specs, files[0].metadata, lambda name: file_by_name[name].read(name))
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
@@ -173,14 +152,6 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
     if flat.stride() != (1,):  # Even a one-element slice keeps its parent's stride.
         flat = flat.new_empty(flat.shape).copy_(flat)
     return flat.view(torch.uint8).numpy().data
-
-
-def memory_of(vector: torch.Tensor) -> memoryview:
-    """Return a writable view of a contiguous CPU tensor's bytes. The tensor must outlive the view.
-
-    Unlike `Tensor.numpy`, this leaves the tensor's storage resizable.
-    """
-    return memoryview((ctypes.c_char * vector.nbytes).from_address(vector.data_ptr()))
 
 
 def check_name(name: str) -> None:

@@ -122,9 +122,7 @@ def contents_in(file: Container, path: Path) -> Contents:
     if not (isinstance(tensors, dict) and isinstance(ties, dict)):
         raise _damaged(path, "its description is incomplete")
     entries = {name: _entry(file, path, name, record) for name, record in tensors.items()}
-    expected = {
-        name + suffix for name, entry in entries.items() for suffix in _suffixes(file, name, entry.nnz)
-    }
+    expected = {key for name, entry in entries.items() for key in _stored_names(file, name, entry.nnz)}
     _require(expected == file.specs.keys(), path, "it holds tensors that its description lacks")
     for name, first in ties.items():
         _require(name not in entries and isinstance(first, str) and first in entries, path, "a tie is broken")
@@ -146,9 +144,9 @@ def _description(file: Container, path: Path) -> dict[str, object]:
     return description
 
 
-def _suffixes(file: Container, name: str, nnz: int | None) -> list[str]:
-    """Return the suffixes of the tensors that store an entry in this file, in the order of its checksum."""
-    return [_VALUES] if nnz is None else [_VALUES, _mask_suffix(file, name)]
+def _stored_names(file: Container, name: str, nnz: int | None) -> list[str]:
+    """Return the names of the tensors that store an entry in this file, in the order of its checksum."""
+    return [name] if nnz is None else [name, name + _mask_suffix(file, name)]
 
 
 def _mask_suffix(file: Container, name: str) -> str:
@@ -180,27 +178,19 @@ def _is_shape(shape: object) -> bool:
 
 def _read(file: Container, path: Path, name: str, spec: Spec, nnz: int | None, crc32: object) -> torch.Tensor:
     """Read an entry, and check its checksum and its mask."""
+    # The final buffer is allocated first, so that the temporary tensors leave no holes in the heap.
+    values = torch.zeros(0 if nnz is None else nnz + (nnz < spec.numel), dtype=spec.dtype, device="cpu")
+    stored, checksum = list(map(file.read, _stored_names(file, name, nnz))), 0
+    for tensor in stored:
+        checksum = zlib.crc32(raw_bytes(tensor), checksum)
+    _require(f"{checksum:08x}" == crc32, path, f"{name!r} does not match its checksum")
     if nnz is None:
-        tensor = file.read(name)
-        _verify_checksum([raw_bytes(tensor)], crc32, path, name)
-        return tensor
-    # The values are read directly into their final buffer. A copy would cost time and fragment the heap.
-    values = torch.empty(nnz + (nnz < spec.numel), dtype=spec.dtype, device="cpu")
-    values[nnz:] = 0
-    kept, mask = container.memory_of(values[:nnz]), file.read(name + _mask_suffix(file, name))
-    file.read_into(name, kept)
-    _verify_checksum([kept, raw_bytes(mask)], crc32, path, name)
+        return stored[0]
+    values[:nnz], mask = stored
     try:
         return _wrapped(_stored_pattern(mask, spec.numel, nnz), values, spec.shape)
     except ValueError as error:
         raise _damaged(path, f"in {name!r}, {error}") from None
-
-
-def _verify_checksum(pieces: list[memoryview], crc32: object, path: Path, name: str) -> None:
-    checksum = 0
-    for piece in pieces:
-        checksum = zlib.crc32(piece, checksum)
-    _require(f"{checksum:08x}" == crc32, path, f"{name!r} does not match its checksum")
 
 
 def from_stored_parts(values: torch.Tensor, mask: torch.Tensor, shape: Sequence[int]) -> SparseTensor:
