@@ -1,6 +1,6 @@
 """Rewriting a checkpoint between dense and packed, one tensor at a time, with a progress bar."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -13,9 +13,8 @@ from ..masks.zeros import looks_pruned
 from ..tensor import SparseTensor
 
 
-def _progress_bar(contents: Contents, title: str) -> tqdm:
-    total = sum(entry.spec.nbytes for entry in contents.entries.values())
-    return tqdm(desc=title, total=total, unit="B", unit_scale=True, leave=False, disable=None)
+def _progress_bar(title: str, names: Iterable[str]) -> Iterable[str]:
+    return tqdm(names, title, unit="tensor", leave=False, disable=None)
 
 
 def as_packed(contents: Contents, *, check_all: bool = False) -> Contents:
@@ -24,20 +23,19 @@ def as_packed(contents: Contents, *, check_all: bool = False) -> Contents:
     This reads every dense entry once. With `check_all` the packed entries are read too, so that a damaged
     entry raises an error.
     """
-    entries = dict(contents.entries)
-    with _progress_bar(contents, "reading") as progress:
-        for name, entry in contents.entries.items():
-            if check_all and entry.nnz is not None:
-                entry.read()
-            entries[name] = packed_if_pruned(entry)
-            progress.update(entry.spec.nbytes)
+    entries = {}
+    for name in _progress_bar("reading", contents.entries):
+        entry = contents.entries[name]
+        if check_all and entry.nnz is not None:
+            entry.read()
+        entries[name] = packed_if_pruned(entry)
     return Contents(entries, contents.ties)
 
 
 def packed_if_pruned(entry: Entry) -> Entry:
     """Return a packed version of a dense entry that looks pruned, and any other entry unchanged."""
     if entry.nnz is None and looks_pruned(tensor := entry.read()) and not _is_zeros_and_ones(tensor):
-        return Entry(entry.spec, int(tensor.count_nonzero()), partial(_read_nonzeros, entry.read))
+        return Entry(entry.spec, int(tensor.count_nonzero()), partial(_read_nonzeros, entry))
     return entry
 
 
@@ -46,8 +44,8 @@ def _is_zeros_and_ones(tensor: torch.Tensor) -> bool:
     return bool(((tensor == 0) | (tensor == 1)).all())
 
 
-def _read_nonzeros(read: Callable[[], torch.Tensor]) -> SparseTensor:
-    dense = read()
+def _read_nonzeros(entry: Entry) -> SparseTensor:
+    dense = entry.read()
     return SparseTensor.from_dense(dense, dense != 0)
 
 
@@ -60,28 +58,16 @@ def write_packed(contents: Contents, path: Path) -> None:
     contents = as_packed(contents)
     if all(entry.nnz is None for entry in contents.entries.values()):
         raise ValueError("no weight matrix in the checkpoint is pruned, so there is nothing to pack")
-    with _progress_bar(contents, "packing") as progress:
-
-        def read_with_progress(entry: Entry) -> torch.Tensor:
-            progress.update(entry.spec.nbytes)
-            return entry.read()
-
-        entries = {
-            name: entry._replace(read=partial(read_with_progress, entry))
-            for name, entry in contents.entries.items()
-        }
-        packed.write(path, Contents(entries, contents.ties))
+    packed.write(path, contents, partial(_progress_bar, "packing"))
 
 
 def write_dense(contents: Contents, path: Path) -> None:
     """Write an ordinary safetensors file. That format has no ties, so each name gets a copy."""
     entries = contents.by_every_name()
 
-    def pieces() -> Iterator[tuple[str, torch.Tensor]]:
-        with _progress_bar(Contents(entries, {}), "unpacking") as progress:
-            for name, entry in entries.items():
-                for part in entry.read().reshape(-1).split(2**22):
-                    yield name, part.to_dense()
-                    progress.update(part.nbytes)
+    def chunks() -> Iterator[tuple[str, torch.Tensor]]:
+        for name in _progress_bar("unpacking", entries):
+            for chunk in entries[name].read().reshape(-1).split(2**22):
+                yield name, chunk.to_dense()
 
-    container.write(path, {name: e.spec for name, e in entries.items()}, pieces(), lambda: {"format": "pt"})
+    container.write(path, {name: e.spec for name, e in entries.items()}, chunks(), lambda: {"format": "pt"})

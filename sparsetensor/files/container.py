@@ -163,17 +163,17 @@ def check_name(name: str) -> None:
 def write(
     path: str | os.PathLike[str],
     specs: Mapping[str, Spec],
-    pieces: Iterable[tuple[str, torch.Tensor]],
+    chunks: Iterable[tuple[str, torch.Tensor]],
     metadata: Callable[[], dict[str, str]],
 ) -> None:
-    """Write a safetensors file atomically, holding one piece of a tensor at a time.
+    """Write a safetensors file atomically, holding one chunk of a tensor at a time.
 
     Args:
         path: the file to write.
         specs: every tensor that the file will hold, by name.
-        pieces: pairs of a name and its data. Tensors may come in any order, each either whole or as
-            consecutive flat pieces.
-        metadata: returns the header's metadata. It is called once before the pieces are written, to reserve
+        chunks: pairs of a name and its data. Tensors may come in any order, each either whole or as
+            consecutive flat chunks.
+        metadata: returns the header's metadata. It is called once before the chunks are written, to reserve
             space, and once afterwards, so that it can include checksums. Its length must not change.
     """
     if sys.byteorder != "little":
@@ -208,9 +208,9 @@ def write(
         if start + end > shutil.disk_usage(draft.parent).free > 0:  # Some mounts report no size at all.
             raise OSError(f"cannot write {os.fspath(path)!r}: its disk has no room for {text.size(end)}")
         with open(draft, "xb") as file:
-            for name, piece in pieces:
+            for name, chunk in chunks:
                 file.seek(start + cursors[name])
-                cursors[name] += file.write(raw_bytes(piece))
+                cursors[name] += file.write(raw_bytes(chunk))
             final = encoded_header()
             if len(final) != start or cursors != ends:
                 raise RuntimeError(

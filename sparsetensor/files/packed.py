@@ -9,7 +9,7 @@ import json
 import math
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -52,46 +52,43 @@ def stored_bytes(entry: Entry) -> int:
     return sum(spec.nbytes for spec in _stored_as(entry).values())
 
 
-class _Encoding:
-    """The tensors and the JSON description that represent a `Contents` in a packed file."""
+def write(
+    path: str | os.PathLike[str],
+    contents: Contents,
+    progress: Callable[[Iterable[str]], Iterable[str]] = iter,
+) -> None:
+    """Write a packed file atomically. Each entry is read once, and only one is held at a time.
 
-    def __init__(self, contents: Contents) -> None:
-        self._contents = contents
-        self._checksums = dict.fromkeys(contents.entries, 0)
-        self.specs: dict[str, Spec] = {}
-        for name, entry in contents.entries.items():
-            if name.endswith(MASK_SUFFIXES):
-                raise ValueError(
-                    f"cannot store {name!r}: its suffix is reserved for masks, so rename that tensor"
-                )
-            self.specs.update({name + suffix: spec for suffix, spec in _stored_as(entry).items()})
-        for name in contents.ties:
-            container.check_name(name)
+    `progress` wraps the loop over the entries' names, as `tqdm` does.
+    """
+    entries, ties = contents
+    specs: dict[str, Spec] = {}
+    for name, entry in entries.items():
+        if name.endswith(MASK_SUFFIXES):
+            raise ValueError(f"cannot store {name!r}: its suffix is reserved for masks, so rename it")
+        specs.update({name + suffix: spec for suffix, spec in _stored_as(entry).items()})
+    for name in ties:
+        container.check_name(name)
+    checksums = dict.fromkeys(entries, 0)
 
-    def pieces(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Read each entry once, and yield its tensors on the host."""
-        for name, entry in self._contents.entries.items():
-            tensor = entry.read()
-            for suffix in _stored_as(entry):
-                piece = _encode(tensor, suffix).cpu()
-                self._checksums[name] = zlib.crc32(raw_bytes(piece), self._checksums[name])
-                yield name + suffix, piece
+    def chunks() -> Iterator[tuple[str, torch.Tensor]]:
+        for name in progress(entries):
+            tensor = entries[name].read()
+            for suffix in _stored_as(entries[name]):
+                chunk = _encode(tensor, suffix).cpu()
+                checksums[name] = zlib.crc32(raw_bytes(chunk), checksums[name])
+                yield name + suffix, chunk
 
-    def metadata(self) -> dict[str, str]:
-        """Return the description, with the checksums of the pieces so far."""
+    def metadata() -> dict[str, str]:
         tensors = {
-            name: {"crc32": f"{self._checksums[name]:08x}"}
+            name: {"crc32": f"{checksums[name]:08x}"}
             | ({} if entry.nnz is None else {"dense_shape": entry.spec.shape})
-            for name, entry in self._contents.entries.items()
+            for name, entry in entries.items()
         }
-        description = {"version": FORMAT_VERSION, "tensors": tensors, "ties": self._contents.ties}
+        description = {"version": FORMAT_VERSION, "tensors": tensors, "ties": ties}
         return {METADATA_KEY: json.dumps(description, separators=(",", ":"))}
 
-
-def write(path: str | os.PathLike[str], contents: Contents) -> None:
-    """Write a packed file atomically. Each entry is read once, and only one is held at a time."""
-    encoding = _Encoding(contents)
-    container.write(path, encoding.specs, encoding.pieces(), encoding.metadata)
+    container.write(path, specs, chunks(), metadata)
 
 
 def _encode(tensor: torch.Tensor, suffix: str) -> torch.Tensor:
