@@ -10,7 +10,6 @@ import os
 import re
 import shutil
 import sys
-import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -116,10 +115,7 @@ def opened(path: Path) -> Iterator[Container]:
                 path, f"it is cut short, damaged or not a safetensors file ({short_cause(error)})"
             ) from None
 
-    if not is_safetensors(path) and zipfile.is_zipfile(path):
-        raise unreadable_error(
-            path, "it is not a safetensors file. Convert a torch.save file with `sparsetensor pack`"
-        )
+    require_file(path)
     # The file is not memory-mapped: every page that was read would count towards the process's memory, and
     # truncating a mapped file crashes the process.
     with explaining_damage():

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from . import atomic, configs
 from .container import unreadable_error
-from .pickles import TORCH_SUFFIXES
 
 # Packed weights have their own file name, so that transformers without the integration fails on a packed
 # folder, and does not silently initialise the weights at random.
@@ -117,11 +116,7 @@ def _missing_weights_advice(folder: Path) -> str:
         return "It is a distributed checkpoint: join it with torch's dcp_to_torch_save first"
     if any(folder.glob("zero_to_fp32.py")):
         return "It is a DeepSpeed checkpoint: join it with its zero_to_fp32.py first"
-    found = (path for pattern in ("*", "*/*", "*/*/*") for path in sorted(folder.glob(pattern)))
-    files = (path for path in found if path.suffix in (".safetensors", *TORCH_SUFFIXES))
-    likely = dict.fromkeys(path.parent if _WEIGHTS.fullmatch(path.name) else path for path in files)
-    listed = ", ".join([repr(str(path)) for path in likely if path != folder][:3])
-    return "Pass the file or the subfolder that holds the weights" + (listed and f", such as {listed}")
+    return "Pass the file or the subfolder that holds the weights"
 
 
 def _weights_of_variant(folder: Path, files: Sequence[str], variant: str | None) -> Weights | None:

@@ -17,7 +17,6 @@ from .container import require_file, short_cause, unreadable_error
 from .limits import ByteBudget, TooLargeError, plausible_size
 from .rebuilding import Rebuilder, Skipped, array_to_tensor
 
-TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl", ".pickle")
 # Where training scripts and Lightning keep the weights, beside the optimizer's state.
 _WEIGHTS_KEYS = ("state_dict", "model_state_dict", "model")
 

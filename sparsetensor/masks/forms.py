@@ -3,21 +3,21 @@
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple, cast
 
 from ..errors import MaskError
-from ..files import container, folders, packed, pickles, sources
-from ..files.contents import Contents
+from ..files import container, folders, pickles, sources
 from ..files.sources import names_split_by_prune
 from ..tensor import SparseTensor, raw
 
 Masks = Mapping[str, object] | str | os.PathLike[str]
+_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl", ".pickle", ".npz", ".safetensors")
 
 
-class DeferredMask:
+class DeferredMask(NamedTuple):
     """A packed tensor's mask, expanded only after its shape is checked, since a file may claim any shape."""
 
-    def __init__(self, tensor: SparseTensor) -> None:
-        self.tensor = tensor
+    tensor: SparseTensor
 
 
 def keyed_masks(masks: Masks) -> dict[str, object]:
@@ -26,7 +26,10 @@ def keyed_masks(masks: Masks) -> dict[str, object]:
     Of a state dict of `torch.nn.utils.prune`, or of a packed model, only the masks are returned.
     """
     if isinstance(masks, str | os.PathLike):
-        masks = _read_file(Path(masks))
+        try:
+            masks = _read_file(Path(masks))
+        except ValueError as error:
+            raise MaskError(str(error)) from None
     if not isinstance(masks, Mapping):
         raise MaskError(
             "the mask must be a dict from parameter names to tensors, or a file's path, not a "
@@ -65,31 +68,18 @@ def _flattened(masks: Mapping[str, object], prefix: str) -> Iterator[tuple[str, 
 
 
 def _read_file(path: Path) -> Mapping[str, object]:
-    try:
-        if path.is_dir():
-            if not folders.is_packed(path):
-                raise container.unreadable_error(
-                    path,
-                    f"the folder has no {folders.PACKED_WEIGHTS}. `sparsetensor pack` makes one",
-                )
-            with sources.opened(sources.Source(path), limit_packed=False) as checkpoint:
-                return _masks_in(checkpoint.contents)
-        suffix = path.suffix.lower()
-        if suffix in pickles.TORCH_SUFFIXES and not container.is_safetensors(path):
-            return pickles.read_torch(path)
-        if suffix == ".npz":
-            return pickles.read_npz(path)
-        if suffix in (".safetensors", *pickles.TORCH_SUFFIXES):
-            with container.opened(path) as file:
-                if not packed.is_packed(file):
-                    return {name: file.read(name) for name in file.specs}
-                return _masks_in(packed.contents_in(file, path))
-    except ValueError as error:
-        raise MaskError(str(error)) from None
-    known = ", ".join([*pickles.TORCH_SUFFIXES, ".npz"])
-    raise MaskError(f"cannot read masks from {str(path)!r}: a mask file ends in {known} or .safetensors")
-
-
-def _masks_in(contents: Contents) -> Mapping[str, object]:
-    tensors = {name: entry.read() for name, entry in contents.entries.items() if entry.nnz is not None}
-    return {name: DeferredMask(t) for name, t in tensors.items() if isinstance(t, SparseTensor)}
+    """Return the masks of a packed checkpoint, or all that any other file holds."""
+    if path.is_dir():
+        if not folders.is_packed(path):
+            problem = f"the folder has no {folders.PACKED_WEIGHTS}. `sparsetensor pack` makes one"
+            raise container.unreadable_error(path, problem)
+    elif path.suffix.lower() not in _SUFFIXES:
+        raise MaskError(f"cannot read masks from {str(path)!r}: a mask file ends in {', '.join(_SUFFIXES)}")
+    elif path.suffix.lower() != ".npz" and not container.is_safetensors(path):
+        return pickles.read_torch(path)
+    with sources.opened(sources.Source(path), limit_packed=False) as checkpoint:
+        entries = checkpoint.contents.entries
+        packed = [name for name, entry in entries.items() if entry.nnz is not None]
+        if packed or checkpoint.is_packed:
+            return {name: DeferredMask(cast(SparseTensor, entries[name].read())) for name in packed}
+        return {name: entry.read() for name, entry in entries.items()}

@@ -62,7 +62,7 @@ def test_a_sharded_variant_in_the_hubs_cache():
     for number, name in enumerate(os.listdir("cache/blobs")):
         os.rename(f"cache/blobs/{name}", f"cache/blobs/{number}")
         os.symlink(f"../../blobs/{number}", f"cache/snapshots/abc/{name}")
-    with pytest.raises(ValueError, match="such as 'cache/snapshots/abc'"):
+    with pytest.raises(ValueError, match="the subfolder that holds the weights"):
         st.load(model, "cache")
     assert main(["pack", "cache/snapshots/abc", "packed"]) == 0 and main(["unpack", "packed", "back"]) == 0
     assert sorted(os.listdir("back")) == ["config.json", "generation_config.json", "model.safetensors"]
