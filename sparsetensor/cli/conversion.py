@@ -22,7 +22,7 @@ def add_source(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--variant", help="the variant to read if the folder holds several, such as fp16")
     parser.add_argument(
         "--size-limit",
-        type=numbers.size(),
+        type=numbers.size,
         metavar="SIZE",
         help="the largest size that the source may unpack to, such as 80GB (default: 10,000 times its size)",
     )

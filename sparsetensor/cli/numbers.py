@@ -1,6 +1,6 @@
 """Types for argparse that read numbers as people type them: 80GB, 7e9, 1,024, 90%.
 
-Each public function returns a parser, as in `parser.add_argument("--limit", type=numbers.size())`.
+`size` and `fraction` are such types, and `count` and `amount` return one.
 """
 
 import re
@@ -26,12 +26,7 @@ Units = Mapping[str, int | Fraction]
 
 
 def _with_prefixes(prefixes: Units, *names: str) -> Units:
-    return {
-        prefix + name: multiplier
-        for prefix, multiplier in prefixes.items()
-        for name in names
-        if prefix + name
-    }
+    return {prefix + name: multiplier for prefix, multiplier in prefixes.items() for name in names}
 
 
 BYTES = _with_prefixes(_DECIMAL | _BINARY, "", "b", "bytes")
@@ -65,16 +60,12 @@ def _read(word: str, units: Units, default_unit: int | Fraction = 1) -> Fraction
     return None if multiplier is None else Fraction(match["number"].replace(",", "")) * multiplier
 
 
-def size() -> Callable[[str], int]:
-    """Return a parser for a number of bytes. 80GB and 80G are decimal, and 80GiB is binary."""
-
-    def parse(word: str) -> int:
-        value = _read(word, BYTES)
-        if value is None or value < 1:
-            raise ArgumentTypeError(f"must be a size, such as 80GB, 512MiB or 1e9 (bytes), not {word!r}")
-        return round(value)
-
-    return parse
+def size(word: str) -> int:
+    """Parse a number of bytes. 80GB and 80G are decimal, and 80GiB is binary."""
+    value = _read(word, BYTES)
+    if value is None or value < 1:
+        raise ArgumentTypeError(f"must be a size, such as 80GB, 512MiB or 1e9 (bytes), not {word!r}")
+    return round(value)
 
 
 def count(most: int, *, k: int = 1000) -> Callable[[str], int]:
@@ -95,16 +86,12 @@ def count(most: int, *, k: int = 1000) -> Callable[[str], int]:
     return parse
 
 
-def fraction() -> Callable[[str], float]:
-    """Return a parser for a fraction that is at least 0 and below 1, such as 0.9 or 90%."""
-
-    def parse(word: str) -> float:
-        value = _read(word, {"%": RATIO["%"]})
-        if value is None or float(value) >= 1:
-            raise ArgumentTypeError(f"must be at least 0 and below 1 (0.9 for 90%, or 90%), not {word!r}")
-        return float(value)
-
-    return parse
+def fraction(word: str) -> float:
+    """Parse a fraction that is at least 0 and below 1, such as 0.9 or 90%."""
+    value = _read(word, {"%": RATIO["%"]})
+    if value is None or float(value) >= 1:
+        raise ArgumentTypeError(f"must be at least 0 and below 1 (0.9 for 90%, or 90%), not {word!r}")
+    return float(value)
 
 
 def amount(units: Units, unit: str, *, plausible: tuple[float, float]) -> Callable[[str], float]:
@@ -126,8 +113,7 @@ def amount(units: Units, unit: str, *, plausible: tuple[float, float]) -> Callab
         if has_no_unit and not plausible[0] <= value / multiplier <= plausible[1]:
             print(
                 f"{word.strip()} has no unit, so it is read as {float(value / multiplier):,.12g} {unit}. "
-                "Did you "
-                "mean that? If not, write the unit after the number.",
+                "Did you mean that? If not, write the unit after the number.",
                 file=sys.stderr,
             )
         return float(value / multiplier)

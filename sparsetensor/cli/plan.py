@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         (
             job,
             "sparsity",
-            numbers.fraction(),
+            numbers.fraction,
             0.9,
             "the fraction that is pruned, unless the model is a packed folder",
         ),

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--own-text",
-        type=numbers.fraction(),
+        type=numbers.fraction,
         default=0.75,
         metavar="SHARE",
         help="with --text, the share of calibration rows that the model generates itself; may be 0 "
@@ -97,7 +97,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _sparsity(word: str) -> float | str:
     if ":" not in word:
-        return numbers.fraction()(word)
+        return numbers.fraction(word)
     try:
         return str(parse_sparsity(word))
     except ValueError as error:

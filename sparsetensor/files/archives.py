@@ -82,7 +82,7 @@ def parse(stream: Any, data: memoryview, budget: ByteBudget) -> object:
     _version, _system, stored, keys = (unpickle(stream, persistent) for _ in range(4))
     start = stream.tell()
     for key in keys:
-        storage = storages.pop(_checked_key(key))
+        storage = storages.pop(key)
         if int.from_bytes(data[start : start + 8], "little") != storage.numel:
             raise ValueError("a tensor's data is not of its declared length")
         end = start + 8 + storage.numel * storage.dtype.itemsize
@@ -138,10 +138,3 @@ def _parse_zip(stream: Any, data: memoryview, budget: ByteBudget) -> object:
         for key, storage in storages.items():
             storage.fill(read(f"data/{key}"))
         return stored
-
-
-def _checked_key(key: object) -> str:
-    """Return a storage's key, which must be a string: hashing a nested object could take very long."""
-    if not isinstance(key, str):
-        raise ValueError("a storage's key is not a string")
-    return key

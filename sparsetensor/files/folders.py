@@ -44,14 +44,10 @@ class Weights(NamedTuple):
     index_file: Path | None = None
     names: Collection[str] = ()
 
-    def are_shards_on_disk(self) -> bool:
-        return all(file.is_file() and file.name != DENSE_WEIGHTS for file in self.files)
-
 
 def is_packed(folder: Path) -> bool:
     """Return whether a folder's files or its config say that its weights are packed."""
-    has_file = (folder / PACKED_WEIGHTS).exists() or (folder / PACKED_INDEX).exists()
-    return has_file or configs.packed_settings(folder) is not None
+    return any((folder / name).exists() for name in PACKED_FILES) or bool(configs.packed_settings(folder))
 
 
 def check_one_model(folder: Path) -> None:
@@ -67,7 +63,8 @@ def check_one_model(folder: Path) -> None:
     has_both_kinds = len({name.startswith("model.packed") for name in names}) > 1
     if has_both_kinds and not _uses_standard_names(configs.packed_settings(folder)):
         raise two_models_error(folder)
-    if DENSE_WEIGHTS in names and DENSE_INDEX in names and _shards(folder / DENSE_INDEX).are_shards_on_disk():
+    shards = _shards(folder / DENSE_INDEX).files if {DENSE_WEIGHTS, DENSE_INDEX} <= names else []
+    if shards and all(file.is_file() and file.name != DENSE_WEIGHTS for file in shards):
         raise two_models_error(folder, f"{DENSE_WEIGHTS} and shards, as after a sharded save over that file")
 
 

@@ -1,7 +1,7 @@
 """Opening any supported checkpoint: packed, safetensors or `torch.save`, as a file or a model folder."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -147,22 +147,18 @@ def _safetensors(file: Container, path: Path) -> Checkpoint:
 
 
 def _pickled(path: Path, source: Source) -> Checkpoint:
+    """Describe a pickle's tensors. A weight in one of torch's own sparse layouts is read as a dense one."""
     stored: object
     if path.suffix.lower() == ".npz":
         stored = pickles.read_npz(path)
     else:
         stored = pickles.read_pickle(path, extra_bytes=source.size_limit or 0)
-    found = state_dicts.find(stored, path, source.key)
-    return Checkpoint(_contents_of_pickled(found.tensors), found.key)
-
-
-def _contents_of_pickled(tensors: Mapping[str, torch.Tensor]) -> Contents:
-    """Describe a pickle's tensors. A weight in one of torch's own sparse layouts is read as a dense one."""
+    tensors, key = state_dicts.find(stored, path, source.key)
     sparse = {name: t for name, t in tensors.items() if t.layout != torch.strided and t.dtype in DTYPES}
     contents = contents_of({name: tensor for name, tensor in tensors.items() if name not in sparse})
     for name, tensor in sparse.items():
         contents.entries[name] = Entry(Spec(tensor.dtype, tuple(tensor.shape)), None, tensor.to_dense)
-    return contents
+    return Checkpoint(contents, key)
 
 
 def names_split_by_prune(keys: Collection[str]) -> list[str]:
@@ -176,8 +172,6 @@ def _with_prune_pairs_joined(contents: Contents) -> Contents:
     entries, ties = contents
     keys = dict.fromkeys([*entries, *ties])
     pairs = names_split_by_prune(keys)
-    if not pairs:
-        return contents
     renamed = {f"{name}_orig": name for name in pairs}
     # A weight that is pruned under one of its names is pruned under all, as after `prune.remove`.
     masks = defaultdict(list)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
@@ -15,20 +14,10 @@ _MAX_DEPTH = 4
 _IGNORED_KEYS = ("callbacks", "hyper_parameters")
 
 
-class StateDict(NamedTuple):
-    """The weights that were found.
+def find(stored: object, path: Path, key: str | None) -> tuple[dict[str, torch.Tensor], str]:
+    """Return the state dict under a dotted key, or without a key the checkpoint's only model, and its key.
 
-    Attributes:
-        tensors: the weights, by name.
-        key: the dotted key under which the checkpoint holds them, which is empty at the top level.
-    """
-
-    tensors: dict[str, torch.Tensor]
-    key: str
-
-
-def find(stored: object, path: Path, key: str | None) -> StateDict:
-    """Return the state dict under a dotted key. Without a key, return the checkpoint's only model.
+    The key of a state dict at the top level is empty.
 
     Raises:
         ValueError: there is none, or there are several and no key.
@@ -70,7 +59,7 @@ def find(stored: object, path: Path, key: str | None) -> StateDict:
         raise unreadable_error(
             path, "DeepSpeed's ZeRO-3 has left its weights empty: join them with its zero_to_fp32.py first"
         )
-    return StateDict(dict(chosen), key)
+    return dict(chosen), key
 
 
 def _parts(value: object, key: str, seen: set[int], depth: int) -> Iterator[tuple[str, object]]:

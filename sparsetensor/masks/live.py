@@ -9,7 +9,6 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 from ..compat.torch_private import pruned_names
-from ..errors import MaskError
 
 
 class LiveMask(NamedTuple):
@@ -28,11 +27,6 @@ class LiveMask(NamedTuple):
     mask: object
     remove: Callable[[], object]
     obstacle: str | None = None
-
-    def check(self) -> None:
-        """Raise a MaskError if this pruning cannot be taken over."""
-        if self.obstacle is not None:
-            raise MaskError(f"parameter {self.name!r} {self.obstacle}")
 
 
 def live_masks(model: nn.Module) -> Iterator[LiveMask]:

@@ -106,7 +106,8 @@ def _check_has_values(parameter: torch.Tensor, what: str) -> None:
 
 def _kept_by(live: LiveMask) -> torch.Tensor:
     """Return a live mask as a checked bool tensor, on its parameter's device."""
-    live.check()
+    if live.obstacle is not None:
+        raise MaskError(f"parameter {live.name!r} {live.obstacle}")
     return as_mask(live.mask, live.parameter.shape, f"parameter {live.name!r}").to(live.parameter.device)
 
 

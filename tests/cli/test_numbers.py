@@ -8,7 +8,7 @@ from hypothesis import strategies as s
 
 from sparsetensor.cli import numbers
 
-SIZE, COUNT, FRACTION = numbers.size(), numbers.count(10**12), numbers.fraction()
+SIZE, COUNT, FRACTION = numbers.size, numbers.count(10**12), numbers.fraction
 MEMORY = numbers.amount(numbers.BYTES, "GB", plausible=(0.001, 5000))
 LINK = numbers.amount(numbers.BITS_PER_SECOND, "Gbit/s", plausible=(0.001, 1e6))
 LATENCY = numbers.amount(numbers.SECONDS, "us", plausible=(0.01, 1e7))
