@@ -30,7 +30,7 @@ from ..tensor.geometry import compact_strides
 from ..tensor.packing import pattern_in
 from ..tensor.subclass import pack
 from .repacking import packed_if_pruned
-from .state import check_storable
+from .saving import check_storable
 
 Model = TypeVar("Model", bound=nn.Module)
 

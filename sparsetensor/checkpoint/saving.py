@@ -1,6 +1,7 @@
 """`save`: writing a model's state as a packed safetensors file."""
 
 import os
+from collections.abc import Mapping
 
 import torch
 from torch import nn
@@ -11,7 +12,7 @@ from ..masks.live import live_masks
 from ..model import sharded
 from ..model.distributed_module import DistributedModule
 from ..model.swapping import check_model
-from .state import check_storable
+from ..tensor import SparseTensor
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -54,3 +55,17 @@ def storable_state(model: nn.Module, state: dict[str, torch.Tensor] | None = Non
     state = model.state_dict(keep_vars=True) if state is None else state
     check_storable(state)
     return state
+
+
+def check_storable(state: Mapping[str, object]) -> None:
+    """Raise unless every value is a plain or packed tensor, and is not lazy."""
+    for name, value in state.items():
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(
+                f"{name!r} in the model's state is a {type(value).__name__}, and a safetensors file holds "
+                "only tensors: use torch.save(model.state_dict(), path), which is packed too"
+            )
+        if nn.parameter.is_lazy(value):
+            raise ValueError(f"{name!r} is lazy and has no shape yet: run one forward pass first")
+        if type(value) not in (torch.Tensor, nn.Parameter, SparseTensor):
+            raise TypeError(f"{name!r} is a {type(value).__name__}: convert it to a plain tensor first")
