@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from ..base import text
 from ..selfcheck.target import installed_version
-from . import check, evaluate, inspect, pack, plan, prune, unpack
+from . import check, conversion, evaluate, inspect, plan, prune
 
 _COMMANDS = {
     "prune": (prune, "prune a language model, and write it as a packed folder"),
@@ -19,8 +19,8 @@ _COMMANDS = {
         "compare a pruned language model with the dense one: accuracy, replies, size and speed",
     ),
     "inspect": (inspect, "show each tensor's density, and its bytes in a packed and in a dense file"),
-    "pack": (pack, "convert a dense pruned checkpoint to a packed one, for sparsetensor.load"),
-    "unpack": (unpack, "convert a packed checkpoint to ordinary dense safetensors"),
+    "pack": (conversion, "convert a dense pruned checkpoint to a packed one, for sparsetensor.load"),
+    "unpack": (conversion, "convert a packed checkpoint to ordinary dense safetensors"),
     "plan": (
         plan,
         "find the fastest way to distribute a model over GPUs, and predict dense and sparse step times",

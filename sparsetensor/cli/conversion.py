@@ -1,18 +1,22 @@
-"""What `inspect`, `pack` and `unpack` share: their source and target arguments, and the conversion."""
+"""`sparsetensor pack` and `unpack`, and the source arguments that they share with `inspect`."""
 
 import argparse
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from ..base import text
+from ..checkpoint.repacking import write_dense, write_packed
 from ..files import configs, folders, sources
 from ..files.atomic import replacing
 from ..files.contents import Contents
 from ..files.sources import Source
 from . import numbers
+
+# Each command's function that writes the tensors to one file, and that file's name in a target folder.
+_WRITERS = {"pack": (write_packed, folders.PACKED_WEIGHTS), "unpack": (write_dense, folders.DENSE_WEIGHTS)}
 
 
 def add_source(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +32,8 @@ def add_source(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_target(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source(parser)
     parser.add_argument(
         "target", type=Path, help="a .safetensors file, or a new folder if the source is a folder"
     )
@@ -41,32 +46,27 @@ def source_of(options: argparse.Namespace) -> Source:
 
 @contextmanager
 def opened(source: Source) -> Iterator[Contents]:
-    """Open the source, and print a note if only one key of the checkpoint is read."""
+    """Open the source, and say so on stderr if only one key of the checkpoint is read."""
     with sources.opened(source) as checkpoint:
         if checkpoint.key:
             print(f"reading only {checkpoint.key!r} of the checkpoint", file=sys.stderr)
         yield checkpoint.contents
 
 
-def convert(
-    source: Source, target: Path, write: Callable[[Contents, Path], None], weights_name: str, *, force: bool
-) -> None:
+def run(options: argparse.Namespace) -> None:
     """Convert a checkpoint, then print the size of the result and the files that were left out.
 
-    Args:
-        source: a checkpoint file or a model's folder.
-        target: a .safetensors file, or else a new folder, which also gets the source's other files.
-        write: writes the tensors to one file.
-        weights_name: the name of that file in a target folder.
-        force: whether an existing file may be replaced.
+    The target is a .safetensors file, or else a new folder, which also gets the source's other files.
     """
+    source, target = source_of(options), options.target
+    write, weights_name = _WRITERS[options.command]
     to_folder, from_folder = target.suffix.lower() != ".safetensors", source.path.is_dir()
     with opened(source) as contents:
         if to_folder and not from_folder:
             raise ValueError(f"the result is a safetensors file, so {str(target)!r} must end in .safetensors")
-        if to_folder:
-            _check_new_folder(target)
-        if not to_folder and target.exists() and not force:
+        if to_folder and target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise FileExistsError(f"{str(target)!r} exists and is no empty folder: name a new one")
+        if not to_folder and target.exists() and not options.force:
             raise FileExistsError(f"{str(target)!r} exists: pass --force to replace it")
         # List the other files before writing anything, since the target may be inside the source folder.
         listed = folders.other_paths(source.path, source.weights()) if from_folder else ()
@@ -89,12 +89,6 @@ def convert(
             print(f"left out {str(name)!r}: {reason}", file=sys.stderr)
     written = target / weights_name if to_folder else target
     print(f"wrote {text.printable(str(target))}: {text.size(written.stat().st_size)} of weights")
-
-
-def _check_new_folder(target: Path) -> None:
-    """Raise FileExistsError unless `target` is absent or an empty folder."""
-    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
-        raise FileExistsError(f"{str(target)!r} exists and is no empty folder: name a new one")
 
 
 def _copy(names: list[Path], source: Path, target: Path) -> None:

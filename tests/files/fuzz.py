@@ -24,7 +24,7 @@ import safetensors.torch
 import torch
 
 import sparsetensor as st
-from sparsetensor.cli import inspect, pack, unpack
+from sparsetensor.cli import conversion, inspect
 from sparsetensor.files import sources
 from tests.files import mutations, references
 from tests.files.samples import TRIPWIRE, blank, write_samples
@@ -52,7 +52,8 @@ def assert_equal(tensor, expected, name):
 
 def run_command(command, path):
     options = {"key": None, "variant": None, "size_limit": None, "target": _OUTPUT, "force": True}
-    command.run(argparse.Namespace(source=path, **options))
+    module = inspect if command == "inspect" else conversion
+    module.run(argparse.Namespace(command=command, source=path, **options))
 
 
 def under_chosen_key(path, tensors):
@@ -66,13 +67,13 @@ def under_chosen_key(path, tensors):
 
 
 def read_by_unpack(path):
-    run_command(unpack, path)
+    run_command("unpack", path)
     return lambda expected: assert_written(safetensors.torch.load_file(_OUTPUT), path, expected)
 
 
 def read_by_pack(path):
-    run_command(inspect, path)
-    run_command(pack, path)
+    run_command("inspect", path)
+    run_command("pack", path)
     return lambda expected: assert_written(references.read(_OUTPUT), path, expected)
 
 
