@@ -96,6 +96,7 @@ class Destination:
         return self._settings.exists() and (self.has_result or len(self.journal) > 0)
 
     def accept_draft(self) -> None:
+        """Make the verified draft the result, which later runs keep."""
         self.draft.rename(self._result)
 
     def finish(self) -> None:

@@ -53,12 +53,12 @@ def using_transformers() -> Iterator[None]:
     except ImportError as error:
         raise ValueError(str(error)) from None
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: note(f"warning: {message}")
+        warnings.showwarning = lambda message, *_: print_status(f"warning: {message}")
         try:
             yield
         except torch.OutOfMemoryError as error:
             raise ValueError(f"the device is out of memory: {str(error).splitlines()[0]}") from None
 
 
-def note(message: str) -> None:
+def print_status(message: str) -> None:
     print(text.printable(message), file=sys.stderr)

@@ -20,7 +20,7 @@ from ..pruning.blockwise.entry import PruneOptions
 from ..pruning.sparsities import NOfM, parse_sparsity
 from . import evaluate
 from .destination import Destination
-from .language_options import note
+from .language_options import print_status
 
 # These options affect the result, so an interrupted run continues only if they are unchanged.
 _RESULT_OPTIONS = (
@@ -82,12 +82,12 @@ class PruningRun:
                 self._check_draft(*self._write_draft())
             except KeyboardInterrupt:
                 if self._destination.work.exists():
-                    note("interrupted: the same command continues from the last finished block")
+                    print_status("interrupted: the same command continues from the last finished block")
                 raise
             self._destination.accept_draft()
         self._destination.finish()
         for name, reason in self._source.left_out.items():
-            note(f"left out {str(name)!r}: {reason}")
+            print_status(f"left out {str(name)!r}: {reason}")
         size = text.size(sum(file.stat().st_size for file in folders.weights_in(folder).files))
         print(f"wrote {text.printable(str(folder))}: {size} of weights", flush=True)
         report = evaluate.load_and_compare(
@@ -104,14 +104,14 @@ class PruningRun:
         """Prune the model and write it. Return a few tokens, and the pruned model's logits for them."""
         model = self._dense.load(self._source.path, dtype=self._options.dtype).to(self._model_device)
         self._destination.begin(self._settings, self._dry_run(model))
-        note(
+        print_status(
             f"calibrating on {self._options.rows} rows of {self._context} tokens: "
             + self._mix.describe(self._dense.tokenizer)
         )
         rows = self._calibration_rows(model)
         journal = self._destination.journal
         if len(journal):
-            note(f"continuing an interrupted run, which has finished {len(journal)} of the blocks")
+            print_status(f"continuing an interrupted run, which has finished {len(journal)} of the blocks")
         self._job.run(model, [rows], journal)
         self._source.write(model, self._destination.draft)
         return rows[0, :_TRIAL_TOKENS], logits_of(model, rows[0, :_TRIAL_TOKENS]).float()

@@ -71,6 +71,7 @@ def check_one_model(folder: Path) -> None:
 def two_models_error(
     folder: object, kinds: str = "packed and ordinary weights, as after a dense save over a packed folder"
 ) -> ValueError:
+    """Return the error for a folder that holds the weights of two saves."""
     return ValueError(f"{str(folder)!r} holds both {kinds}. Delete the older ones")
 
 

@@ -48,14 +48,14 @@ class Part(NamedTuple):
     Attributes:
         weights: its parameters.
         attention_width: the number of query heads times their size, or 0 without attention.
-        is_attention_cut: whether tensor parallelism shards the attention heads.
+        is_attention_sharded: whether tensor parallelism shards the attention heads.
         forward_sums, backward_sums: the size of each tensor-parallel all-reduce in the pass, in numbers per
             token. An all-gather counts as half its size.
     """
 
     weights: tuple[Weight, ...]
     attention_width: int = 0
-    is_attention_cut: bool = False
+    is_attention_sharded: bool = False
     forward_sums: tuple[float, ...] = ()
     backward_sums: tuple[float, ...] = ()
 

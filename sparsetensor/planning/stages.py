@@ -27,7 +27,7 @@ class Stage(NamedTuple):
 def forward_flops(job: Job, part: Part, shards: int = 1) -> float:
     """Return the dense FLOPs per token of a part's forward pass, on each of `shards` ranks."""
     products = sum(2 * weight.size * weight.uses * weight.share(shards) for weight in part.weights)
-    return products + 4 * job.context * part.attention_width / (shards if part.is_attention_cut else 1)
+    return products + 4 * job.context * part.attention_width / (shards if part.is_attention_sharded else 1)
 
 
 def stages_of(job: Job, count: int) -> list[Stage]:
