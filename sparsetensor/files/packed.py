@@ -175,19 +175,25 @@ def _is_shape(shape: object) -> bool:
 
 def _read(file: Container, path: Path, name: str, spec: Spec, nnz: int | None, crc32: object) -> torch.Tensor:
     """Read an entry, and check its checksum and its mask."""
-    # The final buffer is allocated first, so that the temporary tensors leave no holes in the heap.
-    values = torch.zeros(0 if nnz is None else nnz + (nnz < spec.numel), dtype=spec.dtype, device="cpu")
-    stored, checksum = list(map(file.read, _stored_names(file, name, nnz))), 0
-    for tensor in stored:
-        checksum = zlib.crc32(raw_bytes(tensor), checksum)
-    _require(f"{checksum:08x}" == crc32, path, f"{name!r} does not match its checksum")
     if nnz is None:
-        return stored[0]
-    values[:nnz], mask = stored
+        return _read_verified(file, path, [name], crc32)[0]
+    # The final buffer is allocated first, so that the temporary tensors leave no holes in the heap.
+    values = torch.zeros(nnz + (nnz < spec.numel), dtype=spec.dtype, device="cpu")
+    kept, mask = _read_verified(file, path, _stored_names(file, name, nnz), crc32)
+    values[:nnz] = kept
     try:
-        return _wrapped(_stored_pattern(mask, spec.numel, nnz), values, spec.shape)
+        return _assemble(values, nnz, mask, spec.shape)
     except ValueError as error:
         raise _damaged(path, f"in {name!r}, {error}") from None
+
+
+def _read_verified(file: Container, path: Path, names: list[str], crc32: object) -> list[torch.Tensor]:
+    """Read the tensors that store one entry, and check their joint checksum."""
+    tensors, checksum = list(map(file.read, names)), 0
+    for tensor in tensors:
+        checksum = zlib.crc32(raw_bytes(tensor), checksum)
+    _require(f"{checksum:08x}" == crc32, path, f"{names[0]!r} does not match its checksum")
+    return tensors
 
 
 def from_stored_parts(values: torch.Tensor, mask: torch.Tensor, shape: Sequence[int]) -> SparseTensor:
@@ -196,19 +202,16 @@ def from_stored_parts(values: torch.Tensor, mask: torch.Tensor, shape: Sequence[
     Raises:
         ValueError: the mask does not fit the shape and the values.
     """
-    pattern = _stored_pattern(mask, math.prod(shape), values.numel())
-    return _wrapped(pattern, torch.cat([values, values.new_zeros(pattern.slots - pattern.nnz)]), shape)
+    background = values.new_zeros(int(values.numel() < math.prod(shape)))
+    return _assemble(torch.cat([values, background]), values.numel(), mask, shape)
 
 
-def _stored_pattern(mask: torch.Tensor, numel: int, nnz: int) -> Pattern:
+def _assemble(values: torch.Tensor, nnz: int, mask: torch.Tensor, shape: Sequence[int]) -> SparseTensor:
+    """Validate a stored mask, and wrap `values`: `nnz` kept values, and a zero if any entry is pruned."""
     if mask.dtype == torch.uint8:
-        return Pattern.from_bitmask(mask, numel, nnz)
-    if (pattern := Pattern.from_untrusted(mask, numel)).nnz != nnz:
+        pattern = Pattern.from_bitmask(mask, math.prod(shape), nnz)
+    elif (pattern := Pattern.from_untrusted(mask, math.prod(shape))).nnz != nnz:
         raise ValueError("a SparseTensor's mask does not fit its values")
-    return pattern
-
-
-def _wrapped(pattern: Pattern, values: torch.Tensor, shape: Sequence[int]) -> SparseTensor:
     return raw.assemble(pattern, values, shape, format_strides(shape, torch.contiguous_format))
 
 
