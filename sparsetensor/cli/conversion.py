@@ -10,7 +10,7 @@ from pathlib import Path
 from ..base import text
 from ..checkpoint.repacking import write_dense, write_packed
 from ..files import configs, folders, sources
-from ..files.atomic import replacing
+from ..files.atomic import updating
 from ..files.contents import Contents
 from ..files.sources import Source
 from . import numbers
@@ -76,8 +76,7 @@ def run(options: argparse.Namespace) -> None:
             if not (path.exists() and target.exists() and path.samefile(target))
         }
         if to_folder:
-            with replacing(target) as draft:
-                draft.mkdir()
+            with updating(target, outdated=lambda _: (), last=configs.CONFIG) as draft:
                 write(contents, draft / weights_name)
                 _copy([name for name, reason in others.items() if reason is None], source.path, draft)
                 configs.remove_sparse_settings(draft)

@@ -400,6 +400,16 @@ def test_all_of_a_folder_is_carried_over_or_named(target, capsys):
     assert_read("back")
 
 
+def test_an_empty_target_folder_is_filled_and_not_replaced(monkeypatch):
+    write_folder()
+    Path("out").mkdir()
+    with monkeypatch.context() as patch:
+        patch.chdir("out")  # Neither the working directory nor a mount point can be replaced.
+        assert main(["pack", "../in", "."]) == 0
+        assert os.listdir() == ["model.packed.safetensors"]
+    assert_read("out")
+
+
 def test_an_index_must_be_true(assert_refused):
     write_folder(sharded=True)
     index = Path("in/model.safetensors.index.json")
