@@ -9,7 +9,7 @@ with `launch.py`, which explains how a kernel is written and run.
     products of many tokens     tiled, tiled_kernels, tiles, lists, list_products
     the dense route             vendor
     reading a mask              spans, bitmasks, line_starts
-    SIMD and memory access      features, instructions, vectors, floats, memory, streaming, numba_types
+    SIMD and memory access      features, instructions, vectors, floats, memory, numba_types
 """
 
 from .gather import gather

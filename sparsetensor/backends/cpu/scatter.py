@@ -8,13 +8,8 @@ import torch
 from ..positions import BLOCK, Positions
 from .floats import STORED_AS
 from .launch import KernelBody, kernel, launch, thread_count
-from .memory import bits_type, pointer, read_fields, scratch, shift
+from .memory import bits_type, pointer, read_fields
 from .spans import Mask, kernel_mask, scatter_span, slot_at
-from .streaming import LINE_BYTES, finish_streaming, line_length, stream_line
-
-# An output this large does not fit in the cache, so it is written with non-temporal stores. That cut the time
-# for 64 MB on one thread from 3.6 ms to 1.9 ms.
-_STREAM_BYTES = 32 * 2**20
 
 
 class _Arguments(NamedTuple):
@@ -24,7 +19,6 @@ class _Arguments(NamedTuple):
     out_at: int
     start: int
     stop: int
-    streaming: int
 
 
 @kernel
@@ -41,19 +35,12 @@ def _scatter_kernel(value: type, target: type) -> KernelBody:
         values, out = pointer(arguments.values_at, value), pointer(arguments.out_at, target)
         background = values[mask.nnz] if arguments.has_background else value(0)
         first_block = arguments.start // BLOCK
-        blocks, buffer = (arguments.stop + BLOCK - 1) // BLOCK - first_block, scratch(out, BLOCK)
+        blocks = (arguments.stop + BLOCK - 1) // BLOCK - first_block
         first, last = first_block + blocks * part // parts, first_block + blocks * (part + 1) // parts
         slot = slot_at(mask, max(first * BLOCK, arguments.start))
         for block in range(first, last):
             low, high = max(block * BLOCK, arguments.start), min((block + 1) * BLOCK, arguments.stop)
-            streaming = arguments.streaming and high - low == BLOCK
-            built = shift(buffer, -low) if streaming else out
-            slot = scatter_span(mask, low, high, slot, values, built, background)
-            if streaming:
-                for position in range(low, high, line_length(out)):
-                    stream_line(out, built, position)
-        if arguments.streaming:
-            finish_streaming()
+            slot = scatter_span(mask, low, high, slot, values, out, background)
 
     return run
 
@@ -73,15 +60,13 @@ def scatter_by(mask: Mask, values: torch.Tensor, out: torch.Tensor, start: int) 
     types = element_types(values.dtype, out.dtype)
     if types is None:
         return scatter_by(mask, values.to(out.dtype), out, start)
-    length, out_at = out.numel(), out.data_ptr() - start * out.itemsize
-    streaming = out.nbytes >= _STREAM_BYTES and out_at % LINE_BYTES == 0
+    length = out.numel()
     arguments = _Arguments(
         values_at=values.data_ptr(),
         has_background=values.numel() > mask.nnz,
-        out_at=out_at,
+        out_at=out.data_ptr() - start * out.itemsize,
         start=start,
         stop=start + length,
-        streaming=streaming,
     )
     launch(_scatter_kernel(*types), mask + arguments, threads=thread_count(length))
 
