@@ -144,45 +144,14 @@ def _expand_eight(
 
 
 @intrinsic
-def widest_of(typing_context: TypingContext, values: NumbaType) -> Intrinsic:
-    """Return the widest vector that `expand` and `compress` accept, as zeros of a pointer's element type.
-
-    Both also accept vectors of eight elements.
-    """
-    width = values.dtype.bitwidth
-    has_instruction = PATH is VectorPath.VBMI2 if width == 16 else HAS_AVX512 and width == 32
-    result = VectorType(values.dtype, 512 // width if has_instruction else 8)
-    return result(values), lambda context, *_: context.get_value_type(result)(None)
-
-
-@intrinsic
-def marks_for(
-    typing_context: TypingContext, vector: NumbaType, bitmask: NumbaType, position: NumbaType
-) -> Intrinsic:
-    """Read a mark for each of a vector's lanes, from a position that is a multiple of eight."""
-
-    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
-        _, bitmask_ptr, bit = args
-        place = builder.gep(bitmask_ptr, [builder.lshr(bit, INT64(3))])
-        return builder.zext(load_as(builder, ir.IntType(vector.width), place), INT64)
-
-    return types.int64(vector, bitmask, types.int64), generate
-
-
-@intrinsic
 def expand(
     typing_context: TypingContext, values: NumbaType, marks: NumbaType, others: NumbaType
 ) -> Intrinsic:
-    """Return the vector `others` with the next packed values in its marked lanes. Both have one type."""
-    width = values.dtype.bitwidth
+    """Return `others`, a vector of eight, with the next packed values in its marked lanes."""
 
     def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
         pointer, marks, background = args
-        if others.width == 8:
-            return _expand_eight(builder, pointer, marks, background, width)
-        integers = builder.bitcast(background, ir.VectorType(ir.IntType(width), others.width))
-        expanded = instructions.expand_load(builder, pointer, _flags(builder, marks, others.width), integers)
-        return builder.bitcast(expanded, background.type)
+        return _expand_eight(builder, pointer, marks, background, values.dtype.bitwidth)
 
     return others(values, types.int64, others), generate
 
@@ -191,24 +160,21 @@ def expand(
 def compress(
     typing_context: TypingContext, vector: NumbaType, marks: NumbaType, values: NumbaType
 ) -> Intrinsic:
-    """Write a vector's marked lanes to `values`, one after another. Both have one type."""
+    """Write the marked lanes of a vector of eight to `values`, one after another."""
     width = values.dtype.bitwidth
 
     def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
         entries, marks, target = args
-        integers = builder.bitcast(entries, ir.VectorType(ir.IntType(width), vector.width))
-        flags = _flags(builder, marks, vector.width)
         if PATH is VectorPath.PORTABLE:
-            instructions.compress_store(builder, integers, target, flags)
-        elif vector.width > 8:  # In a register: Zen 4 is slow to compress into memory.
-            store_at(builder, instructions.compress_lanes(builder, integers, flags), target)
-        else:
-            shuffle = _Shuffle.of(width // 8)
-            for first, own_marks, own_values in shuffle.steps(builder, target, marks):
-                source = shuffle.filled(builder, lanes_of(builder, entries, first, shuffle.entries))
-                picks = shuffle.picks(builder, own_marks, _sources_when_compressing)
-                packed = shuffle.apply(builder, source, picks)
-                store_at(builder, shuffle.elements(builder, packed, entries.type.element), own_values)
+            integers = builder.bitcast(entries, ir.VectorType(ir.IntType(width), 8))
+            return instructions.compress_store(builder, integers, target, _flags(builder, marks, 8))
+        shuffle = _Shuffle.of(width // 8)
+        for first, own_marks, own_values in shuffle.steps(builder, target, marks):
+            source = shuffle.filled(builder, lanes_of(builder, entries, first, shuffle.entries))
+            packed = shuffle.apply(
+                builder, source, shuffle.picks(builder, own_marks, _sources_when_compressing)
+            )
+            store_at(builder, shuffle.elements(builder, packed, entries.type.element), own_values)
 
     return types.void(vector, types.int64, values), generate
 

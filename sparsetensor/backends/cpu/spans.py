@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ..positions import BLOCK, Positions
-from .bitmasks import compress, count_bits, expand, list_bits, marks_for, widest_of, word_at
+from .bitmasks import compress, count_bits, expand, list_bits, word_at
 from .floats import converted
 from .launch import helper, inlined_helper
 from .memory import pointer, prefetch, shift
-from .numba_types import Pointer, Scalar, Vector
-from .vectors import eight_of, full, load, store, width
+from .numba_types import Pointer, Scalar
+from .vectors import eight_of, full, load, store
 
 # The prefetch distance, in entries. The CPU's own prefetcher stops at each page boundary.
 _AHEAD = 1024
@@ -76,36 +76,6 @@ def slot_at(mask: Mask, position: int) -> int:
 
 
 @helper
-def _scatter_steps(
-    others: Vector, bitmask: Pointer, first: int, room: int, slot: int, values: Pointer, out: Pointer
-) -> tuple[int, int]:
-    """Scatter as many whole vectors as fit in `room` entries. Return the next position and slot."""
-    end = first + (room & -width(others))
-    for position in range(first, end, width(others)):
-        marks = marks_for(others, bitmask, position)
-        prefetch(values, slot + _AHEAD)
-        prefetch(out, position + _AHEAD)
-        store(expand(shift(values, slot), marks, others), out, position)
-        slot += count_bits(marks)
-    return end, slot
-
-
-@helper
-def _gather_steps(
-    like: Vector, bitmask: Pointer, first: int, room: int, slot: int, dense: Pointer, values: Pointer
-) -> tuple[int, int]:
-    """Gather as many whole vectors as fit in `room` entries. Return the next position and slot."""
-    end = first + (room & -width(like))
-    for position in range(first, end, width(like)):
-        marks = marks_for(like, bitmask, position)
-        prefetch(dense, position + _AHEAD)
-        prefetch(values, slot + _AHEAD)
-        compress(load(like, dense, position), marks, shift(values, slot))
-        slot += count_bits(marks)
-    return end, slot
-
-
-@helper
 def scatter_span(
     mask: Mask, low: int, high: int, slot: int, values: Pointer, out: Pointer, background: Scalar
 ) -> int:
@@ -122,14 +92,16 @@ def scatter_span(
             slot += 1
         return slot
     bitmask, position = pointer(mask.code_at, np.uint8), low
-    wide, narrow = full(widest_of(values), background), full(eight_of(values), background)
+    others = full(eight_of(values), background)
     while position < high:
         room = min(high - position, mask.nnz - slot)  # A step may read a value for each of its entries.
         if position & 7 == 0 and room >= 8:
-            if room >= width(wide):
-                position, slot = _scatter_steps(wide, bitmask, position, room, slot, values, out)
-            else:
-                position, slot = _scatter_steps(narrow, bitmask, position, room, slot, values, out)
+            for _ in range(room // 8):
+                prefetch(values, slot + _AHEAD)
+                prefetch(out, position + _AHEAD)
+                marks = bitmask[position >> 3]
+                store(expand(shift(values, slot), marks, others), out, position)
+                position, slot = position + 8, slot + count_bits(marks)
             continue
         if bitmask[position >> 3] >> (position & 7) & 1:
             out[position] = converted(values[slot], out)
@@ -149,14 +121,16 @@ def gather_span(
         for kept in range(slot, end):
             values[kept] = converted(dense[_integer(mask.code_at, mask.index_bytes, kept)], values)
         return
-    bitmask, position, wide = pointer(mask.code_at, np.uint8), low, widest_of(values)
+    bitmask, position = pointer(mask.code_at, np.uint8), low
     while slot < end:
         room = min(high - position, end - slot)  # A step may write a value for each of its entries.
         if position & 7 == 0 and room >= 8:
-            if room >= width(wide):
-                position, slot = _gather_steps(wide, bitmask, position, room, slot, dense, values)
-            else:
-                position, slot = _gather_steps(eight_of(values), bitmask, position, room, slot, dense, values)
+            for _ in range(room // 8):
+                prefetch(dense, position + _AHEAD)
+                prefetch(values, slot + _AHEAD)
+                marks = bitmask[position >> 3]
+                compress(load(eight_of(values), dense, position), marks, shift(values, slot))
+                position, slot = position + 8, slot + count_bits(marks)
             continue
         if bitmask[position >> 3] >> (position & 7) & 1:
             values[slot] = converted(dense[position], values)
