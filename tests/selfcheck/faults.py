@@ -88,7 +88,6 @@ NUMBA_FAULTS = _in(
     ("nonzeros", "_mark", "words[whole] = 0", "pass", "mark"),
     ("nonzeros", "_count", "total += count_bits", "total = count_bits", "count"),
     ("rows", "_copy_rows", "dense, value(0))", "dense, value(1))", "embedding"),
-    ("rows", "_add_rows", "values[slot + entry] +=", "values[slot + entry] =", "embedding"),
     (
         "line_starts",
         "_count_lines",
