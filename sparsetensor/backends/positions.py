@@ -64,7 +64,7 @@ class Positions:
         counts = code[padded // dtype.itemsize + 1 :]
         for first in range(0, numel, PIECE):
             piece = memory[first // 8 : min((first + PIECE) // 8, padded)]
-            counts[first // BLOCK : (first + PIECE) // BLOCK] = _count_blocks(piece)
+            counts[first // BLOCK : (first + PIECE) // BLOCK] = count_blocks(piece)
         counts.cumsum_(0)
         return Positions(code, numel, int(code[-1]), is_bitmask=True)
 
@@ -114,8 +114,8 @@ class Positions:
         return self.code.nbytes + sum(getattr(table, "nbytes", 0) for table in cached)
 
 
-def _count_blocks(bitmask: torch.Tensor) -> torch.Tensor:
-    """Count the set bits in each block, by adding neighbouring counts in ever wider fields."""
+def count_blocks(bitmask: torch.Tensor) -> torch.Tensor:
+    """Count the set bits in each block of a CPU bitmask, by adding neighbouring counts in wider fields."""
     words = np.from_dlpack(bitmask).view(np.uint64)  # `Tensor.numpy` would make the storage unresizable.
     pairs = words - (words >> np.uint64(1) & np.uint64(0x5555555555555555))
     counts = pairs >> np.uint64(2) & np.uint64(0x3333333333333333)

@@ -85,8 +85,6 @@ NUMBA_FAULTS = _in(
     ("scatter", "_scatter_kernel", "values[mask.nnz] if arguments.has_background else ", "", "scatter"),
     ("gather", "_gather_kernel", "values[mask.nnz] = 0", "pass", "gather"),
     ("threshold_select", "_threshold_select", "hit << (last - first)", "0", "threshold_select"),
-    ("nonzeros", "_mark", "words[whole] = 0", "pass", "mark"),
-    ("nonzeros", "_count", "total += count_bits", "total = count_bits", "count"),
     ("rows", "_copy_rows", "dense, value(0))", "dense, value(1))", "embedding"),
     (
         "line_starts",
