@@ -84,7 +84,7 @@ NUMBA_FAULTS = _in(
     "backends/cpu",
     ("scatter", "_scatter_kernel", "values[mask.nnz] if arguments.has_background else ", "", "scatter"),
     ("gather", "_gather_kernel", "values[mask.nnz] = 0", "pass", "gather"),
-    ("threshold_select", "_threshold_select", "hit << (last - first)", "0", "threshold_select"),
+    ("threshold_select", "_threshold_select", ">= cutoff) << offset", ">= cutoff)", "threshold_select"),
     ("rows", "_copy_rows", "dense, value(0))", "dense, value(1))", "embedding"),
     (
         "line_starts",

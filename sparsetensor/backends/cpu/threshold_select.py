@@ -1,6 +1,6 @@
 """Error feedback and threshold selection in one pass, for top-k gradient compression.
 
-A branch-free vector step updates 32 entries, and returns a bit for each one that reaches the threshold. Each
+A branch-free loop updates a run of entries, and sets a bit for each one that reaches the threshold. Each
 thread fills its own output slots, which are then concatenated in order. So if there are too few slots, the
 entries with the lowest indices get them.
 """
@@ -9,60 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 from numba.cpython.unsafe.numbers import trailing_zeros
-from numba.extending import intrinsic
 
 from ..interface import Candidates
-from .instructions import splat
 from .launch import KernelBody, kernel, launch, thread_count
 from .memory import pointer, prefetch, read_fields, shift
-from .numba_types import Builder, Context, Intrinsic, NumbaType, Signature, TypingContext, Values
 
-# The number of entries that `_update` handles at once. Numba's own code for this loop was scalar, and took
-# twice as long as the memory traffic requires.
-_RUN = 32
+# The number of entries in a run, which is one for each bit of an int64.
+_RUN = 64
+# The prefetch distance, in entries.
 _AHEAD = 1024
-
-
-@intrinsic(prefer_literal=True)
-def _update(
-    typing_context: TypingContext,
-    count: NumbaType,
-    gradient: NumbaType,
-    residual: NumbaType,
-    keep: NumbaType,
-    gain: NumbaType,
-    cutoff: NumbaType,
-) -> Intrinsic:
-    """Update a constant `count` of entries of the residual.
-
-    It returns a bit for each entry that reaches the cutoff, and the number of sums that were not finite.
-    """
-    result, real = types.UniTuple(types.int64, 2), residual.dtype
-
-    def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
-        _, gradient_ptr, residual_ptr, *factors = args
-        vector, word = ir.VectorType(context.get_value_type(real), count.literal_value), ir.IntType(64)
-        source, target = (builder.bitcast(one, vector.as_pointer()) for one in (gradient_ptr, residual_ptr))
-        keep, gain, cutoff, infinity = (splat(builder, vector, x) for x in (*factors, vector.element(np.inf)))
-        name = f"llvm.fabs.v{vector.count}f{real.bitwidth}"
-        size = cgutils.get_or_insert_function(builder.module, ir.FunctionType(vector, [vector]), name)
-
-        def as_bits(truths: ir.Value) -> ir.Value:
-            return builder.zext(builder.bitcast(truths, ir.IntType(vector.count)), word)
-
-        old = builder.fmul(builder.load(target, align=1), keep)
-        total = builder.fadd(old, builder.fmul(builder.load(source, align=1), gain))
-        nonfinite = builder.fcmp_unordered(">=", builder.call(size, [total]), infinity)
-        total = builder.select(nonfinite, old, total)
-        builder.store(total, target, align=1)
-        hits = builder.fcmp_ordered(">=", builder.call(size, [total]), cutoff)
-        return context.make_tuple(builder, result, [as_bits(hits), builder.ctpop(as_bits(nonfinite))])
-
-    return result(count, gradient, residual, real, real, real), generate
 
 
 class _Arguments(NamedTuple):
@@ -104,18 +60,14 @@ def _threshold_select(real: type) -> KernelBody:
             for line in range(0, _RUN, 16):
                 prefetch(gradient, first + _AHEAD + line)
                 prefetch(residual, first + _AHEAD + line)
-            if first + _RUN <= length:
-                hits, new_nonfinite = _update(
-                    _RUN, shift(gradient, first), shift(residual, first), keep, gain, cutoff
-                )
-            else:
-                hits = new_nonfinite = 0
-                for last in range(first, length):
-                    hit, one_nonfinite = _update(
-                        1, shift(gradient, last), shift(residual, last), keep, gain, cutoff
-                    )
-                    hits, new_nonfinite = hits | hit << (last - first), new_nonfinite + one_nonfinite
-            nonfinite += new_nonfinite
+            hits = 0
+            for offset in range(min(_RUN, length - first)):  # LLVM vectorises this loop.
+                old = residual[first + offset] * keep
+                total = old + gradient[first + offset] * gain
+                is_finite = abs(total) <= largest
+                residual[first + offset] = total = total if is_finite else old
+                hits |= np.int64(abs(total) >= cutoff) << offset
+                nonfinite += not is_finite
             while hits:
                 position = first + trailing_zeros(hits)
                 hits &= hits - 1
