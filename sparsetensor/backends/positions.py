@@ -10,7 +10,7 @@ import torch
 # A bitmask stores one count per block of this many entries, and one GPU program handles one block. A block of
 # fp32 is 16 KB, which is eight 16-byte stores for each thread of four warps.
 BLOCK = 4096
-# A whole mask is processed in pieces of this many entries, so that temporaries stay small.
+# A large mask is processed this many entries at a time, so that temporaries stay small.
 PIECE = 1024 * BLOCK
 
 _MOST_TABLES = 4096

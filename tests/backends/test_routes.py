@@ -36,11 +36,9 @@ def pretend(monkeypatch):
         monkeypatch.setattr(few_token_kernels, "PATH", path)
         monkeypatch.setattr(few_token_kernels, "HAS_BFLOAT16_DOT", features.HAS_BFLOAT16_DOT)
         monkeypatch.setattr(tiles, "REGISTER_BYTES", 64 if features.HAS_AVX512 else 32)
-        costs._vendor_cost.cache_clear()
         tiles.tile_shape.cache_clear()
 
     yield pretend
-    costs._vendor_cost.cache_clear()
     tiles.tile_shape.cache_clear()
 
 

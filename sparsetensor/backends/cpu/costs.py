@@ -7,7 +7,6 @@ benchmarks/FIGURES.md has the measurements.
 """
 
 import math
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -47,7 +46,6 @@ _TRANSPOSE_ON_AMD, _TRANSPOSE = 4, 6
 _CONVOLUTION_BREAK_EVEN = 0.25
 
 
-@cache
 def _vendor_cost(dtype: torch.dtype) -> _VendorCost:
     """Return the cost of the vendor's product, for a dtype that it multiplies without converting."""
     if features.HAS_AMX if dtype is torch.bfloat16 else dtype is torch.float16 and features.HAS_AMX_FLOAT16:

@@ -59,14 +59,7 @@ class FewTokenCall(NamedTuple):
     out_at: int
     work_at: int
     # Starts at zero, and each thread increments it when it finishes. This must be the last field.
-    finished: int
-
-
-def call_fields(
-    *, shape_at: int, values_at: int, source_at: int, bias_at: int, out_at: int, work_at: int
-) -> tuple[int, ...]:
-    """Return the fields of a new `FewTokenCall` as a plain tuple, which saves a microsecond per product."""
-    return shape_at, values_at, source_at, bias_at, out_at, work_at, 0
+    finished: int = 0
 
 
 class FewTokenShape(NamedTuple):

@@ -8,7 +8,7 @@ from array import array
 import torch
 
 from ..interface import Matrix
-from .few_token_kernels import WORD, FewTokenShape, across_rows, along_rows, call_fields, multiplies_pairs
+from .few_token_kernels import WORD, FewTokenCall, FewTokenShape, across_rows, along_rows, multiplies_pairs
 from .floats import STORED_AS
 from .launch import launch, thread_count
 from .line_starts import line_starts
@@ -70,7 +70,7 @@ class FewTokens:
     ) -> None:
         threads = thread_count(self._work)
         memory, work_at = workspace(self._shared_bytes + threads * self._thread_bytes)
-        arguments = call_fields(
+        arguments = FewTokenCall(
             shape_at=self._shape_at,
             values_at=values.data_ptr(),
             source_at=source.data_ptr(),

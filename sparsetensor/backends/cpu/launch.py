@@ -51,13 +51,13 @@ _WORKQUEUE_LOCK = threading.Lock()
 _forked = False
 
 
-def _note_fork() -> None:
+def _after_fork() -> None:
     global _forked
     _forked = True
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _cached(decorator: Callable[..., Any], function: Callable[..., Any]) -> Any:

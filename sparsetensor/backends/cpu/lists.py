@@ -117,7 +117,7 @@ def list_rows(
 
 @helper
 def _prefetch_ahead(matrix: Weights, position: int, slot: int) -> None:
-    """Prefetch a piece of a later row, which is too far away for the CPU's own prefetching."""
+    """Prefetch the start of a later row's span, which is too far away for the CPU's own prefetcher."""
     mask = matrix.mask
     prefetch(pointer(mask.code_at, np.uint8), position >> 3 if mask.is_bitmask else slot * mask.index_bytes)
     prefetch(matrix.values, slot)

@@ -14,13 +14,13 @@ from numba.extending import intrinsic
 
 from ..allocation import temporary
 from .features import IS_AMD
+from .instructions import INT32, INT64, call_intrinsic
 from .numba_types import Builder, Context, Generate, Intrinsic, NumbaType, Signature, TypingContext, Values
 
 # Each thread keeps work memory of this size, since allocating it takes as long as a small kernel does.
 _KEPT_BYTES = 2**18
 _this_thread = threading.local()
 _BYTES = torch.empty(0, dtype=torch.uint8, device="cpu")
-_INT64 = ir.IntType(64)
 _BITS = {1: np.int8, 2: np.int16, 4: np.int32, 8: np.int64}
 
 
@@ -79,7 +79,7 @@ def shift(typing_context: TypingContext, start: NumbaType, offset: NumbaType) ->
 
 @intrinsic
 def address_of(typing_context: TypingContext, start: NumbaType) -> Intrinsic:
-    return types.int64(start), lambda context, builder, _, args: builder.ptrtoint(*args, _INT64)
+    return types.int64(start), lambda context, builder, _, args: builder.ptrtoint(*args, INT64)
 
 
 @intrinsic(prefer_literal=True)
@@ -114,8 +114,8 @@ def atomic_increment(typing_context: TypingContext, address: NumbaType) -> Intri
     """
 
     def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
-        before = builder.atomic_rmw("add", builder.inttoptr(*args, _INT64.as_pointer()), _INT64(1), "acq_rel")
-        return builder.add(before, _INT64(1))
+        before = builder.atomic_rmw("add", builder.inttoptr(*args, INT64.as_pointer()), INT64(1), "acq_rel")
+        return builder.add(before, INT64(1))
 
     return types.int64(types.int64), generate
 
@@ -124,9 +124,10 @@ def _prefetching(locality: int) -> Generate:
     def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
         start_ptr, elements = args
         address = builder.bitcast(builder.gep(start_ptr, [elements]), cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, *map(cgutils.int32_t, (0, locality, 1))])  # A read of data.
+        is_write, is_data = INT32(0), INT32(1)
+        call_intrinsic(
+            builder, "llvm.prefetch.p0", ir.VoidType(), address, is_write, INT32(locality), is_data
+        )
 
     return generate
 
@@ -158,7 +159,7 @@ def call_kernel(
     """Call the compiled kernel at an address."""
 
     def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
-        kernel = ir.FunctionType(ir.VoidType(), [_INT64] * 3)
+        kernel = ir.FunctionType(ir.VoidType(), [INT64] * 3)
         address, *arguments = args
         builder.call(builder.inttoptr(address, kernel.as_pointer()), arguments)
 
