@@ -36,56 +36,45 @@ class Choices(NamedTuple):
     backend: BackendName | None = None
 
 
-class _ThreadBlocks(NamedTuple):
-    """A thread's open blocks, outermost first and keyed by unique tokens, and their combined choices."""
-
-    blocks: dict[object, Choices]
-    choices: Choices
-
-
-_NO_BLOCKS = _ThreadBlocks({}, Choices())
-_thread_blocks = ThreadStateSlot("sparsetensor.overrides", default=_NO_BLOCKS)
-# The tokens of all threads' open blocks. While this set is empty, `forced_choices` skips the thread-local
-# lookup.
-_open_anywhere: set[object] = set()
+_NOTHING_FORCED = Choices()
+# The choices of every thread's open blocks, each under a unique token.
+_open_blocks: dict[object, Choices] = {}
+# The tokens of the blocks that this thread has entered, outermost first. Some may have ended since, because a
+# generator's block can end on another thread.
+_entered = ThreadStateSlot[tuple[object, ...]]("sparsetensor.overrides", default=())
 
 
 def forced_choices() -> Choices:
     """Return the route and the backend that this thread's open blocks force."""
-    if not _open_anywhere:
-        return _NO_BLOCKS.choices
-    blocks, choices = _thread_blocks.get()
-    # A generator's block may have ended on another thread.
-    return choices if _open_anywhere.issuperset(blocks) else _set_blocks(blocks)
+    choices = _NOTHING_FORCED
+    for token in _entered.get() if _open_blocks else ():
+        block = _open_blocks.get(token, _NOTHING_FORCED)
+        choices = Choices(block.route or choices.route, block.backend or choices.backend)
+    return choices
 
 
 @contextmanager
 def forcing(choices: Choices) -> Iterator[None]:
     """Force these choices on this thread. Blocks may end in any order, as happens inside generators."""
     token = object()
-    _open_anywhere.add(token)
+    _open_blocks[token] = choices
     try:
-        _set_blocks({**_thread_blocks.get().blocks, token: choices})
+        _entered.set((*_still_open(), token))
         yield
     finally:
-        _open_anywhere.remove(token)
-        _set_blocks(_thread_blocks.get().blocks)
+        del _open_blocks[token]
+        if tokens := _still_open():
+            _entered.set(tokens)
+        else:
+            _entered.clear()
 
 
 def with_current_choices(work: Callable[[], None]) -> Callable[[], None]:
     """Wrap `work` so that it runs under this thread's current choices, whichever thread calls it."""
     choices = forced_choices()
-    return work if choices == _NO_BLOCKS.choices else forcing(choices)(work)
+    return work if choices == _NOTHING_FORCED else forcing(choices)(work)
 
 
-def _set_blocks(blocks: dict[object, Choices]) -> Choices:
-    """Drop the blocks that have ended, record the rest for this thread, and return what they force."""
-    blocks = {token: block for token, block in blocks.items() if token in _open_anywhere}
-    choices = Choices()
-    for block in blocks.values():
-        choices = Choices(block.route or choices.route, block.backend or choices.backend)
-    if blocks:
-        _thread_blocks.set(_ThreadBlocks(blocks, choices))
-    else:
-        _thread_blocks.clear()
-    return choices
+def _still_open() -> tuple[object, ...]:
+    """Return the tokens of this thread's blocks that have not ended."""
+    return tuple(token for token in _entered.get() if token in _open_blocks)
