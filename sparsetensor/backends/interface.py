@@ -1,7 +1,7 @@
 """The protocols that a backend implements, and the types of their arguments."""
 
 from enum import Enum, auto
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -114,7 +114,6 @@ class PreparedProduct(Protocol):
         """Compute `out` as `SparseProducts.multiply` does for `length=1`. `source` may hold inf and NaN."""
 
 
-@runtime_checkable
 class SparseProducts(Protocol):
     """A backend's optional matrix products: kernels for the sparse route, and helpers for the dense route.
 
@@ -179,7 +178,6 @@ class SparseProducts(Protocol):
         """
 
 
-@runtime_checkable
 class SparseLookups(Protocol):
     """A backend's optional kernels for embeddings. Only the CPU backend has them, in `cpu/rows.py`."""
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 
 from .interface import Matrix, ProductKind, SparseLookups, SparseProducts
 from .overrides import Choices, Route, forced_choices, forcing
-from .selection import lookups_for, products_for
+from .selection import backend_for
 
 
 @contextmanager
@@ -47,13 +47,14 @@ def route(name: Literal["sparse", "dense"]) -> Iterator[None]:
 
 def product_kernels(device: torch.device) -> SparseProducts | None:
     """Return the device's sparse products. If it has none, return None, or raise under `route("sparse")`."""
-    kernels = products_for(device)
-    if kernels is None and forced_choices().route is Route.SPARSE:
+    if hasattr(kernels := backend_for(device), "multiply"):
+        return cast(SparseProducts, kernels)
+    if forced_choices().route is Route.SPARSE:
         raise RuntimeError(
             f"route('sparse') needs the 'cpu' or the 'triton' backend, but {device} is using 'torch'. "
             "Remove the route('sparse') block, or use one of those backends"
         )
-    return kernels
+    return None
 
 
 def product_kernels_unless_dense(device: torch.device) -> SparseProducts | None:
@@ -63,7 +64,8 @@ def product_kernels_unless_dense(device: torch.device) -> SparseProducts | None:
 
 def lookup_kernels(device: torch.device) -> SparseLookups | None:
     """Return the device's sparse lookups, or None if it has none or the dense route is forced."""
-    return None if product_kernels_unless_dense(device) is None else lookups_for(device)
+    kernels = product_kernels_unless_dense(device)
+    return cast(SparseLookups, kernels) if hasattr(kernels, "look_up") else None
 
 
 def takes_sparse_route(

@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 
 from . import torch_backend
-from .interface import Backend, SparseLookups, SparseProducts
+from .interface import Backend
 from .overrides import BackendName, Choices, forced_choices, forcing
 
 _DEFAULTS = {"cpu": BackendName.CPU, "cuda": BackendName.TRITON}
@@ -60,16 +60,6 @@ def backend_for(device: torch.device) -> Backend:
     return _choose(forced_choices().backend, device)
 
 
-def products_for(device: torch.device) -> SparseProducts | None:
-    """Return the device's backend if it has sparse products, and otherwise None."""
-    return _choose_products(forced_choices().backend, device)
-
-
-def lookups_for(device: torch.device) -> SparseLookups | None:
-    """Return the device's backend if it has sparse lookups, and otherwise None."""
-    return _choose_lookups(forced_choices().backend, device)
-
-
 @cache
 def _choose(forced: BackendName | None, device: torch.device) -> Backend:
     name = _DEFAULTS.get(device.type, BackendName.TORCH)
@@ -87,18 +77,6 @@ def _choose(forced: BackendName | None, device: torch.device) -> Backend:
 
         return triton_backend
     return torch_backend
-
-
-@cache
-def _choose_products(forced: BackendName | None, device: torch.device) -> SparseProducts | None:
-    kernels = _choose(forced, device)
-    return kernels if isinstance(kernels, SparseProducts) else None
-
-
-@cache
-def _choose_lookups(forced: BackendName | None, device: torch.device) -> SparseLookups | None:
-    kernels = _choose(forced, device)
-    return kernels if isinstance(kernels, SparseLookups) else None
 
 
 def _triton_works(device: torch.device) -> bool:

@@ -54,10 +54,7 @@ def _prepare_gather(positions: Positions) -> Launch:
 
 def scatter(values: torch.Tensor, positions: Positions, out: torch.Tensor, start: int) -> None:
     key = "scatter", values.dtype, out.dtype, start, (length := out.numel())
-    launch = positions.tables.get(key) or positions.table(
-        key, lambda: _prepare_scatter(positions, start, length)
-    )
-    launch(_movable(values), _movable(out))
+    positions.table(key, lambda: _prepare_scatter(positions, start, length))(_movable(values), _movable(out))
 
 
 def gather(dense: torch.Tensor, positions: Positions, values: torch.Tensor) -> None:
@@ -69,15 +66,7 @@ def threshold_select(
     gradient: torch.Tensor, residual: torch.Tensor, factors: torch.Tensor, found: Candidates
 ) -> None:
     with torch.cuda.device_of(residual):
-        select_kernels.threshold_select(
-            gradient,
-            residual,
-            factors,
-            values=found.values,
-            indices=found.indices,
-            counts=found.counts,
-            tie_slots=found.tie_slots,
-        )
+        select_kernels.threshold_select(gradient, residual, factors, **found._asdict())
 
 
 def mark(dense: torch.Tensor, bitmask: torch.Tensor) -> None:
