@@ -13,7 +13,7 @@ from .instructions import INTERPRETED
 
 # A prepared launch calls a compiled kernel's launcher directly, as torch.compile's generated code does. That
 # call is not a stable API, so Triton versions that the tests do not cover use `kernel[grid](...)`.
-_KNOWS_THE_LAUNCHER = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "7"], ["3", "8"])
+_IS_TESTED_VERSION = triton.__version__.split(".")[:2] in (["3", "6"], ["3", "7"], ["3", "8"])
 _runtime = triton.knobs.runtime
 
 
@@ -70,15 +70,15 @@ class Launch:
         stream = self._current_stream(self._device_index)
         self._launcher(*self.grid, stream, *self._handles, *addresses, *self._last_arguments)
         if stream:  # The default stream cannot be captured.
-            self._note_capture()
+            self._record_capture()
 
     def _bind_and_launch(self, tensors: tuple[torch.Tensor, ...], *, keep: bool) -> None:
         """Launch in Triton's usual way. With `keep`, remember the compiled kernel for the next call."""
         with torch.cuda.device_of(tensors[0]):
             compiled = self.kernel[self.grid](*tensors, **self.arguments, **compiler_options(self.warps))
             if tensors[0].is_cuda:
-                self._note_capture()
-            if keep and _KNOWS_THE_LAUNCHER and not INTERPRETED:
+                self._record_capture()
+            if keep and _IS_TESTED_VERSION and not INTERPRETED:
                 driver = triton.runtime.driver.active
                 last = self.kernel.arg_names[len(tensors) :]
                 self._current_device: Callable[[], int] = driver.get_current_device
@@ -91,7 +91,7 @@ class Launch:
                 self._last_arguments = tuple(_as_integer(self.arguments[name]) for name in last)
                 self._launcher = compiled.run
 
-    def _note_capture(self) -> None:
+    def _record_capture(self) -> None:
         if self.captured is not None and torch.cuda.is_current_stream_capturing():
             self.captured.add(self.kernel.__name__)
 

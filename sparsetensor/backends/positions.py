@@ -13,7 +13,7 @@ BLOCK = 4096
 # A large mask is processed this many entries at a time, so that temporaries stay small.
 PIECE = 1024 * BLOCK
 
-_MOST_TABLES = 4096
+_MAX_TABLES = 4096
 _Table = TypeVar("_Table")
 
 
@@ -89,7 +89,7 @@ class Positions:
         table = self.tables.get(key)
         if table is None:
             # Bound the cache, in case a caller uses a new slice each time.
-            if len(self.tables) >= _MOST_TABLES:
+            if len(self.tables) >= _MAX_TABLES:
                 self.tables = {}
             table = self.tables.setdefault(key, build())
         return table

@@ -22,7 +22,7 @@ INSTRUCTIONS_PER_BYTE = 2.5
 # memory's latency.
 _TARGET_WARPS = 2048
 # A part covers at least this many tiles of input features, so that its partial sums add little to its cost.
-_LEAST_STEPS = 8
+_MIN_STEPS = 8
 
 
 class Kernel(StrEnum):
@@ -128,9 +128,7 @@ def plan(tiling: Tiling, matrix: Matrix, tokens: int) -> FusedPlan:
         (tiling.rows, matrix.columns) if tiling.transposed else (32 * tiling.words, matrix.rows)
     )
     groups = math.ceil(tokens / tiling.tokens)
-    part_steps = max(
-        _LEAST_STEPS, math.ceil(steps / max(1, _TARGET_WARPS // (tiles * groups * tiling.warps)))
-    )
+    part_steps = max(_MIN_STEPS, math.ceil(steps / max(1, _TARGET_WARPS // (tiles * groups * tiling.warps))))
     parts = math.ceil(steps / part_steps)
 
     positions, entries = matrix.positions, matrix.rows * matrix.columns

@@ -19,9 +19,9 @@ from .positions import BLOCK
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # A product of more tokens takes the dense route, unless the sparse route is forced.
-_MOST_TOKENS = 16
+_MAX_TOKENS = 16
 # Within a group of tokens, the kernels index the input with 32-bit integers.
-_MOST_FEATURES = 2**26
+_MAX_FEATURES = 2**26
 # `add_parts` reads this many parts at a time, and handles this many entries per program.
 _ADDED_PARTS, _ADDED_TILE = 16, 64
 
@@ -105,14 +105,14 @@ class FusedProduct:
 
 
 def _can_multiply(matrix: Matrix, dtype: torch.dtype) -> bool:
-    fits = max(matrix.rows, matrix.columns) <= _MOST_FEATURES
+    fits = max(matrix.rows, matrix.columns) <= _MAX_FEATURES
     return fits and dtype in _DTYPES and matrix.values.dtype in _DTYPES
 
 
 def sparse_pays(
     matrix: Matrix, dtype: torch.dtype, tokens: int, kind: ProductKind, *, transposed: bool
 ) -> bool:
-    if kind is not ProductKind.PLAIN or not 0 < tokens <= _MOST_TOKENS or not _can_multiply(matrix, dtype):
+    if kind is not ProductKind.PLAIN or not 0 < tokens <= _MAX_TOKENS or not _can_multiply(matrix, dtype):
         return False
     plan = triton_costs.cheapest_plan(matrix, dtype, tokens, transposed=transposed)
     return plan.cost < triton_costs.by_dense_copy(matrix, dtype)

@@ -23,7 +23,7 @@ from .target import Target
 _Value = TypeVar("_Value")
 
 # How long a rank waits for the others inside a case, and between cases, where they may be compiling.
-CASE_SECONDS, _MEETING_SECONDS = 60, 600
+CASE_SECONDS, _BETWEEN_CASES_SECONDS = 60, 600
 # Each MPI launcher gives the number of ranks in one of these environment variables.
 _MPI_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 
@@ -47,7 +47,7 @@ class Ranks(NamedTuple):
         return values
 
 
-def _meet_by_torchrun() -> tuple[Ranks, "dist.Store", int]:
+def _rendezvous_by_torchrun() -> tuple[Ranks, "dist.Store", int]:
     """Return this rank's place, a store that all ranks share, and the number of ranks on this machine."""
     store, rank, size = next(dist.rendezvous("env://"))
     ranks = Ranks("torch", rank=rank, size=size, local_rank=int(os.environ["LOCAL_RANK"]))
@@ -56,8 +56,8 @@ def _meet_by_torchrun() -> tuple[Ranks, "dist.Store", int]:
     return ranks, store, int(os.environ["LOCAL_WORLD_SIZE"])
 
 
-def _meet_by_mpi() -> tuple[Ranks, "dist.Store", int]:
-    """Return the same as `_meet_by_torchrun`. Rank 0 opens the store for DDP, and sends its port over MPI."""
+def _rendezvous_by_mpi() -> tuple[Ranks, "dist.Store", int]:
+    """Return the same as `_rendezvous_by_torchrun`. Rank 0 opens the store, and sends its port over MPI."""
     try:
         from mpi4py.MPI import COMM_WORLD as world
     except (ImportError, RuntimeError) as error:
@@ -78,9 +78,9 @@ def _meet_by_mpi() -> tuple[Ranks, "dist.Store", int]:
 def joined() -> Iterator[Ranks]:
     """Create the default process group, if torchrun or mpiexec started this process. Yields its `Ranks`."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        ranks, store, neighbours = _meet_by_torchrun()
+        ranks, store, neighbours = _rendezvous_by_torchrun()
     elif any(int(os.environ.get(name) or 1) > 1 for name in _MPI_SIZES):
-        ranks, store, neighbours = _meet_by_mpi()
+        ranks, store, neighbours = _rendezvous_by_mpi()
     else:
         yield Ranks()
         return
@@ -91,7 +91,7 @@ def joined() -> Iterator[Ranks]:
         store=store,
         rank=ranks.rank,
         world_size=ranks.size,
-        timeout=timedelta(seconds=_MEETING_SECONDS),
+        timeout=timedelta(seconds=_BETWEEN_CASES_SECONDS),
     )
     try:
         yield ranks

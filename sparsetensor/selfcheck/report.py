@@ -10,7 +10,7 @@ from .cases import DTYPES, Result, Status, dtype_name
 from .timings import Timing
 
 FORMAT_VERSION = 1
-_MOST_FAILURES_PRINTED = 12
+_MAX_FAILURES_PRINTED = 12
 
 
 class Fallback(NamedTuple):
@@ -101,9 +101,9 @@ class Report(NamedTuple):
         skipped = (result for result in results if result.status is Status.SKIPPED)
         yield from dict.fromkeys(f"Skipped {result.name}: {result.detail}." for result in skipped)
         for label, rank in self._labelled_ranks():
-            for name, variant, dtype, _, detail in rank.failures[:_MOST_FAILURES_PRINTED]:
+            for name, variant, dtype, _, detail in rank.failures[:_MAX_FAILURES_PRINTED]:
                 yield f"{label}{', '.join(filter(None, (name, variant, dtype)))}: {detail}"
-            if (more := len(rank.failures) - _MOST_FAILURES_PRINTED) > 0:
+            if (more := len(rank.failures) - _MAX_FAILURES_PRINTED) > 0:
                 yield f"{label}{more} more have failed, which --json lists."
             if rank.fallback is not None:
                 other = rank.fallback.backend

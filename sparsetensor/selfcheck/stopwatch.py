@@ -11,7 +11,7 @@ import torch
 Calls = Sequence[Callable[[], object]]
 
 # A CUDA graph holds at least this many calls, so that the time to launch the graph is negligible.
-_CALLS_A_GRAPH = 16
+_MIN_CALLS_PER_GRAPH = 16
 
 
 def _call_all(calls: Calls) -> None:
@@ -60,7 +60,7 @@ def compare(
     runs: dict[str, tuple[Callable[[], None], int]] = {}
     for name, calls in variants.items():
         if in_graphs and device.type == "cuda":
-            calls = [*calls] * math.ceil(_CALLS_A_GRAPH / len(calls))
+            calls = [*calls] * math.ceil(_MIN_CALLS_PER_GRAPH / len(calls))
             run = _captured(calls)
         else:
             run = partial(_call_all, calls)

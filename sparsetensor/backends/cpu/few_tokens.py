@@ -15,7 +15,7 @@ from .line_starts import line_starts
 from .memory import workspace
 
 # The transposed product adds up its panels on one thread, so there should be far fewer panels than rows.
-_PANEL_ROWS, _MOST_PANELS = 256, 32
+_PANEL_ROWS, _MAX_PANELS = 256, 32
 
 
 def group_size(value: torch.dtype, operand: torch.dtype, tokens: int, *, transposed: bool) -> int:
@@ -29,7 +29,7 @@ def group_size(value: torch.dtype, operand: torch.dtype, tokens: int, *, transpo
 
 def _panels(rows: int) -> int:
     """Return how many panels to split the rows into: a power of two, so that threads share them evenly."""
-    return min(2 ** (max(rows // _PANEL_ROWS, 2).bit_length() - 1), _MOST_PANELS)
+    return min(2 ** (max(rows // _PANEL_ROWS, 2).bit_length() - 1), _MAX_PANELS)
 
 
 class FewTokens:

@@ -46,7 +46,7 @@ class CompiledKernel(Protocol):
 GRAIN = 32768
 
 _SIGNATURE = "void(int64, int64, int64)"
-_PRIORITY, _NUMBAS_OWN_PRIORITY = "NUMBA_THREADING_LAYER_PRIORITY", ["tbb", "omp", "workqueue"]
+_PRIORITY, _DEFAULT_PRIORITY = "NUMBA_THREADING_LAYER_PRIORITY", ["tbb", "omp", "workqueue"]
 _WORKQUEUE_LOCK = threading.Lock()
 _forked = False
 
@@ -160,7 +160,7 @@ def _thread_pool() -> AbstractContextManager[object]:
     # On Linux, Numba's OpenMP layer shares torch's threads, while TBB's threads would compete with them. On
     # other systems the OpenMP layer loads a second runtime, which can crash. If the user has chosen a layer
     # or a priority order, that choice is kept.
-    if list(numba.config.THREADING_LAYER_PRIORITY) == _NUMBAS_OWN_PRIORITY and _PRIORITY not in os.environ:
+    if list(numba.config.THREADING_LAYER_PRIORITY) == _DEFAULT_PRIORITY and _PRIORITY not in os.environ:
         first = ["omp", "workqueue"] if sys.platform == "linux" else ["workqueue", "omp"]
         numba.config.THREADING_LAYER_PRIORITY = [*first, "tbb"]
     torch_count = torch.get_num_threads()

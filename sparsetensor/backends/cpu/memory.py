@@ -18,7 +18,7 @@ from .instructions import INT32, INT64, call_intrinsic
 from .numba_types import Builder, Context, Generate, Intrinsic, NumbaType, Signature, TypingContext, Values
 
 # Each thread keeps work memory of this size, since allocating it takes as long as a small kernel does.
-_KEPT_BYTES = 2**18
+_WORKSPACE_BYTES = 2**18
 _this_thread = threading.local()
 _BYTES = torch.empty(0, dtype=torch.uint8, device="cpu")
 _BITS = {1: np.int8, 2: np.int16, 4: np.int32, 8: np.int64}
@@ -34,11 +34,11 @@ def workspace(nbytes: int) -> tuple[object, int]:
 
     Keep a reference to the owner until the kernel ends. The thread's next call may return the same memory.
     """
-    if nbytes > _KEPT_BYTES:
+    if nbytes > _WORKSPACE_BYTES:
         large = temporary(_BYTES, (1, nbytes), (nbytes, 1))
         return large, large.data_ptr()
     if not hasattr(_this_thread, "workspace"):
-        small = np.empty(_KEPT_BYTES + 64, np.uint8)
+        small = np.empty(_WORKSPACE_BYTES + 64, np.uint8)
         _this_thread.workspace = small, (small.ctypes.data + 63) & -64
     return _this_thread.workspace
 

@@ -34,8 +34,8 @@ from .tiles import NARROW, TileShape, tile_shape, write_tiles
 # amortise its fixed cost, so a sparser matrix gets larger panels, which fit in L2.
 _SMALL_PANEL_BYTES, _LARGE_PANEL_BYTES, _LIST_WEIGHTS = 512 * REGISTER_BYTES, 256 * 1024, 48
 # Each chunk of lines reads the whole source. To amortise that, a chunk should have _WEIGHTS_PER_FEATURE kept
-# weights per source feature, but at most _MOST_LINES lines and _MOST_WEIGHTS weights.
-_WEIGHTS_PER_FEATURE, _MOST_LINES, _MOST_WEIGHTS = 32, 1024, 2**18
+# weights per source feature, but at most _MAX_LINES lines and _MAX_WEIGHTS weights.
+_WEIGHTS_PER_FEATURE, _MAX_LINES, _MAX_WEIGHTS = 32, 1024, 2**18
 # Chunks begin at multiples of this many lines, so that no two threads write to one cache line.
 _ALIGNMENT = 32
 # A line's fixed cost, mostly for its transposes, as an equivalent number of kept weights.
@@ -64,20 +64,18 @@ def _panel(features: int, density: float, vector_bytes: int) -> int:
     return -(-features // -(-features // min(ideal, _LARGE_PANEL_BYTES // vector_bytes, LONGEST_LIST)))
 
 
-def _chunk_boundaries(before: torch.Tensor, chunks: int, most_lines: int) -> torch.Tensor:
+def _chunk_boundaries(before: torch.Tensor, chunks: int, max_lines: int) -> torch.Tensor:
     """Split the lines into chunks of about equal cost. Return each chunk's first line, and then the end.
 
     `before` holds the number of kept weights before each line. The number of chunks is doubled until no chunk
-    has more than `most_lines` lines.
+    has more than `max_lines` lines.
     """
     lines = len(before) - 1
     cost = before - before[0] + _LINE_COST * torch.arange(lines + 1, device="cpu")
     edges = torch.searchsorted(cost, cost[-1] * torch.arange(chunks + 1, device="cpu") // chunks)
     edges = ((edges + _ALIGNMENT // 2) // _ALIGNMENT * _ALIGNMENT).clamp(max=lines)
     edges[-1] = lines
-    return (
-        edges if int(edges.diff().max()) <= most_lines else _chunk_boundaries(before, 2 * chunks, most_lines)
-    )
+    return edges if int(edges.diff().max()) <= max_lines else _chunk_boundaries(before, 2 * chunks, max_lines)
 
 
 def _plan(
@@ -96,7 +94,7 @@ def _plan(
         lists, entries = 0, LONGEST_LIST
     else:
         kernel = by_lists(STORED_AS[values.dtype], STORED_AS[dtype], tile.registers)
-        chunks = max(lines / min(_WEIGHTS_PER_FEATURE / density, _MOST_LINES), kept / _MOST_WEIGHTS)
+        chunks = max(lines / min(_WEIGHTS_PER_FEATURE / density, _MAX_LINES), kept / _MAX_WEIGHTS)
         edges = _chunk_boundaries(before, threads * math.ceil(chunks / threads), LONGEST_LIST)
         lists = int(edges.diff().max()) * -(-features // panel)
         entries = int(before[edges].diff().max()) + (LIST_STEP - 1) * lists

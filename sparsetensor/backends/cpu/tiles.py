@@ -69,18 +69,18 @@ def tile_shape(tokens: int, dtype: torch.dtype) -> TileShape:
 
 @helper
 def _transpose(
-    like: Vector, source: Pointer, step: int, target: Pointer, target_step: int, rows: int, columns: int
+    like: Vector, source: Pointer, stride: int, target: Pointer, target_stride: int, rows: int, columns: int
 ) -> None:
-    """Copy a (rows, columns) block into its transpose. A step is the distance between two rows."""
+    """Copy a (rows, columns) block into its transpose. A stride is the distance between two rows."""
     side = lanes(like)
     whole_rows, whole_columns = rows - rows % side, columns - columns % side
     for row in range(0, whole_rows, side):
         for column in range(0, whole_columns, side):
-            corner = shift(target, column * target_step + row)
-            transpose_square(like, shift(source, row * step + column), step, corner, target_step)
+            corner = shift(target, column * target_stride + row)
+            transpose_square(like, shift(source, row * stride + column), stride, corner, target_stride)
     for row in range(rows):
         for column in range(whole_columns if row < whole_rows else 0, columns):
-            target[column * target_step + row] = converted(source[row * step + column], target)
+            target[column * target_stride + row] = converted(source[row * stride + column], target)
 
 
 @helper

@@ -309,18 +309,18 @@ def transpose_square(
     typing_context: TypingContext,
     like: NumbaType,
     source: NumbaType,
-    source_step: NumbaType,
+    source_stride: NumbaType,
     target: NumbaType,
-    target_step: NumbaType,
+    target_stride: NumbaType,
 ) -> Intrinsic:
-    """Transpose `lanes(like)` rows of as many elements. A step is the distance between two rows."""
+    """Transpose `lanes(like)` rows of as many elements. A stride is the distance between two rows."""
     count = _lanes(like.element)
 
     def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> None:
         _, source_ptr, source_pitch, target_ptr, target_pitch = args
 
-        def row(start: ir.Value, step: ir.Value, number: int) -> ir.Value:
-            return builder.gep(start, [builder.mul(step, INT64(number))])
+        def row(start: ir.Value, stride: ir.Value, number: int) -> ir.Value:
+            return builder.gep(start, [builder.mul(stride, INT64(number))])
 
         register = VectorType(like.element, count)
         rows = [

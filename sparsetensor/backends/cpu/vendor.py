@@ -16,7 +16,7 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 # torch sends float32 products to MKL, which does not use AVX-512 on AMD. oneDNN does use it.
 PREFERS_ONEDNN = _HAS_ONEDNN and features.IS_AMD and features.HAS_AVX512
 # oneDNN sets up a kernel for each new shape, which only pays off from this many multiply-adds.
-_LEAST_ONEDNN_WORK = 2**22
+_MIN_ONEDNN_WORK = 2**22
 
 
 def dense_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -34,7 +34,7 @@ def dense_linear(
     suits_onednn = (
         PREFERS_ONEDNN and x.dtype is torch.float32 and x.dim() > 1 and x.shape[-1] == weight.shape[1]
     )
-    if suits_onednn and x.numel() * len(weight) >= _LEAST_ONEDNN_WORK and torch.backends.mkldnn.enabled:
+    if suits_onednn and x.numel() * len(weight) >= _MIN_ONEDNN_WORK and torch.backends.mkldnn.enabled:
         return onednn_linear(x, weight, bias)
     if short_lived and bias is None and x.dim() == 2:
         return torch.mm(x, weight.t(), out=temporary(x, (len(x), len(weight)), (len(weight), 1)))
