@@ -244,7 +244,7 @@ class Channel:
                     description, tensor_parts = link.encoder.encode(tensor, cache_mask=cache_masks)
                 descriptions.append(description)
                 parts += tensor_parts
-            message_description = [tree, descriptions, link.encoder.evict_patterns()]
+            message_description = [tree, descriptions, link.encoder.evict_masks()]
             link.send(envelopes.Kind.MESSAGE, message_description, outcome, parts)
         except Exception as error:  # End the link, or the peer would mistake the next message for this one.
             link.say_farewell(f"rank {self.rank} could not send: {describe_error(error)}")

@@ -17,7 +17,7 @@ from ...tensor.checks import DTYPES
 from ...tensor.geometry import order_of
 from ...tensor.pattern import Pattern
 from . import nonzeros, trees
-from .encoder import MASK_CACHE_BYTES, as_words, cached_bytes
+from .encoder import as_words
 from .envelopes import require
 
 DTYPE_NAMES = {
@@ -52,42 +52,6 @@ class _TensorSpec(NamedTuple):
     device: torch.device
 
 
-class _MaskCache:
-    """The masks that one peer may refer to again, by key.
-
-    Only the most recently used masks are held as `Pattern` objects. The others are held as recipes, which are
-    functions that rebuild the pattern. A sender evicts a mask only after its own pattern has been freed. So
-    if the cache held every pattern, two ranks that send a mask back and forth would keep it alive for each
-    other for ever.
-    """
-
-    def __init__(self) -> None:
-        self.recipes: dict[str, Callable[[], Pattern]] = {}
-        self._recent: dict[str, Pattern] = {}
-        self._recent_bytes = 0
-
-    def get(self, key: str | None) -> Pattern:
-        """Return the pattern with this key. Raise ValueError if there is none."""
-        require(key in self.recipes, "it refers to a mask that was never sent")
-        return self._recent[key] if key in self._recent else self.recipes[str(key)]()
-
-    def put(self, key: str, pattern: Pattern) -> None:
-        """Cache the pattern under this key, as the most recently used."""
-        self.forget(key)
-        while self._recent_bytes > MASK_CACHE_BYTES:
-            self._release(next(iter(self._recent)))
-        self.recipes[key], self._recent[key] = pattern.recipe(), pattern
-        self._recent_bytes += cached_bytes(pattern)
-
-    def forget(self, key: str) -> None:
-        self.recipes.pop(key, None)
-        self._release(key)
-
-    def _release(self, key: str) -> None:
-        if key in self._recent:
-            self._recent_bytes -= cached_bytes(self._recent.pop(key))
-
-
 class Decoder:
     """Decodes the messages of one peer, and caches the masks that the peer will refer to again.
 
@@ -98,7 +62,8 @@ class Decoder:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.direct = device, False
-        self._masks = _MaskCache()
+        # The sender bounds this cache, by listing the keys to evict.
+        self._masks: dict[str | None, Pattern] = {}
 
     def expect(self, description: object) -> Incoming:
         """Check a message's description, and allocate its buffers. Raise ValueError if it is invalid."""
@@ -113,7 +78,7 @@ class Decoder:
         def resolve_masks() -> Callable[[], trees.Message]:
             builders = [incoming.resolve_masks() for incoming in expected]
             for key in evicted:
-                self._masks.forget(key)
+                self._masks.pop(key, None)
             return lambda: trees.unflatten(tree, [build() for build in builders])
 
         return Incoming([part for incoming in expected for part in incoming.parts], resolve_masks)
@@ -150,9 +115,6 @@ class Decoder:
     def _raw(self, spec: _TensorSpec) -> Incoming:
         """Expect a dense tensor that is sent uncompressed."""
         flat = self._receive_buffer(spec.numel, spec.dtype, spec.device)
-        if spec.device == _HOST:  # No copy is needed, so the tensor can be made before its bytes arrive.
-            tensor = _shaped(flat, spec)
-            return Incoming([flat], lambda: lambda: tensor)
         return Incoming([flat], lambda: lambda: _shaped(staging.to_device(flat, spec.device), spec))
 
     def _nonzeros(self, spec: _TensorSpec, nnz: int) -> Incoming:
@@ -181,7 +143,8 @@ class Decoder:
             if mask == "full":
                 pattern = Pattern.all_kept(numel, spec.device)
             elif mask == "known":
-                pattern = self._masks.get(key)
+                require(key in self._masks, "it refers to a mask that was never sent")
+                pattern = self._masks[key]
                 require((pattern.numel, pattern.nnz) == (numel, nnz), "a mask does not fit its values")
             elif mask == "indices":
                 pattern = Pattern.from_untrusted(_mask_on_host(masks[0]), numel)
@@ -191,7 +154,7 @@ class Decoder:
                 with staging.side_stream(spec.device, purpose="receive"):
                     pattern = pattern.to(spec.device)
             if key is not None:
-                self._masks.put(key, pattern)
+                self._masks[key] = pattern
             return partial(build, pattern)
 
         def build(pattern: Pattern) -> torch.Tensor:

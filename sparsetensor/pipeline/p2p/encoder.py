@@ -28,9 +28,6 @@ copied through host memory. The receiver validates every description, and checks
 before a kernel sees the data.
 """
 
-import weakref
-from typing import NamedTuple
-
 import torch
 
 from ...backends.interface import bits
@@ -38,13 +35,13 @@ from ...base import staging
 from ...compat.torch_private import has_deferred_op, materialized, wait_for_collective
 from ...tensor import SparseTensor, raw
 from ...tensor.geometry import compact_strides, flatten_in
-from ...tensor.pattern import Pattern
 from . import nonzeros
 from .options import ChannelOptions
 
-# A peer caches up to this many bytes of masks that the sender has freed, in case the sender creates the same
-# mask again.
+# A peer caches the most recently sent masks up to this many bytes, and always the latest mask.
 MASK_CACHE_BYTES = 64 * 2**20
+# The approximate size of a cached pattern without its tensors.
+_PATTERN_OVERHEAD_BYTES = 1000
 
 
 def sendable(tensor: torch.Tensor) -> torch.Tensor:
@@ -75,18 +72,6 @@ def as_words(flat: torch.Tensor) -> torch.Tensor:
     return flat.view(torch.int64) if flat.itemsize > 8 else bits(flat)
 
 
-def cached_bytes(pattern: Pattern) -> int:
-    """Estimate the memory that caching a pattern needs."""
-    return pattern.code.nbytes + 1000
-
-
-class _CachedPattern(NamedTuple):
-    """A pattern that the peer has cached, and the approximate memory that it uses there."""
-
-    pattern: weakref.ref[Pattern]
-    nbytes: int
-
-
 class Encoder:
     """Encodes the tensors that are sent to one peer, and tracks which masks that peer has cached.
 
@@ -97,8 +82,8 @@ class Encoder:
     def __init__(self, options: ChannelOptions) -> None:
         self._options = options
         self.gpu: torch.device | None = None
-        # The peer's cache by key, with the least recently sent pattern first.
-        self._cached: dict[str, _CachedPattern] = {}
+        # The bytes of each mask in the peer's cache, by key, with the least recently sent mask first.
+        self._cached: dict[str, int] = {}
 
     def encode(self, tensor: torch.Tensor, *, cache_mask: bool) -> tuple[list[object], list[torch.Tensor]]:
         """Return the description and the parts of a tensor that `sendable` has prepared.
@@ -129,7 +114,7 @@ class Encoder:
             return ["sparse", "full", pattern.nnz, None], [values]
         known = self._cached.pop(key, None) is not None
         if known or cache_mask:
-            self._cached[key] = _CachedPattern(weakref.ref(pattern), cached_bytes(pattern))
+            self._cached[key] = pattern.code.nbytes + _PATTERN_OVERHEAD_BYTES
         if known:
             return ["sparse", "known", pattern.nnz, key], [values]
         as_indices = pattern.nnz * pattern.code.itemsize <= (pattern.numel + 7) // 8
@@ -141,13 +126,10 @@ class Encoder:
         ]
         return form, [pattern.kept_indices() if as_indices else pattern.to_bitmask(), values]
 
-    def evict_patterns(self) -> list[str]:
-        """Evict the oldest freed patterns beyond `MASK_CACHE_BYTES`, and return their keys for the peer."""
-        freed_bytes, keys = 0, []
-        for key, (pattern, nbytes) in reversed(list(self._cached.items())):
-            if pattern() is None:
-                freed_bytes += nbytes
-                if freed_bytes > MASK_CACHE_BYTES:
-                    keys.append(key)
-                    del self._cached[key]
+    def evict_masks(self) -> list[str]:
+        """Evict the least recently sent masks beyond `MASK_CACHE_BYTES`, and return their keys."""
+        excess, keys = sum(self._cached.values()) - MASK_CACHE_BYTES, []
+        while excess > 0 and len(self._cached) > 1:
+            keys.append(next(iter(self._cached)))
+            excess -= self._cached.pop(keys[-1])
         return keys

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as s
 
 import sparsetensor as st
-from sparsetensor.pipeline.p2p import decoder, encoder, envelopes, trees
+from sparsetensor.pipeline.p2p import encoder, envelopes, trees
 from sparsetensor.pipeline.p2p.decoder import Decoder
 from sparsetensor.pipeline.p2p.encoder import Encoder, sendable
 from sparsetensor.pipeline.p2p.options import ChannelOptions
@@ -25,7 +25,7 @@ def encoded(message, coder=None):
     coder = coder or Encoder(OPTIONS)
     tree, tensors = trees.flatten(message)
     each = [coder.encode(sendable(tensor), cache_mask=True) for tensor in tensors]
-    description = json.loads(json.dumps([tree, [one for one, _ in each], coder.evict_patterns()]))
+    description = json.loads(json.dumps([tree, [one for one, _ in each], coder.evict_masks()]))
     return description, [part for _, parts in each for part in parts]
 
 
@@ -69,11 +69,8 @@ def test_a_tensor_without_zeros_is_neither_copied_nor_scanned(monkeypatch):
     assert [part.data_ptr() for part in parts] == [tensor.data_ptr()]
 
 
-def test_a_mask_travels_once_and_the_peer_drops_those_that_are_gone(monkeypatch):
+def test_a_mask_travels_once_and_the_peer_drops_the_oldest(monkeypatch):
     monkeypatch.setattr(encoder, "MASK_CACHE_BYTES", 5_000)
-    monkeypatch.setattr(
-        decoder, "MASK_CACHE_BYTES", 0
-    )  # In one process, it would hold the sender's patterns.
     sender, receiver = Encoder(OPTIONS), Decoder(CPU)
     kept = st.SparseTensor.from_dense(torch.randn(100, 100), torch.rand(100, 100) < 0.1)
     for turn in range(20):
@@ -82,18 +79,27 @@ def test_a_mask_travels_once_and_the_peer_drops_those_that_are_gone(monkeypatch)
         description, parts = encoded(kept * turn, sender)
         assert_same_bits(decoded(description, parts, receiver), kept * turn)
         assert size(parts) == 4 * (kept.nnz + 1) + (1250 if turn == 0 else 0)
-    assert len(receiver._masks.recipes) <= 5
+    assert len(receiver._masks) <= 5
+
+
+def test_a_mask_that_is_larger_than_the_cache_travels_once(monkeypatch):
+    monkeypatch.setattr(encoder, "MASK_CACHE_BYTES", 0)
+    sender, receiver = Encoder(OPTIONS), Decoder(CPU)
+    tensor = st.SparseTensor.from_dense(torch.randn(100, 100), torch.rand(100, 100) < 0.1)
+    for mask_bytes in (1250, 0, 0):
+        description, parts = encoded(tensor, sender)
+        assert_same_bits(decoded(description, parts, receiver), tensor)
+        assert size(parts) == 4 * (tensor.nnz + 1) + mask_bytes
 
 
 def test_two_ranks_that_echo_masks_do_not_keep_them_for_ever(monkeypatch):
-    for module in (encoder, decoder):
-        monkeypatch.setattr(module, "MASK_CACHE_BYTES", 5_000)
+    monkeypatch.setattr(encoder, "MASK_CACHE_BYTES", 5_000)
     there, back = ((Encoder(OPTIONS), Decoder(CPU)) for _ in range(2))
     for _ in range(20):
         message = st.SparseTensor.from_dense(torch.randn(100, 100), torch.rand(100, 100) < 0.1)
         for sender, receiver in (there, back):
             message = decoded(*encoded(message, sender), receiver)
-    assert len(receiver._masks.recipes) <= 6
+    assert len(receiver._masks) <= 6
 
 
 @pytest.mark.parametrize("density", [0.01, 0.3])
