@@ -4,8 +4,6 @@ Activations after a ReLU, for example, are sent as a bitmask and their nonzero e
 work on a flat integer view of the tensor.
 """
 
-from functools import lru_cache
-
 import torch
 
 from ...backends import backend_for
@@ -14,18 +12,11 @@ from .envelopes import require
 
 # A smaller tensor fits into one jumbo packet anyway, so it is not compressed.
 _MIN_BYTES = 8192
-_SAMPLE_SIZE = 512
 
 
 def compress(words: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
     """Return the bitmask and the nonzeros, or None if they would be no smaller than the tensor."""
     if words.nbytes < _MIN_BYTES:
-        return None
-    sample = words.index_select(0, _sample_positions(len(words), words.device))
-    zeros = _SAMPLE_SIZE - int(sample.count_nonzero())
-    # Compression saves bytes if at least one in 8 * itemsize entries is zero. Count the zeros exactly only if
-    # the sample has at least half that fraction.
-    if zeros * 16 * words.itemsize < _SAMPLE_SIZE:
         return None
     bitmask = words.new_empty(bitmask_bytes(len(words)), dtype=torch.uint8)
     kernels = backend_for(words.device)
@@ -56,10 +47,3 @@ def _block_starts(bitmask: torch.Tensor, length: int) -> tuple[torch.Tensor, int
     backend_for(bitmask.device).count(bitmask, counts)
     ends = counts.cumsum(0)
     return ends - counts, int(ends[-1])
-
-
-@lru_cache(64)
-def _sample_positions(length: int, device: torch.device) -> torch.Tensor:
-    """Return random positions to sample. A fixed stride could keep hitting one column of zeros."""
-    generator = torch.Generator().manual_seed(0)
-    return torch.randint(length, (_SAMPLE_SIZE,), generator=generator, device="cpu").to(device)

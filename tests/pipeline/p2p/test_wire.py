@@ -62,8 +62,7 @@ def test_nine_tenths_of_zeros_take_under_15_percent(backend, device):
     assert size(parts) + envelopes.SIZE <= 0.15 * tensor.nbytes
 
 
-def test_a_tensor_without_zeros_is_neither_copied_nor_scanned(monkeypatch):
-    monkeypatch.setattr("sparsetensor.pipeline.p2p.nonzeros.backend_for", None)
+def test_a_tensor_without_zeros_is_not_copied():
     tensor = torch.randn(300, 300).t()
     _, parts = encoded(tensor)
     assert [part.data_ptr() for part in parts] == [tensor.data_ptr()]
