@@ -29,13 +29,10 @@ from .transport import AllReduce
 
 # Before MPI 4, a count is a 32-bit integer.
 _MAX_CALL_BYTES = 2**30
-# While the caller waits, the thread polls without a pause for the first `_SPIN_SECONDS`, and for as long as
-# tensors are in transit. Otherwise it pauses for these many seconds between polls. Every poll takes the GIL,
-# so the pauses are longer while the caller computes, and longest if only envelopes are expected.
-_SPIN_SECONDS = 1e-3
+# The seconds between polls. Every poll takes the GIL, so the pause is longer while the caller computes. There
+# is no pause while the caller waits and tensors are in transit.
 _PAUSE_WHILE_WAITING = 2e-4
-_PAUSE_WHILE_COMPUTING_WITH_TRAFFIC = 1e-3
-_PAUSE_WHILE_COMPUTING = 5e-3
+_PAUSE_WHILE_COMPUTING = 1e-3
 _yield_core = getattr(os, "sched_yield", partial(time.sleep, 0))  # Windows has no `sched_yield`.
 _DATATYPES = {
     torch.float32: MPI.FLOAT,
@@ -66,18 +63,7 @@ class _DeferredStart(NamedTuple):
 
 def _chunks(buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """Split the buffers that are too long for one MPI call."""
-    return [
-        chunk
-        for buffer in buffers
-        for chunk in (
-            buffer.split(_MAX_CALL_BYTES // buffer.itemsize) if buffer.nbytes > _MAX_CALL_BYTES else [buffer]
-        )
-    ]
-
-
-def _tensors_are_moving(transfers: Sequence[_Transfer]) -> bool:
-    """Return whether anything larger than an envelope is in transit."""
-    return any(transfer.buffers[-1].nbytes > envelopes.SIZE for transfer in transfers)
+    return [chunk for buffer in buffers for chunk in buffer.split(_MAX_CALL_BYTES // buffer.itemsize)]
 
 
 def _mpi_buffer(tensor: torch.Tensor, datatype: MPI.Datatype = MPI.BYTE) -> tuple[MPI.buffer, MPI.Datatype]:
@@ -110,7 +96,6 @@ class MpiTransport:
         self._deferred: deque[_DeferredStart] = deque()
         # The length of this list counts the waiting callers. `append` and `pop` are atomic, but `+=` is not.
         self._waiting_callers: list[None] = []
-        self._waiting_since = 0.0
         self._wake, self._closed = threading.Event(), False
         self._thread = threading.Thread(target=self._poll, name="sparsetensor MPI", daemon=True)
         self._thread.start()
@@ -151,7 +136,6 @@ class MpiTransport:
 
     @contextmanager
     def caller_waiting(self) -> Iterator[None]:
-        self._waiting_since = time.monotonic()
         self._waiting_callers.append(None)
         self._wake.set()
         try:
@@ -215,10 +199,9 @@ class MpiTransport:
             while self._new:
                 self._open.append(self._new.popleft())
             self._open = [transfer for transfer in self._open if not self._complete_if_done(transfer)]
-            traffic = _tensors_are_moving(self._open) or bool(self._deferred)
             if not self._waiting_callers:
-                self._wake.wait(_PAUSE_WHILE_COMPUTING_WITH_TRAFFIC if traffic else _PAUSE_WHILE_COMPUTING)
-            elif traffic or time.monotonic() - self._waiting_since < _SPIN_SECONDS:
+                self._wake.wait(_PAUSE_WHILE_COMPUTING)
+            elif self._deferred or any(t.buffers[-1].nbytes > envelopes.SIZE for t in self._open):
                 _yield_core()
             else:
                 self._wake.wait(_PAUSE_WHILE_WAITING)
