@@ -24,7 +24,7 @@ On the receiver:
 
 `envelopes.py` and `encoder.py` together define the wire format. The other files are not on this path:
 
-- `connection.py` chooses the transport, and `options.py` holds the channel's arguments.
+- `connection.py` chooses the transport.
 - `nonzeros.py` compresses a dense tensor that has many zeros.
 - `nccl.py` and `mpi_support.py` deal with GPU memory.
 - `exits.py` ends an MPI job when one rank crashes.

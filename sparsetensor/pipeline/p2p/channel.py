@@ -13,10 +13,8 @@ from ...backends.overrides import with_current_choices
 from ...base import staging, text
 from . import envelopes, exits, trees
 from .connection import TransportChoice, connect
-from .decoder import Decoder
-from .encoder import Encoder, sendable
+from .encoder import sendable
 from .link import Link, Outcome
-from .options import ChannelOptions
 from .trees import Message, Tree
 
 # Seconds to wait for peers to answer a farewell. A peer answers from a background thread, so only a dead peer
@@ -103,13 +101,14 @@ class Channel:
         cuda_aware: bool = False,
     ) -> None:
         exits.register_exit_handler()
-        self._options = ChannelOptions(timeout=timeout, pack_zeros=pack_zeros, cuda_aware=cuda_aware)
+        if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0:
+            raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
         device = None if device is None else torch.device(device)
         if device is not None and device.type == "cuda" and not torch.cuda.is_available():
             raise ValueError(f"device is {str(device)!r}, but PyTorch sees no CUDA device")
-        self._transport = connect(transport, self._options)
+        self._transport = connect(transport, timeout, cuda_aware=cuda_aware)
         self.rank, self.size, self.timeout = self._transport.rank, self._transport.size, timeout
-        self.bytes_dense = 0
+        self.bytes_dense, self._pack_zeros = 0, pack_zeros
         # The links notify this condition variable whenever their state changes.
         self._changed = threading.Condition()
         self._links: dict[int, Link] = {}
@@ -258,8 +257,7 @@ class Channel:
             raise ValueError(f"rank {self.rank} of {self.size} has no peer {peer!r}")
         with self._changed:
             if peer not in self._links:
-                encoder, decoder = Encoder(self._options), Decoder(self.device)
-                self._links[peer] = Link(peer, self._transport, self._changed, encoder, decoder)
+                self._links[peer] = Link(peer, self._transport, self._changed, pack_zeros=self._pack_zeros)
                 self._links[peer].use_device(self.device, through_host=self._through_host)
                 self._links[peer].listen()
             return self._links[peer]

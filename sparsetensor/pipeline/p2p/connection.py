@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import torch.distributed as dist
 
-from .options import ChannelOptions
 from .transport import Transport
 
 if TYPE_CHECKING:
@@ -19,7 +18,7 @@ TransportChoice: TypeAlias = "str | Intracomm | None"
 _MPI_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 
 
-def connect(choice: TransportChoice, options: ChannelOptions) -> Transport:
+def connect(choice: TransportChoice, timeout: float, *, cuda_aware: bool) -> Transport:
     """Start the chosen transport, by default the one that matches the launcher. This is a collective."""
     launched_by_torch = dist.is_initialized() or {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
     mpi_size = max(int(os.environ.get(name) or 1) for name in _MPI_SIZES)
@@ -28,13 +27,13 @@ def connect(choice: TransportChoice, options: ChannelOptions) -> Transport:
     if choice == "torch":
         from .torch_transport import TorchTransport
 
-        if options.cuda_aware:
+        if cuda_aware:
             raise ValueError("cuda_aware=True is for transport='mpi' only: leave it out under torchrun")
         if not launched_by_torch and mpi_size > 1:
             raise RuntimeError(
                 "mpiexec started this process: pass transport='mpi', or start it with torchrun"
             )
-        return TorchTransport(options, launched=launched_by_torch)
+        return TorchTransport(timeout, launched=launched_by_torch)
     if choice != "mpi" and type(choice).__module__ != "mpi4py.MPI":
         raise ValueError(f"transport must be 'mpi', 'torch' or an mpi4py communicator, not {choice!r}")
     try:
@@ -49,4 +48,4 @@ def connect(choice: TransportChoice, options: ChannelOptions) -> Transport:
             "several ranks were started, but MPI sees this one alone: use the mpiexec of the library that "
             "mpi4py loads, or torchrun with transport='torch'"
         )
-    return MpiTransport(MPI.COMM_WORLD if isinstance(choice, str) else choice, options)
+    return MpiTransport(MPI.COMM_WORLD if isinstance(choice, str) else choice, timeout, cuda_aware=cuda_aware)

@@ -36,7 +36,6 @@ from ...compat.torch_private import has_deferred_op, materialized, wait_for_coll
 from ...tensor import SparseTensor, raw
 from ...tensor.geometry import compact_strides, flatten_in
 from . import nonzeros
-from .options import ChannelOptions
 
 # A peer caches the most recently sent masks up to this many bytes, and always the latest mask.
 MASK_CACHE_BYTES = 64 * 2**20
@@ -79,8 +78,8 @@ class Encoder:
         gpu: the GPU from which the transport sends directly, or None if all parts go through host memory.
     """
 
-    def __init__(self, options: ChannelOptions) -> None:
-        self._options = options
+    def __init__(self, *, pack_zeros: bool) -> None:
+        self._pack_zeros = pack_zeros
         self.gpu: torch.device | None = None
         # The bytes of each mask in the peer's cache, by key, with the least recently sent mask first.
         self._cached: dict[str, int] = {}
@@ -94,7 +93,7 @@ class Encoder:
             form, parts = self._sparse(tensor, cache_mask=cache_mask)
         else:
             flat = flatten_in(tensor, tensor.stride())
-            packed = nonzeros.compress(as_words(flat)) if self._options.pack_zeros and flat.numel() else None
+            packed = nonzeros.compress(as_words(flat)) if self._pack_zeros and flat.numel() else None
             if packed is None:
                 form, parts = ["raw"], [flat]
             else:

@@ -54,15 +54,10 @@ class Link:
     """
 
     def __init__(
-        self,
-        peer: int,
-        transport: Transport,
-        changed: threading.Condition,
-        encoder: Encoder,
-        decoder: Decoder,
+        self, peer: int, transport: Transport, changed: threading.Condition, *, pack_zeros: bool
     ) -> None:
-        self.peer, self.encoder = peer, encoder
-        self._transport, self._changed, self._decoder = transport, changed, decoder
+        self.peer, self._transport, self._changed = peer, transport, changed
+        self.encoder, self._decoder = Encoder(pack_zeros=pack_zeros), Decoder(torch.device("cpu"))
         self.bytes_sent = self.unsent = 0
         self.end_reason: Exception | None = None
         self.failed = False

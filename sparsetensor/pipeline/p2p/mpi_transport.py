@@ -24,7 +24,6 @@ from mpi4py.run import set_abort_status
 from ...base import staging
 from . import envelopes
 from .mpi_support import GpuSupport, gpu_support
-from .options import ChannelOptions
 from .transport import AllReduce
 
 # Before MPI 4, a count is a 32-bit integer.
@@ -74,7 +73,7 @@ def _mpi_buffer(tensor: torch.Tensor, datatype: MPI.Datatype = MPI.BYTE) -> tupl
 class MpiTransport:
     """A `Transport` over its own duplicate of an MPI communicator."""
 
-    def __init__(self, communicator: MPI.Intracomm, options: ChannelOptions) -> None:
+    def __init__(self, communicator: MPI.Intracomm, timeout: float, *, cuda_aware: bool) -> None:
         if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
             raise RuntimeError(
                 "MPI was started without MPI_THREAD_MULTIPLE, which the thread that moves messages needs: "
@@ -86,8 +85,8 @@ class MpiTransport:
         node = self._world.Split_type(MPI.COMM_TYPE_SHARED)
         self.local_rank = node.rank
         node.Free()
-        self._timeout = min(options.timeout, threading.TIMEOUT_MAX)
-        self._cuda_aware = options.cuda_aware
+        self._timeout = min(timeout, threading.TIMEOUT_MAX)
+        self._cuda_aware = cuda_aware
         self._device, self._gpu_support = torch.device("cpu"), GpuSupport.NONE
         # Any thread adds to `_new`. Only the polling thread moves transfers from there to `_open`.
         self._new: deque[_Transfer] = deque()

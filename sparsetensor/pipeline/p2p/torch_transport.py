@@ -19,14 +19,13 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ...base import staging
 from .nccl import NEVER, Direction, NcclTransfers
-from .options import ChannelOptions
 from .transport import AllReduce
 
 _TAG = 0
@@ -72,41 +71,42 @@ def _connecting_lazily() -> Iterator[None]:
         world.bound_device_id = bound
 
 
-class _Transfer(NamedTuple):
-    """One send or receive. `finish` blocks until the transfer is over, and `future` is completed next."""
-
-    finish: Callable[[], None]
-    future: Future[None]
-
-
 class _Waiter(threading.Thread):
-    """Waits for the transfers of one peer and direction, in order. None in the queue stops the thread."""
+    """Waits for the transfers of one peer and direction, in order.
+
+    A ThreadPoolExecutor cannot do this job. Python joins its threads before the channel closes at exit, and
+    a receive is always pending until then.
+
+    Attributes:
+        transfers: for each transfer, a function that blocks until it is over, and the future to complete
+            afterwards. None stops the thread.
+    """
 
     def __init__(self) -> None:
         super().__init__(name="sparsetensor gloo", daemon=True)
-        self.transfers: SimpleQueue[_Transfer | None] = SimpleQueue()
+        self.transfers: SimpleQueue[tuple[Callable[[], None], Future[None]] | None] = SimpleQueue()
         self.start()
 
     def run(self) -> None:
-        while (transfer := self.transfers.get()) is not None:
+        for finish, future in iter(self.transfers.get, None):
             try:
-                transfer.finish()
+                finish()
             except Exception as error:
-                transfer.future.set_exception(ConnectionError(error))
+                future.set_exception(ConnectionError(error))
             else:
-                transfer.future.set_result(None)
-            del transfer  # Otherwise its buffers would stay alive until the next transfer.
+                future.set_result(None)
+            del finish, future  # Otherwise the buffers would stay alive until the next transfer.
 
 
 class TorchTransport:
     """A `Transport` over torch.distributed. If `launched` is false, this process is the only rank."""
 
-    def __init__(self, options: ChannelOptions, *, launched: bool) -> None:
+    def __init__(self, timeout: float, *, launched: bool) -> None:
         if launched and not dist.is_initialized():
             _join_torchrun()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if launched else (0, 1)
         self.local_rank = int(os.environ.get("LOCAL_RANK", self.rank))
-        self._timeout = timedelta(seconds=min(max(options.timeout, 60), NEVER.total_seconds()))
+        self._timeout = timedelta(seconds=min(max(timeout, 60), NEVER.total_seconds()))
         # The first group carries host buffers and signals. Any others are for GPU buffers and all-reduces.
         self._groups: list[dist.ProcessGroup] = []
         if launched:
@@ -173,7 +173,7 @@ class TorchTransport:
                 assert self._nccl is not None
                 self._nccl.transfer(peer, on_gpu, sending=sending)
 
-        (self._senders if sending else self._receivers)[peer].transfers.put(_Transfer(finish, future))
+        (self._senders if sending else self._receivers)[peer].transfers.put((finish, future))
         return future
 
     def caller_waiting(self) -> AbstractContextManager[None]:

@@ -33,9 +33,7 @@ def flatten(message: Message) -> tuple[Tree, list[torch.Tensor]]:
 
 def tensors_in(message: Message) -> list[torch.Tensor]:
     """Return the message's tensors, in the order of `flatten`."""
-    tensors: list[torch.Tensor] = []
-    _tree(message, tensors)
-    return tensors
+    return flatten(message)[1]
 
 
 def unflatten(tree: object, tensors: Sequence[object]) -> Message:

@@ -13,16 +13,14 @@ import sparsetensor as st
 from sparsetensor.pipeline.p2p import encoder, envelopes, trees
 from sparsetensor.pipeline.p2p.decoder import Decoder
 from sparsetensor.pipeline.p2p.encoder import Encoder, sendable
-from sparsetensor.pipeline.p2p.options import ChannelOptions
 from tests.pipeline.p2p.messages import ALL_DTYPES, assert_same_bits, awkward_message, random_bits
 from tests.reference import BACKENDS
 
 CPU = torch.device("cpu")
-OPTIONS = ChannelOptions(timeout=1, pack_zeros=True, cuda_aware=False)
 
 
 def encoded(message, coder=None):
-    coder = coder or Encoder(OPTIONS)
+    coder = coder or Encoder(pack_zeros=True)
     tree, tensors = trees.flatten(message)
     each = [coder.encode(sendable(tensor), cache_mask=True) for tensor in tensors]
     description = json.loads(json.dumps([tree, [one for one, _ in each], coder.evict_masks()]))
@@ -70,7 +68,7 @@ def test_a_tensor_without_zeros_is_not_copied():
 
 def test_a_mask_travels_once_and_the_peer_drops_the_oldest(monkeypatch):
     monkeypatch.setattr(encoder, "MASK_CACHE_BYTES", 5_000)
-    sender, receiver = Encoder(OPTIONS), Decoder(CPU)
+    sender, receiver = Encoder(pack_zeros=True), Decoder(CPU)
     kept = st.SparseTensor.from_dense(torch.randn(100, 100), torch.rand(100, 100) < 0.1)
     for turn in range(20):
         passing = st.SparseTensor.from_dense(torch.randn(100, 100), torch.rand(100, 100) < 0.1)
@@ -83,7 +81,7 @@ def test_a_mask_travels_once_and_the_peer_drops_the_oldest(monkeypatch):
 
 def test_a_mask_that_is_larger_than_the_cache_travels_once(monkeypatch):
     monkeypatch.setattr(encoder, "MASK_CACHE_BYTES", 0)
-    sender, receiver = Encoder(OPTIONS), Decoder(CPU)
+    sender, receiver = Encoder(pack_zeros=True), Decoder(CPU)
     tensor = st.SparseTensor.from_dense(torch.randn(100, 100), torch.rand(100, 100) < 0.1)
     for mask_bytes in (1250, 0, 0):
         description, parts = encoded(tensor, sender)
@@ -93,7 +91,7 @@ def test_a_mask_that_is_larger_than_the_cache_travels_once(monkeypatch):
 
 def test_two_ranks_that_echo_masks_do_not_keep_them_for_ever(monkeypatch):
     monkeypatch.setattr(encoder, "MASK_CACHE_BYTES", 5_000)
-    there, back = ((Encoder(OPTIONS), Decoder(CPU)) for _ in range(2))
+    there, back = ((Encoder(pack_zeros=True), Decoder(CPU)) for _ in range(2))
     for _ in range(20):
         message = st.SparseTensor.from_dense(torch.randn(100, 100), torch.rand(100, 100) < 0.1)
         for sender, receiver in (there, back):
@@ -104,7 +102,7 @@ def test_two_ranks_that_echo_masks_do_not_keep_them_for_ever(monkeypatch):
 @pytest.mark.parametrize("density", [0.01, 0.3])
 def test_a_known_mask_is_not_made_again_on_the_device(density):
     """`meta` is the second device. Nothing but the decoder holds the pattern between two messages."""
-    sender, receiver = Encoder(OPTIONS), Decoder(torch.device("meta"))
+    sender, receiver = Encoder(pack_zeros=True), Decoder(torch.device("meta"))
     tensor, patterns = st.SparseTensor.from_dense(torch.randn(99, 99), torch.rand(99, 99) < density), []
     for _ in range(3):
         description, parts = encoded(tensor, sender)
