@@ -11,7 +11,7 @@ import torch
 
 from ...backends.overrides import with_current_choices
 from ...base import staging, text
-from . import envelopes, exits, trees
+from . import exits, trees
 from .connection import TransportChoice, connect
 from .encoder import sendable
 from .link import Link, Outcome
@@ -243,8 +243,7 @@ class Channel:
                     description, tensor_parts = link.encoder.encode(tensor, cache_mask=cache_masks)
                 descriptions.append(description)
                 parts += tensor_parts
-            message_description = [tree, descriptions, link.encoder.evict_masks()]
-            link.send(envelopes.Kind.MESSAGE, message_description, outcome, parts)
+            link.send([tree, descriptions, link.encoder.evict_masks()], outcome, parts)
         except Exception as error:  # End the link, or the peer would mistake the next message for this one.
             link.say_farewell(f"rank {self.rank} could not send: {describe_error(error)}")
             link.complete(outcome, error)

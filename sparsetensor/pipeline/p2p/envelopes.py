@@ -1,14 +1,13 @@
-"""The framing of the wire format, version 3. `encoder.py` defines how each tensor is encoded.
+"""The framing of the wire format, version 4. `encoder.py` defines how each tensor is encoded.
 
 Every message begins with an envelope of 512 bytes. Because the size is fixed, a receive can be posted before
 anything is known about the message. The integers in an envelope are little-endian:
 
     offset  type       field
     0       4 bytes    "SpTn"
-    4       uint16     the version
-    6       uint16     the kind: 0 for a message, 1 for a farewell
+    4       uint32     the version
     8       uint32     the length of the description in bytes, at most 2**28
-    12      uint32     the CRC-32 of the description, computed with the kind as its starting value
+    12      uint32     the CRC-32 of the description
     16      496 bytes  the start of the description, padded with zeros
 
 The description is JSON. If it is longer than 496 bytes, the rest follows in a second buffer. Then come the
@@ -31,15 +30,14 @@ All ranks must use the same version. An envelope of any other version is refused
 import json
 import struct
 import zlib
-from enum import IntEnum
 from typing import NamedTuple
 
 import torch
 
-VERSION = 3
+VERSION = 4
 SIZE = 512
 
-_HEADER = struct.Struct("<4sHHII")  # Magic, version, kind, the description's length, and its CRC-32.
+_HEADER = struct.Struct("<4sIII")  # Magic, version, the description's length, and its CRC-32.
 _MAGIC = b"SpTn"
 # A description of up to this many bytes fits into the envelope.
 _INLINE_BYTES = SIZE - _HEADER.size
@@ -47,27 +45,15 @@ _MAX_DESCRIPTION_BYTES = 2**28
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
-class Kind(IntEnum):
-    """Whether an envelope begins a message or a farewell. After a farewell, its sender sends nothing."""
-
-    MESSAGE = 0
-    FAREWELL = 1
-
-
-_KINDS = frozenset(Kind)
-
-
 class Envelope(NamedTuple):
     """A received envelope.
 
     Attributes:
-        kind: the value of its `Kind`.
         start: the first bytes of the description, which the envelope itself holds.
         missing: how many more bytes of the description follow.
         checksum: the CRC-32 of the whole description.
     """
 
-    kind: int
     start: bytearray
     missing: int
     checksum: int
@@ -75,7 +61,7 @@ class Envelope(NamedTuple):
     def description(self, rest: bytearray) -> object:
         """Return the parsed description, given its `missing` bytes. Raise ValueError if it is damaged."""
         text = self.start + rest
-        require(zlib.crc32(text, self.kind) == self.checksum, "its description does not match its checksum")
+        require(zlib.crc32(text) == self.checksum, "its description does not match its checksum")
         try:
             return json.loads(text)
         except (ValueError, RecursionError):
@@ -88,22 +74,22 @@ def require(condition: object, problem: str) -> None:
         raise ValueError(problem)
 
 
-def encode(kind: Kind, description: object) -> list[torch.Tensor]:
+def encode(description: object) -> list[torch.Tensor]:
     """Return the bytes of an envelope, followed by the rest of the description if it does not fit."""
     text = _to_json(description).encode()
     require(
         len(text) <= _MAX_DESCRIPTION_BYTES,
         "the message has over 256 MiB of strings, numbers and structure: put large data into tensors",
     )
-    header = _HEADER.pack(_MAGIC, VERSION, kind, len(text), zlib.crc32(text, kind))
+    header = _HEADER.pack(_MAGIC, VERSION, len(text), zlib.crc32(text))
     whole = torch.frombuffer(bytearray((header + text).ljust(SIZE, b"\0")), dtype=torch.uint8)
     return [whole] if len(text) <= _INLINE_BYTES else [whole[:SIZE], whole[SIZE:]]
 
 
 def decode(block: bytearray) -> Envelope:
     """Parse the bytes of an envelope. Raise ValueError if they are invalid or have another version."""
-    magic, version, kind, length, checksum = _HEADER.unpack_from(block)
+    magic, version, length, checksum = _HEADER.unpack_from(block)
     require(magic == _MAGIC, "it is not a sparsetensor message")
     require(version == VERSION, f"it has format {version}, not {VERSION}: install one release on all ranks")
-    require(kind in _KINDS and length <= _MAX_DESCRIPTION_BYTES, "its envelope is invalid")
-    return Envelope(kind, block[_HEADER.size :][:length], max(0, length - _INLINE_BYTES), checksum)
+    require(length <= _MAX_DESCRIPTION_BYTES, "its envelope is invalid")
+    return Envelope(block[_HEADER.size :][:length], max(0, length - _INLINE_BYTES), checksum)

@@ -50,7 +50,6 @@ class Link:
         unsent: the number of sends that have not finished.
         end_reason: the error that says why the peer will send nothing more, or None while it still may.
         failed: whether `end_reason` is a failure, rather than a normal close.
-        farewell: the outcome of this rank's farewell, or None if it has not sent one.
     """
 
     def __init__(
@@ -60,8 +59,7 @@ class Link:
         self.encoder, self._decoder = Encoder(pack_zeros=pack_zeros), Decoder(torch.device("cpu"))
         self.bytes_sent = self.unsent = 0
         self.end_reason: Exception | None = None
-        self.failed = False
-        self.farewell: Outcome | None = None
+        self.failed = self._said_farewell = False
         # Messages that no receive has asked for yet, and receives whose message has not arrived yet.
         self._arrived: deque[Outcome] = deque()
         self._awaited: deque[Outcome] = deque()
@@ -76,9 +74,7 @@ class Link:
         self.encoder.gpu = device if direct else None
         self._decoder.device, self._decoder.direct = device, direct
 
-    def send(
-        self, kind: envelopes.Kind, description: object, outcome: Outcome, parts: Sequence[torch.Tensor] = ()
-    ) -> None:
+    def send(self, description: object, outcome: Outcome, parts: Sequence[torch.Tensor] = ()) -> None:
         """Start to send an envelope and its parts, and complete `outcome` when they have been sent."""
 
         def sent(future: Future[None]) -> None:
@@ -87,9 +83,9 @@ class Link:
                 self.unsent -= 1
                 self.complete(outcome, self._connection_lost(error) if error else None)
 
-        buffers = [*envelopes.encode(kind, description), *_as_bytes(parts)]
+        buffers = [*envelopes.encode(description), *_as_bytes(parts)]
         with self._changed:
-            if self.farewell not in (None, outcome):
+            if self._said_farewell:
                 self.complete(outcome, self.end_reason or ConnectionError("the channel is closed"))
                 return
             self.bytes_sent += sum(buffer.nbytes for buffer in buffers)
@@ -99,9 +95,9 @@ class Link:
     def say_farewell(self, cause: str | None) -> None:
         """Tell the peer, once, that nothing more will come. Its receives then raise any `cause`."""
         with self._changed:
-            if self.farewell is None:
-                self.farewell = Outcome()
-                self.send(envelopes.Kind.FAREWELL, cause, self.farewell)
+            if not self._said_farewell:
+                self.send(cause, Outcome())
+                self._said_farewell = True
 
     def receive(self) -> Outcome:
         """Return the outcome of the peer's next message, whether that has arrived or not."""
@@ -156,19 +152,23 @@ class Link:
     def _on_envelope(self, block: bytearray) -> None:
         """Check an envelope, and receive the rest of its description."""
         envelope = envelopes.decode(block)
-        then = self._on_farewell if envelope.kind == envelopes.Kind.FAREWELL else self._on_description
-        self._receive_bytes_then(envelope.missing, lambda rest: then(envelope.description(rest)))
+        self._receive_bytes_then(
+            envelope.missing, lambda rest: self._on_description(envelope.description(rest))
+        )
 
     def _on_description(self, description: object) -> None:
-        """Allocate the buffers of a message's tensors, and receive them."""
-        incoming = self._decoder.expect(description)
-        self._receive_then(incoming.parts, partial(self._on_tensors, incoming))
+        """Handle a farewell, or allocate the buffers of a message's tensors and receive them."""
+        if description is None or isinstance(description, str):
+            self._on_farewell(description)
+        else:
+            incoming = self._decoder.expect(description)
+            self._receive_then(incoming.parts, partial(self._on_tensors, incoming))
 
-    def _on_farewell(self, cause: object) -> None:
+    def _on_farewell(self, cause: str | None) -> None:
         """End the link. The peer has closed its channel or, if it gives a cause, has failed."""
         with self._changed:
             self.say_farewell(cause=None)  # This answer completes the receive that the peer has posted.
-            reason = f"rank {self.peer} has exited, or closed its channel" if cause is None else str(cause)
+            reason = f"rank {self.peer} has exited, or closed its channel" if cause is None else cause
             self._end(ConnectionError(reason), failed=cause is not None)
 
     def _on_tensors(self, incoming: Incoming) -> None:

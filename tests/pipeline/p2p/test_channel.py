@@ -152,7 +152,7 @@ def a_malformed_message_is_refused(channel):
             channel.receive(2).wait()
     elif channel.rank == 1:
         lie = [["tensor", 0], [["float32", [64], [1], False, ["nonzeros", 1]]], []]
-        channel._link(0).send(envelopes.Kind.MESSAGE, lie, Outcome(), [torch.tensor([-1]), torch.ones(1)])
+        channel._link(0).send(lie, Outcome(), [torch.tensor([-1]), torch.ones(1)])
     else:
         channel._link(0)  # It will answer rank 0's farewell.
         channel._transport.send(0, [torch.ones(envelopes.SIZE, dtype=torch.uint8)])

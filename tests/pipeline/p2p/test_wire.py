@@ -150,7 +150,7 @@ def test_a_mask_that_does_not_fit_its_values_is_refused(density):
 
 
 def test_every_changed_byte_of_an_envelope_is_refused():
-    (block,) = envelopes.encode(envelopes.Kind.MESSAGE, ["tuple", [1, 2]])
+    (block,) = envelopes.encode(["tuple", [1, 2]])
     block = bytearray(block.numpy())
     assert envelopes.decode(block).description(b"") == ["tuple", [1, 2]]
     for place in range(16 + len('["tuple",[1,2]]')):
