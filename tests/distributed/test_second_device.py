@@ -86,10 +86,10 @@ def test_fsdp_from_the_host_with_and_without_offload(tmp_path):
 def _mesh_first(rank):
     """PyTorch selects a rank's GPU when it makes a mesh, so a collective before that uses the wrong one."""
     calls = mock.Mock()
-    make_mesh, all_gather = DeviceMesh.__init__, dist.all_gather
+    make_mesh, all_gather = DeviceMesh.__init__, dist.all_gather_object
     with (
         mock.patch.object(DeviceMesh, "__init__", lambda *a, **k: calls.mesh() and make_mesh(*a, **k)),
-        mock.patch.object(dist, "all_gather", lambda *a, **k: calls.compare() and all_gather(*a, **k)),
+        mock.patch.object(dist, "all_gather_object", lambda *a, **k: calls.compare() and all_gather(*a, **k)),
     ):
         model = fully_shard(packed_and_moved("linear", "cpu")[0])
     assert [name for name, *_ in calls.method_calls] == ["mesh", "compare"]
