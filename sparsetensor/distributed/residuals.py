@@ -18,14 +18,11 @@ class SelectionGroup:
     Attributes:
         pieces: the parameters' parts of the residual, in order.
         residual: what has not been sent yet, in float32 or wider.
-        correction: the factor that adjusts the next threshold after earlier misses. `selection.py` updates
-            it.
         overflowed: whether any rank's gradient held inf or NaN in the latest step.
     """
 
     pieces: tuple[BucketPiece, ...]
     residual: torch.Tensor
-    correction: torch.Tensor
     overflowed: torch.Tensor
 
 
@@ -38,8 +35,8 @@ class Residuals:
         # The flat residuals of parameters that are currently in no group, by `BucketPiece.number`. The
         # residual of a packed parameter is packed.
         self._ungrouped: dict[int, torch.Tensor] = {}
-        # The groups of a loaded state, with their corrections. They are kept until the first step ends.
-        self._stored_groups: dict[tuple[int, ...], torch.Tensor] = {}
+        # The keys of a loaded state's groups. They are kept until the first step ends.
+        self._stored_groups: list[tuple[int, ...]] = []
 
     def split(self, pieces: Sequence[BucketPiece]) -> list[tuple[BucketPiece, ...]]:
         """Split a bucket's pieces into selection groups. Usually there is one group.
@@ -55,7 +52,7 @@ class Residuals:
 
     def end_step(self) -> None:
         """Forget the groups of a loaded state, since DDP has its own buckets again after one step."""
-        self._stored_groups = {}
+        self._stored_groups = []
 
     def group(self, pieces: tuple[BucketPiece, ...], like: torch.Tensor) -> SelectionGroup:
         """Return the group of these pieces. A new group takes over their residuals from any older groups.
@@ -72,28 +69,23 @@ class Residuals:
         for piece, part in zip(pieces, residual.split([piece.length for piece in pieces])):
             if piece.number in self._ungrouped:
                 _restore(part, piece, self._ungrouped.pop(piece.number).to(like.device))
-        correction = self._stored_groups.get(key, torch.ones(())).to(residual, copy=True)
-        self.groups[key] = SelectionGroup(pieces, residual, correction, like.new_zeros((), dtype=torch.bool))
+        self.groups[key] = SelectionGroup(pieces, residual, like.new_zeros((), dtype=torch.bool))
         return self.groups[key]
 
     def state_dict(self) -> dict[str, Any]:
-        """Return copies of the residuals by parameter number, and each group's numbers and correction."""
+        """Return copies of the residuals by parameter number, and each group's numbers."""
         residuals = dict(self._ungrouped)
         for group in self.groups.values():
             residuals.update(_copies_by_parameter(group))
-        corrections = self._stored_groups | {
-            key: group.correction.clone() for key, group in self.groups.items()
-        }
-        return {
-            "residuals": residuals,
-            "groups": [(list(key), correction) for key, correction in corrections.items()],
-        }
+        keys = dict.fromkeys([*self._stored_groups, *self.groups])
+        # Format 1 has a correction factor for each group's threshold, where 1 means no correction.
+        return {"residuals": residuals, "groups": [(list(key), torch.ones(())) for key in keys]}
 
     @staticmethod
     def from_state_dict(stored: dict[str, Any]) -> "Residuals":
         new = Residuals()
         new._ungrouped = dict(stored["residuals"])
-        new._stored_groups = {tuple(key): correction for key, correction in stored["groups"]}
+        new._stored_groups = [tuple(key) for key, _ in stored["groups"]]
         return new
 
 

@@ -16,25 +16,22 @@ from ..backends import Candidates, backend_for
 # there are too few or too many candidates about once in 1,000 calls.
 _OVERSHOOT, _ROOM = 2, 4
 _SAMPLES_ABOVE = 32
-_MAX_CORRECTION = 4
 # The index in `Candidates.counts` of the number of entries that were inf or NaN.
 _NOT_FINITE = 2
 
 
 class Feedback(NamedTuple):
-    """The state of error feedback, which a selection updates in place. All but `residual` are scalars.
+    """The residual, which a selection updates in place, and the two scalars by which it is updated.
 
     Attributes:
         residual: becomes `residual * keep + gradient * gain`, minus the selected entries.
         keep: 1, or 0 to drop the old residual.
         gain: the inverse of the loss scale.
-        correction: multiplies the number of candidates that the next threshold aims at.
     """
 
     residual: torch.Tensor
     keep: torch.Tensor
     gain: torch.Tensor
-    correction: torch.Tensor
 
 
 class Selection(NamedTuple):
@@ -60,21 +57,18 @@ def by_threshold(gradient: torch.Tensor, feedback: Feedback, k: int, generator: 
        slots, in the order of their indices. Entries equal to the threshold have k separate slots, so that a
        constant gradient cannot crowd out a larger entry.
     3. The k largest of these candidates are selected. The result equals exact top-k whenever step 2 found
-       between k and 4k candidates.
-    4. Too few candidates double `feedback.correction` for the next call, and too many halve it. Otherwise it
-       moves back toward 1.
+       between k and 4k candidates. Otherwise, the entries that were missed stay in the residual.
     """
-    residual, keep, gain, correction = feedback
+    residual, keep, gain = feedback
     stride = max(1, _OVERSHOOT * k // _SAMPLES_ABOVE)
     sample = _stratified_sample(len(residual) // stride, len(residual), generator)
     old, new = residual.gather(0, sample), gradient.gather(0, sample).to(residual.dtype)
     magnitudes = (old * keep + new * gain).nan_to_num_(0, 0, 0).abs_()
-    samples_above = _OVERSHOOT * k / stride
-    largest = magnitudes.topk(min(len(magnitudes), round(samples_above * _MAX_CORRECTION))).values
-    if len(largest) == len(magnitudes):  # At a high density, entries below every sample may be wanted.
-        largest = torch.cat([largest, largest.new_zeros(1)])
-    place = (correction * samples_above).long().clamp_(1, len(largest)).view(1) - 1
-    threshold = largest.index_select(0, place)[0]
+    samples_above = _OVERSHOOT * k // stride
+    if samples_above <= len(magnitudes):
+        threshold = magnitudes.topk(samples_above).values[-1]
+    else:  # At a high density, entries below every sample are wanted.
+        threshold = magnitudes.new_zeros(())
 
     room = min(len(residual), _ROOM * k)
     indices = residual.new_zeros(room + k, dtype=torch.int64)
@@ -83,12 +77,9 @@ def by_threshold(gradient: torch.Tensor, feedback: Feedback, k: int, generator: 
         gradient, residual, torch.stack([keep, gain, threshold]), found
     )
 
-    above, tied, not_finite = found.counts
-    too_few, too_many = (above + tied < k) & (threshold > 0), above > room
-    corrected = torch.where(too_few, correction * 2, torch.where(too_many, correction / 2, correction**0.7))
-    correction.copy_(corrected.clamp_(1 / _MAX_CORRECTION, _MAX_CORRECTION))
+    overflowed = found.counts[_NOT_FINITE] > 0
     best = _largest(found.values.abs(), k)  # Candidates of equal magnitude are in the order of their indices.
-    return _take(residual, found.values.gather(0, best), found.indices.gather(0, best), not_finite > 0)
+    return _take(residual, found.values.gather(0, best), found.indices.gather(0, best), overflowed)
 
 
 def by_exact_top_k(
@@ -119,7 +110,7 @@ def _accumulate(gradient: torch.Tensor, feedback: Feedback) -> torch.Tensor:
 
     This is the pass of `by_threshold`, with a threshold that nothing reaches.
     """
-    residual, keep, gain, _ = feedback
+    residual, keep, gain = feedback
     counts = residual.new_zeros(3, dtype=torch.int64)
     found = Candidates(residual.new_zeros(2), counts.new_zeros(2), counts, tie_slots=1)
     factors = torch.stack([keep, gain, torch.full_like(keep, torch.finfo(keep.dtype).max)])

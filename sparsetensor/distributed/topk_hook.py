@@ -131,14 +131,14 @@ class TopKState(HookState):
 
     def _select(self, group: SelectionGroup, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the values to send, loss-scaled and divided by the world size, and their indices."""
-        one = torch.ones_like(group.correction)
+        one = group.residual.new_ones(())
         scale = one if self.scaler is None else self.scaler.scale(one).to(one.dtype)
         keep = one if self._keep_residuals is None else self._keep_residuals.to(one)
         rank, world = self._rank_and_size() or (0, 1)
         seed = hash((self.steps, rank, group.pieces[0].number)) % 2**63
         values, indices, overflowed = METHODS[self.method](
             gradient,
-            Feedback(group.residual, keep, 1 / scale, group.correction),
+            Feedback(group.residual, keep, 1 / scale),
             math.ceil(self.density * len(gradient)),
             torch.Generator(gradient.device).manual_seed(seed),
         )

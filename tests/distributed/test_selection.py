@@ -84,43 +84,44 @@ def test_the_earliest_entries_get_the_slots_in_any_order_of_programs(room, shuff
         check_selection(DEVICE, 5500, torch.float32, 1, 4, room)
 
 
-def selections(gradients, k, correction):
+def selections(gradients, k):
     """Return all that `by_threshold` gives and leaves behind over some steps."""
     one, generator = gradients[0].new_ones(()), torch.Generator(gradients[0].device).manual_seed(0)
-    feedback = Feedback(torch.zeros_like(gradients[0]), one, one / 3, one * correction)
+    feedback = Feedback(torch.zeros_like(gradients[0]), one, one / 3)
     return [METHODS["threshold"](gradient, feedback, k, generator) for gradient in gradients], feedback
 
 
-# Many magnitudes tie in the first. In the second, a correction of 4 finds more candidates than have room.
-HARD_CASES = pytest.mark.parametrize(
-    ("make", "correction"), [(lambda n: (4 * torch.randn(n)).round(), 1), (torch.randn, 4)]
-)
+@pytest.fixture(params=["many ties", "more candidates than room"])
+def make(request, monkeypatch):
+    """Return a function that makes a gradient on which the order of the candidates matters."""
+    if request.param == "many ties":
+        return lambda n: (4 * torch.randn(n)).round()
+    monkeypatch.setattr("sparsetensor.distributed.selection._OVERSHOOT", 8)
+    return torch.randn
 
 
-@HARD_CASES
-def test_a_selection_does_not_depend_on_the_order_of_programs(make, correction, shuffled_programs):
+def test_a_selection_does_not_depend_on_the_order_of_programs(make, shuffled_programs):
     gradients, results = [make(6000).to(DEVICE) for _ in range(3)], []
     for backend in ("torch", "triton"):
         with st.backend(backend):
-            results.append(selections(gradients, 40, correction))
+            results.append(selections(gradients, 40))
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-@HARD_CASES
-def test_a_selection_does_not_depend_on_the_number_of_threads(make, correction, two_threads):
+def test_a_selection_does_not_depend_on_the_number_of_threads(make, two_threads):
     gradients = [make(200_001) for _ in range(3)]
     with st.backend("torch"):
-        expected = selections(gradients, 200, correction)
+        expected = selections(gradients, 200)
     for threads in (2, 1):
         torch.set_num_threads(threads)
-        torch.testing.assert_close(selections(gradients, 200, correction), expected, rtol=0, atol=0)
+        torch.testing.assert_close(selections(gradients, 200), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_no_method_reads_a_value_on_the_host(method):
     """A meta tensor has no values, so any op that would wait for a GPU raises."""
     gradient, one = torch.empty(5000, device="meta"), torch.ones((), device="meta")
-    feedback, generator = Feedback(gradient.clone(), one, one, one.clone()), MetaGenerator()
+    feedback, generator = Feedback(gradient.clone(), one, one), MetaGenerator()
     assert METHODS[method](gradient, feedback, 50, generator).indices.shape == (50,)
 
 
@@ -128,10 +129,10 @@ class MetaGenerator(torch.Generator):
     device = torch.device("meta")
 
 
-def run(gradients, k, method="threshold", correction=1.0):
+def run(gradients, k, method="threshold"):
     """Return what each step takes, as a dense vector, and the feedback after the last step."""
     one, generator = torch.ones(()), torch.Generator().manual_seed(0)
-    feedback = Feedback(torch.zeros_like(gradients[0]), one, one, one * correction)
+    feedback = Feedback(torch.zeros_like(gradients[0]), one, one)
     sent = []
     for gradient in gradients:
         values, indices, not_finite = METHODS[method](gradient, feedback, k, generator)
@@ -161,9 +162,9 @@ def test_k_entries_go_each_step_as_large_as_exact_top_ks_and_nothing_is_lost(kin
     assert (sum(sent) + feedback.residual - total).abs().max() <= 1e-5 * total.abs().max()
 
 
-def test_zeros_send_nothing_and_leave_the_threshold_ready():
-    sent, feedback = run([torch.zeros(N)] * 10 + [torch.randn(N)], K)
-    assert [int(one.count_nonzero()) for one in sent] == [0] * 10 + [K] and feedback.correction == 1
+def test_zeros_send_nothing():
+    sent, _ = run([torch.zeros(N)] * 10 + [torch.randn(N)], K)
+    assert [int(one.count_nonzero()) for one in sent] == [0] * 10 + [K]
 
 
 @pytest.mark.parametrize("method", ["threshold", "exact"])
@@ -179,12 +180,6 @@ def test_a_late_outlier_is_not_starved_by_ties():
     gradient = torch.ones(N)
     gradient[-1] = 2
     assert all(sent[-1] == 2 for sent in run([gradient], K)[0])
-
-
-@pytest.mark.parametrize("correction", [0.25, 4])
-def test_a_wrong_threshold_corrects_itself(correction):
-    sent, feedback = run([torch.randn(N) for _ in range(12)], K, correction=correction)
-    assert all(one.count_nonzero() == K for one in sent[4:]) and 0.5 < feedback.correction < 2
 
 
 @pytest.mark.parametrize("method", METHODS)
