@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Iterator
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -136,8 +137,11 @@ class HostOffload(WrappingOptimizer, UnscalingOptimizer):
                 self._prepare_state(parameter)
             updates: _Updates = {parameter: {} for parameter in parameters}
             options: Group = {}
-            for bucket in _prefetched(map(_fetch, self._buckets(parameters))):
-                _, (options,), counters = self._step_bucket(group, bucket, factor, updates)
+            # `pairwise` fetches one bucket ahead, so that the next copy overlaps this bucket's step. The
+            # empty bucket is the successor of the last one.
+            for bucket, _ in pairwise(map(_fetch, [*self._buckets(parameters), []])):
+                stepped = self._step_bucket(group, bucket, factor, updates)
+                (options,), counters = stepped.options, stepped.counters
             group.update(options)
             for parameter, update in updates.items():
                 self.state[parameter].update(update)
@@ -249,39 +253,10 @@ def _is_per_entry(key: str, value: object, parameter: torch.Tensor) -> bool:
 
 def _fetch(chunks: list[_Chunk]) -> _Bucket:
     """Start to copy the chunks' weights and gradients to the host, without waiting for the device."""
-
-    def parts(tensors: list[Any]) -> list[torch.Tensor]:
-        return [stored_values(tensor, chunk.parameter)[chunk.part] for tensor, chunk in zip(tensors, chunks)]
-
-    parameters = [chunk.parameter for chunk in chunks]
-    weights, grads = _to_host(parts(parameters)), _to_host(parts([p.grad for p in parameters]))
-    return _Bucket(chunks, list(zip(weights, grads)), list(staging.ready_events(parameters).values()))
-
-
-def _to_host(parts: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Return flat tensors on the CPU. From CUDA this starts copies into one pinned buffer for each dtype.
-
-    PyTorch rounds each pinned allocation up to a power of two and caches it, so a separate buffer for each
-    part would pin more memory.
-    """
-    lengths: dict[torch.dtype, list[int]] = {}
-    for part in parts:
-        if part.is_cuda:
-            lengths.setdefault(part.dtype, []).append(len(part))
-    places = {
-        dtype: iter(torch.empty(sum(each), dtype=dtype, device="cpu", pin_memory=True).split(each))
-        for dtype, each in lengths.items()
-    }
-    return [
-        next(places[part.dtype]).copy_(part, non_blocking=True) if part.is_cuda else part.cpu()
-        for part in parts
-    ]
-
-
-def _prefetched(buckets: Iterator[_Bucket]) -> Iterator[_Bucket]:
-    """Yield each bucket after the next bucket's copy has started, so that copying overlaps stepping."""
-    current = next(buckets, None)
-    while current is not None:
-        following = next(buckets, None)
-        yield current
-        current = following
+    on_host = []
+    for parameter, part in chunks:
+        assert parameter.grad is not None
+        weight, grad = stored_values(parameter, parameter), stored_values(parameter.grad, parameter)
+        on_host.append((staging.to_host(weight[part]), staging.to_host(grad[part])))
+    events = staging.ready_events([chunk.parameter for chunk in chunks])
+    return _Bucket(chunks, on_host, list(events.values()))

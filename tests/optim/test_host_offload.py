@@ -175,7 +175,7 @@ def test_gpt_29m_keeps_at_most_0_6_bytes_a_parameter_on_the_device_and_steps_in_
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests run on the real GPU")
-def test_only_a_buckets_two_transfer_buffers_are_pinned_and_a_step_waits_only_for_those_and_the_norm():
+def test_only_the_values_in_transit_are_pinned_and_a_step_waits_only_for_those_and_the_norm():
     (model, make_inputs), bucket_size = bf16_model(), 16
     on_cpu, batches = copy.deepcopy(model), [make_inputs() for _ in range(2)]
     make = partial(HostOffload, optimizer=torch.optim.AdamW, bucket_size=bucket_size, lr=0.1)
@@ -189,9 +189,8 @@ def test_only_a_buckets_two_transfer_buffers_are_pinned_and_a_step_waits_only_fo
         optimizer = make(model.to("cuda:1").parameters())
         for inputs in batches:
             step(model, optimizer, inputs.to("cuda:1"), clip=lambda _: cuda.calls.clear())
-            assert [call.nbytes // 2 for call in cuda.named("pin")] == [bucket_size] * 2 * full_buckets + [
-                rest
-            ] * 2
+            pinned = [call.nbytes // 2 for call in cuda.named("pin")]
+            assert max(pinned) <= bucket_size and sum(pinned) == 2 * st.summary(model).nnz
         assert len(cuda.named("Stream.synchronize")) == 1 and not cuda.races
         assert [call.stream.device.index for call in cuda.named("Event.synchronize")] == [1] * (
             full_buckets + 1
