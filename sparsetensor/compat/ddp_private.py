@@ -6,7 +6,7 @@ run time, `why_buckets_stay_dense` checks that DDP's names exist before any of t
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -32,14 +32,6 @@ _REDUCER_NAMES = (
     "prepare_for_forward",  # A reducer that is made during a forward pass has missed this call.
     "prepare_for_backward",  # Receives the outputs whose graph is searched for unused parameters.
 )
-
-
-class Reducer(Protocol):
-    """The methods that the library calls on DDP's reducer, which fills buckets and runs the hook on them."""
-
-    def prepare_for_backward(self, outputs: list[torch.Tensor], /) -> None: ...
-
-    def _autograd_hook(self, index: int, /) -> None: ...
 
 
 def why_buckets_stay_dense(ddp: DistributedDataParallel) -> str | None:
@@ -101,7 +93,7 @@ def scale_default_bucket_size(ddp: DistributedDataParallel, fraction: float) -> 
             )
 
 
-def replace_reducer(ddp: Any, tensors: Sequence[torch.Tensor]) -> Reducer:
+def replace_reducer(ddp: Any, tensors: Sequence[torch.Tensor]) -> "dist.Reducer":
     """Give DDP a new reducer, with no hook, over one tensor for each of `reduced_parameters`.
 
     DDP has no public way to do this: it sizes its buckets once, by the `numel()` of its parameters.
@@ -128,7 +120,7 @@ def repeat_forward_preparation(ddp: DistributedDataParallel) -> None:
         ddp.reducer.prepare_for_forward()
 
 
-def mark_gradient_ready(reducer: Reducer, index: int) -> None:
+def mark_gradient_ready(reducer: Any, index: int) -> None:
     """Tell the reducer that its tensor at `index` has a gradient, as autograd would if it were in a graph."""
     reducer._autograd_hook(index)
 

@@ -14,8 +14,8 @@ from ..tensor.pattern import Pattern
 from .agreement import check_same_patterns
 
 
-class BucketPiece(NamedTuple):
-    """One parameter's part of a packed bucket.
+class Segment(NamedTuple):
+    """The range of a packed bucket that holds one parameter's gradient.
 
     Attributes:
         number: identifies the parameter, and is the same in every run.
@@ -34,13 +34,13 @@ class PackedBucket(NamedTuple):
     """The kept entries of one of DDP's buckets.
 
     Attributes:
-        vector: the values of all pieces, one piece after another.
-        pieces: the parameters' parts, in the vector's order.
+        vector: the values of all segments, one segment after another.
+        segments: one for each parameter, in the vector's order.
         restore: takes new values for the vector, and returns DDP's buffer with them in place.
     """
 
     vector: torch.Tensor
-    pieces: tuple[BucketPiece, ...]
+    segments: tuple[Segment, ...]
     restore: Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -52,25 +52,25 @@ def gradient_pattern(parameter: torch.Tensor) -> Pattern | None:
     return None if pattern.full else pattern
 
 
-def _gather_kept_entries(buffer: torch.Tensor, pieces: tuple[BucketPiece, ...]) -> PackedBucket:
+def _gather_kept_entries(buffer: torch.Tensor, segments: tuple[Segment, ...]) -> PackedBucket:
     """Pack a bucket that holds dense gradients, one parameter at a time."""
     # Choose the backend here, because a backend override does not reach the thread that runs `restore`.
     backend = backend_for(buffer.device)
-    gradients = buffer.split([piece.numel for piece in pieces])
+    gradients = buffer.split([segment.numel for segment in segments])
     kept = [
-        gradient if piece.pattern is None else piece.pattern.gather(gradient)[: piece.length]
-        for piece, gradient in zip(pieces, gradients)
+        gradient if segment.pattern is None else segment.pattern.gather(gradient)[: segment.length]
+        for segment, gradient in zip(segments, gradients)
     ]
 
     def restore(vector: torch.Tensor) -> torch.Tensor:
-        for piece, gradient, values in zip(pieces, gradients, vector.split([p.length for p in pieces])):
-            if piece.pattern is None:
+        for segment, gradient, values in zip(segments, gradients, vector.split([s.length for s in segments])):
+            if segment.pattern is None:
                 gradient.copy_(values)
             else:
-                backend.scatter(F.pad(values, (0, 1)), piece.pattern, gradient, 0)
+                backend.scatter(F.pad(values, (0, 1)), segment.pattern, gradient, 0)
         return buffer
 
-    return PackedBucket(torch.cat(kept), pieces, restore)
+    return PackedBucket(torch.cat(kept), segments, restore)
 
 
 class HookState:
@@ -80,9 +80,9 @@ class HookState:
         self.process_group = process_group
         self.bytes_sent = 0
         self.bytes_dense = 0
-        # Each key is the id of a tensor that DDP reduces. A piece is added only after all ranks have agreed
+        # Each key is the id of a tensor that DDP reduces. A segment is added only after all ranks have agreed
         # on its mask.
-        self._pieces: dict[int, BucketPiece] = {}
+        self._segments: dict[int, Segment] = {}
         self._buckets_are_packed = False
 
     def _use_packed_buckets(
@@ -96,8 +96,8 @@ class HookState:
         patterns = [gradient_pattern(parameter) for parameter in parameters]
         check_same_patterns(parameters, patterns, self.process_group)
         self._buckets_are_packed = True
-        self._pieces = {
-            id(tensor): BucketPiece(number, parameter.numel(), pattern, tensor.numel())
+        self._segments = {
+            id(tensor): Segment(number, parameter.numel(), pattern, tensor.numel())
             for number, (parameter, pattern, tensor) in enumerate(zip(parameters, patterns, reduced))
         }
 
@@ -108,25 +108,25 @@ class HookState:
             raise RuntimeError("this hook cannot reduce torch.sparse gradients: drop sparse=True")
         if not self._buckets_are_packed:
             self._check_masks(parameters)
-        pieces = tuple(self._pieces[id(parameter)] for parameter in parameters)
-        self.bytes_dense += sum(piece.numel for piece in pieces) * buffer.itemsize
-        if sum(piece.length for piece in pieces) == buffer.numel():
-            return PackedBucket(buffer, pieces, lambda new: buffer if new is buffer else buffer.copy_(new))
-        return _gather_kept_entries(buffer, pieces)
+        segments = tuple(self._segments[id(parameter)] for parameter in parameters)
+        self.bytes_dense += sum(segment.numel for segment in segments) * buffer.itemsize
+        if sum(segment.length for segment in segments) == buffer.numel():
+            return PackedBucket(buffer, segments, lambda new: buffer if new is buffer else buffer.copy_(new))
+        return _gather_kept_entries(buffer, segments)
 
     def _check_masks(self, parameters: Sequence[torch.Tensor]) -> None:
         """Compare masks with the other ranks, if any of these parameters is new or has a new mask."""
         patterns = [gradient_pattern(p) for p in parameters]
-        known = [self._pieces.get(id(p)) for p in parameters]
-        if all(piece is not None and piece.pattern is pattern for piece, pattern in zip(known, patterns)):
+        known = [self._segments.get(id(p)) for p in parameters]
+        if all(
+            segment is not None and segment.pattern is pattern for segment, pattern in zip(known, patterns)
+        ):
             return
         check_same_patterns(parameters, patterns, self.process_group)
         for parameter, pattern, old in zip(parameters, patterns, known):
-            number = len(self._pieces) if old is None else old.number
+            number = len(self._segments) if old is None else old.number
             numel = parameter.numel()
-            self._pieces[id(parameter)] = BucketPiece(
-                number, numel, pattern, pattern.nnz if pattern else numel
-            )
+            self._segments[id(parameter)] = Segment(number, numel, pattern, pattern.nnz if pattern else numel)
 
     def _average(
         self, bucket: PackedBucket, *, wire_dtype: torch.dtype | None

@@ -86,7 +86,7 @@ def install(ddp: DistributedDataParallel, state: HookState, hook: Hook) -> None:
     else:
         old.remove_hooks()
         for index in sorted(old.used_unsynced) if ddp.find_unused_parameters and not ddp.static_graph else ():
-            new.note_unsynced_use(index)
+            new.record_unsynced_use(index)
 
 
 @ddp_private.outside_compiled_code
@@ -139,7 +139,7 @@ class PackedReducer:
 
     def __init__(
         self,
-        reducer: ddp_private.Reducer,
+        reducer: dist.Reducer,
         proxies: Mapping[int, BucketProxy],
         accumulators: Sequence[Node],
         state: HookState,
@@ -205,9 +205,9 @@ class PackedReducer:
             self._proxies[index].share_gradient()
             ddp_private.mark_gradient_ready(self._reducer, index)
         elif self._proxies[index].parameter.grad is not None:
-            self.note_unsynced_use(index)
+            self.record_unsynced_use(index)
 
-    def note_unsynced_use(self, index: int) -> None:
+    def record_unsynced_use(self, index: int) -> None:
         """Tell the real reducer that a parameter was used under `no_sync`.
 
         Outside a reduction, the reducer only checks that a gradient exists. So a proxy gets a placeholder

@@ -135,7 +135,7 @@ class TopKState(HookState):
         scale = one if self.scaler is None else self.scaler.scale(one).to(one.dtype)
         keep = one if self._keep_residuals is None else self._keep_residuals.to(one)
         rank, world = self._rank_and_size() or (0, 1)
-        seed = hash((self.steps, rank, group.pieces[0].number)) % 2**63
+        seed = hash((self.steps, rank, group.segments[0].number)) % 2**63
         values, indices, overflowed = METHODS[self.method](
             gradient,
             Feedback(group.residual, keep, 1 / scale),
@@ -149,9 +149,9 @@ class TopKState(HookState):
         """Select the bucket's entries, and start to gather and sum the selections of all ranks."""
         vector, world = bucket.vector, dist.get_world_size(self.process_group)
         groups, chosen = [], []
-        for pieces in self._residuals.split(bucket.pieces):
-            group = self._residuals.group(pieces, vector)
-            positions = None if pieces == bucket.pieces else _positions(bucket, group)
+        for segments in self._residuals.split(bucket.segments):
+            group = self._residuals.group(segments, vector)
+            positions = None if segments == bucket.segments else _positions(bucket, group)
             if len(group.residual):
                 values, indices = self._select(group, vector if positions is None else vector[positions])
                 groups.append(group)
@@ -191,8 +191,8 @@ class TopKState(HookState):
 def _positions(bucket: PackedBucket, group: SelectionGroup) -> torch.Tensor:
     """Return the positions of a group's entries in the bucket's vector."""
     everything = torch.arange(len(bucket.vector), device=bucket.vector.device)
-    parts = dict(zip(bucket.pieces, everything.split([piece.length for piece in bucket.pieces])))
-    return torch.cat([parts[piece] for piece in group.pieces])
+    parts = dict(zip(bucket.segments, everything.split([segment.length for segment in bucket.segments])))
+    return torch.cat([parts[segment] for segment in group.segments])
 
 
 # DDP inspects this signature. The argument must be named `bucket`, and the annotations must be these exact

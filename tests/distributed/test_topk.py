@@ -13,7 +13,7 @@ from torch import nn
 
 import sparsetensor as st
 from sparsetensor.distributed import TopKState
-from sparsetensor.distributed.hook_state import BucketPiece, PackedBucket
+from sparsetensor.distributed.hook_state import PackedBucket, Segment
 from tests import architectures
 from tests.distributed.test_ddp import Reversed, train_on_shards, wrapped
 from tests.processes import ROOT, run_ranks
@@ -182,13 +182,13 @@ def test_a_resumed_run_equals_an_unbroken_one():
 
 
 def _on_a_recorded_gpu(rank):
-    pieces, state, gathered_bytes = (BucketPiece(0, 100, None, 100),), TopKState(0.1), 2 * 10 * 8
+    segments, state, gathered_bytes = (Segment(0, 100, None, 100),), TopKState(0.1), 2 * 10 * 8
     with recording_cuda() as cuda:
         for _ in range(2):
             vector = torch.arange(100.0, device="cuda:1") * (rank + 1)
             cuda.calls.clear()
             state._start_step(vector.device)
-            state._exchange(PackedBucket(vector, pieces, lambda new: new)).wait()
+            state._exchange(PackedBucket(vector, segments, lambda new: new)).wait()
         assert not cuda.named("Stream.synchronize", "Event.synchronize", "synchronize", "nonzero")
         recorded = {(call.nbytes, call.stream.device) for call in cuda.named("record_stream")}
         assert recorded == {(gathered_bytes, vector.device), (vector.nbytes, vector.device)}
