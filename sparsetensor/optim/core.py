@@ -1,4 +1,4 @@
-"""The base of `OnValues` and `HostOffload`, which run another optimizer on flat pieces of the parameters."""
+"""The base of `OnValues` and `HostOffload`, which run an inner optimizer on flat values."""
 
 import copy
 from collections import defaultdict
@@ -14,7 +14,7 @@ from ..model.sharded import has_packed_part
 from ..tensor import SparseTensor, raw
 from ..tensor.guards.resuming import MASK_DIGEST_KEY
 from . import trial
-from .flat_state import Piece, State
+from .flat_state import InnerParameter, State
 from .trial import options_of
 
 Loss = TypeVar("Loss")
@@ -23,10 +23,10 @@ _FORMAT_VERSION = 1
 
 
 class StepResult(NamedTuple):
-    """The results of one step of the inner optimizer, apart from the updated values in the pieces.
+    """The results of one step of the inner optimizer, apart from the updated values.
 
     Attributes:
-        states: the state of each piece, by the piece's tensor.
+        states: the state of each inner parameter, by its tensor.
         options: for each group, the options that the optimizer has changed, such as a step count.
         counters: the state that belongs to no parameter, which some optimizers store under a string key.
     """
@@ -39,7 +39,7 @@ class StepResult(NamedTuple):
 class WrappingOptimizer(Optimizer):
     """Holds the model's own parameters and their state, and has an inner optimizer do the arithmetic.
 
-    A subclass implements `_update`, which cuts the parameters into pieces and passes them to `_step_pieces`.
+    A subclass implements `_update`, which makes inner parameters and passes them to `_step_inner`.
     """
 
     # The attributes that a pickle stores, in addition to the attributes of `Optimizer`.
@@ -52,11 +52,12 @@ class WrappingOptimizer(Optimizer):
             raise TypeError(
                 f"{self._name} takes an optimizer's class, such as torch.optim.AdamW, not {found}"
             )
-        sample = optimizer([torch.nn.Parameter(torch.zeros(1, 1, device="cpu"))], **options)
         self._optimizer, self._options = optimizer, options
-        # Only torchao's optimizers set this.
-        self._block_size: int | None = getattr(sample, "block_size", None)
-        super().__init__(params, sample.defaults)
+        super().__init__(params, self._sample_optimizer().defaults)
+
+    def _sample_optimizer(self) -> Optimizer:
+        """Return an inner optimizer over a dummy parameter, from which its settings can be read."""
+        return self._optimizer([torch.nn.Parameter(torch.zeros(1, 1, device="cpu"))], **self._options)
 
     @property
     def _name(self) -> str:
@@ -162,13 +163,20 @@ class WrappingOptimizer(Optimizer):
 
         return {key: copied(key, value) for key, value in state.items()}
 
-    def _step_pieces(self, groups: Sequence[tuple[Group, Sequence[Piece]]]) -> StepResult:
-        """Run one step of the inner optimizer on these pieces. The new state is returned, not stored."""
+    def _stored_counters(self) -> State:
+        """Return the state that belongs to no parameter."""
+        return {key: value for key, value in self.state.items() if isinstance(key, str)}
+
+    def _step_inner(
+        self, groups: Sequence[tuple[Group, Sequence[InnerParameter]]], counters: State
+    ) -> StepResult:
+        """Run one step of the inner optimizer, from a copy of `counters`. The new state is not stored."""
         before = [options_of(group) for group, _ in groups]
         inner_groups = [
-            options | {"params": [piece.tensor for piece in pieces]}
-            for options, (_, pieces) in zip(before, groups)
+            options | {"params": [inner.tensor for inner in members]}
+            for options, (_, members) in zip(before, groups)
         ]
+        inners = [inner for _, members in groups for inner in members]
         if self._inner is None:
             self._inner = self._optimizer(inner_groups, **self._options)
             trial.already_tried.add(self._inner)
@@ -177,14 +185,14 @@ class WrappingOptimizer(Optimizer):
             for group in inner_groups:
                 self._inner.add_param_group(group)
         state: dict[Any, Any] = self._inner.state
-        state.update({key: copy.deepcopy(value) for key, value in self.state.items() if isinstance(key, str)})
-        state.update({piece.tensor: piece.state for _, pieces in groups for piece in pieces if piece.state})
+        state.update(copy.deepcopy(counters))
+        state.update({inner.tensor: inner.state for inner in inners if inner.state})
         self._inner.step()
         changed = [
             {key: value for key, value in options_of(group).items() if value is not options.get(key)}
             for options, group in zip(before, self._inner.param_groups)
         ]
         for group in self._inner.param_groups:
-            group["params"] = []  # The pieces hold the gradients, which `zero_grad` must be able to free.
-        states = {piece.tensor: state.pop(piece.tensor, {}) for _, pieces in groups for piece in pieces}
+            group["params"] = []  # Otherwise they would keep the gradients alive after `zero_grad`.
+        states = {inner.tensor: state.pop(inner.tensor, {}) for inner in inners}
         return StepResult(states, changed, dict(state))

@@ -23,8 +23,13 @@ _TAIL = "tail"
 _NO_MASK = "dense"
 
 
-class Piece(NamedTuple):
-    """A plain tensor that views some or all of a parameter's values and has their `.grad`, with its state."""
+class InnerParameter(NamedTuple):
+    """What the inner optimizer steps in place of a parameter.
+
+    Attributes:
+        tensor: a plain tensor that views some or all of the parameter's values, and has their `.grad`.
+        state: the inner optimizer's state for that tensor.
+    """
 
     tensor: torch.Tensor
     state: State
@@ -45,19 +50,21 @@ def check_fits(parameter: torch.Tensor, state: State) -> None:
         )
 
 
-def as_pieces(parameter: torch.Tensor, state: State, block_size: int | None) -> list[Piece]:
-    """Return the pieces that represent a parameter. They share memory with it and with its state.
+def to_inner(parameter: torch.Tensor, state: State, block_size: int | None) -> list[InnerParameter]:
+    """Return the inner parameters for a parameter. They share memory with it and with its state.
 
     Args:
         parameter: a packed or plain parameter.
-        state: what `from_pieces` returned after the last step, if there was one.
+        state: what `state_from_inner` returned after the last step, if there was one.
         block_size: if the optimizer quantizes only tensors whose length is a multiple of this, the remaining
-            values become a second piece.
+            values become a second inner parameter.
     """
     own = {key: value for key, value in state.items() if key not in (MASK_DIGEST_KEY, _TAIL)}
     if not isinstance(parameter, SparseTensor):
         return [
-            Piece(parameter, {k: v.to_dense() if isinstance(v, SparseTensor) else v for k, v in own.items()})
+            InnerParameter(
+                parameter, {k: v.to_dense() if isinstance(v, SparseTensor) else v for k, v in own.items()}
+            )
         ]
     values, grad = raw.values(parameter), parameter.grad
     parts, states = [slice(None)], [own]
@@ -66,11 +73,11 @@ def as_pieces(parameter: torch.Tensor, state: State, block_size: int | None) -> 
     if block_size and len(values) > block_size and len(values) % block_size and (_TAIL in state or not state):
         cut = len(values) - len(values) % block_size
         parts, states = [slice(cut), slice(cut, None)], [own, dict(state.get(_TAIL, {}))]
-    pieces = [Piece(values[part].detach(), state) for part, state in zip(parts, states)]
+    inners = [InnerParameter(values[part].detach(), state) for part, state in zip(parts, states)]
     if isinstance(grad, SparseTensor):
-        for part, piece in zip(parts, pieces):
-            piece.tensor.grad = raw.values(grad)[part].detach()
-    return pieces
+        for part, inner in zip(parts, inners):
+            inner.tensor.grad = raw.values(grad)[part].detach()
+    return inners
 
 
 def _flat(value: object, parameter: SparseTensor) -> object:
@@ -81,9 +88,9 @@ def _flat(value: object, parameter: SparseTensor) -> object:
     return raw.values(value if is_packed_as(value, pattern, stride) else repack(value, pattern, stride))
 
 
-def from_pieces(parameter: torch.Tensor, pieces: list[Piece]) -> State:
-    """Return the parameter's state, assembled from the states of its pieces."""
-    (first, state), *rest = pieces
+def state_from_inner(parameter: torch.Tensor, inners: list[InnerParameter]) -> State:
+    """Return the parameter's state, assembled from the states of its inner parameters."""
+    (first, state), *rest = inners
     if not state:
         return {}
     if rest or not all(can_be_repacked(value, first) for value in state.values()):
@@ -99,7 +106,7 @@ def _is_vector(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.dim() > 0
 
 
-def can_be_repacked(value: object, piece: torch.Tensor) -> bool:
+def can_be_repacked(value: object, inner: torch.Tensor) -> bool:
     """Return whether this state can be converted to a new mask: a scalar, or one plain float per entry.
 
     The paged state of bitsandbytes cannot be converted, because it is a CPU tensor over memory that the GPU
@@ -107,5 +114,5 @@ def can_be_repacked(value: object, piece: torch.Tensor) -> bool:
     """
     if not isinstance(value, torch.Tensor):
         return not isinstance(value, list | tuple | dict)
-    is_ordinary = type(value) in (torch.Tensor, type(piece)) and value.dtype in DTYPES
-    return value.dim() == 0 or (is_ordinary and (value.shape, value.device) == (piece.shape, piece.device))
+    is_ordinary = type(value) in (torch.Tensor, type(inner)) and value.dtype in DTYPES
+    return value.dim() == 0 or (is_ordinary and (value.shape, value.device) == (inner.shape, inner.device))

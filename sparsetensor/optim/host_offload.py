@@ -20,7 +20,7 @@ from ..tensor.geometry import order_of
 from ..tensor.guards.resuming import MASK_DIGEST_KEY
 from . import host_state, trial
 from .core import Group, StepResult, WrappingOptimizer
-from .flat_state import Piece, State, can_be_repacked
+from .flat_state import InnerParameter, State, can_be_repacked
 from .host_state import stored_values
 
 _MASTER = "master"
@@ -131,7 +131,8 @@ class HostOffload(WrappingOptimizer, UnscalingOptimizer):
             return
         # Every chunk must start from the same step counters, so the new counters are stored only after all
         # chunks have been stepped.
-        counters: dict[Any, Any] = {}
+        old_counters = self._stored_counters()
+        new_counters: dict[Any, Any] = {}
         for group, parameters in groups:
             for parameter in parameters:
                 self._prepare_state(parameter)
@@ -140,13 +141,13 @@ class HostOffload(WrappingOptimizer, UnscalingOptimizer):
             # `pairwise` fetches one bucket ahead, so that the next copy overlaps this bucket's step. The
             # empty bucket is the successor of the last one.
             for bucket, _ in pairwise(map(_fetch, [*self._buckets(parameters), []])):
-                stepped = self._step_bucket(group, bucket, factor, updates)
-                (options,), counters = stepped.options, stepped.counters
+                stepped = self._step_bucket(group, bucket, factor, old_counters, updates)
+                (options,), new_counters = stepped.options, stepped.counters
             group.update(options)
             for parameter, update in updates.items():
                 self.state[parameter].update(update)
             torch.autograd.graph.increment_version(parameters)
-        self.state.update(counters)
+        self.state.update(new_counters)
 
     def _gradient_factor(self, parameters: list[torch.Tensor]) -> float | None:
         """Return the factor that unscales and clips the gradients, or None if any holds inf or NaN."""
@@ -195,16 +196,19 @@ class HostOffload(WrappingOptimizer, UnscalingOptimizer):
         if chunks:
             yield chunks
 
-    def _step_bucket(self, group: Group, bucket: _Bucket, factor: float, updates: _Updates) -> StepResult:
+    def _step_bucket(
+        self, group: Group, bucket: _Bucket, factor: float, counters: State, updates: _Updates
+    ) -> StepResult:
         """Step one bucket, put its new state into `updates`, and start to copy its weights back."""
         for event in bucket.events:
             event.synchronize()
-        pieces = [
-            self._piece(chunk, *on_host, factor) for chunk, on_host in zip(bucket.chunks, bucket.on_host)
+        masters = [
+            self._inner_parameter(chunk, *on_host, factor)
+            for chunk, on_host in zip(bucket.chunks, bucket.on_host)
         ]
         self._inner = None  # Some optimizers create their state only when they are constructed.
-        stepped = self._step_pieces([(group, pieces)])
-        for (master, _), (parameter, part), (weight, _) in zip(pieces, bucket.chunks, bucket.on_host):
+        stepped = self._step_inner([(group, masters)], counters)
+        for (master, _), (parameter, part), (weight, _) in zip(masters, bucket.chunks, bucket.on_host):
             update = updates[parameter]
             for key, value in stepped.states[master].items():
                 if not can_be_repacked(value, master):
@@ -222,7 +226,9 @@ class HostOffload(WrappingOptimizer, UnscalingOptimizer):
             stored_values(parameter, parameter)[part].copy_(weight, non_blocking=parameter.is_cuda)
         return stepped
 
-    def _piece(self, chunk: _Chunk, weight: torch.Tensor, grad: torch.Tensor, factor: float) -> Piece:
+    def _inner_parameter(
+        self, chunk: _Chunk, weight: torch.Tensor, grad: torch.Tensor, factor: float
+    ) -> InnerParameter:
         """Return a chunk's master values, with its scaled gradient and its part of the state."""
         parameter, part = chunk
         state = {
@@ -238,7 +244,7 @@ class HostOffload(WrappingOptimizer, UnscalingOptimizer):
         master.grad = grad.to(master.dtype, copy=True)
         if factor != 1:
             master.grad.mul_(factor)
-        return Piece(master, state)
+        return InnerParameter(master, state)
 
 
 def _is_per_entry(key: str, value: object, parameter: torch.Tensor) -> bool:

@@ -14,7 +14,7 @@ _HOST = torch.device("cpu")
 def stored_values(tensor: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
     """Return `tensor`'s entries at the positions that the parameter stores.
 
-    `tensor` is the parameter, its gradient or a piece of its state. The result is flat, and is a view where
+    `tensor` is the parameter, its gradient or a tensor of its state. The result is flat, and is a view where
     possible.
     """
     if isinstance(parameter, SparseTensor):

@@ -42,6 +42,8 @@ class OnValues(WrappingOptimizer):
 
     def __init__(self, params: ParamsT, optimizer: type[Optimizer], **options: Any) -> None:
         super().__init__(params, optimizer, options)
+        # Only torchao's optimizers have a block size.
+        self._block_size: int | None = getattr(self._sample_optimizer(), "block_size", None)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a saved state, keeping its dtypes. Weights that were loaded dense get the state's masks.
@@ -63,15 +65,14 @@ class OnValues(WrappingOptimizer):
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         for parameter in parameters:
             flat_state.check_fits(parameter, self.state.get(parameter, {}))
-        pieces = {p: flat_state.as_pieces(p, self.state.get(p, {}), self._block_size) for p in parameters}
-        stepped = self._step_pieces(
-            [(group, [piece for p in group["params"] for piece in pieces[p]]) for group in self.param_groups]
-        )
+        inners = {p: flat_state.to_inner(p, self.state.get(p, {}), self._block_size) for p in parameters}
+        groups = [(group, [one for p in group["params"] for one in inners[p]]) for group in self.param_groups]
+        stepped = self._step_inner(groups, self._stored_counters())
         for group, options in zip(self.param_groups, stepped.options):
             group.update(options)
-        for parameter, own in pieces.items():
-            new_pieces = [piece._replace(state=stepped.states[piece.tensor]) for piece in own]
-            if state := flat_state.from_pieces(parameter, new_pieces):
+        for parameter, own in inners.items():
+            updated = [inner._replace(state=stepped.states[inner.tensor]) for inner in own]
+            if state := flat_state.state_from_inner(parameter, updated):
                 self.state[parameter] = state
         self.state.update(stepped.counters)  # type: ignore[arg-type]
         written = [p for p in parameters if isinstance(p, SparseTensor) and p.grad is not None]

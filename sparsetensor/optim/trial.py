@@ -24,7 +24,7 @@ from ..tensor import SparseTensor
 # The first weight is large enough for optimizers that factor or quantize only large weights.
 _SHAPES = ((192, 160), (24, 16), (16,))
 _DENSITY = 0.3
-# The `bucket_size` of HostOffload in the trial. It cuts the first weight's values into two pieces, which are
+# The `bucket_size` of HostOffload in the trial. It cuts the first weight's values into two chunks, which are
 # both large enough to be quantized.
 BUCKET_SIZE = 5000
 # RAdam changes its rule after five steps, and Lookahead after six.
