@@ -118,9 +118,7 @@ class HookState:
         """Compare masks with the other ranks, if any of these parameters is new or has a new mask."""
         patterns = [gradient_pattern(p) for p in parameters]
         known = [self._segments.get(id(p)) for p in parameters]
-        if all(
-            segment is not None and segment.pattern is pattern for segment, pattern in zip(known, patterns)
-        ):
+        if all(old is not None and old.pattern is pattern for old, pattern in zip(known, patterns)):
             return
         check_same_patterns(parameters, patterns, self.process_group)
         for parameter, pattern, old in zip(parameters, patterns, known):

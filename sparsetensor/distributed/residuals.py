@@ -92,9 +92,7 @@ class Residuals:
 def _copies_by_parameter(group: SelectionGroup) -> dict[int, torch.Tensor]:
     """Return a copy of each parameter's residual, by number. It is flat, and packed if the parameter is."""
     parts = {}
-    for segment, part in zip(
-        group.segments, group.residual.split([segment.length for segment in group.segments])
-    ):
+    for segment, part in zip(group.segments, group.residual.split([s.length for s in group.segments])):
         if segment.pattern is None:
             parts[segment.number] = part.clone()
         else:

@@ -193,6 +193,6 @@ class WrappingOptimizer(Optimizer):
             for options, group in zip(before, self._inner.param_groups)
         ]
         for group in self._inner.param_groups:
-            group["params"] = []  # Otherwise they would keep the gradients alive after `zero_grad`.
+            group["params"] = []  # The inner parameters hold gradients, which `zero_grad` must free.
         states = {inner.tensor: state.pop(inner.tensor, {}) for inner in inners}
         return StepResult(states, changed, dict(state))

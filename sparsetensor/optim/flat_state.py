@@ -61,11 +61,8 @@ def to_inner(parameter: torch.Tensor, state: State, block_size: int | None) -> l
     """
     own = {key: value for key, value in state.items() if key not in (MASK_DIGEST_KEY, _TAIL)}
     if not isinstance(parameter, SparseTensor):
-        return [
-            InnerParameter(
-                parameter, {k: v.to_dense() if isinstance(v, SparseTensor) else v for k, v in own.items()}
-            )
-        ]
+        dense = {k: v.to_dense() if isinstance(v, SparseTensor) else v for k, v in own.items()}
+        return [InnerParameter(parameter, dense)]
     values, grad = raw.values(parameter), parameter.grad
     parts, states = [slice(None)], [own]
     if MASK_DIGEST_KEY not in state:
