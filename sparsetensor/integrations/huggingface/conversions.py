@@ -26,15 +26,15 @@ from transformers.core_model_loading import (
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from ...files.container import Spec
-from ...files.contents import Contents, Entry, contents_of
+from ...files.contents import Contents, Entry
 from ...tensor import SparseTensor, raw
 from ...tensor.geometry import format_strides
 from ...tensor.pattern import Pattern
 from ...tensor.subclass import pack
 
 Tensors = dict[str, torch.Tensor]
-# Takes a function that reads each input tensor, by name, and returns the converted tensors.
-_Conversion = Callable[[Mapping[str, Callable[[], torch.Tensor]]], Tensors]
+# A conversion may empty the dict that it is given, so that each input is freed as early as possible.
+_Conversion = Callable[[Tensors], Tensors]
 
 
 class LoadGroup(NamedTuple):
@@ -123,41 +123,26 @@ def _to_model(
     converter: WeightConverter,
     name: str,
     patterns: Mapping[str, str],
-    readers: Mapping[str, Callable[[], torch.Tensor]],
+    tensors: Tensors,
 ) -> Tensors:
     converter = copy.deepcopy(converter)
-    for stored, read in readers.items():
-        converter.add_tensor(name, stored, patterns[stored], read)
+    for stored, pattern in patterns.items():
+        converter.add_tensor(name, stored, pattern, tensors.pop(stored))
     results = converter.convert(name, model=model, config=model.config)
     return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 
 
-def stored_contents(
-    model: PreTrainedModel, state: Mapping[str, torch.Tensor], transforms: Sequence[WeightTransform] | None
-) -> Contents:
-    """Describe the model's state under the names that `save_pretrained` would give it.
-
-    Args:
-        model: the model, without wrappers.
-        state: its state dict.
-        transforms: the conversions that the model was loaded with, or None for its family's defaults.
-    """
-    return as_stored(model, contents_of(to_store(model, state)).entries, transforms)
-
-
-def as_stored(
-    model: PreTrainedModel, entries: Mapping[str, Entry], transforms: Sequence[WeightTransform] | None
-) -> Contents:
+def as_stored(model: PreTrainedModel, entries: Mapping[str, Entry]) -> dict[str, Entry]:
     """Convert entries from the model's names to the stored names. `to_store` selects the entries."""
-    conversion = partial(_to_disk, model, transforms)
+    conversion = partial(_to_disk, model, transforms_of(model))
     metas = {name: _meta_tensor(entry.spec) for name, entry in entries.items()}
-    stored = _convert_metas(conversion, metas)
+    stored = conversion(dict(metas))
     sources = {id(meta): name for name, meta in metas.items()}
     renamed = {sources[id(meta)]: name for name, meta in stored.items() if id(meta) in sources}
     result = {name: entries[source] for source, name in renamed.items()}
     rest = {name: entry for name, entry in entries.items() if name not in renamed}
     result |= _converted_entries(conversion, rest, {n: s for n, s in stored.items() if n not in result})
-    return Contents({name: result[name] for name in sorted(result, key=dot_natural_key)}, {})
+    return {name: result[name] for name in sorted(result, key=dot_natural_key)}
 
 
 def _converted_entries(
@@ -198,8 +183,7 @@ def stored_shapes(
     """Return the dense shape of each tensor that saving the model would store."""
     state = to_store(model, model.state_dict())
     metas = {name: _meta_tensor(Spec(tensor.dtype, tuple(tensor.shape))) for name, tensor in state.items()}
-    stored = _convert_metas(partial(_to_disk, model, transforms), metas)
-    return {name: meta.shape for name, meta in stored.items()}
+    return {name: meta.shape for name, meta in _to_disk(model, transforms, metas).items()}
 
 
 def to_store(model: PreTrainedModel, state: Mapping[str, torch.Tensor]) -> Tensors:
@@ -228,11 +212,8 @@ def _rescaled_weights(model: PreTrainedModel) -> Iterator[tuple[str, int]]:
 
 
 def _to_disk(
-    model: PreTrainedModel,
-    transforms: Sequence[WeightTransform] | None,
-    readers: Mapping[str, Callable[[], torch.Tensor]],
+    model: PreTrainedModel, transforms: Sequence[WeightTransform] | None, tensors: Tensors
 ) -> Tensors:
-    tensors = {name: read() for name, read in readers.items()}
     before = getattr(model, "_weight_conversions", None)
     model._weight_conversions = transforms  # `revert_weight_conversion` reads this attribute.
     try:
@@ -245,12 +226,8 @@ def _meta_tensor(spec: Spec) -> torch.Tensor:
     return torch.empty(spec.shape, dtype=spec.dtype, device="meta")
 
 
-def _convert_metas(conversion: _Conversion, metas: Tensors) -> Tensors:
-    return conversion({name: partial(metas.__getitem__, name) for name in metas})
-
-
 def _result_metas(conversion: _Conversion, entries: Mapping[str, Entry]) -> Tensors:
-    return _convert_metas(conversion, {name: _meta_tensor(entry.spec) for name, entry in entries.items()})
+    return conversion({name: _meta_tensor(entry.spec) for name, entry in entries.items()})
 
 
 def _converted(conversion: _Conversion, entries: Mapping[str, Entry]) -> Tensors:
@@ -263,7 +240,7 @@ def _patterns(conversion: _Conversion, entries: Mapping[str, Entry]) -> dict[str
     """Return the mask of each result of the conversion that has pruned entries."""
     if all(entry.nnz is None for entry in entries.values()):
         return {}
-    masks = conversion({name: partial(_mask, entry) for name, entry in entries.items()})
+    masks = conversion({name: _mask(entry) for name, entry in entries.items()})
     patterns = {name: Pattern.from_mask(mask.bool().reshape(-1)) for name, mask in masks.items()}
     return {name: pattern for name, pattern in patterns.items() if not pattern.full}
 
@@ -275,15 +252,11 @@ def _mask(entry: Entry) -> torch.Tensor:
     return torch.ones(entry.spec.shape, dtype=torch.bool, device="cpu")
 
 
-def _dense(entry: Entry) -> torch.Tensor:
-    return entry.read().cpu().to_dense()
-
-
 def _values(
     conversion: _Conversion, entries: Mapping[str, Entry], patterns: Mapping[str, Pattern]
 ) -> Tensors:
     """Return the conversion's results, packed under these masks."""
-    results = conversion({name: partial(_dense, entry) for name, entry in entries.items()})
+    results = conversion({name: entry.read().cpu().to_dense() for name, entry in entries.items()})
     for name, pattern in patterns.items():
         dense = results[name].contiguous()
         results[name] = packed = pack(dense, pattern, format_strides(dense.shape, torch.contiguous_format))

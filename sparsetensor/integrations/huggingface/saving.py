@@ -15,6 +15,7 @@ from ...files import configs
 from ...files.contents import Contents, contents_of
 from ...model import sharded
 from ...model.swapping import check_model
+from ...pruning.model_state import unwrapped
 from . import conversions
 from .stages import ModelInfo, PretrainedPipeline
 from .writing import MAX_SHARD_SIZE, refuse_adapters, stored_entries, write_stored
@@ -48,7 +49,7 @@ def save_pretrained(
     if isinstance(model, PretrainedPipeline):
         model._write_weights(partial(_write_stages, model._model_info, Path(folder), max_shard_size))
         return
-    inner = _unwrapped(model)
+    inner = _checked_model(model)
 
     def write(state: dict[str, torch.Tensor]) -> None:
         write_stored(inner, Path(folder), stored_entries(inner, state), max_shard_size)
@@ -67,22 +68,16 @@ def _write_stages(model_info: ModelInfo, folder: Path, max_shard_size: int | str
     refuse_adapters(entries)
     entries |= contents_of(model_info.shared_buffers).by_every_name()
     model, state = model_info.skeleton, {name: entries[name] for name in model_info.stored_names}
-    stored = conversions.as_stored(model, state, conversions.transforms_of(model))
-    write_stored(model, folder, stored.entries, max_shard_size)
+    write_stored(model, folder, conversions.as_stored(model, state), max_shard_size)
 
 
-def _unwrapped(model: nn.Module) -> PreTrainedModel:
-    """Return the transformers model inside any wrappers. Raise if a packed folder cannot store it."""
+def _checked_model(model: nn.Module) -> PreTrainedModel:
+    """Return the transformers model inside DDP and `torch.compile`. Raise if it cannot be stored packed."""
     refuse_adapters(name for name, _ in model.named_parameters())
-    inner = model
-    while not isinstance(inner, PreTrainedModel):
-        children = dict(inner.named_children())
-        if list(children) not in (["module"], ["_orig_mod"]):
-            raise TypeError(
-                f"save_pretrained takes a transformers model, not a {type(inner).__name__}: use "
-                "sparsetensor.save"
-            )
-        (inner,) = children.values()
+    if not isinstance(inner := unwrapped(model), PreTrainedModel):
+        raise TypeError(
+            f"save_pretrained takes a transformers model, not a {type(inner).__name__}: use sparsetensor.save"
+        )
     quantization = getattr(inner.config, "quantization_config", None)
     if quantization and not configs.is_only_sparse("quantization_config", dict(quantization)):
         raise ValueError("the model is quantized, and a packed folder holds only floating-point weights")

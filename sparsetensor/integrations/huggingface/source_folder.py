@@ -10,13 +10,12 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import PreTrainedModel
 
-from ...checkpoint.saving import storable_state
 from ...files import configs, folders, packed, sources
 from ...files.container import Spec
 from ...files.contents import Contents, Entry
 from . import conversions
 from .language_models import LanguageModel
-from .writing import write_stored
+from .writing import stored_entries, write_stored
 
 # A hub repository often holds the same weights in several formats, and only one format is downloaded.
 _COPIES = [*(f"*{suffix}*" for suffix in folders.OTHER_FORMATS), "*consolidated*"]
@@ -96,10 +95,9 @@ def _entries_to_write(model: PreTrainedModel, source: Contents) -> dict[str, Ent
     For example, transformers does not load the layers for multi-token prediction, which only some servers
     use.
     """
-    transforms = conversions.transforms_of(model)
     stored = source.by_every_name()
-    entries = conversions.stored_contents(model, storable_state(model), transforms).entries
-    load_map = conversions.map_to_model(model, source, transforms or [])
+    entries = stored_entries(model, model.state_dict(keep_vars=True))
+    load_map = conversions.map_to_model(model, source, conversions.transforms_of(model) or [])
     loaded = load_map.groups.keys() - set(model._keys_to_ignore_on_save or ())
     extra = {name: entry for name, entry in stored.items() if load_map.names[name] not in loaded}
     # A checkpoint may store a few small tensors in a wider dtype. Loading rounded them, so copy the

@@ -22,7 +22,7 @@ from ...base.names import without_call_wrappers
 from ...checkpoint.saving import storable_state
 from ...files import configs, folders, packed
 from ...files.atomic import updating
-from ...files.contents import Contents, Entry
+from ...files.contents import Contents, Entry, contents_of
 from ...model import sharded
 from ...tensor import SparseTensor
 from . import conversions
@@ -110,8 +110,7 @@ def refuse_adapters(names: Iterable[str]) -> None:
     if any(".base_layer." in name for name in names):
         raise ValueError(
             "the model has adapters, which a packed folder cannot store: call merge_and_unload() first, or "
-            "save "
-            "the adapter alone with the model's own save_pretrained"
+            "save the adapter alone with the model's own save_pretrained"
         )
 
 
@@ -119,7 +118,7 @@ def stored_entries(model: PreTrainedModel, state: dict[str, torch.Tensor]) -> di
     """Describe a state dict of the model under the names that it has on disk."""
     named = {without_call_wrappers(name): tensor for name, tensor in storable_state(model, state).items()}
     refuse_adapters(named)
-    return conversions.stored_contents(model, named, conversions.transforms_of(model)).entries
+    return conversions.as_stored(model, contents_of(conversions.to_store(model, named)).entries)
 
 
 def write_stored(
