@@ -30,9 +30,6 @@ from . import conversions
 from .conversions import Tensors
 
 _ANY_NAME = "packed"
-# Packing leaves freed blocks in the heap. Returning them to the operating system causes page faults later, so
-# it is done only once per this many bytes read.
-_BYTES_BETWEEN_TRIMS = 2**26
 # While this holds a list, a new WeightLoader appends itself to the list and loads only placeholder
 # parameters. `read_postponed` reads the real ones later.
 postponing: ContextVar["list[WeightLoader] | None"] = ContextVar("postponing", default=None)
@@ -79,7 +76,6 @@ class WeightLoader(WeightConverter):
         self._load_map = conversions.map_to_model(model, checkpoint.contents, transforms)
         self._state = model.state_dict(keep_vars=True)
         self._dtype_overrides = model._get_dtype_plan(model.config.dtype)
-        self._bytes_since_trim = 0
         # For each parameter that has only a placeholder, the key of its LoadGroup.
         self._postponed: dict[str, str] = {}
         self.postpones = (loaders := postponing.get()) is not None
@@ -168,18 +164,12 @@ class WeightLoader(WeightConverter):
         if not (self.is_packed or isinstance(tensor, SparseTensor)):
             layer = self._model.get_submodule(name.rpartition(".")[0])
             padding_row = layer.padding_idx if isinstance(layer, nn.Embedding) else None
-            self._trim_heap_periodically(tensor.nbytes)
+            trim_heap()  # Packing the previous weight has left freed blocks in the heap.
             tensor = packed_if_smaller(tensor, dtype, padding_row)
         parameter = nn.Parameter(tensor.to(self._device(name), dtype))
         if isinstance(parameter, SparseTensor):
             raw.set_name(parameter, name)
         return parameter
-
-    def _trim_heap_periodically(self, bytes_read: int) -> None:
-        self._bytes_since_trim += bytes_read
-        if self._bytes_since_trim >= _BYTES_BETWEEN_TRIMS:
-            self._bytes_since_trim = 0
-            trim_heap()
 
 
 def _convert_keeping_ties(convert: Callable[[str, torch.Tensor], torch.Tensor], tensors: Tensors) -> Tensors:
