@@ -25,17 +25,16 @@ def test_hub_kernels_are_off_during_the_call_and_come_back(is_training):
     assert model.use_kernels and model.kernels_mode == mode and model.training == is_training
 
 
-def test_an_offloaded_language_model_is_planned_on_a_few_tokens_with_progress(monkeypatch, capsys):
+def test_an_offloaded_language_model_is_planned_on_a_few_tokens(monkeypatch):
     model, batches, lengths = tiny("llama"), [torch.randint(1, 60, (2, 40))], []
     expected = prune(copy.deepcopy(model), 0.5, batches, tune=0)
     monkeypatch.setattr(entry, "usable_device", lambda device: device and torch.device("cpu", 0))
-    monkeypatch.setattr(entry, "_QUIET_SECONDS", 0)
     layer = model.model.layers[1].mlp.down_proj
     with layer.register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1])):
         entry.PruneOptions(0.5, "admm", 0, "uniform", None, None, "elsewhere").weights_to_prune(
             model, batches
         )
-    assert set(lengths) == {16} and "planning" in capsys.readouterr().err
+    assert set(lengths) == {16}
     assert_same_state(prune(model, 0.5, batches, tune=0, device="elsewhere"), expected)
 
 

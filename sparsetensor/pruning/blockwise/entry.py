@@ -1,13 +1,12 @@
 """The entry point of `prune`, which checks the arguments, makes a plan and carries it out."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 import torch
 from torch import nn
-from tqdm.auto import tqdm
 
 from ...base.arguments import check_choice, check_count
 from ...model.distributed_module import DistributedModule
@@ -17,7 +16,7 @@ from ..model_state import evaluating, preserve_rng, unwrapped, without_hub_kerne
 from ..sparsities import NOfM, parse_sparsity
 from ..weights import Selectors, prunable_weights
 from ..wide_products import wide_products
-from .blocks import Block, product_layers
+from .blocks import Block
 from .journal import Journal
 from .memory import check_memory
 from .one_block import METHODS
@@ -26,7 +25,6 @@ from .replay import without_caches
 from .walk import BlockwisePruning, Settings
 
 Model = TypeVar("Model", bound=nn.Module)
-_QUIET_SECONDS = 2
 
 
 def prune(
@@ -146,29 +144,13 @@ class PruneOptions:
             without_caches(inner),
             wide_products(inner),
         ):
-            with _counting_layers(product_layers(layouts), shown=self.progress):
-                options = {"by_default": self.include is None, "is_offloaded": device not in (None, home)}
-                plan = make_plan(inner, weights, layouts, batches, **options)
+            is_offloaded = device not in (None, home)
+            plan = make_plan(
+                inner, weights, layouts, batches, by_default=self.include is None, is_offloaded=is_offloaded
+            )
             check_plan(inner, plan, layouts, parse_sparsity(self.sparsity))
             check_memory(plan, layouts, METHODS[self.method].needs, self.tune, device)
             yield plan, layouts
-
-
-@contextmanager
-def _counting_layers(layers: Iterable[nn.Module], *, shown: bool) -> Iterator[None]:
-    """Show how many of the layers have run, once planning has taken a few seconds."""
-    layout = "planning: {n} layers have run, {elapsed}"
-    with (
-        tqdm(bar_format=layout, delay=_QUIET_SECONDS, leave=False, disable=not shown) as bar,
-        ExitStack() as stack,
-    ):
-
-        def count(*_: object) -> None:
-            bar.update()
-
-        for layer in set(layers):
-            stack.enter_context(layer.register_forward_hook(count))
-        yield
 
 
 def usable_device(device: torch.device | str | None) -> torch.device | None:

@@ -14,9 +14,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from ...model.stacks import StopForward
 from ..batches import call_model, map_tensors, tensors_in
@@ -59,7 +61,7 @@ class Replay:
 
         with ExitStack() as stack:
             for earlier in self._blocks[:position]:
-                stack.enter_context(_forward_replaced(earlier.module, partial(stored_output, earlier)))
+                stack.enter_context(patch.object(earlier.module, "forward", partial(stored_output, earlier)))
             for later in self._blocks[position:]:
                 stack.enter_context(_before_each_call(later.module, capture))
             for number, piece in enumerate(self._pieces):  # noqa: B007
@@ -126,22 +128,8 @@ def _fingerprint(tree: object) -> torch.Tensor:
     return torch.tensor(norms, dtype=torch.float64, device="cpu")
 
 
-@contextmanager
-def _before_each_call(module: nn.Module, hook: Callable[..., None]) -> Iterator[None]:
-    with module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True):
-        yield
-
-
-@contextmanager
-def _forward_replaced(module: nn.Module, forward: Callable[..., object]) -> Iterator[None]:
-    own = vars(module).get("forward")
-    try:
-        module.forward = forward
-        yield
-    finally:
-        vars(module).pop("forward", None)
-        if own is not None:
-            module.forward = own
+def _before_each_call(module: nn.Module, hook: Callable[..., None]) -> RemovableHandle:
+    return module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
 
 
 @contextmanager
