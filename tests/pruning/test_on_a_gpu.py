@@ -57,11 +57,10 @@ class Peak(TorchDispatchMode):
 @pytest.mark.parametrize("method", ["admm", "sparsegpt"])
 def test_the_estimate_of_a_blocks_memory_is_a_close_lower_bound(method, plans):  # noqa: F811
     model, batches = mlp((512, 64, 4)).float(), [rows(32, 512).float()]
-    block_layouts = entry.layouts_of(model)
     with Peak() as peak:
         prune(model, 0.5, batches, method=method, tune=0)
-    ((block, weights),) = plans[0].blocks.items()
-    estimate = memory.working_bytes(block, weights, block_layouts, entry.METHODS[method].needs, epochs=0)
+    (block,) = plans[0].blocks
+    estimate = memory.working_bytes(plans[0], block, entry.METHODS[method].needs, epochs=0)
     assert 0.8 * peak.bytes < estimate <= peak.bytes
 
 

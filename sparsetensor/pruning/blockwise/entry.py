@@ -1,6 +1,6 @@
 """The entry point of `prune`, which checks the arguments, makes a plan and carries it out."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal, TypeVar
@@ -10,19 +10,16 @@ from torch import nn
 
 from ...base.arguments import check_choice, check_count
 from ...model.distributed_module import DistributedModule
-from ...model.swapping import converting
-from ..layouts import WeightLayout, layouts_of
 from ..model_state import evaluating, preserve_rng, unwrapped, without_hub_kernels
 from ..sparsities import NOfM, parse_sparsity
 from ..weights import Selectors, prunable_weights
 from ..wide_products import wide_products
-from .blocks import Block
 from .journal import Journal
 from .memory import check_memory
 from .one_block import METHODS
 from .plan import PruningPlan, check_plan, make_plan
 from .replay import without_caches
-from .walk import BlockwisePruning, Settings
+from .walk import BlockwisePruning
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -104,38 +101,23 @@ class PruneOptions:
 
     def weights_to_prune(self, model: nn.Module, batches: Iterable[object]) -> dict[str, torch.Tensor]:
         """Return the weights that `run` would prune, and raise whatever it would raise before it starts."""
-        with self._planned(model, batches) as (plan, _):
+        with self._planned(model, batches) as plan:
             return plan.weights
 
     def run(self, model: nn.Module, batches: Iterable[object], journal: Journal | None = None) -> None:
         """Prune the model. Blocks that `journal` holds are restored, and the others are saved to it."""
-        parsed = parse_sparsity(self.sparsity)
-        settings = Settings(
-            METHODS[self.method], self.tune, usable_device(self.device), self.progress, journal
-        )
-        with self._planned(model, batches) as (plan, layouts):
-            walk = BlockwisePruning(unwrapped(model), plan, layouts, settings)
-            sparsities: Mapping[Block, float | NOfM] = dict.fromkeys(plan.blocks, parsed)
-            if self.budget == "owl" and isinstance(parsed, float):
-                sparsities = {**sparsities, **walk.owl_sparsities(parsed)}
-            try:
-                walk.prune_weights_outside_blocks(parsed)
-                walk.prune_blocks(sparsities)
-            finally:
-                # Update the hooks of modules that contain the blocks, or whose weights are tied to them.
-                with converting(unwrapped(model)):
-                    pass
-        walk.warn()
+        method, device = METHODS[self.method], usable_device(self.device)
+        with self._planned(model, batches) as plan:
+            walk = BlockwisePruning(unwrapped(model), plan, method, self.tune, device, self.progress, journal)
+            walk.run(parse_sparsity(self.sparsity), self.budget)
 
     @contextmanager
-    def _planned(
-        self, model: nn.Module, batches: Iterable[object]
-    ) -> Iterator[tuple[PruningPlan, dict[int, WeightLayout]]]:
-        """Yield a checked plan and the parameters' layouts, while the model is set up for calibration."""
+    def _planned(self, model: nn.Module, batches: Iterable[object]) -> Iterator[PruningPlan]:
+        """Yield a checked plan, while the model is set up for calibration."""
         if isinstance(model, DistributedModule):
             raise TypeError("prune needs the whole model: prune it before it goes into the Pipeline")
         weights = prunable_weights(model, self.include, self.exclude)
-        inner, layouts = unwrapped(model), layouts_of(model)
+        inner = unwrapped(model)
         device, home = usable_device(self.device), next(model.parameters()).device
         with (
             without_hub_kernels(inner),
@@ -144,13 +126,11 @@ class PruneOptions:
             without_caches(inner),
             wide_products(inner),
         ):
-            is_offloaded = device not in (None, home)
-            plan = make_plan(
-                inner, weights, layouts, batches, by_default=self.include is None, is_offloaded=is_offloaded
-            )
-            check_plan(inner, plan, layouts, parse_sparsity(self.sparsity))
-            check_memory(plan, layouts, METHODS[self.method].needs, self.tune, device)
-            yield plan, layouts
+            by_default, is_offloaded = self.include is None, device not in (None, home)
+            plan = make_plan(inner, weights, batches, by_default=by_default, is_offloaded=is_offloaded)
+            check_plan(inner, plan, parse_sparsity(self.sparsity))
+            check_memory(plan, METHODS[self.method].needs, self.tune, device)
+            yield plan
 
 
 def usable_device(device: torch.device | str | None) -> torch.device | None:

@@ -1,11 +1,8 @@
 """Estimating the memory needed to prune a block, so that too small a GPU is refused at the start."""
 
-from collections.abc import Mapping
-
 import torch
 
 from ...base import text
-from ..layouts import WeightLayout
 from .blocks import Block
 from .moments import Needs
 from .plan import PruningPlan
@@ -17,18 +14,12 @@ _SOLVER_MATRICES = {Needs.GRAM_AND_DRIFT: (4, 6), Needs.GRAM: (3, 2)}
 _TUNING_COPIES = 4
 
 
-def check_memory(
-    plan: PruningPlan,
-    layouts: Mapping[int, WeightLayout],
-    needs: Needs,
-    epochs: int,
-    device: torch.device | None,
-) -> None:
+def check_memory(plan: PruningPlan, needs: Needs, epochs: int, device: torch.device | None) -> None:
     """Raise ValueError if a block cannot fit on its GPU, which is `device`, or else the block's own."""
     for block, weights in plan.blocks.items():
         if not weights or (gpu := device or next(iter(weights.values())).device).type != "cuda":
             continue
-        needed, free = working_bytes(block, weights, layouts, needs, epochs), free_bytes(gpu)
+        needed, free = working_bytes(plan, block, needs, epochs), free_bytes(gpu)
         if needed > free:
             raise ValueError(
                 f"pruning {block.name!r} takes at least {text.size(needed)} on {gpu}, which has "
@@ -37,18 +28,13 @@ def check_memory(
             )
 
 
-def working_bytes(
-    block: Block,
-    weights: Mapping[str, torch.Tensor],
-    layouts: Mapping[int, WeightLayout],
-    needs: Needs,
-    epochs: int,
-) -> int:
+def working_bytes(plan: PruningPlan, block: Block, needs: Needs, epochs: int) -> int:
     """Return a lower bound on the bytes that pruning a block takes, which leaves out the activations."""
-    pruned = sum(weight.numel() for weight in weights.values())
+    weights = plan.blocks[block].values()
+    pruned = sum(weight.numel() for weight in weights)
     peaks = [_TUNING_COPIES * pruned if epochs else 0]
-    for weight in weights.values():
-        layout = layouts[id(weight)]
+    for weight in weights:
+        layout = plan.layouts[id(weight)]
         if layout.has_inputs and needs in _SOLVER_MATRICES:
             squares, copies = _SOLVER_MATRICES[needs]
             groups, outputs, inputs = layout.matrices(torch.empty(weight.shape, device="meta")).shape

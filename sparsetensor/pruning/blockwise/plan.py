@@ -1,7 +1,7 @@
 """Deciding which weights `prune` will prune and in what order, and raising errors before anything changes."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from ...errors import SparsityWarning
 from ...masks.matching import check_convertible
 from ...model.swapping import can_change_mask_in_place, check_swappable, converting
 from ..batches import map_tensors
-from ..layouts import Kind, WeightLayout
+from ..layouts import Kind, WeightLayout, layouts_of
 from ..sparsities import NOfM
 from . import spared
 from .blocks import Block, find_blocks, product_layers, weights_by_block
@@ -36,6 +36,7 @@ class PruningPlan(NamedTuple):
         is_regular: whether each block runs once per forward pass, and always in the same order.
         can_replay: whether a `Replay` finds the blocks' arguments.
         output_dtypes: the dtypes of each block's output tensors.
+        layouts: the layout of each of the model's parameters, by its id.
     """
 
     blocks: dict[Block, dict[str, torch.Tensor]]
@@ -45,6 +46,7 @@ class PruningPlan(NamedTuple):
     is_regular: bool
     can_replay: bool
     output_dtypes: dict[Block, list[torch.dtype]]
+    layouts: dict[int, WeightLayout]
 
     @property
     def weights(self) -> dict[str, torch.Tensor]:
@@ -55,7 +57,6 @@ class PruningPlan(NamedTuple):
 def make_plan(
     model: nn.Module,
     weights: dict[str, torch.Tensor],
-    layouts: Mapping[int, WeightLayout],
     batches: Iterable[object],
     *,
     by_default: bool,
@@ -68,6 +69,7 @@ def make_plan(
     """
     for name, weight in weights.items():
         check_convertible(weight, f"parameter {name!r}")
+    layouts = layouts_of(model)
     # Use all layers, including excluded ones, because the head is recognized by its position.
     layers = product_layers(layouts)
     blocks = find_blocks(model, layers)
@@ -97,7 +99,12 @@ def make_plan(
     unreached = [name for block in blocks if block not in seen.blocks for name in shares[block]]
     owned = {name for share in shares.values() for name in share}
     outside_blocks = {name: weight for name, weight in candidates.items() if name not in owned}
-    passed_over = _without_inputs(weights, layouts) if by_default else {}
+    # The sizes of the matrices that stay dense since their inputs cannot be watched, such as an RNN's.
+    passed_over = {
+        name: w.numel()
+        for name, w in weights.items()
+        if by_default and layouts[id(w)].kind is Kind.OTHER_MATRIX
+    }
     advice = f"Name others in include{', such as ' * bool(passed_over)}{text.some_names(list(passed_over))}"
     if experts := [name for name in passed_over if ".experts." in name]:
         raise ValueError(
@@ -115,18 +122,16 @@ def make_plan(
         warnings.warn(message, SparsityWarning, stacklevel=users_line().stack_level)
     replays = bool(order) and seen.is_regular and can_replay(model, order, seen.piece)
     return PruningPlan(
-        planned, outside_blocks, unreached, pieces, seen.is_regular, replays, seen.output_dtypes
+        planned, outside_blocks, unreached, pieces, seen.is_regular, replays, seen.output_dtypes, layouts
     )
 
 
-def check_plan(
-    model: nn.Module, plan: PruningPlan, layouts: Mapping[int, WeightLayout], sparsity: float | NOfM
-) -> None:
+def check_plan(model: nn.Module, plan: PruningPlan, sparsity: float | NOfM) -> None:
     """Raise, before any change, the errors that would otherwise stop the pruning halfway."""
     weights = plan.weights
     for name, weight in weights.items():
         if isinstance(sparsity, NOfM):
-            sparsity.check_fits(name, weight.shape[layouts[id(weight)].input_dim])
+            sparsity.check_fits(name, weight.shape[plan.layouts[id(weight)].input_dim])
         if not weight.detach().isfinite().all():
             raise ValueError(f"parameter {name!r} holds NaN or infinity, so it cannot be pruned")
     with converting(model):
@@ -147,10 +152,3 @@ def _surveyed(whole: list[object], run: Callable[[list[object]], Survey]) -> tup
             "count examples."
         )
         raise
-
-
-def _without_inputs(
-    weights: Mapping[str, torch.Tensor], layouts: Mapping[int, WeightLayout]
-) -> dict[str, int]:
-    """Return the sizes of the matrices whose inputs cannot be watched, such as an RNN's, by name."""
-    return {name: w.numel() for name, w in weights.items() if layouts[id(w)].kind is Kind.OTHER_MATRIX}
