@@ -4,7 +4,7 @@ A *block* is a member of one of the model's outermost `nn.ModuleList`s or `nn.Se
 transformer layer, and a *stack* is a run of such members. A *piece* is a regrouped calibration batch of about
 512 tokens. `entry.py` checks the arguments, and then goes through these stages.
 
-1. Plan (`plan.py`), without changing the model. `blocks.py` finds the blocks, and `pieces.py` regroups the
+1. Plan (`plan.py`), without changing the model. `blocks.py` finds the blocks, and `regrouping.py` resizes the
    batches. `survey.py` makes a trial run, which shows the order of the blocks and the output layers.
    `spared.py` chooses the layers that stay dense by default. Whatever would fail later is refused here,
    including a GPU with too little memory (`memory.py`).

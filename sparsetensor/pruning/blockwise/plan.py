@@ -18,7 +18,7 @@ from ..layouts import Kind, WeightLayout, layouts_of
 from ..sparsities import NOfM
 from . import spared
 from .blocks import Block, find_blocks, product_layers, weights_by_block
-from .pieces import first_tokens, pieces_of, unpadded_batches
+from .regrouping import first_tokens, pieces_of, unpadded_batches
 from .replay import can_replay
 from .survey import Survey, survey
 
