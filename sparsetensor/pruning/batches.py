@@ -162,9 +162,9 @@ def without_padding(model: nn.Module, batch: object) -> Iterator[object]:
     _, shapes = torch.cat(list(dict.fromkeys(masks.values())), 1).unique(dim=0, return_inverse=True)
     for shape in dict.fromkeys(shapes.tolist()):
         rows = (shapes == shape).nonzero().flatten().cpu()
-        piece = examples(named, rows)
+        group = examples(named, rows)
         if all(mask[rows[0]].any() for mask in masks.values()):
-            yield piece | {name: piece[name][:, mask[rows[0]]] for name, mask in masks.items()}
+            yield group | {name: group[name][:, mask[rows[0]]] for name, mask in masks.items()}
 
 
 def _padding_masks(model: nn.Module, batch: dict[str, Any]) -> dict[str, torch.Tensor]:

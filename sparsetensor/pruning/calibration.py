@@ -75,9 +75,9 @@ def squared_input_norms(
     watch = {name: (weight, layouts[id(weight)]) for name, weight in watched.items()}
     with preserve_state(model), evaluating(model):
         for batch in each_batch(batches):
-            for piece in without_padding(model, batch):
+            for unpadded in without_padding(model, batch):
                 with watching_inputs(watch, add_squares):
-                    call_model(model, piece)
+                    call_model(model, unpadded)
     unreached = []
     for name, (weight, layout) in watch.items():
         unreached += unreached_names(name, layout, reached[name])

@@ -1,7 +1,7 @@
 """Recording the inputs that each weight is multiplied by, while a model runs.
 
 If a layer is called as a module, a forward pre-hook sees its input. Fused experts and `nn.MultiheadAttention`
-multiply by slices of their parameters in their own code. For them, a dispatch mode follows the weight through
+multiply by slices of their parameters in their own code. For them, a dispatch mode traces the weight through
 transposes, casts and the choice of an expert, up to the matrix product.
 """
 
@@ -32,12 +32,12 @@ _COPIES = {"_to_copy", "clone", "detach", "alias", "expand", "view", "_unsafe_vi
 @contextmanager
 def watching_inputs(weights: Watched, receive: Receiver) -> Iterator[None]:
     """Within this context, call `receive` with each input of these weights, with autocast turned off."""
-    follower = _ProductFollower(weights, receive)
+    tracer = _WeightTracer(weights, receive)
     try:
-        with watching_calls(weights, follower.see_call), follower:
+        with watching_calls(weights, tracer.see_call), tracer:
             yield
     finally:
-        follower.forget()
+        tracer.forget()
 
 
 @contextmanager
@@ -101,23 +101,23 @@ class _WeightView(NamedTuple):
     input_dim: int
 
 
-class _ProductFollower(TorchDispatchMode):
-    """Follows weights through transposes, casts and the choice of experts, up to their products."""
+class _WeightTracer(TorchDispatchMode):
+    """Traces weights through transposes, casts and the choice of experts, up to their products."""
 
     supports_higher_order_operators = True
 
     def __init__(self, weights: Watched, receive: Receiver) -> None:
         super().__init__()
-        self._receive, self._called, self._parts = receive, set[str](), WeakIdKeyDictionary()
+        self._receive, self._called, self._views = receive, set[str](), WeakIdKeyDictionary()
         for name, (weight, layout) in weights.items():
             if layout.kind is not Kind.CONVOLUTION:
                 size = 1 if layout.kind is Kind.EXPERTS else layout.groups
                 groups = [range(first, first + size) for first in range(0, layout.groups, size)]
-                self._parts[weight] = _WeightView(name, groups, layout.input_dim - weight.dim())
+                self._views[weight] = _WeightView(name, groups, layout.input_dim - weight.dim())
 
     def forget(self) -> None:
         """Drop the weak references to the parameters, which would keep them from being packed."""
-        self._parts.clear()
+        self._views.clear()
 
     def see_call(self, name: str, groups: slice, x: torch.Tensor) -> None:
         """Forward an input that a hook has seen, and ignore that weight's ops so as not to count it twice."""
@@ -131,47 +131,47 @@ class _ProductFollower(TorchDispatchMode):
             left, right, *rest = args[_PRODUCTS[kind] :]
             ends = (kwargs or {}).get("offs", rest[0] if rest and "grouped" in kind else None)
             self._see_product(left, right, ends)
-        elif args and isinstance(args[0], torch.Tensor) and args[0] in self._parts:
-            self._follow(kind, args, result)
+        elif args and isinstance(args[0], torch.Tensor) and args[0] in self._views:
+            self._trace(kind, args, result)
         return result
 
-    def _follow(self, kind: str, args: tuple[Any, ...], result: Any) -> None:
+    def _trace(self, kind: str, args: tuple[Any, ...], result: Any) -> None:
         """Record the op's result as a view of the weight, if the op leaves the weight's groups whole."""
         source, *rest = args
-        part: _WeightView = self._parts[source]
+        view: _WeightView = self._views[source]
         if kind == "t" or (
             kind == "transpose" and {dim % source.dim() - source.dim() for dim in rest} == {-1, -2}
         ):
-            self._parts[result] = part._replace(input_dim=-3 - part.input_dim)
+            self._views[result] = view._replace(input_dim=-3 - view.input_dim)
         elif kind in _COPIES and result.shape[-2:] == source.shape[-2:]:
-            if len(part.groups) == 1 or result.shape == source.shape:
-                self._parts[result] = part
-        elif kind in ("split", "split_with_sizes") and source.dim() == 2 and part.input_dim == -1:
-            groups = part.groups[0]
-            for piece in result if len(groups) > 1 and rest[1:] in ([], [0]) else ():
-                count = len(piece) * len(part.groups[0]) // len(source)
-                self._parts[piece], groups = part._replace(groups=[groups[:count]]), groups[count:]
-        elif source.dim() == 3 and len(part.groups) == len(source):
+            if len(view.groups) == 1 or result.shape == source.shape:
+                self._views[result] = view
+        elif kind in ("split", "split_with_sizes") and source.dim() == 2 and view.input_dim == -1:
+            groups = view.groups[0]
+            for rows in result if len(groups) > 1 and rest[1:] in ([], [0]) else ():
+                count = len(rows) * len(view.groups[0]) // len(source)
+                self._views[rows], groups = view._replace(groups=[groups[:count]]), groups[count:]
+        elif source.dim() == 3 and len(view.groups) == len(source):
             if kind == "select" and rest[0] == 0:
-                self._parts[result] = part._replace(groups=[part.groups[rest[1]]])
+                self._views[result] = view._replace(groups=[view.groups[rest[1]]])
             elif kind == "index" and len(rest[0]) == 1 and rest[0][0].dim() <= 1:
                 chosen = torch.arange(len(source), device=source.device)[rest[0][0]].flatten().tolist()
-                self._parts[result] = part._replace(groups=[part.groups[number] for number in chosen])
+                self._views[result] = view._replace(groups=[view.groups[number] for number in chosen])
             elif kind == "unbind" and rest in ([], [0]):
-                self._parts.update({one: part._replace(groups=[g]) for one, g in zip(result, part.groups)})
+                self._views.update({one: view._replace(groups=[g]) for one, g in zip(result, view.groups)})
 
     def _see_product(self, left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor | None) -> None:
         """Report the other operand if one is a watched weight. `ends` are a grouped product's row offsets."""
         for weight, x, summed_dim in (right, left, -2), (left, right.mT, -1):
-            part = self._parts.get(weight)
-            if part is None or part.name in self._called or part.input_dim != summed_dim:
+            view = self._views.get(weight)
+            if view is None or view.name in self._called or view.input_dim != summed_dim:
                 continue
             if ends is not None:
-                inputs = dict(zip(part.groups, x.tensor_split(ends.tolist())))
-            elif len(part.groups) == 1:
-                inputs = {part.groups[0]: x}
+                inputs = dict(zip(view.groups, x.tensor_split(ends.tolist())))
+            elif len(view.groups) == 1:
+                inputs = {view.groups[0]: x}
             else:
-                firsts = torch.tensor([groups.start for groups in part.groups], device=x.device)
-                inputs = {groups: x[firsts == groups.start] for groups in set(part.groups)}
+                firsts = torch.tensor([groups.start for groups in view.groups], device=x.device)
+                inputs = {groups: x[firsts == groups.start] for groups in set(view.groups)}
             for groups, rows in inputs.items():
-                _show(self._receive, part.name, slice(groups.start, groups.stop), rows)
+                _show(self._receive, view.name, slice(groups.start, groups.stop), rows)

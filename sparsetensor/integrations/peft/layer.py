@@ -100,14 +100,14 @@ class SparseLoraLinear(Linear):
 
     def merge(self, *args: Any, **options: Any) -> None:
         """Add the adapters into the weight, under its mask."""
-        self._follow_weight()
+        self._mask_if_packed()
         super().merge(*args, **options)
         # PEFT writes through `.data`, which a backward pass would not notice.
         torch.autograd.graph.increment_version(list(self.get_base_layer().parameters()))
 
     def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Compute the layer, if possible as one product with exactly the weight that merging would give."""
-        self._follow_weight()
+        self._mask_if_packed()
         adapters = [name for name in self.active_adapters if name in self.lora_variant]
         if (
             args
@@ -127,7 +127,7 @@ class SparseLoraLinear(Linear):
             x, self.packed_weight(), bias, updates, transposed=self.fan_in_fan_out, with_weight=True
         )
 
-    def _follow_weight(self) -> None:
+    def _mask_if_packed(self) -> None:
         """Mask the adapters of a weight that has been packed since they were added."""
         if not self.lora_variant and isinstance(self.get_base_layer().weight, SparseTensor):
             self.lora_variant.update({name: _Masked() for name in self.lora_A})

@@ -1,8 +1,8 @@
 """`prune`: choosing a trained model's mask and repairing its kept weights, one block at a time.
 
 A *block* is a member of one of the model's outermost `nn.ModuleList`s or `nn.Sequential`s, such as a
-transformer layer, and a *stack* is a run of such members. A *piece* is a regrouped calibration batch of about
-512 tokens. `entry.py` checks the arguments, and then goes through these stages.
+transformer layer, and a *stack* is a run of such members. `entry.py` checks the arguments, and then goes
+through these stages.
 
 1. Plan (`plan.py`), without changing the model. `blocks.py` finds the blocks, and `regrouping.py` resizes the
    batches. `survey.py` makes a trial run, which shows the order of the blocks and the output layers.

@@ -18,7 +18,7 @@ from ..layouts import Kind, WeightLayout, layouts_of
 from ..sparsities import NOfM
 from . import spared
 from .blocks import Block, find_blocks, product_layers, weights_by_block
-from .regrouping import first_tokens, pieces_of, unpadded_batches
+from .regrouping import first_tokens, regrouped, unpadded_batches
 from .replay import can_replay
 from .survey import Survey, survey
 
@@ -32,7 +32,7 @@ class PruningPlan(NamedTuple):
         blocks: the blocks in running order, up to the last pruned one, each with its weights to prune.
         outside_blocks: the weights to prune that belong to no block. They are pruned by magnitude.
         unreached: the names of weights in blocks that no batch reaches.
-        pieces: the regrouped calibration batches.
+        batches: the regrouped calibration batches.
         is_regular: whether each block runs once per forward pass, and always in the same order.
         can_replay: whether a `Replay` finds the blocks' arguments.
         output_dtypes: the dtypes of each block's output tensors.
@@ -42,7 +42,7 @@ class PruningPlan(NamedTuple):
     blocks: dict[Block, dict[str, torch.Tensor]]
     outside_blocks: dict[str, torch.Tensor]
     unreached: list[str]
-    pieces: list[object]
+    batches: list[object]
     is_regular: bool
     can_replay: bool
     output_dtypes: dict[Block, list[torch.dtype]]
@@ -82,11 +82,11 @@ def make_plan(
         """Stop before the head if possible, since its logits can take more memory than the whole model."""
         return block.module is head and (by_default or wanted.issubset(called))
 
-    def run(pieces: list[object]) -> Survey:
-        trials = [first_tokens(model, piece) for piece in pieces] if is_offloaded else pieces
+    def run(batches: list[object]) -> Survey:
+        trials = [first_tokens(model, batch) for batch in batches] if is_offloaded else batches
         return survey(model, blocks, set(layers) - constants, trials, ends_before)
 
-    pieces, seen = _surveyed(unpadded_batches(model, batches), run)
+    batches, seen = _surveyed(unpadded_batches(model, batches), run)
     if by_default and len(layers) > 1:
         dense = constants | spared.output_layers(seen.last_layers, counterparts)
         candidates = {name: w for name, w in candidates.items() if layouts[id(w)].layer not in dense}
@@ -120,9 +120,9 @@ def make_plan(
     if sum(passed_over.values()) > sum(w.numel() for share in planned.values() for w in share.values()):
         message = f"most of the model's matrices stay dense: {_BY_DEFAULT}. {advice}"
         warnings.warn(message, SparsityWarning, stacklevel=users_line().stack_level)
-    replays = bool(order) and seen.is_regular and can_replay(model, order, seen.piece)
+    replays = bool(order) and seen.is_regular and can_replay(model, order, seen.batch)
     return PruningPlan(
-        planned, outside_blocks, unreached, pieces, seen.is_regular, replays, seen.output_dtypes, layouts
+        planned, outside_blocks, unreached, batches, seen.is_regular, replays, seen.output_dtypes, layouts
     )
 
 
@@ -138,15 +138,15 @@ def check_plan(model: nn.Module, plan: PruningPlan, sparsity: float | NOfM) -> N
         check_swappable((name, w) for name, w in weights.items() if not can_change_mask_in_place(w))
 
 
-def _surveyed(whole: list[object], run: Callable[[list[object]], Survey]) -> tuple[list[object], Survey]:
-    """Make the trial run on pieces, or on the original batches if the model rejects the pieces."""
-    pieces = pieces_of(whole)
+def _surveyed(given: list[object], run: Callable[[list[object]], Survey]) -> tuple[list[object], Survey]:
+    """Make the trial run on regrouped batches or, if the model rejects those, on the given ones."""
+    batches = regrouped(given)
     with suppress(RuntimeError, ValueError, IndexError, AssertionError):
-        return pieces, run(pieces)
+        return batches, run(batches)
     try:
-        return whole, run(whole)  # Dimension 0 does not count examples here, as in a graph.
+        return given, run(given)  # Dimension 0 does not count examples here, as in a graph.
     except Exception as error:
-        shapes = map_tensors(lambda tensor: list(tensor.shape), whole[0])
+        shapes = map_tensors(lambda tensor: list(tensor.shape), given[0])
         error.add_note(
             f"The model does not take the batches, the first of the shapes {shapes}. Dimension 0 should "
             "count examples."

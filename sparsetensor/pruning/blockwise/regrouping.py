@@ -1,7 +1,6 @@
-"""Regrouping the user's calibration batches into "pieces": batches of about 512 tokens, without padding.
+"""Regrouping the user's calibration batches into batches of about 512 tokens, without padding.
 
-The rest of `prune` sees only pieces, so the user's batch size does not affect the result. Tuning takes one
-optimizer step per piece.
+The rest of `prune` sees only the regrouped batches, so the user's batch size does not affect the result.
 """
 
 from collections import defaultdict
@@ -21,9 +20,9 @@ from ..batches import (
     without_padding,
 )
 
-# A piece has about this many tokens, unless one example has more, or that would give too few pieces.
-_TOKENS_PER_PIECE = 512
-_FEWEST_PIECES = 32
+# A batch has about this many tokens, unless one example has more, or that would give too few batches.
+_TOKENS_PER_BATCH = 512
+_FEWEST_BATCHES = 32
 _FIRST_TOKENS = 16
 
 
@@ -45,25 +44,25 @@ def unpadded_batches(model: nn.Module, batches: Iterable[object]) -> list[Any]:
     return result
 
 
-def pieces_of(batches: list[Any]) -> list[Any]:
+def regrouped(batches: list[Any]) -> list[Any]:
     """Regroup the examples, so that the result does not depend on how they were batched."""
     alike: dict[Hashable, list[Any]] = defaultdict(list)
     for number, batch in enumerate(batches):
         alike[_shapes_of_an_example(batch) or number].append(batch)
-    total, pieces = sum(example_count(batch) or 1 for batch in batches), []
+    total, result = sum(example_count(batch) or 1 for batch in batches), []
     for batch, *others in alike.values():
         if others:
             batch = {name: torch.cat([one[name] for one in (batch, *others)]) for name in batch}
         if not (count := example_count(batch)):
-            pieces.append(batch)
+            result.append(batch)
             continue
-        size = max(1, min(total // _FEWEST_PIECES, _TOKENS_PER_PIECE // _tokens_per_example(batch)))
-        pieces += [examples(batch, slice(first, first + size)) for first in range(0, count, size)]
-    return pieces
+        size = max(1, min(total // _FEWEST_BATCHES, _TOKENS_PER_BATCH // _tokens_per_example(batch)))
+        result += [examples(batch, slice(first, first + size)) for first in range(0, count, size)]
+    return result
 
 
-def first_tokens(model: Any, piece: object) -> object:
-    """Shorten a causal language model's piece to its first tokens. Return any other piece unchanged.
+def first_tokens(model: Any, batch: object) -> object:
+    """Shorten a causal language model's batch to its first tokens. Return any other batch unchanged.
 
     An encoder's input is never shortened, since an encoder may change its layers for a short input, as
     BigBird does.
@@ -71,11 +70,11 @@ def first_tokens(model: Any, piece: object) -> object:
     is_causal = (
         hasattr(model, "can_generate") and model.can_generate() and not model.config.is_encoder_decoder
     )
-    if not (is_causal and isinstance(piece, dict) and "input_ids" in piece):
-        return piece
-    if any(tensor.shape != piece["input_ids"].shape for tensor in tensors_in(piece)):
-        return piece
-    return map_tensors(lambda tensor: tensor[..., :_FIRST_TOKENS], piece)
+    if not (is_causal and isinstance(batch, dict) and "input_ids" in batch):
+        return batch
+    if any(tensor.shape != batch["input_ids"].shape for tensor in tensors_in(batch)):
+        return batch
+    return map_tensors(lambda tensor: tensor[..., :_FIRST_TOKENS], batch)
 
 
 def _shapes_of_an_example(batch: object) -> Hashable:

@@ -26,22 +26,22 @@ from .blocks import Block
 
 
 class BlockCall(NamedTuple):
-    """The arguments that a block received for one piece (calibration batch). `piece` is the piece's index."""
+    """The arguments that a block received for one calibration batch. `batch` is that batch's index."""
 
-    piece: int
+    batch: int
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
 
 class Replay:
-    """Finds the arguments of one block after another, and stores each stack's latest output per piece."""
+    """Finds the arguments of one block after another, and stores each stack's latest output per batch."""
 
-    def __init__(self, model: nn.Module, blocks: Sequence[Block], pieces: Sequence[object]) -> None:
-        self._model, self._blocks, self._pieces = model, list(blocks), pieces
-        self._outputs: list[dict[int, object]] = [{} for _ in pieces]
+    def __init__(self, model: nn.Module, blocks: Sequence[Block], batches: Sequence[object]) -> None:
+        self._model, self._blocks, self._batches = model, list(blocks), batches
+        self._outputs: list[dict[int, object]] = [{} for _ in batches]
 
     def calls(self, block: Block) -> list[BlockCall]:
-        """Return the block's call for each piece that reaches it. Call `passed` for earlier blocks first."""
+        """Return the block's call for each batch that reaches it. Store earlier blocks' outputs first."""
         position, calls = self._blocks.index(block), []
         latest = {earlier.stack: earlier for earlier in self._blocks[:position]}
         copies: dict[int, object] = {}
@@ -64,20 +64,20 @@ class Replay:
                 stack.enter_context(patch.object(earlier.module, "forward", partial(stored_output, earlier)))
             for later in self._blocks[position:]:
                 stack.enter_context(_before_each_call(later.module, capture))
-            for number, piece in enumerate(self._pieces):  # noqa: B007
+            for number, batch in enumerate(self._batches):  # noqa: B007
                 copies.clear()
                 with suppress(StopForward):
-                    call_model(self._model, piece)
+                    call_model(self._model, batch)
         return calls
 
     def store_outputs(self, block: Block, calls: Sequence[BlockCall], outputs: Sequence[object]) -> None:
         """Store the block's outputs for these calls, so that later blocks can be replayed."""
         for call, output in zip(calls, outputs, strict=True):
-            self._outputs[call.piece][block.stack] = output
+            self._outputs[call.batch][block.stack] = output
 
 
 def calls_in_full_runs(
-    model: nn.Module, block: Block, pieces: Sequence[object], *, is_once: bool
+    model: nn.Module, block: Block, batches: Sequence[object], *, is_once: bool
 ) -> list[BlockCall]:
     """Return all calls of the block by running the real model. With `is_once`, stop at the block's call."""
     calls = []
@@ -88,26 +88,26 @@ def calls_in_full_runs(
             raise StopForward
 
     with _before_each_call(block.module, capture):
-        for number, piece in enumerate(pieces):  # noqa: B007
+        for number, batch in enumerate(batches):  # noqa: B007
             with suppress(StopForward):
-                call_model(model, piece)
+                call_model(model, batch)
     return calls
 
 
-def can_replay(model: nn.Module, blocks: Sequence[Block], piece: object) -> bool:
-    """Return whether a replay of this piece gives every block the arguments that a real run gives it."""
+def can_replay(model: nn.Module, blocks: Sequence[Block], batch: object) -> bool:
+    """Return whether a replay of this batch gives every block the arguments that a real run gives it."""
     expected = {}
 
-    def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def record(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         expected[module] = _fingerprint((args, kwargs))
         if module is blocks[-1].module:
             raise StopForward
 
     with ExitStack() as stack, suppress(StopForward):
         for block in blocks:
-            stack.enter_context(_before_each_call(block.module, note))
-        call_model(model, piece)
-    replay = Replay(model, blocks, [piece])
+            stack.enter_context(_before_each_call(block.module, record))
+        call_model(model, batch)
+    replay = Replay(model, blocks, [batch])
     try:
         for block in blocks:
             (call,) = replay.calls(block)

@@ -22,7 +22,7 @@ class Survey(NamedTuple):
     Attributes:
         blocks: the blocks that ran, in the order of their first calls.
         is_regular: whether each block runs once per forward pass, and always in the same order.
-        piece: the calibration batch that reaches the most blocks.
+        batch: the calibration batch that reaches the most blocks.
         output_dtypes: the dtypes of each block's output tensors.
         last_layers: the layers whose outputs reach no other layer.
         users: for each parameter's id, the blocks that used the parameter.
@@ -30,7 +30,7 @@ class Survey(NamedTuple):
 
     blocks: list[Block]
     is_regular: bool
-    piece: object
+    batch: object
     output_dtypes: dict[Block, list[torch.dtype]]
     last_layers: set[nn.Module]
     users: dict[int, set[Block]]
@@ -40,7 +40,7 @@ def survey(
     model: nn.Module,
     blocks: Sequence[Block],
     layers: Collection[nn.Module],
-    pieces: Sequence[object],
+    batches: Sequence[object],
     ends_before: Callable[[Block, Collection[Block]], bool],
 ) -> Survey:
     """Run calibration batches through the model until every block has been reached, or the batches run out.
@@ -49,12 +49,12 @@ def survey(
         model: the model.
         blocks: its blocks.
         layers: its layers that have learned weights.
-        pieces: the regrouped calibration batches.
+        batches: the regrouped calibration batches.
         ends_before: returns whether a forward pass can stop before a block, given the blocks run so far.
     """
     calls: list[Block] = []
     reached: dict[Block, None] = {}
-    longest, piece_of_longest = list[Block](), pieces[0]
+    longest, batch_of_longest = list[Block](), batches[0]
     dtypes: dict[Block, list[torch.dtype]] = {}
     users: dict[int, set[Block]] = {}
     flow = _OutputTracker()
@@ -78,12 +78,12 @@ def survey(
             stack.enter_context(block.module.register_forward_hook(partial(after, block)))
         for layer in set(layers):
             stack.enter_context(layer.register_forward_hook(flow.see_layer))
-        for piece in pieces:
+        for batch in batches:
             with suppress(StopForward), flow:
-                call_model(model, piece)
+                call_model(model, batch)
             reached.update(dict.fromkeys(calls))
             if len(calls) > len(longest):
-                longest, piece_of_longest = calls.copy(), piece
+                longest, batch_of_longest = calls.copy(), batch
             calls.clear()
             if len(reached) == len(blocks):
                 break
@@ -93,11 +93,11 @@ def survey(
     }
     longest = [block for block in longest if block not in shared]
     ordered = [block for block in dict.fromkeys([*longest, *reached]) if block not in shared]
-    return Survey(ordered, ordered == longest, piece_of_longest, dtypes, flow.called - flow.feeding, users)
+    return Survey(ordered, ordered == longest, batch_of_longest, dtypes, flow.called - flow.feeding, users)
 
 
 class _OutputTracker(TorchDispatchMode):
-    """Follows each layer's output through the ops, up to the next layers.
+    """Traces each layer's output through the ops, up to the next layers.
 
     Attributes:
         called: the layers that have run.
@@ -121,7 +121,7 @@ class _OutputTracker(TorchDispatchMode):
         return result
 
     def feed(self, tensors: object) -> None:
-        """Note that these tensors have reached a layer."""
+        """Record that these tensors have reached a layer."""
         self.feeding |= self._sources_of(tensors)
 
     def see_layer(self, layer: nn.Module, args: object, output: object) -> None:

@@ -1,8 +1,8 @@
 """Training a block's kept weights so that its outputs approach those of the same block in the dense model.
 
-Adam takes one step per piece (a regrouped calibration batch), with a linear warm-up and decay. The loss is
-each token's squared error divided by the mean square of its target, with less weight on large features. The
-tuning of a block is undone if it does not lower that loss.
+Adam takes one step per calibration batch, with a linear warm-up and decay. The loss is each token's squared
+error divided by the mean square of its target, with less weight on large features. The tuning of a block is
+undone if it does not lower that loss.
 """
 
 from collections.abc import Mapping, Sequence

@@ -108,8 +108,8 @@ class BlockwisePruning:
         # Only a replay has the dense model's activations. Without one, the targets are the dense block's
         # outputs on the pruned model's inputs.
         dense_calls = calls if dense_replay is None else dense_replay.calls(block)
-        if [call.piece for call in dense_calls] != [call.piece for call in calls]:
-            dense_calls = calls  # Pruning has changed which pieces reach this block.
+        if [call.batch for call in dense_calls] != [call.batch for call in calls]:
+            dense_calls = calls  # Pruning has changed which batches reach this block.
         journal = self.journal if weights else None
         number = list(self.plan.blocks).index(block)
         stored = None if journal is None else journal.read(number)
@@ -149,12 +149,12 @@ class BlockwisePruning:
                     self._sparser.append(name)
 
     def _replay(self) -> Replay | None:
-        return Replay(self.model, list(self.plan.blocks), self.plan.pieces) if self.plan.can_replay else None
+        return Replay(self.model, list(self.plan.blocks), self.plan.batches) if self.plan.can_replay else None
 
     def _calls(self, replay: Replay | None, block: Block) -> list[BlockCall]:
         if replay is not None:
             return replay.calls(block)
-        return calls_in_full_runs(self.model, block, self.plan.pieces, is_once=self.plan.is_regular)
+        return calls_in_full_runs(self.model, block, self.plan.batches, is_once=self.plan.is_regular)
 
     def _working_copy(self, block: Block) -> WorkingCopy:
         return WorkingCopy(block.module, self.plan.blocks[block], self.device or self._home(block))
