@@ -51,13 +51,13 @@ class PruningPlan(NamedTuple):
     @property
     def weights(self) -> dict[str, torch.Tensor]:
         """All the weights to prune, by name."""
-        return self.outside_blocks | {name: w for share in self.blocks.values() for name, w in share.items()}
+        return self.outside_blocks | {name: w for own in self.blocks.values() for name, w in own.items()}
 
 
 def make_plan(
     model: nn.Module,
     weights: dict[str, torch.Tensor],
-    batches: Iterable[object],
+    given_batches: Iterable[object],
     *,
     by_default: bool,
     is_offloaded: bool,
@@ -76,28 +76,29 @@ def make_plan(
     counterparts, head = spared.counterparts_of(blocks, layouts), spared.vocabulary_head(model)
     constants = spared.constant_layers(model, layouts, counterparts)
     candidates = spared.default_weights(model, weights, layouts) if by_default else weights
-    wanted = {block for block, share in weights_by_block(blocks, candidates, layouts, {}).items() if share}
+    wanted = {block for block, own in weights_by_block(blocks, candidates, layouts, {}).items() if own}
 
     def ends_before(block: Block, called: Collection[Block]) -> bool:
         """Stop before the head if possible, since its logits can take more memory than the whole model."""
         return block.module is head and (by_default or wanted.issubset(called))
 
     def run(batches: list[object]) -> Survey:
-        trials = [first_tokens(model, batch) for batch in batches] if is_offloaded else batches
-        return survey(model, blocks, set(layers) - constants, trials, ends_before)
+        inputs = [first_tokens(model, batch) for batch in batches] if is_offloaded else batches
+        return survey(model, blocks, set(layers) - constants, inputs, ends_before)
 
-    batches, seen = _surveyed(unpadded_batches(model, batches), run)
+    batches, trial = _surveyed(unpadded_batches(model, given_batches), run)
     if by_default and len(layers) > 1:
-        dense = constants | spared.output_layers(seen.last_layers, counterparts)
+        dense = constants | spared.output_layers(trial.last_layers, counterparts)
         candidates = {name: w for name, w in candidates.items() if layouts[id(w)].layer not in dense}
-    shares = weights_by_block([*seen.blocks, *blocks], candidates, layouts, seen.users)
-    meant = set(spared.without_the_ends(seen.blocks, layouts) if by_default else seen.blocks)
-    order = [block for block in seen.blocks if block.is_stacked or (block in meant and shares[block])]
-    planned = {block: shares[block] if block in meant else {} for block in order}
+    by_block = weights_by_block([*trial.blocks, *blocks], candidates, layouts, trial.users)
+    selected = set(spared.without_the_ends(trial.blocks, layouts) if by_default else trial.blocks)
+    # A member of a stack has to run even if it has nothing to prune, since later blocks need its output.
+    order = [block for block in trial.blocks if block.is_stacked or (block in selected and by_block[block])]
+    planned = {block: by_block[block] if block in selected else {} for block in order}
     while order and not planned[order[-1]]:
         del planned[order.pop()]
-    unreached = [name for block in blocks if block not in seen.blocks for name in shares[block]]
-    owned = {name for share in shares.values() for name in share}
+    unreached = [name for block in blocks if block not in trial.blocks for name in by_block[block]]
+    owned = {name for own in by_block.values() for name in own}
     outside_blocks = {name: weight for name, weight in candidates.items() if name not in owned}
     # The sizes of the matrices that stay dense since their inputs cannot be watched, such as an RNN's.
     passed_over = {
@@ -117,12 +118,12 @@ def make_plan(
             if unreached
             else f"there is nothing to prune: {_BY_DEFAULT}. {advice}"
         )
-    if sum(passed_over.values()) > sum(w.numel() for share in planned.values() for w in share.values()):
+    if sum(passed_over.values()) > sum(w.numel() for own in planned.values() for w in own.values()):
         message = f"most of the model's matrices stay dense: {_BY_DEFAULT}. {advice}"
         warnings.warn(message, SparsityWarning, stacklevel=users_line().stack_level)
-    replays = bool(order) and seen.is_regular and can_replay(model, order, seen.batch)
+    replays = bool(order) and trial.is_regular and can_replay(model, order, trial.batch)
     return PruningPlan(
-        planned, outside_blocks, unreached, batches, seen.is_regular, replays, seen.output_dtypes, layouts
+        planned, outside_blocks, unreached, batches, trial.is_regular, replays, trial.output_dtypes, layouts
     )
 
 
