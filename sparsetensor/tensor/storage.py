@@ -5,8 +5,6 @@ pointwise op can therefore run once over all `nnz + 1` values, and is exact even
 zeros. For example, Adam's `m / v.sqrt().add_(eps)` stays packed.
 """
 
-from operator import attrgetter
-
 import torch
 
 from ..backends.interface import bits
@@ -30,29 +28,17 @@ class PackedStorage:
         notes: the state of the parameter that owns the storage, or None if no parameter owns it.
     """
 
-    __slots__ = ("__weakref__", "_background", "_values", "mask_locked", "name", "notes", "pattern")
+    __slots__ = ("__weakref__", "mask_locked", "name", "notes", "pattern", "values")
     is_compiler_input = False
 
     def __init__(
         self, pattern: Pattern, values: torch.Tensor, *, mask_locked: bool = False, name: str | None = None
     ) -> None:
         self.pattern = pattern
-        self._values = values
-        self._background: torch.Tensor | None = None
+        self.values = values
         self.mask_locked = mask_locked
         self.name = name
         self.notes: ParameterNotes | None = None
-
-    @property
-    def values(self) -> torch.Tensor:
-        return self._values
-
-    @values.setter
-    def values(self, values: torch.Tensor) -> None:
-        self._values, self._background = values, None
-
-    # Every op reads the values. This getter does the same as the one above, without a Python call.
-    values = values.getter(attrgetter("_values"))  # type: ignore[attr-defined, no-redef]
 
     @property
     def kept(self) -> torch.Tensor:
@@ -62,14 +48,7 @@ class PackedStorage:
     @property
     def background(self) -> torch.Tensor:
         """A view of the background. It has one element, or none if nothing is pruned."""
-        background = self._background
-        if background is None:
-            background = self._values[self.pattern.nnz :]
-            # Each step resets the background, and creating the view takes longer than the reset, so the view
-            # is cached. A tracer's view is not, because it is valid in only one trace.
-            if type(background) is torch.Tensor:
-                self._background = background
-        return background
+        return self.values[self.pattern.nnz :]
 
     @property
     def frozen(self) -> bool:
@@ -104,9 +83,8 @@ class PackedStorage:
 
     def _find_background(self, buffer: torch.Tensor, values: torch.Tensor) -> bool:
         """Set the background in `values`, and return whether `values` then represents the buffer exactly."""
-        if (
-            is_fake(buffer) and not self.is_compiler_input
-        ):  # For a compiler input, `torch.equal` below breaks the graph.
+        # For a compiler input, `torch.equal` below breaks the graph.
+        if is_fake(buffer) and not self.is_compiler_input:
             return False
         pattern = self.pattern
         values[-1].copy_(buffer[0 if is_fake(buffer) else pattern.first_pruned()])

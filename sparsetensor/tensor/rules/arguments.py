@@ -30,13 +30,6 @@ def map_tensors(function: Callable[[torch.Tensor], object], value: Any) -> Any:
     return value
 
 
-def tensors_in(value: object) -> list[torch.Tensor]:
-    """Return the tensors in `value`, inside any lists, tuples and dicts."""
-    found: list[torch.Tensor] = []
-    map_tensors(found.append, value)
-    return found
-
-
 def written_tensors(op: OpOverload, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
     """Return the tensors that this call writes to."""
     found: list[torch.Tensor] = []

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...compat.torch_private import OpOverload, op_name
+from ...compat.torch_private import OpOverload, op_name, tensors_in_tree
 from .. import tally
 from ..guards import lossy_writes
 from ..guards.low_rank_writes import refuse_low_rank_change
@@ -13,7 +13,7 @@ from ..storage import PackedStorage
 from ..subclass import SparseTensor
 from ..tables import Args, Kwargs
 from ..view import dense_copy, view_in
-from .arguments import map_tensors, tensors_in, written_tensors
+from .arguments import map_tensors, written_tensors
 
 
 class DenseCopies:
@@ -97,6 +97,7 @@ def fallback(op: OpOverload, args: Args, kwargs: Kwargs, *, loads_checkpoint: bo
             copies.refuse_low_rank_changes(dropping)
         lossy_writes.report(dropping, loads_checkpoint=loads_checkpoint)
     copies.write_back()
-    if not tensors_in(result):  # Autograd bumps the version only for ops that return the written tensor.
+    # Autograd bumps the version only for ops that return the written tensor.
+    if next(tensors_in_tree(result), None) is None:
         torch.autograd.graph.increment_version(targets)
     return map_tensors(copies.original, result)

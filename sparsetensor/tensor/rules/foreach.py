@@ -3,7 +3,6 @@
 It applies the pointwise rule at each index of the op's lists, but still calls the op only once.
 """
 
-from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,6 @@ from ...compat.torch_private import OpOverload, op_name
 from ..geometry import Order
 from ..guards import lossy_writes
 from ..pattern import Pattern
-from ..storage import PackedStorage
 from ..subclass import SparseTensor
 from ..tables import Args, Kwargs, rule
 from .arguments import map_tensors, written_tensors
@@ -27,20 +25,19 @@ from .pointwise import (
     storages_dropping_nonzeros,
     values_in,
 )
-from .zeros import Zeros, zeros_after
 
 aten = torch.ops.aten
 
 _Tensors = list[torch.Tensor]
 
-_FUSED_OPTIMIZERS = {
+# These ops count as part of an optimizer's update wherever they are called, so they drop nonzeros silently.
+_UPDATES = {
     "aten::_fused_adam_",
     "aten::_fused_adamw_",
     "aten::_fused_sgd_",
     "aten::_fused_adagrad_",
+    "aten::_amp_foreach_non_finite_check_and_unscale_",
 }
-# These ops count as part of an optimizer's update wherever they are called, so they drop nonzeros silently.
-_UPDATES = _FUSED_OPTIMIZERS | {"aten::_amp_foreach_non_finite_check_and_unscale_"}
 
 
 def is_foreach(op: OpOverload) -> bool:
@@ -67,9 +64,50 @@ def foreach(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         or SparseTensor in map(type, (*args, *kwargs.values()))
     ):
         return fallback(op, args, kwargs)
+    misfits = _misfits(lists)
+    if misfits is None:
+        return fallback(op, args, kwargs)
+    written = written_tensors(op, args, kwargs)
+    targets = [target for target in written if type(target) is SparseTensor]
+    copies = DenseCopies(op, [target for target in targets if id(target) in misfits])
+    if misfits:
+        args = map_tensors(lambda t: copies.dense_for(t) if id(t) in misfits else t, args)
+        lists = [arg for arg in args if _is_tensor_list(arg)]
+    mask_locked = locked_storages([target for target in targets if id(target) not in misfits])
+    must_report = bool(targets) and op_name(op) not in _UPDATES and not lossy_writes.dropping_is_expected()
+    lost = []
+    if must_report and mask_locked:
+        lost = storages_dropping_nonzeros(mask_locked, partial(_trial, op, args, kwargs, lists))
+        lossy_writes.report(lost)
+    results = copies.call([values_in(arg) if _is_tensor_list(arg) else arg for arg in args], kwargs)
+    if not written:
+        pairs = zip(lists[0], results)
+        return [from_values(like, out) if type(like) is SparseTensor else out for like, out in pairs]
+    if mask_locked:
+        torch._foreach_zero_([storage.background for storage in mask_locked])
+    if must_report:
+        # If the trial has warned already, only the error for a frozen parameter is still needed.
+        lossy_writes.report(s for s in copies.storages_dropping_nonzeros() if s.frozen or not lost)
+    copies.write_back()
+    # Autograd notices a write by itself only if the op returns the written tensors.
+    torch.autograd.graph.increment_version(targets)
+    return None
+
+
+def _misfits(lists: list[_Tensors]) -> set[int] | None:
+    """Return the ids of the packed tensors that need a dense copy, because the layouts at their index differ.
+
+    Return None if a tensor needs a dense copy at one index and its packed values at another.
+    """
     if _are_packed_alike(lists):
-        return _on_values(op, args, kwargs, lists[0])
-    return _with_dense_copies(op, args, kwargs, lists)
+        return set()
+    fitting: set[int] = set()
+    misfits: set[int] = set()
+    for group in zip(*lists):
+        # A result takes its layout from the first list.
+        ids = fitting if shared_layout_of(group) is group[0] else misfits
+        ids.update(id(tensor) for tensor in group if type(tensor) is SparseTensor)
+    return misfits if misfits.isdisjoint(fitting) else None
 
 
 def _layouts(tensors: _Tensors) -> list[tuple[Pattern, Order | None] | None]:
@@ -77,7 +115,7 @@ def _layouts(tensors: _Tensors) -> list[tuple[Pattern, Order | None] | None]:
 
 
 def _are_packed_alike(lists: list[_Tensors]) -> bool:
-    """Return whether no tensor needs a dense copy, which is the usual case for an optimizer's lists.
+    """Quickly check for the usual case of an optimizer's lists, in which no tensor needs a dense copy.
 
     Every list must either have the same layout as the first list at each index, or contain only plain
     scalars.
@@ -94,105 +132,17 @@ def _are_packed_alike(lists: list[_Tensors]) -> bool:
     )
 
 
-def _on_values(op: OpOverload, args: Args, kwargs: Kwargs, first: _Tensors) -> _Tensors | None:
-    """Run the op on lists that are packed alike. The results are packed like the list `first`."""
-    values = [values_in(arg) if _is_tensor_list(arg) else arg for arg in args]
-    targets = written_tensors(op, args, kwargs)
-    if not targets:
-        results = zip(first, op(*values, **kwargs))
-        return [from_values(like, out) if type(like) is SparseTensor else out for like, out in results]
-    zeros = zeros_after(op, args, kwargs)
-    mask_locked = [] if zeros is Zeros.STAY else locked_storages(_changed(op, args, kwargs, targets))
-    if zeros is Zeros.MAY_CHANGE and mask_locked and _must_report(op):
-        packed = {index for index, tensor in enumerate(first) if type(tensor) is SparseTensor}
-        lossy_writes.report(
-            storages_dropping_nonzeros(mask_locked, partial(_trial, op, args, kwargs, packed))
-        )
-    op(*values, **kwargs)
-    _reset_backgrounds(mask_locked)
-    _increment_versions(targets)
-    return None
+def _trial(op: OpOverload, args: Args, kwargs: Kwargs, lists: list[_Tensors], substitute: Substitute) -> None:
+    """Try the op on stand-ins, to see if it drops nonzeros. A dense index gets one dummy element."""
+    is_packed = [SparseTensor in map(type, group) for group in zip(*lists)]
 
+    def stand_ins(tensors: _Tensors) -> _Tensors:
+        return [
+            substitute(tensor) if packed else torch.ones(1, dtype=tensor.dtype, device="cpu")
+            for tensor, packed in zip(tensors, is_packed)
+        ]
 
-def _changed(op: OpOverload, args: Args, kwargs: Kwargs, targets: _Tensors) -> _Tensors:
-    """Return the targets that the op really modifies.
-
-    A fused optimizer declares that it writes to the gradients, but does so only when it unscales them.
-    """
-    if op_name(op) not in _FUSED_OPTIMIZERS or kwargs.get("grad_scale") is not None:
-        return targets
-    parameters, gradients, *_ = args
-    return parameters + targets[len(parameters) + len(gradients) :]
-
-
-def _with_dense_copies(op: OpOverload, args: Args, kwargs: Kwargs, lists: list[_Tensors]) -> Any:
-    """Run the op on dense copies at those indices where the lists' layouts differ."""
-    layouts = {
-        index: first
-        for index, group in enumerate(zip(*lists))
-        if (first := shared_layout_of(group)) is not None
-    }
-    stay_packed = {id(tensors[index]) for tensors in lists for index in layouts}
-    targets = written_tensors(op, args, kwargs)
-    if any(
-        id(t) in stay_packed for ts in lists for i, t in enumerate(ts) if i not in layouts and t.dim() > 0
-    ):
-        return fallback(op, args, kwargs)  # One tensor cannot be both packed and dense in one call.
-    copies = DenseCopies(op, [target for target in targets if id(target) not in stay_packed])
-    mask_locked = locked_storages(target for target in targets if id(target) in stay_packed)
-    must_report = bool(targets) and _must_report(op)
-    trial = partial(_trial, op, args, kwargs, layouts)
-    lost = storages_dropping_nonzeros(mask_locked, trial) if must_report and mask_locked else []
-    lossy_writes.report(lost)
-    results = copies.call(_substitute(args, layouts, _packed_values, copies.dense_for), kwargs)
-    if not targets:
-        return [from_values(layouts[i], out) if i in layouts else out for i, out in enumerate(results)]
-    _reset_backgrounds(mask_locked)
-    if must_report:
-        lossy_writes.report(
-            storage for storage in copies.storages_dropping_nonzeros() if storage.frozen or not lost
-        )
-    copies.write_back()
-    _increment_versions(targets)
-    return None
-
-
-def _must_report(op: OpOverload) -> bool:
-    """Return whether the user is to be told if this write drops nonzeros."""
-    return op_name(op) not in _UPDATES and not lossy_writes.dropping_is_expected()
-
-
-def _trial(
-    op: OpOverload, args: Args, kwargs: Kwargs, packed: Collection[int], substitute: Substitute
-) -> None:
-    """Try the op on stand-ins, to see if it drops nonzeros. Unpacked tensors become one dummy element."""
-    op(*_substitute(args, packed, substitute, lambda t: torch.ones(1, dtype=t.dtype, device="cpu")), **kwargs)
-
-
-def _substitute(
-    args: Args, packed: Collection[int], at_packed: Substitute, at_others: Substitute
-) -> list[Any]:
-    """Apply `at_packed` to the tensors at the packed indices of each list, and `at_others` to the rest."""
-    return [
-        [at_packed(tensor) if index in packed else at_others(tensor) for index, tensor in enumerate(arg)]
-        if _is_tensor_list(arg)
-        else map_tensors(at_packed, arg)
-        for arg in args
-    ]
-
-
-def _packed_values(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor._packed.values if isinstance(tensor, SparseTensor) else tensor
-
-
-def _reset_backgrounds(mask_locked: list[PackedStorage]) -> None:
-    if mask_locked:
-        torch._foreach_zero_([storage.background for storage in mask_locked])
-
-
-def _increment_versions(targets: _Tensors) -> None:
-    """Tell autograd about the write. It notices by itself only if an op returns the written tensors."""
-    torch.autograd.graph.increment_version([t for t in targets if type(t) is SparseTensor])
+    op(*(stand_ins(arg) if _is_tensor_list(arg) else map_tensors(substitute, arg) for arg in args), **kwargs)
 
 
 @rule(aten._foreach_copy_.default)

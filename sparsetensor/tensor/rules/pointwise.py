@@ -5,7 +5,7 @@ memory order, and all other operands must be scalars. Otherwise the op falls bac
 
 A write to a parameter or a gradient must leave the background zero. Before the write, the op is tried on the
 backgrounds alone, on the CPU, to find out whether it would drop nonzeros. After the write, the backgrounds
-are reset to zero. `zeros.py` lists the common writes that can skip these steps.
+are reset to zero.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -22,7 +22,6 @@ from ..subclass import SparseTensor
 from ..tables import Args, Kwargs, rule
 from .arguments import map_tensors, written_tensors
 from .fallback import fallback
-from .zeros import Zeros, zeros_after
 
 aten = torch.ops.aten
 
@@ -134,25 +133,20 @@ def pointwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         return fallback(op, args, kwargs)
     targets = written_tensors(op, args, kwargs)
     if not targets:
-        results = _on_values(op, args, kwargs)
-        if isinstance(results, torch.Tensor):
-            return from_values(first, results)
-        return map_tensors(partial(from_values, first), results)
+        return map_tensors(partial(from_values, first), _on_values(op, args, kwargs))
     # With only scalar inputs, the op would resize a packed `out=`.
     if set(map(type, targets)) != {SparseTensor} or SparseTensor not in map(type, args):
         return fallback(op, args, kwargs)
     mask_locked = locked_storages(targets)
-    zeros = zeros_after(op, args, kwargs) if mask_locked else Zeros.STAY
-    if zeros is Zeros.MAY_CHANGE and not lossy_writes.dropping_is_expected():
+    if mask_locked and not lossy_writes.dropping_is_expected():
 
         def trial(substitute: Substitute) -> None:
             op(*map_tensors(substitute, args), **map_tensors(substitute, kwargs))
 
         lossy_writes.report(storages_dropping_nonzeros(mask_locked, trial))
     _on_values(op, args, kwargs)
-    if zeros is not Zeros.STAY:
-        for storage in mask_locked:
-            storage.background.zero_()
+    for storage in mask_locked:
+        storage.background.zero_()
     return targets[0] if len(targets) == 1 else tuple(targets)
 
 
@@ -167,7 +161,7 @@ def _on_values(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 def accumulate(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
     """Add a gradient on a fast path, because autograd does this for each parameter in each microbatch.
 
-    The term is mask-locked, so its background is zero and the target's background needs no check.
+    The term is mask-locked, so its background is zero, and the target's background needs no trial or reset.
     """
     target, term = args
     if type(target) is type(term) is SparseTensor and not kwargs:

@@ -45,9 +45,7 @@ def foreach_norm(op: OpOverload, args: Args, kwargs: Kwargs) -> list[torch.Tenso
     tensors, *options = args
     order = next(iter(options), 2)
     shortened = [_with_same_norm(tensor, order) for tensor in tensors]
-    if SparseTensor in map(type, shortened):
-        return fallback(op, (shortened, *options), kwargs)
-    return op(shortened, *options, **kwargs)
+    return fallback(op, (shortened, *options), kwargs)
 
 
 @rule(aten.max.default, aten.min.default, aten.any.default, aten.all.default)
