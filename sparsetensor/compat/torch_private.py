@@ -24,7 +24,6 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _python_dispatch, _pytree
 from torch.utils._foreach_utils import _foreach_supported_types as _clipping_foreach_types
 from torch.utils.module_tracker import ModuleTracker
@@ -206,10 +205,6 @@ _count_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tra
 _in_torch_func, _forward_ad = torch._C._are_functorch_transforms_active, torch.autograd.forward_ad
 # `autograd.grad(is_grads_batched=True)` passes such tensors to backward, without using torch.func.
 is_legacy_batch = torch._C._functorch.is_legacy_batchedtensor
-
-
-# What `torch.set_printoptions` has set, which says how much of a large tensor is printed.
-print_options = torch._tensor_str.PRINT_OPTS
 
 
 def is_fake(tensor: torch.Tensor) -> bool:
@@ -431,12 +426,6 @@ def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
 
 
 # Optimizers.
-
-
-def count_step_hooks(optimizer: torch.optim.Optimizer) -> int:
-    """Return how many hooks, global ones included, run before and after this optimizer's step."""
-    own = len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
-    return own + len(_global_optimizer_pre_hooks) + len(_global_optimizer_post_hooks)
 
 
 def set_innermost_step_hooks(

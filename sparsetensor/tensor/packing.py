@@ -22,7 +22,7 @@ from ..compat.torch_private import (
     transforms_active,
 )
 from .encodings import join_pieces
-from .geometry import flatten_in, format_strides, order_of
+from .geometry import flatten_in, order_of
 from .pattern import Pattern
 from .storage import PackedStorage
 from .view import PackedView, dense_copy, plain, span
@@ -39,39 +39,16 @@ def mask_of(tensor: PackedView) -> torch.Tensor:
 
 def indices_of(tensor: PackedView) -> torch.Tensor:
     """Return the row-major positions of the stored entries, ascending, as a new tensor."""
-    if tensor._order is None or tensor.is_contiguous():
-        return pattern_in(tensor, format_strides(tensor.shape, torch.contiguous_format)).kept_indices()
-    return _row_major_positions(tensor).sort().values
+    if tensor._order is not None and tensor.is_contiguous():
+        return tensor._packed.pattern.kept_indices()
+    return Pattern.from_mask(mask_of(tensor).flatten()).kept_indices()
 
 
 def values_of(tensor: PackedView) -> torch.Tensor:
     """Return a differentiable copy of the stored entries, in row-major order."""
-    if tensor._order is None or transforms_active():
-        return tensor.to_dense().reshape(-1)[indices_of(tensor)]
-    kept = _KeptValues.apply(tensor)
-    return kept if tensor.is_contiguous() else kept[_row_major_positions(tensor).argsort()]
-
-
-def _row_major_positions(tensor: PackedView) -> torch.Tensor:
-    """Return the row-major position of each kept value, for a tensor that views its whole storage."""
-    in_memory = tensor._packed.pattern.kept_indices()
-    positions = torch.zeros_like(in_memory)
-    for length, step in zip(tensor.shape, tensor.stride()):
-        if length > 1:
-            positions = positions * length + in_memory // step % length
-    return positions
-
-
-def entries_at(tensor: PackedView, positions: torch.Tensor) -> torch.Tensor:
-    """Return the entries at these positions of the tensor's dense buffer, without creating the buffer."""
-    pattern, values = tensor._packed.pattern, tensor._packed.values
-    if pattern.full:
-        return values[positions]
-    kept = pattern.kept_indices()
-    positions = positions.to(kept.dtype)
-    slots = torch.searchsorted(kept, positions)
-    is_kept = torch.searchsorted(kept, positions, right=True) > slots
-    return values[slots.where(is_kept, pattern.nnz)]
+    if tensor._order is not None and tensor.is_contiguous() and not transforms_active():
+        return _KeptValues.apply(tensor)
+    return tensor.to_dense().reshape(-1)[indices_of(tensor)]
 
 
 def pattern_in(tensor: PackedView, stride: Sequence[int]) -> Pattern:
@@ -174,7 +151,7 @@ class Unpack(torch.autograd.Function):
 
 
 class _KeptValues(torch.autograd.Function):
-    """Copies a packed tensor's kept values, in memory order. Its gradient is packed like the tensor."""
+    """Copies the kept values of a contiguous packed tensor. Its gradient is packed like the tensor."""
 
     @staticmethod
     def forward(ctx: AutogradContext, tensor: PackedView) -> torch.Tensor:
@@ -187,10 +164,7 @@ class _KeptValues(torch.autograd.Function):
         kind, pattern, shape, stride = ctx.layout
         if torch.is_grad_enabled() or is_batched(grad) or type(grad) is not torch.Tensor:
             # This backward is itself being differentiated, batched or traced, so it needs torch's own ops.
-            dense = grad.new_zeros(pattern.numel).index_add(0, pattern.kept_indices(), grad)
-            by_stride = sorted(range(len(shape)), key=lambda dim: -stride[dim])
-            in_memory = dense.view([shape[dim] for dim in by_stride])
-            return in_memory.permute([by_stride.index(dim) for dim in range(len(shape))])
+            return grad.new_zeros(pattern.numel).index_add(0, pattern.kept_indices(), grad).view(shape)
         with no_torch_function():
             values = F.pad(grad, (0, pattern.slots - pattern.nnz))
             return kind._over(PackedStorage(pattern, values), shape, stride)

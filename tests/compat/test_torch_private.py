@@ -36,14 +36,6 @@ def test_a_threads_slot_is_set_and_cleared():
     assert slot.get() == 0
 
 
-def test_the_print_options_are_those_that_torch_uses():
-    torch.set_printoptions(threshold=7, edgeitems=1)
-    try:
-        assert (torch_private.print_options.threshold, torch_private.print_options.edgeitems) == (7, 1)
-    finally:
-        torch.set_printoptions(profile="default")
-
-
 def test_a_wrapper_has_a_geometry_and_no_memory():
     tensor = pair((4, 6))[0]
     with torch_private.no_torch_function(), torch_private.no_torch_dispatch():
@@ -115,15 +107,12 @@ def test_private_names_are_used_only_in_compat():
 
 def test_innermost_step_hooks():
     optimizer = torch.optim.SGD([torch.ones(1)])
-    others = torch_private.count_step_hooks(optimizer)
     optimizer.register_step_post_hook(print)
     for _ in range(2):
         optimizer.register_step_pre_hook(print)
         torch_private.set_innermost_step_hooks(optimizer, min, max)
     hooks = *optimizer._optimizer_step_pre_hooks.values(), *optimizer._optimizer_step_post_hooks.values()
-    assert (
-        hooks == (print, print, min, max, print) and torch_private.count_step_hooks(optimizer) == others + 5
-    )
+    assert hooks == (print, print, min, max, print)
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm")

@@ -1,16 +1,15 @@
 """Tells an optimizer's update, which may drop nonzeros silently, from writes in its closure or step hooks.
 
 An update is expected to drop whatever lands on pruned positions, so it must not warn, while the user's own
-writes must. This module uses PyTorch's global step hooks to track whether the current thread is inside an
-update. The update is all of `step` except the closure and the other step hooks. If there are other hooks, the
-optimizer gets an extra, innermost pair of hooks that marks the update.
+writes must. The update is all of `step` except the closure and the step hooks. A global hook gives each
+optimizer an innermost pair of step hooks, which track whether the current thread is inside an update.
 
-No hook runs when a step raises an exception. So the record of a step is attached to the step's arguments, and
+No hook runs when a step raises an exception. So the record of a step is the dict of the step's keywords, and
 this module references it only weakly: the record disappears with the step's frame. A program that stores the
 exception keeps that frame alive, and gets no warning about dropped nonzeros on that thread until it releases
 the exception.
 
-The hook before a step also converts packed optimizer state to its parameter's memory format.
+The global hook also converts packed optimizer state to its parameter's memory format.
 """
 
 import sys
@@ -21,30 +20,21 @@ from functools import cache, wraps
 from typing import TypeVar
 
 import torch
-from torch.optim.optimizer import (
-    Optimizer,
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from ...compat.torch_private import (
-    count_step_hooks,
-    never_compiled,
-    no_torch_function,
-    set_innermost_step_hooks,
-)
+from ...compat.torch_private import never_compiled, no_torch_function, set_innermost_step_hooks
 from ..packing import rearrange
 from ..tables import Args, Kwargs
 from ..view import PackedView, wrap_like
 
 _Result = TypeVar("_Result")
-_OUR_GLOBAL_HOOKS = 2
 
 
-class _Step:
-    """The record of one call of `step`."""
+class _Step(dict[str, object]):
+    """The keyword arguments of one call of `step`, which are also the record of that call."""
 
-    def __init__(self) -> None:
+    def __init__(self, kwargs: Kwargs) -> None:
+        super().__init__(kwargs)
         self._exception_ids_at_start = _current_exception_ids()
 
     def is_running(self) -> bool:
@@ -59,15 +49,6 @@ class _Step:
 def _current_exception_ids() -> tuple[int, int]:
     """Identify the exception that is being handled, and the last that an interactive session has shown."""
     return id(sys.exception()), id(sys.__dict__.get("last_traceback"))
-
-
-# A later hook may replace the positional arguments or the keywords, so both carry the record.
-class _StepArgs(tuple[object, ...]):
-    step: _Step
-
-
-class _StepKwargs(dict[str, object]):
-    step: _Step
 
 
 class _Steps(threading.local):
@@ -86,22 +67,16 @@ def in_optimizer_update() -> bool:
 
 @cache
 def watch_optimizer_steps() -> None:
-    """Register the global step hooks. This is called for the first packed parameter, and not at import."""
+    """Register the global step hook. This is called for the first packed parameter, and not at import."""
     register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
 
 
 @never_compiled
-def _before_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
-    if torch.compiler.is_dynamo_compiling():
-        return None
-    _follow_memory_formats(optimizer)
-    if count_step_hooks(optimizer) == _OUR_GLOBAL_HOOKS:
-        return _begin_update(optimizer, args, kwargs)
-    # There are other hooks. The optimizer's own hooks run after this global one, so a hook that is added
-    # there can still mark the start of the update after all the others have run.
-    set_innermost_step_hooks(optimizer, _begin_update, _after_step)
-    return None
+def _before_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        _match_memory_formats(optimizer)
+        # An optimizer's own hooks run after the global ones, so the new hooks already apply to this step.
+        set_innermost_step_hooks(optimizer, _begin_update, _end_update)
 
 
 @never_compiled
@@ -116,21 +91,19 @@ def _begin_update(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Arg
             kwargs = {**kwargs, "closure": _outside_the_update(closure)}
         else:
             args = optimizer, _outside_the_update(closure)
-    new_args, new_kwargs = _StepArgs(args), _StepKwargs(kwargs)
-    new_args.step = new_kwargs.step = step = _Step()
+    step = _Step(kwargs)
     _steps.begun = (*(reference for reference in _steps.begun if reference() is not None), weakref.ref(step))
-    return new_args, new_kwargs
+    return args, step
 
 
 @never_compiled
-def _after_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
+def _end_update(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
     """Mark the step as ended explicitly, because something may keep its frame alive."""
     if not torch.compiler.is_dynamo_compiling():
-        step = getattr(args, "step", None) or getattr(kwargs, "step", None)
-        _steps.begun = tuple(reference for reference in _steps.begun if reference() is not step)
+        _steps.begun = tuple(reference for reference in _steps.begun if reference() is not kwargs)
 
 
-def _follow_memory_formats(optimizer: Optimizer) -> None:
+def _match_memory_formats(optimizer: Optimizer) -> None:
     """Put packed state into its parameter's memory order. Otherwise every update would make dense copies.
 
     The orders differ after `model.to(memory_format=...)`, or after resuming a run that used another format.

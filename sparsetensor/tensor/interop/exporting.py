@@ -1,13 +1,10 @@
 """Overrides of the methods that access memory without an ATen op, such as `repr`, `numpy` and `tolist`."""
 
-import math
 from typing import Any
 
 import numpy as np
 import torch
 
-from ...compat.torch_private import is_fake, print_options
-from ..packing import entries_at
 from ..subclass import SparseTensor
 from ..tables import override
 from ..view import dense_copy
@@ -15,31 +12,14 @@ from ..view import dense_copy
 
 @override(torch.Tensor.__repr__)
 def _repr(tensor: SparseTensor, *, tensor_contents: str | None = None) -> str:
-    contents = repr(_printed_part(tensor)).removeprefix("tensor(").removesuffix(")")
-    notes = "" if tensor._order is None else f", nnz={tensor.nnz}"
+    contents = repr(dense_copy(tensor)).removeprefix("tensor(").removesuffix(")")
+    details = "" if tensor._order is None else f", nnz={tensor.nnz}"
     if tensor.grad_fn is not None:
-        notes += f", grad_fn=<{type(tensor.grad_fn).__name__}>"
+        details += f", grad_fn=<{type(tensor.grad_fn).__name__}>"
     elif tensor.requires_grad:
-        notes += ", requires_grad=True"
-    text = "SparseTensor(" + contents.replace("\n ", "\n       ") + notes + ")"
+        details += ", requires_grad=True"
+    text = "SparseTensor(" + contents.replace("\n ", "\n       ") + details + ")"
     return f"Parameter containing:\n{text}" if tensor._is_param else text
-
-
-def _printed_part(tensor: SparseTensor) -> torch.Tensor:
-    """Return a plain tensor that prints like the packed one. Only the corners of a large tensor are read."""
-    values, edge = tensor._packed.values, print_options.edgeitems
-    is_shortened = tensor.numel() > print_options.threshold and any(n > 2 * edge for n in tensor.shape)
-    if not is_shortened or tensor.dtype != values.dtype or values.is_meta or is_fake(values):
-        return dense_copy(tensor)
-    # The middle of each long side shrinks to one entry, which is not printed.
-    sides = [[*range(edge + 1), *range(n - edge, n)] if n > 2 * edge else [*range(n)] for n in tensor.shape]
-    # The longest side is padded, so that the result is still large enough to be printed shortened.
-    longest = max(sides, key=len)
-    longest[edge:edge] = [edge] * int(print_options.threshold * len(longest) // math.prod(map(len, sides)))
-    positions = torch.tensor(tensor.storage_offset(), device=values.device)
-    for side, step in zip(sides, tensor.stride()):
-        positions = positions.unsqueeze(-1) + torch.tensor(side, device=values.device) * step
-    return entries_at(tensor, positions)
 
 
 @override(torch.Tensor.__format__)
