@@ -294,6 +294,8 @@ def is_channels_last(tensor: torch.Tensor) -> bool:
 make_dual = torch._make_dual
 # Disables torch.func, inside which a new tensor is a wrapper without memory that no kernel can fill.
 no_torch_func = torch._C._DisableFuncTorch
+# Disables autocast on every device, without the Python overhead of `torch.autocast`.
+no_autocast = torch._C._DisableAutocast
 # Asserts on the tensor's device that the tensor is true, without synchronizing with the device.
 assert_on_device = torch._assert_async
 _tracker = ModuleTracker()  # It is never entered, so it installs no hook.

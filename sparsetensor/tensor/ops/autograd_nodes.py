@@ -1,17 +1,14 @@
 """The autograd nodes of a matrix product and an embedding lookup. Both return a packed weight gradient."""
 
-from typing import Protocol
-
 import torch
 
-from ...compat.torch_private import is_batched, is_view, never_compiled, no_torch_function
-from ..pattern import Pattern
+from ...compat.torch_private import AutogradContext, is_batched, is_view, never_compiled, no_torch_function
 from ..storage import PackedStorage
 from ..subclass import SparseTensor
 from ..view import wrap_like
 from .dense_products import dense_product, outer_sum
 from .lookups import dense_lookup_backward, lookup, lookup_backward
-from .operands import MatrixView, ProductSpec, is_ordinary
+from .operands import ProductSpec, is_ordinary
 from .products import AnyPlan, plan_for
 
 
@@ -29,18 +26,6 @@ def writable(output: torch.Tensor) -> torch.Tensor:
     return output.detach() if is_view(output) else output
 
 
-class _ProductContext(Protocol):
-    """What autograd's `ctx` carries from `Product.forward` to its backward."""
-
-    spec: ProductSpec
-    transposes_weight: bool
-    needs_input_grad: tuple[bool, ...]
-    # x is None unless the weight needs a gradient.
-    saved_tensors: tuple[torch.Tensor | None, SparseTensor]
-
-    def save_for_backward(self, *tensors: torch.Tensor | None) -> None: ...
-
-
 class Product(torch.autograd.Function):
     """The autograd node of a product with a packed matrix.
 
@@ -50,7 +35,7 @@ class Product(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: _ProductContext,
+        ctx: AutogradContext,
         x: torch.Tensor,
         weight: SparseTensor,
         bias: torch.Tensor | None,
@@ -70,7 +55,7 @@ class Product(torch.autograd.Function):
 
     @staticmethod
     @never_compiled
-    def backward(ctx: _ProductContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
         # Activation checkpointing recomputes during this read, so `__torch_function__` must still be enabled.
         x, weight = ctx.saved_tensors
         with no_torch_function():
@@ -78,9 +63,9 @@ class Product(torch.autograd.Function):
 
 
 def _product_gradients(
-    ctx: _ProductContext, grad: torch.Tensor, x: torch.Tensor | None, weight: SparseTensor
+    ctx: AutogradContext, grad: torch.Tensor, x: torch.Tensor | None, weight: SparseTensor
 ) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]:
-    """Return a `Product`'s gradients for x, the weight and the bias."""
+    """Return a `Product`'s gradients for x, the weight and the bias. x is None for a frozen weight."""
     needs_x_grad, _, needs_bias_grad, _, _ = ctx.needs_input_grad
     spec = ctx.spec
     x_grad = weight_grad = bias_grad = None
@@ -110,37 +95,25 @@ def _product_gradients(
     return x_grad if needs_x_grad else None, weight_grad, bias_grad
 
 
-class _LookupContext(Protocol):
-    """What autograd's `ctx` carries from `Lookup.forward` to its backward."""
-
-    weight: SparseTensor
-    pattern: Pattern
-    view: MatrixView
-    padding_id: int
-    saved_tensors: tuple[torch.Tensor]
-
-    def save_for_backward(self, ids: torch.Tensor) -> None: ...
-
-
 class Lookup(torch.autograd.Function):
     """The autograd node of `lookup`."""
 
     @staticmethod
     def forward(
-        ctx: _LookupContext, ids: torch.Tensor, weight: SparseTensor, padding_id: int, view: MatrixView
+        ctx: AutogradContext, ids: torch.Tensor, weight: SparseTensor, padding_id: int, spec: ProductSpec
     ) -> torch.Tensor:
         # Backward needs only the weight's layout. The weight is not saved with `save_for_backward`, so that a
         # later write to it raises no error.
-        ctx.padding_id, ctx.view = padding_id, view
+        ctx.padding_id, ctx.spec = padding_id, spec
         ctx.weight, ctx.pattern = weight, weight._packed.pattern
         ctx.save_for_backward(ids)
-        return writable(lookup(ctx.pattern, weight._packed.values, ids, view.start, view.rows, view.columns))
+        return writable(lookup(ctx.pattern, weight._packed.values, ids, spec.start, spec.rows, spec.columns))
 
     @staticmethod
     @never_compiled
-    def backward(ctx: _LookupContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:  # type: ignore[override]
         (ids,) = ctx.saved_tensors
-        weight, view = ctx.weight, ctx.view
+        weight, spec = ctx.weight, ctx.spec
         with no_torch_function():
             storage = weight._packed
             if (
@@ -148,9 +121,9 @@ class Lookup(torch.autograd.Function):
                 or storage.pattern is not ctx.pattern
                 or storage.gradient_is_observed
             ):
-                return None, dense_lookup_backward(grad, ids, view.rows, ctx.padding_id), None, None
+                return None, dense_lookup_backward(grad, ids, spec.rows, ctx.padding_id), None, None
             values_grad = lookup_backward(
-                ctx.pattern, grad, ids, ctx.padding_id, view.start, view.rows, view.columns
+                ctx.pattern, grad, ids, ctx.padding_id, spec.start, spec.rows, spec.columns
             )
             return None, packed_gradient(weight, values_grad), None, None
 

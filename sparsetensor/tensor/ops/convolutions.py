@@ -18,7 +18,7 @@ from ..subclass import SparseTensor
 from ..tables import override, shortcut
 from ..tracing import refuse_onnx_export
 from .operands import is_ordinary
-from .shortcuts import weight_product
+from .shortcuts import product_dtype, weight_product
 
 # A stride, padding or dilation as the user passes it: one number, or one for each spatial dimension.
 _Sizes = int | tuple[int, ...] | list[int]
@@ -102,7 +102,7 @@ def _as_product(
     # A trace must not depend on the density. So a traced 1x1 convolution always becomes a product, which
     # chooses its route at run time.
     traced = torch_private.is_fake(weight._packed.values)
-    if not (traced or _prefers_sparse_route(weight)):
+    if not (traced or _prefers_sparse_route(weight, product_dtype(weight, x, bias))):
         return None
     if pointwise and not any(padding):
         return _pointwise(x, weight, bias, stride)
@@ -111,14 +111,11 @@ def _as_product(
     return None
 
 
-def _prefers_sparse_route(weight: SparseTensor) -> bool:
+def _prefers_sparse_route(weight: SparseTensor, dtype: torch.dtype | None) -> bool:
     """Return whether the sparse route is forced, or is faster than the vendor's convolution."""
-    dtype = weight._packed.values.dtype
-    if torch.is_autocast_enabled("cpu") and dtype != torch.float64:
-        dtype = torch.get_autocast_dtype("cpu")
     kernels = product_kernels_unless_dense(weight.device)
     storage = weight._packed
-    if weight.numel() == 0 or kernels is None:
+    if weight.numel() == 0 or kernels is None or dtype is None:
         return False
     matrix = Matrix(
         storage.pattern, storage.values, start=0, rows=len(weight), columns=weight.numel() // len(weight)

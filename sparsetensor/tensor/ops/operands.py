@@ -11,16 +11,6 @@ from ..subclass import SparseTensor
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
-class MatrixView(NamedTuple):
-    """The row-major matrix that a weight views. It begins at entry `start` of the packed buffer."""
-
-    start: int
-    rows: int
-    columns: int
-    # Whether the weight is the transpose of that matrix.
-    transposed: bool
-
-
 class ProductSpec(NamedTuple):
     """A product with the row-major matrix W that begins at entry `start` of a packed buffer.
 
@@ -35,8 +25,8 @@ class ProductSpec(NamedTuple):
     features_last: bool
 
 
-def matrix_view(weight: SparseTensor) -> MatrixView | None:
-    """Return the matrix that the weight's first two dimensions view.
+def product_spec(weight: SparseTensor, *, transposed: bool, features_last: bool = True) -> ProductSpec | None:
+    """Describe the product with the weight's first two dimensions, or with their transpose if `transposed`.
 
     Return None unless the weight is a row-major matrix or its transpose, has pruned entries, and is known to
     be zero at them.
@@ -60,9 +50,9 @@ def matrix_view(weight: SparseTensor) -> MatrixView | None:
     rows, columns = size[0], size[1]
     down, across = stride[0], stride[1]
     if (across == 1 or columns == 1) and (down == columns or rows == 1):
-        return MatrixView(start, rows, columns, transposed=False)
+        return ProductSpec(start, rows, columns, transposed, features_last)
     if (down == 1 or rows == 1) and (across == rows or columns == 1):
-        return MatrixView(start, columns, rows, transposed=True)
+        return ProductSpec(start, columns, rows, not transposed, features_last)
     return None
 
 
@@ -71,13 +61,6 @@ def is_ordinary(tensor: Any, device: torch.device) -> bool:
     if type(tensor) not in _PLAIN_TYPES and (isinstance(tensor, SparseTensor) or not is_fake(tensor)):
         return False
     return tensor.device == device and tensor.layout is torch.strided and not tensor.is_nested
-
-
-def product_spec(weight: SparseTensor, *, transposed: bool, features_last: bool = True) -> ProductSpec | None:
-    """Describe the product with `weight`, or `weight.T` if `transposed`, if a kernel can run it."""
-    if (view := matrix_view(weight)) is None:
-        return None
-    return ProductSpec(view.start, view.rows, view.columns, transposed != view.transposed, features_last)
 
 
 def operands_fit(spec: ProductSpec, x: torch.Tensor, bias: torch.Tensor | None, device: torch.device) -> bool:

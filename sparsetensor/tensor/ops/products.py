@@ -8,7 +8,7 @@ A `ProductPlan` chooses among three ways to compute the product:
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +18,7 @@ from ...backends.allocation import temporary
 from ...backends.interface import PreparedProduct, ProductKind
 from ...backends.overrides import Route, forced_choices
 from ...backends.routes import product_kernels, takes_sparse_route
-from ...compat.torch_private import materialized, needs_dispatcher
+from ...compat.torch_private import materialized, needs_dispatcher, no_autocast
 from ..pattern import Pattern, custom_op
 from ..subclass import SparseTensor
 from .dense_products import dense_product, gather_part, outer_sum
@@ -43,8 +43,8 @@ class ProductPlan:
 
     On a GPU or with a small weight, choosing the kernel takes longer than running it, and a layer repeats the
     same product many times. So each pattern caches its plans. A plan references neither the pattern nor any
-    values, so all weights with that mask can share it. The values, the autocast state and the input's shape
-    and layout are still examined on every call.
+    values, so all weights with that mask can share it. The values, and the input's shape and layout, are
+    still examined on every call.
     """
 
     def __init__(self, pattern: Pattern, spec: ProductSpec, dtype: torch.dtype) -> None:
@@ -55,10 +55,7 @@ class ProductPlan:
         self._kernels = kernels = product_kernels(pattern.device)
         self._dense_dtype = dtype if kernels is None else kernels.dense_dtype(dtype)
         self._linear = F.linear if kernels is None else kernels.dense_linear
-        self._short_lived_linear = (
-            F.linear if kernels is None else partial(kernels.dense_linear, short_lived=True)
-        )
-        self._has_autocast = torch.amp.is_autocast_available(pattern.device_type)
+        self._short_lived = F.linear if kernels is None else partial(kernels.dense_linear, short_lived=True)
         self._choices: dict[tuple[torch.Size, bool, bool], _Choice] = {}
 
     def forward(
@@ -67,10 +64,10 @@ class ProductPlan:
         """Return the product plus the bias, as a contiguous tensor of x's dtype."""
         if results := self._sparse(pattern, values, x, bias, self.spec):
             return results[0]  # type: ignore[return-value]
-        if self._has_autocast and torch.is_autocast_enabled(pattern.device_type):
-            with torch.autocast(pattern.device_type, enabled=False):  # The caller has chosen the dtypes.
-                return self._dense(pattern, values, x, bias, self.spec)
-        return self._dense(pattern, values, x, bias, self.spec)
+        wide_x = in_dtype(x, self._dense_dtype)
+        wide_bias = None if bias is None else in_dtype(bias, self._dense_dtype)
+        with no_autocast():  # The caller has chosen the dtypes.
+            return in_dtype(self._dense(pattern, values, wide_x, wide_bias, self.spec), x.dtype)
 
     def backward(
         self,
@@ -84,23 +81,17 @@ class ProductPlan:
         spec = self._backward_spec
         if results := self._sparse(pattern, values, grad, None, spec, other=x, needs_product=needs_x_grad):
             return results
-        if self._has_autocast and torch.is_autocast_enabled(pattern.device_type):
-            with torch.autocast(pattern.device_type, enabled=False):
-                return self.backward(pattern, values, grad, x, needs_x_grad)
+        x_grad = values_grad = None
         wide_grad = in_dtype(grad, self._dense_dtype)
-        x_grad = (
-            in_dtype(self._dense(pattern, values, wide_grad, None, spec), grad.dtype)
-            if needs_x_grad
-            else None
-        )
-        if x is None:
-            return x_grad, None
-        wide_x = in_dtype(x, self._dense_dtype)
-        left, right = (wide_grad, wide_x) if spec.transposed else (wide_x, wide_grad)
-        matrix_grad = outer_sum(
-            left, right, features_last=spec.features_last, linear=self._short_lived_linear
-        )
-        return x_grad, gather_part(pattern, matrix_grad, spec.start, values.dtype)
+        with no_autocast():
+            if needs_x_grad:
+                x_grad = in_dtype(self._dense(pattern, values, wide_grad, None, spec), grad.dtype)
+            if x is not None:
+                wide_x = in_dtype(x, self._dense_dtype)
+                left, right = (wide_grad, wide_x) if spec.transposed else (wide_x, wide_grad)
+                dense = outer_sum(left, right, features_last=spec.features_last, linear=self._short_lived)
+                values_grad = gather_part(pattern, dense, spec.start, values.dtype)
+        return x_grad, values_grad
 
     def _dense(
         self,
@@ -110,15 +101,11 @@ class ProductPlan:
         bias: torch.Tensor | None,
         spec: ProductSpec,
     ) -> torch.Tensor:
-        """Compute the product on the dense route: unpack the matrix and call the vendor's GEMM."""
+        """Compute the product on the dense route: unpack the matrix in x's dtype, and call the GEMM."""
         start, rows, columns, transposed, features_last = spec
-        dtype, out_dtype = self._dense_dtype, x.dtype
         shape, stride = ((columns, rows), (1, columns)) if transposed else ((rows, columns), (columns, 1))
-        x = in_dtype(x, dtype)
         self._backend.scatter(values, pattern, matrix := temporary(x, shape, stride), start)
-        bias = None if bias is None else in_dtype(bias, dtype)
-        out = dense_product(matrix, x, bias, features_last=features_last, linear=self._linear)
-        return in_dtype(out, out_dtype)
+        return dense_product(matrix, x, bias, features_last=features_last, linear=self._linear)
 
     def _sparse(
         self,
@@ -194,20 +181,11 @@ class _DeferredPlan(NamedTuple):
 
     spec: ProductSpec
 
-    def forward(
-        self, pattern: Pattern, values: torch.Tensor, x: torch.Tensor, bias: torch.Tensor | None
-    ) -> torch.Tensor:
-        return product(pattern, values, x, bias, *self.spec)
+    def forward(self, *arguments: Any) -> torch.Tensor:
+        return product(*(arguments + self.spec))
 
-    def backward(
-        self,
-        pattern: Pattern,
-        values: torch.Tensor,
-        grad: torch.Tensor,
-        x: torch.Tensor | None,
-        needs_x_grad: bool,
-    ) -> _Results:
-        return product_backward(pattern, values, grad, x, needs_x_grad, *self.spec)
+    def backward(self, *arguments: Any) -> _Results:
+        return product_backward(*(arguments + self.spec))
 
 
 AnyPlan = ProductPlan | _DeferredPlan
@@ -226,6 +204,7 @@ def plan_for(
     if not (is_ready and storage.mask_locked):
         spec = product_spec(weight, transposed=transposed, features_last=features_last)
         return spec and _DeferredPlan(spec)
+    # Computing the spec would add several percent to a step's host time, so this key describes the view.
     view = weight._order or (weight.shape, weight.stride(), weight.storage_offset(), weight.dtype)
     key = view, transposed, features_last, values.dtype, dtype, forced_choices()
     plan: ProductPlan | None = pattern.tables.get(key)
@@ -237,6 +216,7 @@ def plan_for(
 def _cached_plan(
     pattern: Pattern, values: torch.Tensor, spec: ProductSpec, dtype: torch.dtype
 ) -> ProductPlan:
+    """Return the plan for a spec. The custom ops find it this way, because they receive no weight."""
     pattern.check(values, pattern.slots)
     key = spec, values.dtype, dtype, forced_choices()
     return pattern.table(key, lambda: ProductPlan(pattern, spec, dtype))

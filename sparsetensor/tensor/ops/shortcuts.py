@@ -19,7 +19,7 @@ from ..tables import override, shortcut
 from ..tracing import refuse_onnx_export
 from .autograd_nodes import Lookup, Product
 from .lookups import lookup
-from .operands import in_dtype, is_ordinary, matrix_view, operands_fit
+from .operands import in_dtype, is_ordinary, operands_fit, product_spec
 from .products import plan_for
 
 # Autocast converts only tensors of these dtypes.
@@ -159,13 +159,13 @@ def _weight_lookup(ids: torch.Tensor, weight: SparseTensor, padding_idx: int | N
     """Return `weight[ids]`, or None where no shortcut applies."""
     if not (shortcut_applies(weight) and is_ordinary(ids, weight.device) and ids.dtype in _ID_DTYPES):
         return None
-    view = matrix_view(weight)
-    if view is None or view.transposed or not (padding_idx is None or -view.rows <= padding_idx < view.rows):
+    spec = product_spec(weight, transposed=False)
+    if spec is None or spec.transposed or not (padding_idx is None or -spec.rows <= padding_idx < spec.rows):
         return None
     if not torch.is_grad_enabled():
-        return lookup(weight._packed.pattern, weight._packed.values, ids, view.start, view.rows, view.columns)
-    padding_id = -1 if padding_idx is None else padding_idx % view.rows
-    return Lookup.apply(ids, weight, padding_id, view)
+        return lookup(weight._packed.pattern, weight._packed.values, ids, spec.start, spec.rows, spec.columns)
+    padding_id = -1 if padding_idx is None else padding_idx % spec.rows
+    return Lookup.apply(ids, weight, padding_id, spec)
 
 
 if hasattr(torch.overrides, "redispatch_function"):
