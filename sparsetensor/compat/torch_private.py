@@ -1,18 +1,17 @@
 """The private PyTorch names that the library uses, each with its reason. None has a public equivalent.
 
-`tests/compat/test_torch_private.py` fails if PyTorch moves one. DDP's private names are in `ddp_private.py`.
+`tests/compat/test_torch_private.py` fails if PyTorch moves one. The dispatcher's private names are in
+`dispatcher_private.py`, and DDP's are in `ddp_private.py`.
 """
 
 import copy
 import ctypes
 import re
 import sys
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from enum import Enum
-from functools import partial
 from operator import attrgetter
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -23,9 +22,7 @@ from torch._subclasses import fake_tensor
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
-from torch.optim.optimizer import _foreach_supported_types as _optimizer_foreach_types
 from torch.utils import _python_dispatch, _pytree
-from torch.utils._foreach_utils import _foreach_supported_types as _clipping_foreach_types
 from torch.utils.module_tracker import ModuleTracker
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -65,20 +62,6 @@ base_of = attrgetter("_base")
 # `Module.to` calls this on a parameter and its converted copy, and the call reaches `__torch_function__`.
 can_assign_data = torch._has_compatible_shallow_copy_type
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_library = torch.library.Library("aten", "IMPL")
-_collectives = torch.library.Library("c10d", "IMPL")
-# Registrations that affect all PyTorch code are queued here, so that importing the package has no effect.
-_deferred: list[Callable[[], None]] = []
-_registering = threading.Lock()
-
-
-def register_deferred() -> None:
-    """Perform the registrations that the functions below have queued. Call it before creating a wrapper."""
-    with _registering:
-        while _deferred:
-            _deferred.pop()()
-
 
 def was_written_to(tensor: torch.Tensor) -> bool:
     """Return whether an op has written to the tensor since its creation, according to its version counter."""
@@ -95,59 +78,6 @@ def forbid_raw_access(wrapper: torch.Tensor, message: str) -> None:
         with_message(wrapper.untyped_storage()._cdata, message)
     else:
         torch._C._set_throw_on_mutable_data_ptr(wrapper)  # type: ignore[attr-defined]
-
-
-def check_data_assignments(check: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
-    """Have `check(target, source)` called before `target.data = source`, if either is a wrapper subclass.
-
-    If the target is a plain tensor, the subclass is not notified in any other way, and the assignment would
-    leave the target without memory.
-    """
-    op = torch.ops.aten._has_compatible_shallow_copy_type.default
-
-    def kernel(target: torch.Tensor, source: torch.Tensor) -> bool:
-        check(target, source)
-        with no_torch_function():
-            return op._op_dk(_COMPOSITE, target, source)
-
-    _deferred.append(partial(_library.impl, op, kernel, "PythonTLSSnapshot"))
-
-
-def convert_flattened_tensors(convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
-    """Have `flatten_dense_tensors` return `convert(result)`, if an argument is a wrapper subclass.
-
-    `nn.DataParallel` calls the op from C++, and autograd decomposes it into views before a subclass can see
-    it.
-    """
-    op = torch.ops.aten.flatten_dense_tensors.default
-
-    def kernel(tensors: list[torch.Tensor]) -> torch.Tensor:
-        return convert(op._op_dk(_COMPOSITE, tensors))
-
-    _deferred.append(partial(_library.impl, op, kernel, "PythonTLSSnapshot"))
-
-
-def dispatch_on_nested_lists(
-    op: OpOverload, kind: type[torch.Tensor], handle: Callable[[OpOverload, Any, Any], Any]
-) -> None:
-    """Have `handle(op, args, kwargs)` run a collective whose list of lists contains a tensor of type `kind`.
-
-    The dispatcher does not look inside nested lists, so the C++ code would receive a tensor without memory.
-    """
-    key = torch._C.DispatchKey.BackendSelect  # Every call goes through this key, even in inference mode.
-
-    def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(tensor, kind) for tensor in tensors_in_tree(args)):
-            return handle(op, args, kwargs)
-        return op.redispatch(keys.remove(key), *args, **kwargs)
-
-    _deferred.append(partial(_collectives.impl, op, kernel, key.name, with_keyset=True))
-
-
-def enable_foreach(tensor_type: type[torch.Tensor]) -> None:
-    """Make optimizers and gradient clipping choose their foreach implementations for this tensor type."""
-    for types in (_optimizer_foreach_types, _clipping_foreach_types):
-        _deferred.append(partial(types.append, tensor_type))
 
 
 class hideable_static_method(Generic[_Function]):
@@ -169,33 +99,6 @@ class hideable_static_method(Generic[_Function]):
         if instance is not None and vars(instance).pop(self._MARK, False):
             raise AttributeError(self._function.__name__)
         return self._function
-
-
-# Reading an op's schema.
-
-
-def op_name(op: OpOverload) -> str:
-    """Return the op's name without its overload, such as "aten::add_"."""
-    return op._schema.name
-
-
-def written_arguments(op: OpOverload) -> dict[int, str]:
-    """Return the name, by position, of each argument that the op declares it writes to."""
-    arguments = enumerate(op._schema.arguments)
-    return {i: arg.name for i, arg in arguments if arg.alias_info is not None and arg.alias_info.is_write}
-
-
-def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
-    """Return the kernel that computes the op by calling other ops, if it has one.
-
-    Autograd applies such a kernel before dispatch, except under inference_mode.
-    """
-    name = op.name()  # Not `op.has_kernel_for_dispatch_key`, which counts Python decompositions too.
-    if not torch._C._dispatch_has_kernel(name) or not torch._C._dispatch_has_kernel_for_dispatch_key(
-        name, _COMPOSITE
-    ):
-        return None
-    return lambda *args, **kwargs: op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
 # Asking what kind of tensor this is, and what else is running.

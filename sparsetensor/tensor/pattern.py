@@ -22,7 +22,8 @@ import torch.nn.functional as F
 from ..backends import Backend, Positions, backend_for, torch_backend
 from ..backends.allocation import allocate
 from ..backends.positions import bitmask_is_smaller, index_dtype
-from ..compat.torch_private import in_backward, is_fake, materialized, needs_dispatcher, register_deferred
+from ..compat.dispatcher_private import register_deferred
+from ..compat.torch_private import in_backward, is_fake, materialized, needs_dispatcher
 from .encodings import bitmask_from_mask, checksum, indices_from_bitmask, join_pieces, mask_from_indices
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..compat import torch_private
+from ..compat import dispatcher_private, torch_private
 from ..compat.torch_private import OpOverload, never_compiled, no_torch_function
 from . import tracing
 from .checks import DTYPES, as_mask, check_packable
@@ -261,4 +261,4 @@ def repack(tensor: torch.Tensor, pattern: Pattern, stride: Sequence[int]) -> Spa
     return wrap(repacked_storage(tensor, pattern, stride), tensor.shape, stride)
 
 
-torch_private.enable_foreach(SparseTensor)
+dispatcher_private.enable_foreach(SparseTensor)

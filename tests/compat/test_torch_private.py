@@ -14,7 +14,7 @@ from torch.optim.optimizer import _default_to_fused_or_foreach
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 import sparsetensor as st
-from sparsetensor.compat import torch_private
+from sparsetensor.compat import dispatcher_private, torch_private
 from tests.processes import ROOT
 from tests.reference import pair
 
@@ -125,10 +125,10 @@ def test_normalised_weights_and_bases():
 
 
 def test_schemas():
-    assert torch_private.op_name(aten.add_.Tensor) == "aten::add_"
-    assert torch_private.written_arguments(aten.add.out) == {3: "out"}
-    assert torch_private.composite_kernel(aten.mm.default) is None
-    assert torch_private.composite_kernel(aten.flatten.using_ints)(torch.ones(2, 2)).shape == (4,)
+    assert dispatcher_private.op_name(aten.add_.Tensor) == "aten::add_"
+    assert dispatcher_private.written_arguments(aten.add.out) == {3: "out"}
+    assert dispatcher_private.composite_kernel(aten.mm.default) is None
+    assert dispatcher_private.composite_kernel(aten.flatten.using_ints)(torch.ones(2, 2)).shape == (4,)
 
 
 def test_optimizers_choose_foreach_as_for_dense_parameters(monkeypatch):

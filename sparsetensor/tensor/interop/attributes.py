@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from ...compat import torch_private
+from ...compat import dispatcher_private, torch_private
 from ..checks import DTYPES, check_packable
 from ..geometry import compact_strides, flatten_in
 from ..guards import flat_buffers, lossy_writes
@@ -139,7 +139,7 @@ def _refuse_plain_target(target: torch.Tensor, source: torch.Tensor) -> None:
         )
 
 
-torch_private.check_data_assignments(_refuse_plain_target)
+dispatcher_private.check_data_assignments(_refuse_plain_target)
 
 
 @override(torch.Tensor.requires_grad_)

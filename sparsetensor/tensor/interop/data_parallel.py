@@ -8,7 +8,7 @@ with the packed weights, and the other GPUs with dense copies that last for one 
 
 import torch
 
-from ...compat import torch_private
+from ...compat import dispatcher_private
 from ..guards.origins import Origin, note_origin
 from ..subclass import SparseTensor
 
@@ -19,4 +19,4 @@ def _as_dense_buffer(flat: torch.Tensor) -> torch.Tensor:
     return flat
 
 
-torch_private.convert_flattened_tensors(_as_dense_buffer)
+dispatcher_private.convert_flattened_tensors(_as_dense_buffer)

@@ -21,7 +21,8 @@ from typing import Any
 
 import torch
 
-from ...compat.torch_private import OpOverload, composite_kernel
+from ...compat.dispatcher_private import composite_kernel
+from ...compat.torch_private import OpOverload
 from ..tables import RULES, Args, Kwargs, Rule
 from . import (
     collectives,

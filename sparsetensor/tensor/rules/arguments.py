@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from ...compat.torch_private import OpOverload, op_name, written_arguments
+from ...compat.dispatcher_private import op_name, written_arguments
+from ...compat.torch_private import OpOverload
 from ..tables import Args, Kwargs
 
 # The schemas of these ops do not declare that the ops update the running statistics.

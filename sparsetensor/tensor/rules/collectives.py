@@ -9,13 +9,8 @@ from typing import Any
 
 import torch
 
-from ...compat.torch_private import (
-    OpOverload,
-    dispatch_on_nested_lists,
-    map_instances,
-    op_name,
-    tensors_in_tree,
-)
+from ...compat.dispatcher_private import dispatch_on_nested_lists, op_name
+from ...compat.torch_private import OpOverload, map_instances, tensors_in_tree
 from ..checkpoint_loads import note_broadcast
 from ..guards import lossy_writes
 from ..subclass import SparseTensor

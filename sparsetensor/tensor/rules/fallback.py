@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from ...compat.torch_private import OpOverload, op_name, tensors_in_tree
+from ...compat.dispatcher_private import op_name
+from ...compat.torch_private import OpOverload, tensors_in_tree
 from .. import tally
 from ..guards import lossy_writes
 from ..guards.low_rank_writes import refuse_low_rank_change

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from ...compat.torch_private import OpOverload, op_name
+from ...compat.dispatcher_private import op_name
+from ...compat.torch_private import OpOverload
 from ..geometry import Order
 from ..guards import lossy_writes
 from ..pattern import Pattern

@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-from ...compat.torch_private import OpOverload, op_name
+from ...compat.dispatcher_private import op_name
+from ...compat.torch_private import OpOverload
 from ..checks import DTYPES
 from ..guards import lossy_writes
 from ..storage import PackedStorage

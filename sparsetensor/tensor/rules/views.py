@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from ...compat import torch_private
-from ...compat.torch_private import OpOverload, op_name
+from ...compat.dispatcher_private import op_name
+from ...compat.torch_private import OpOverload
 from ..geometry import format_strides
 from ..parameter import become_parameter
 from ..subclass import SparseTensor

@@ -12,7 +12,7 @@ from functools import partial
 
 import torch
 
-from sparsetensor.compat.torch_private import composite_kernel
+from sparsetensor.compat.dispatcher_private import composite_kernel
 
 aten = torch.ops.aten
 # In the order of cuDNN's modes.
