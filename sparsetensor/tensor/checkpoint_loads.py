@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from ..compat import torch_private
-from .notes import DenseLoad, ParameterNotes
+from .parameter_info import DenseLoad, ParameterInfo
 from .storage import PackedStorage
 from .view import PackedView, dense_copy
 
@@ -53,18 +53,18 @@ def _add_load_hooks(module: nn.Module) -> None:
         torch_private.add_load_hooks(module, before_load, after_load)
 
 
-def _own_notes(module: nn.Module) -> Iterator[ParameterNotes]:
-    """Yield the notes of each of the module's own packed parameters, once for each name that it has."""
+def _own_infos(module: nn.Module) -> Iterator[ParameterInfo]:
+    """Yield the `info` of each of the module's own packed parameters, once for each name that it has."""
     for _, parameter in nn.Module.named_parameters(module, recurse=False, remove_duplicate=False):
-        if isinstance(parameter, PackedView) and parameter._packed.notes is not None:
-            yield parameter._packed.notes
+        if isinstance(parameter, PackedView) and parameter._packed.info is not None:
+            yield parameter._packed.info
 
 
 def before_load(module: nn.Module, state_dict: Mapping[str, object], *details: object) -> None:
     """Tell the module's packed parameters which state dict is about to be copied into them."""
     after_load(module)
-    for notes in _own_notes(module):
-        notes.awaited_loads += (state_dict,)
+    for info in _own_infos(module):
+        info.awaited_loads += (state_dict,)
 
 
 def after_load(module: nn.Module, *details: object) -> None:
@@ -72,13 +72,13 @@ def after_load(module: nn.Module, *details: object) -> None:
     for parameter in nn.Module.parameters(module, recurse=False):
         if isinstance(parameter, PackedView):
             parameter._in_module = True  # `swap_tensors` may have cleared this flag during the load.
-    for notes in _own_notes(module):
-        notes.awaited_loads = ()
+    for info in _own_infos(module):
+        info.awaited_loads = ()
 
 
 def is_being_loaded(parameter: PackedView) -> bool:
     """Return whether a running `load_state_dict` has yet to copy into this parameter."""
-    return parameter._packed.notes is not None and bool(parameter._packed.notes.awaited_loads)
+    return parameter._packed.info is not None and bool(parameter._packed.info.awaited_loads)
 
 
 def claim_load(target: PackedView, source: torch.Tensor) -> bool:
@@ -86,26 +86,26 @@ def claim_load(target: PackedView, source: torch.Tensor) -> bool:
 
     A load that `before_load` has announced counts once: this call removes the announcement.
     """
-    notes = target._packed.notes
-    if notes and notes.awaited_loads and any(entry is source for entry in notes.awaited_loads[0].values()):
-        notes.awaited_loads = notes.awaited_loads[1:]
+    info = target._packed.info
+    if info and info.awaited_loads and any(entry is source for entry in info.awaited_loads[0].values()):
+        info.awaited_loads = info.awaited_loads[1:]
         return True
     return target._receives_checkpoint
 
 
 def dense_load_of(parameter: PackedView) -> DenseLoad | None:
     """Return how a dense checkpoint fitted the mask, if one was loaded and training has not started."""
-    notes = parameter._packed.notes
-    return None if notes is None else notes.dense_load
+    info = parameter._packed.info
+    return None if info is None else info.dense_load
 
 
-def note_packed_load(parameter: PackedView) -> None:
+def forget_dense_load(parameter: PackedView) -> None:
     """Clear the record of a dense load, because the parameter has received values with their mask."""
-    if parameter._packed.notes is not None:
-        parameter._packed.notes.dense_load = None
+    if parameter._packed.info is not None:
+        parameter._packed.info.dense_load = None
 
 
-def note_copy_outside_load(parameter: PackedView, source: PackedStorage) -> None:
+def record_copy_outside_load(parameter: PackedView, source: PackedStorage) -> None:
     """Record that a packed tensor with another mask was copied into the parameter, which kept its mask.
 
     This happens when a checkpoint is loaded into a module without the load hooks, such as a TorchScript
@@ -113,15 +113,15 @@ def note_copy_outside_load(parameter: PackedView, source: PackedStorage) -> None
     weights will regrow.
     """
     storage = parameter._packed
-    if storage.notes and not storage.values.is_meta and source.has_zero_background():
+    if storage.info and not storage.values.is_meta and source.has_zero_background():
         kept = storage.pattern.gather(source.pattern.to(storage.values.device).mask().to(torch.bfloat16))
         if not kept[: storage.pattern.nnz].all():
-            storage.notes.dense_load = DenseLoad.WAS_SPARSER_THAN_THE_MASK
+            storage.info.dense_load = DenseLoad.WAS_SPARSER_THAN_THE_MASK
 
 
-def note_broadcast(tensor: PackedView) -> None:
+def record_broadcast(tensor: PackedView) -> None:
     """Remember that the other ranks have received this tensor without its mask."""
-    if (storage := tensor._packed).notes is None:
+    if (storage := tensor._packed).info is None:
         _broadcasts[storage] = _broadcasts.get(storage, 0) + 1
 
 
@@ -137,24 +137,24 @@ def dense_if_broadcast(entry: torch.Tensor) -> torch.Tensor:
     return dense_copy(entry)
 
 
-def note_dense_load(parameter: PackedView, *, lost_nonzeros: bool) -> None:
+def record_dense_load(parameter: PackedView, *, lost_nonzeros: bool) -> None:
     """Record how the dense checkpoint that the parameter has just loaded fitted the parameter's mask.
 
     Trainer and accelerate save weights dense, so the masks of the run are only in the optimizer state, which
     is loaded later. `guards/resuming.py` reads this record when that state arrives.
     """
     storage = parameter._packed
-    if storage.notes is None or storage.values.is_meta:
+    if storage.info is None or storage.values.is_meta:
         return
     nonzeros = int(storage.values.count_nonzero())
     # An embedding's padding row is zero without being pruned, and so is a matrix that starts at zero.
     allowed_zeros = max(storage.pattern.nnz // 100, parameter.shape[-1] if parameter.dim() else 1)
     if lost_nonzeros:
-        storage.notes.dense_load = DenseLoad.LOST_NONZEROS
+        storage.info.dense_load = DenseLoad.LOST_NONZEROS
     elif nonzeros > 0 and storage.pattern.nnz - nonzeros > allowed_zeros:
-        storage.notes.dense_load = DenseLoad.WAS_SPARSER_THAN_THE_MASK
+        storage.info.dense_load = DenseLoad.WAS_SPARSER_THAN_THE_MASK
     else:
-        storage.notes.dense_load = DenseLoad.MATCHED_THE_MASK
+        storage.info.dense_load = DenseLoad.MATCHED_THE_MASK
 
 
 # `torch.load(weights_only=True)` loads a whole model if the user has allowed its classes. The load hooks in

@@ -14,14 +14,14 @@ import torch
 
 from ..compat import torch_private
 from ..compat.torch_private import HookKind, never_compiled, no_torch_function, set_first_hook
-from .checkpoint_loads import note_packed_load, watch_new_parameters
+from .checkpoint_loads import forget_dense_load, watch_new_parameters
 from .geometry import compact_strides
 from .guards import lossy_writes
 from .guards.optimizer_steps import watch_optimizer_steps
 from .guards.shared_memory import check_no_process_shares, is_shared
 from .guards.stock_dtensor import watch_for_dtensors
-from .notes import ParameterNotes
 from .packing import Pack, is_packed_as, mask_of, packed_storage, pattern_in
+from .parameter_info import ParameterInfo
 from .pattern import Pattern
 from .storage import PackedStorage
 from .tables import getter
@@ -41,8 +41,8 @@ def become_parameter(parameter: PackedView) -> None:
             "from a parametrization, call sparsetensor.densify(model) first"
         )
     storage.mask_locked = True
-    storage.notes = storage.notes or ParameterNotes()
-    storage.notes.frozen = not parameter.requires_grad
+    storage.info = storage.info or ParameterInfo()
+    storage.info.frozen = not parameter.requires_grad
     if not torch_private.is_fake(storage.values):
         torch_private.forbid_raw_access(parameter, _NO_MEMORY)
     # The hook holds an alias, since a reference to the parameter itself would be a cycle.
@@ -67,8 +67,8 @@ def allow_swap(parameter: PackedView) -> None:
 
 def observe_gradient(parameter: PackedView, observer: Callable[[torch.Tensor], None] | None) -> None:
     """Call `observer` with each of the parameter's gradients, dense and unmasked. Pass None to stop."""
-    assert parameter._packed.notes is not None
-    parameter._packed.notes.gradient_observer = observer
+    assert parameter._packed.info is not None
+    parameter._packed.info.gradient_observer = observer
 
 
 def change_mask(parameter: PackedView, contents: PackedView) -> None:
@@ -86,7 +86,7 @@ def change_mask(parameter: PackedView, contents: PackedView) -> None:
             values.share_memory_()
     lossy_writes.report_stale_graphs(storage)
     storage.pattern, storage.values = packed.pattern, values
-    note_packed_load(parameter)
+    forget_dense_load(parameter)
     torch.autograd.graph.increment_version(parameter)
     if parameter._is_param:
         repack_gradient(parameter)
@@ -136,11 +136,11 @@ def _is_packed_like(parameter: PackedView, grad: torch.Tensor) -> bool:
 @never_compiled
 def _mask_gradient(parameter: PackedView, grad: torch.Tensor | None) -> torch.Tensor | None:
     """Mask and pack each gradient as it arrives. Returning None tells autograd to keep the gradient."""
-    if (notes := parameter._packed.notes) is not None:
-        if notes.dense_load is not None:
-            lossy_writes.report_regrowth(parameter._packed.describe(), notes)
-        if grad is not None and notes.gradient_observer is not None:
-            notes.gradient_observer(plain(grad).detach().to_dense())
+    if (info := parameter._packed.info) is not None:
+        if info.dense_load is not None:
+            lossy_writes.report_regrowth(parameter._packed.describe(), info)
+        if grad is not None and info.gradient_observer is not None:
+            info.gradient_observer(plain(grad).detach().to_dense())
     if grad is None or _is_packed_like(parameter, grad):
         return None
     with no_torch_function():

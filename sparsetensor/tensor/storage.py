@@ -9,7 +9,7 @@ import torch
 
 from ..backends.interface import bits
 from ..compat.torch_private import is_fake
-from .notes import ParameterNotes
+from .parameter_info import ParameterInfo
 from .pattern import Pattern
 
 
@@ -25,10 +25,10 @@ class PackedStorage:
         mask_locked: whether the storage belongs to a parameter or its gradient. The background is then always
             zero, and a write never changes the pattern.
         name: the name of the parameter that the storage belongs to or was copied from, for messages.
-        notes: the state of the parameter that owns the storage, or None if no parameter owns it.
+        info: what is known about the parameter that owns the storage, or None if no parameter owns it.
     """
 
-    __slots__ = ("__weakref__", "mask_locked", "name", "notes", "pattern", "values")
+    __slots__ = ("__weakref__", "info", "mask_locked", "name", "pattern", "values")
     is_compiler_input = False
 
     def __init__(
@@ -38,7 +38,7 @@ class PackedStorage:
         self.values = values
         self.mask_locked = mask_locked
         self.name = name
-        self.notes: ParameterNotes | None = None
+        self.info: ParameterInfo | None = None
 
     @property
     def kept(self) -> torch.Tensor:
@@ -53,12 +53,12 @@ class PackedStorage:
     @property
     def frozen(self) -> bool:
         """Whether this belongs to a parameter that needs no gradient."""
-        return self.notes is not None and self.notes.frozen
+        return self.info is not None and self.info.frozen
 
     @property
     def gradient_is_observed(self) -> bool:
         """Whether the owning parameter's gradient must be computed dense, for an observer such as RigL."""
-        return self.notes is not None and self.notes.gradient_observer is not None
+        return self.info is not None and self.info.gradient_observer is not None
 
     def has_zero_background(self) -> bool:
         """Return whether pruned positions are zero. This synchronizes the device unless mask-locked."""

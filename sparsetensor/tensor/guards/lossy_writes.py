@@ -16,7 +16,7 @@ import torch.distributed as dist
 from ...compat import torch_private
 from ...compat.callers import users_line
 from ...errors import MaskError, SparsityWarning
-from ..notes import DenseLoad, ParameterNotes
+from ..parameter_info import DenseLoad, ParameterInfo
 from ..pattern import Pattern
 from ..storage import PackedStorage
 from .optimizer_steps import in_optimizer_update
@@ -83,9 +83,9 @@ def refuse_mask_mismatch_between_ranks(storage: PackedStorage) -> None:
         )
 
 
-def report_regrowth(parameter: str, notes: ParameterNotes) -> None:
+def report_regrowth(parameter: str, info: ParameterInfo) -> None:
     """At the first backward pass after a dense load, warn if the checkpoint was sparser than the mask."""
-    dense_load, notes.dense_load = notes.dense_load, None
+    dense_load, info.dense_load = info.dense_load, None
     if dense_load is DenseLoad.WAS_SPARSER_THAN_THE_MASK:
         warn(
             "a loaded checkpoint is sparser than the model's mask (first for {0}), so training will regrow "

@@ -28,7 +28,7 @@ def refuse_low_rank_change(target: PackedView, new: torch.Tensor) -> None:
     """
     storage, line = target._packed, users_line()
     is_matrix = target.dim() > 1 and target.is_floating_point()
-    if not is_matrix or storage.notes is None or storage.frozen or storage.notes.last_lossy_write == line:
+    if not is_matrix or storage.info is None or storage.frozen or storage.info.last_lossy_write == line:
         return
     # Adapters are usually computed in float32, whatever the weight's dtype.
     precision = max(torch.finfo(dtype).eps for dtype in (new.dtype, target.dtype, torch.float32))
@@ -38,7 +38,7 @@ def refuse_low_rank_change(target: PackedView, new: torch.Tensor) -> None:
             "split off. The update would be lost at pruned positions, and the outputs would change. Nothing "
             "was written. Call sparsetensor.densify(model) first, or multiply the update by parameter.mask()"
         )
-    storage.notes.last_lossy_write = line
+    storage.info.last_lossy_write = line
 
 
 def _sample(matrix: torch.Tensor, side: int) -> torch.Tensor:

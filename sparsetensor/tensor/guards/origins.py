@@ -23,7 +23,7 @@ class Origin(Enum):
 _origins: WeakKeyDictionary[torch.UntypedStorage, Origin] = WeakKeyDictionary()
 
 
-def note_origin(buffer: torch.Tensor, origin: Origin) -> None:
+def record_origin(buffer: torch.Tensor, origin: Origin) -> None:
     """Remember, for as long as the buffer's memory lives, which function made it."""
     if type(buffer) is torch.Tensor and buffer.dim() == 1 and not torch_private.transforms_active():
         _origins[buffer.untyped_storage()] = origin

@@ -19,9 +19,9 @@ from torch.optim import Optimizer
 from ...compat import callers
 from ...errors import MaskError
 from ..checkpoint_loads import dense_if_broadcast, dense_load_of
-from ..notes import DenseLoad
 from ..packing import pattern_in
 from ..parameter import change_mask, gradient_layout
+from ..parameter_info import DenseLoad
 from ..subclass import SparseTensor, pack
 from ..tables import override
 

@@ -62,7 +62,7 @@ def _set_dict(tensor: PackedView, attributes: dict[str, Any]) -> None:
             if pattern_in(tensor, order.stride).digest != storage.pattern.digest:
                 raise _refusal(tensor)
         attributes.update(users_attributes(tensor) | attributes, _in_module=True)
-        storage.name, storage.notes = tensor._packed.name, copy.copy(tensor._packed.notes)
+        storage.name, storage.info = tensor._packed.name, copy.copy(tensor._packed.info)
         vars(tensor)[_FORMER_OWNER] = tensor
     elif (parameter := attributes.pop(_FORMER_OWNER, None)) is not None and tensor._is_param:
         _hand_over(parameter, tensor)

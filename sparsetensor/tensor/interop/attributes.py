@@ -92,7 +92,7 @@ def _set_data(tensor: SparseTensor, source: torch.Tensor) -> None:
         new._packed.mask_locked = True
         new._packed.name = old.name
     if tensor._is_param:
-        new._packed.notes = copy.copy(old.notes)
+        new._packed.info = copy.copy(old.info)
         become_parameter(tensor)
 
 
@@ -145,20 +145,20 @@ dispatcher_private.check_data_assignments(_refuse_plain_target)
 @override(torch.Tensor.requires_grad_)
 def _requires_grad_(tensor: SparseTensor, requires_grad: bool = True) -> SparseTensor:
     tensor.requires_grad_(requires_grad)
-    _note_whether_frozen(tensor)
+    _record_whether_frozen(tensor)
     return tensor
 
 
 @override(setter("requires_grad"))
 def _set_requires_grad(tensor: SparseTensor, requires_grad: bool) -> None:
     tensor.requires_grad = requires_grad
-    _note_whether_frozen(tensor)
+    _record_whether_frozen(tensor)
 
 
-def _note_whether_frozen(tensor: SparseTensor) -> None:
+def _record_whether_frozen(tensor: SparseTensor) -> None:
     storage = tensor._packed
-    if tensor._is_param and storage.notes is not None:
-        storage.notes.frozen = not tensor.requires_grad
+    if tensor._is_param and storage.info is not None:
+        storage.info.frozen = not tensor.requires_grad
     elif storage in stacks_of_parameters and tensor.requires_grad and tensor.is_leaf:
         tensor._is_param = storage.has_zero_background()
 

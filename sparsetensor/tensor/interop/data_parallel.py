@@ -9,13 +9,13 @@ with the packed weights, and the other GPUs with dense copies that last for one 
 import torch
 
 from ...compat import dispatcher_private
-from ..guards.origins import Origin, note_origin
+from ..guards.origins import Origin, record_origin
 from ..subclass import SparseTensor
 
 
 def _as_dense_buffer(flat: torch.Tensor) -> torch.Tensor:
     flat = flat.to_dense() if isinstance(flat, SparseTensor) else flat
-    note_origin(flat, Origin.FLATTEN_DENSE_TENSORS)
+    record_origin(flat, Origin.FLATTEN_DENSE_TENSORS)
     return flat
 
 

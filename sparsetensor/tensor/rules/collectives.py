@@ -11,7 +11,7 @@ import torch
 
 from ...compat.dispatcher_private import dispatch_on_nested_lists, op_name
 from ...compat.torch_private import OpOverload, map_instances, tensors_in_tree
-from ..checkpoint_loads import note_broadcast
+from ..checkpoint_loads import record_broadcast
 from ..guards import lossy_writes
 from ..subclass import SparseTensor
 from ..tables import Args, Kwargs
@@ -39,7 +39,7 @@ def collective(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         copies.write_back()
     if name == "c10d::broadcast_":
         for target in targets:
-            note_broadcast(target)
+            record_broadcast(target)
     return map_instances(torch.Tensor, copies.original, result)
 
 

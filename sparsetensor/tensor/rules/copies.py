@@ -8,14 +8,14 @@ from ...compat.torch_private import OpOverload, is_fake
 from ..checkpoint_loads import (
     claim_load,
     dense_if_broadcast,
-    note_copy_outside_load,
-    note_dense_load,
-    note_packed_load,
+    forget_dense_load,
+    record_copy_outside_load,
+    record_dense_load,
 )
 from ..geometry import flatten_in
 from ..guards import lossy_writes, offloaded_masks
 from ..guards.low_rank_writes import refuse_low_rank_change
-from ..guards.origins import Origin, note_origin, origin_of
+from ..guards.origins import Origin, origin_of, record_origin
 from ..packing import rearrange
 from ..parameter import change_mask
 from ..pattern import Pattern
@@ -45,7 +45,7 @@ def convert(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
     pattern = source.pattern.to(values.device)
     if values.is_cpu and pattern is not source.pattern:
         _on_host[source.pattern] = pattern
-    elif values.is_meta and tensor._packed.notes and not (tensor.is_meta or is_fake(source.values)):
+    elif values.is_meta and tensor._packed.info and not (tensor.is_meta or is_fake(source.values)):
         offloaded_masks.remember(tensor, pattern)
     return wrap(PackedStorage(pattern, values, name=source.name), tensor.shape, stride)
 
@@ -80,7 +80,7 @@ def _copy_packed(
     if packed.pattern.digest == storage.pattern.digest:
         _copy_values(storage, packed, options, loads_checkpoint=loads_checkpoint)
         if loads_checkpoint and packed is not storage:
-            note_packed_load(target)
+            forget_dense_load(target)
         return True
     # A mask-locked tensor adopts a new mask only from a checkpoint. Any other adopts any source's mask.
     takes_mask = not storage.mask_locked or (loads_checkpoint and packed.has_zero_background())
@@ -89,7 +89,7 @@ def _copy_packed(
         change_mask(target, wrap_like(target, PackedStorage(packed.pattern.to(values.device), values)))
         return True
     if not (loads_checkpoint or storage.is_compiler_input or lossy_writes.dropping_is_expected()):
-        note_copy_outside_load(target, packed)
+        record_copy_outside_load(target, packed)
     return False
 
 
@@ -123,14 +123,14 @@ def _copy_kept_entries(
         lossy_writes.report([storage], loads_checkpoint=loads_checkpoint)
     storage.write(buffer)
     if loads_checkpoint:
-        note_dense_load(target, lost_nonzeros=lost_nonzeros)
+        record_dense_load(target, lost_nonzeros=lost_nonzeros)
 
 
 @rule(aten.cat.default)
 def cat(op: OpOverload, args: Args, kwargs: Kwargs) -> torch.Tensor:
     """Concatenate dense copies, and record that the result was made from packed tensors."""
     joined = fallback(op, args, kwargs)
-    note_origin(joined, Origin.CAT)
+    record_origin(joined, Origin.CAT)
     return joined
 
 

@@ -1,4 +1,4 @@
-"""State that the library keeps about a packed parameter between calls."""
+"""What the library remembers about a packed parameter between calls."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -20,8 +20,8 @@ class DenseLoad(Enum):
 
 
 @dataclass(slots=True)
-class ParameterNotes:
-    """The state of one packed parameter.
+class ParameterInfo:
+    """What is known about one packed parameter.
 
     It is attached to the parameter's storage, because a view can reach the storage but not the parameter.
 
