@@ -125,5 +125,4 @@ def idle_gpu(target: str = "sm_90") -> Iterator[IdleDriver]:
 
 
 def _forget_choices() -> None:
-    for choice in (selection._choose, selection._choose_products, selection._choose_lookups):
-        choice.cache_clear()
+    selection._choose.cache_clear()

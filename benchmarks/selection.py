@@ -15,7 +15,7 @@ LENGTH, K = 2**24, round(2**24 * 0.001)
 
 def _row(name: str, gradients: list[torch.Tensor]) -> Row:
     one, generator = torch.ones((), device=DEVICE), torch.Generator(DEVICE).manual_seed(0)
-    feedback = Feedback(torch.zeros(LENGTH, device=DEVICE), one, one, one.clone())
+    feedback = Feedback(torch.zeros(LENGTH, device=DEVICE), one, one)
     magnitudes, turns, sent = gradients[0].abs(), itertools.cycle(gradients), []
     total = torch.zeros_like(magnitudes)
     variants = {

@@ -16,7 +16,8 @@ import torch
 import sparsetensor as st
 from sparsetensor.backends import Matrix
 from sparsetensor.backends.interface import ProductKind
-from sparsetensor.backends.selection import BackendName, products_for
+from sparsetensor.backends.routes import product_kernels
+from sparsetensor.backends.selection import BackendName
 from sparsetensor.files.atomic import replacing
 from sparsetensor.selfcheck import stopwatch
 from sparsetensor.selfcheck.cases import dtype_name
@@ -127,7 +128,7 @@ def targets(target: Target, sizes: Sizes) -> Iterator[NamedRow]:
 
 
 def _by_default_fused(weight: st.SparseTensor, orientation: Orientation, tokens: int) -> bool:
-    kernels = products_for(weight.device)
+    kernels = product_kernels(weight.device)
     matrix = Matrix(raw.pattern(weight), raw.values(weight), 0, *weight.shape)
     return kernels is not None and kernels.sparse_pays(
         matrix, weight.dtype, tokens, ProductKind.PLAIN, transposed=orientation is Orientation.MATMUL

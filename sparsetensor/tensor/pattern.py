@@ -155,10 +155,6 @@ class Pattern(Positions):
         with torch.inference_mode(mode=False):
             return self._constructor_from_code()(self.code.to(device))
 
-    def recipe(self) -> Callable[[], "Pattern"]:
-        """Return a function that recreates this pattern, without keeping this object alive."""
-        return partial(self._constructor_from_code(), self.code)
-
     def _constructor_from_code(self) -> Callable[[torch.Tensor], "Pattern"]:
         """Return a function that makes this pattern from its code, on any device."""
         make = partial(

@@ -86,13 +86,12 @@ def test_only_the_tensor_package_touches_a_tensors_storage():
         if not module.startswith("sparsetensor.tensor"):
             nodes = ast.walk(ast.parse(path.read_text()))
             assert not {node.attr for node in nodes if isinstance(node, ast.Attribute)} & private, module
-            assert not {"sparsetensor.tensor.storage", "sparsetensor.tensor.notes"} & imports_of(module), (
-                module
-            )
+            hidden = {"sparsetensor.tensor.storage", "sparsetensor.tensor.parameter_info"}
+            assert not hidden & imports_of(module), module
 
 
 def test_the_data_structures_stand_alone():
-    names = ("encodings", "geometry", "notes", "packing", "pattern", "storage", "view")
+    names = ("encodings", "geometry", "packing", "parameter_info", "pattern", "storage", "view")
     structures = {f"sparsetensor.tensor.{name}" for name in names}
     for module in structures:
         assert {used for used in imports_of(module) if used.startswith("sparsetensor.tensor")} <= structures
