@@ -165,7 +165,8 @@ class WrappingOptimizer(Optimizer):
 
     def _stored_counters(self) -> State:
         """Return the state that belongs to no parameter."""
-        return {key: value for key, value in self.state.items() if isinstance(key, str)}
+        state: dict[Any, Any] = self.state
+        return {key: value for key, value in state.items() if isinstance(key, str)}
 
     def _step_inner(
         self, groups: Sequence[tuple[Group, Sequence[InnerParameter]]], counters: State

@@ -60,7 +60,7 @@ def _threshold_select(real: type) -> KernelBody:
             for line in range(0, _RUN, 16):
                 prefetch(gradient, first + _AHEAD + line)
                 prefetch(residual, first + _AHEAD + line)
-            hits = 0
+            hits = np.int64(0)
             for offset in range(min(_RUN, length - first)):  # LLVM vectorises this loop.
                 old = residual[first + offset] * keep
                 total = old + gradient[first + offset] * gain

@@ -70,6 +70,8 @@ def foreach(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         return fallback(op, args, kwargs)
     written = written_tensors(op, args, kwargs)
     targets = [target for target in written if type(target) is SparseTensor]
+    if any(id(target) in misfits and target._packed.frozen for target in targets):
+        return fallback(op, args, kwargs)  # It refuses a lossy write before it has changed any target.
     copies = DenseCopies(op, [target for target in targets if id(target) in misfits])
     if misfits:
         args = map_tensors(lambda t: copies.dense_for(t) if id(t) in misfits else t, args)
@@ -86,9 +88,8 @@ def foreach(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         return [from_values(like, out) if type(like) is SparseTensor else out for like, out in pairs]
     if mask_locked:
         torch._foreach_zero_([storage.background for storage in mask_locked])
-    if must_report:
-        # If the trial has warned already, only the error for a frozen parameter is still needed.
-        lossy_writes.report(s for s in copies.storages_dropping_nonzeros() if s.frozen or not lost)
+    if must_report and not lost:  # Otherwise the trial has warned already.
+        lossy_writes.report(copies.storages_dropping_nonzeros())
     copies.write_back()
     # Autograd notices a write by itself only if the op returns the written tensors.
     torch.autograd.graph.increment_version(targets)

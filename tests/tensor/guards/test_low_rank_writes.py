@@ -87,3 +87,12 @@ def test_a_gradient_or_a_masked_update_may_have_low_rank():
     weight.grad = torch.ones_like(weight) * weight.mask()
     with pytest.warns(st.SparsityWarning, match="dropped"):
         weight.grad += change
+
+
+def test_a_refused_foreach_write_changes_none_of_its_targets():
+    trained, frozen = (st.sparsify(torch.nn.Linear(3, 3), {"weight": torch.eye(3)}).weight for _ in range(2))
+    frozen.requires_grad_(False)
+    before = [weight.detach().to_dense() for weight in (trained, frozen)]
+    with torch.no_grad(), pytest.raises(st.MaskError, match="Nothing was written"):
+        torch._foreach_add_([trained, frozen], [trained.clone(), torch.ones(3, 3)])
+    assert torch.equal(trained.to_dense(), before[0]) and torch.equal(frozen.to_dense(), before[1])
