@@ -14,7 +14,7 @@ PYTEST := $(TEST_ENV) $(BIN)/pytest -q -n 2 --dist worksteal
 help: ## List these targets. Most take options as ARGS="..."
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' Makefile
 
-demo: $(READY) ## Train a small GPT on two ranks, at 90% sparsity and dense. TEXT=book.txt uses your file
+demo: $(READY) ## Train a small GPT on two ranks, dense and at 80% sparsity. TEXT=book.txt uses your file
 	OMP_NUM_THREADS=$$($(BIN)/python -c 'import torch; print(max(1, min(4, torch.get_num_threads() // 2)))') \
 	$(BIN)/torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 \
 		examples/train_gpt.py $(if $(TEXT),--text "$$TEXT") $(ARGS)

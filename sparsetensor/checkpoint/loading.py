@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -14,7 +14,7 @@ from ..base.names import NameIndex
 from ..files import sources
 from ..files.contents import Contents, Entry
 from ..files.sources import Source
-from ..model import sharded, stale_layers
+from ..model import bare_values, sharded, stale_layers
 from ..model.distributed_module import DistributedModule
 from ..model.swapping import (
     can_change_mask_in_place,
@@ -52,8 +52,8 @@ def load(
     run.
 
     Args:
-        model: a dense or packed model, which may be on the meta device. For a Pipeline, or under tensor
-            parallelism, call this on every rank.
+        model: a dense or packed model, which may be on the meta device. For a Pipeline or a sharded
+            model, call this on every rank. Each rank keeps only its own part.
         path: a file from `save`, `sparsetensor pack`, `torch.save` or safetensors, or a model's folder.
         strict: whether names that only the file or only the model has are an error.
         device: the device for parameters and buffers that are on the meta device. By default, the CPU.
@@ -100,25 +100,34 @@ def prepare_load(
     """
     source = path if isinstance(path, Source) else Source(Path(path))
     with converting(model), sources.opened(source, limit_packed=False) as file:
-        if sharded.is_under_fsdp(model):
-            sharded.refuse_if_sharded(model, "load the model first")
+        weights = sharded.weights_by_id(model)
         with stale_layers.tolerated(model):
             state = model.state_dict(keep_vars=True)
+        for name in list(filter(bare_values.is_digest, state)):
+            del state[name]
         check_storable({name: sharded.local_part(value) for name, value in state.items()})
+        # A sharded parameter is matched by a stand-in that has the whole weight's shape.
+        stand_ins = {key: w.stand_in() for key, w in weights.items() if sharded.is_shard(w.parameter)}
+        shards: dict[int, Any] = {id(like): weights[key] for key, like in stand_ins.items()}
+        state.update({name: stand_ins[id(old)] for name, old in state.items() if id(old) in stand_ins})
         entries = _match_entries(model, state, file.contents, source.path, strict=strict, elsewhere=elsewhere)
         if not file.is_packed:
             entries = {name: list(map(packed_if_pruned, found)) for name, found in entries.items()}
+        fills = []
+        for name in [name for name in entries if id(state[name]) in shards]:
+            fills.append(shards[id(state[name])].prepare_load(_read_tied(name, entries.pop(name))))
         swapped = [name for name, (first, *_) in entries.items() if _needs_swap(state[name], first)]
         check_swappable((name, state[name]) for name in swapped)
-        loaded = {name: _read(name, state[name], found, device) for name, found in entries.items()}
+        loaded = {
+            name: _like(state[name], _read_tied(name, found), device) for name, found in entries.items()
+        }
 
     def install() -> None:
         with converting(model):
-            for name, tensor in list(loaded.items()):
-                if sharded.is_shard(target := state[name]):
-                    sharded.fill(target, loaded.pop(name))
-                else:
-                    _change_type(name, target, tensor)
+            while fills:
+                fills.pop(0)()
+            for name, tensor in loaded.items():
+                _change_type(name, state[name], tensor)
             # The modules copy the rest themselves, so that their hooks run.
             by_identity = {id(state[name]): tensor for name, tensor in loaded.items()}
             rest = {name: by_identity[id(old)] for name, old in state.items() if id(old) in by_identity}
@@ -199,19 +208,22 @@ def _can_be_packed(target: torch.Tensor) -> bool:
 def _needs_swap(target: torch.Tensor, entry: Entry) -> bool:
     """Return whether loading the entry changes the target's type or takes it off the meta device."""
     becomes_packed = entry.nnz is not None and _can_be_packed(target)
-    return target.is_meta or (becomes_packed and not can_change_mask_in_place(sharded.local_part(target)))
+    return target.is_meta or (becomes_packed and not can_change_mask_in_place(target))
 
 
-def _read(name: str, target: torch.Tensor, entries: list[Entry], device: torch.device) -> torch.Tensor:
-    """Read a tensor in the form that the target will hold. If the target is on meta, read it to `device`."""
+def _read_tied(name: str, entries: list[Entry]) -> torch.Tensor:
+    """Read a tensor that the file may hold under several names."""
     tensor = entries[0].read()
     for other in entries[1:]:
         if not torch.equal(tensor.to_dense(), other.read().to_dense().to(tensor.dtype)):
             raise ValueError(
                 f"{name!r} is tied in the model, but the file has different values for its names"
             )
-    if sharded.is_shard(target):
-        return sharded.own_part(target, tensor)
+    return tensor
+
+
+def _like(target: torch.Tensor, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Return the tensor in the form that the target will hold. For a target on meta, move it to `device`."""
     device, stride = device if target.is_meta else target.device, compact_strides(target)
     if isinstance(tensor, SparseTensor) and _can_be_packed(target):
         return pack(tensor, pattern_in(tensor, stride), stride).to(device, target.dtype)

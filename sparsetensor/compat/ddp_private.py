@@ -6,7 +6,7 @@ run time, `why_buckets_stay_dense` checks that DDP's names exist before any of t
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -48,6 +48,21 @@ def why_buckets_stay_dense(ddp: DistributedDataParallel) -> str | None:
         "an optimizer in backward": any(hasattr(p, "_in_backward_optimizers") for p in ddp.parameters()),
     }
     return next((f"DDP uses {option}" for option, used in options.items() if used), None)
+
+
+class _Refusal:
+    """Stands in for a list, and raises when it is read."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def __iter__(self) -> NoReturn:
+        raise RuntimeError(self._message)
+
+
+def refuse_ddp(module: torch.nn.Module, message: str) -> None:
+    """Make DDP's constructor raise for this module. It starts by reading the names that it is to ignore."""
+    vars(module).setdefault("_ddp_params_and_buffers_to_ignore", _Refusal(message))
 
 
 def has_comm_hook(ddp: DistributedDataParallel) -> bool:

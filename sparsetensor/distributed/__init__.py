@@ -16,6 +16,7 @@ __all__ = [
     "RowwiseParallel",
     "TopKState",
     "fully_shard",
+    "materialize",
     "packed_allreduce_hook",
     "register_comm_hook",
     "topk_hook",
@@ -23,6 +24,7 @@ __all__ = [
 
 if torch.distributed.is_available():
     from .fsdp import fully_shard
+    from .materializing import materialize
     from .packed_hook import PackedState, packed_allreduce_hook
     from .registration import register_comm_hook
     from .topk_hook import TopKState, topk_hook

@@ -8,23 +8,30 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from ..compat import ddp_private
 from ..model import bare_values, sharded
+from ..model.agreement import check_same_patterns
 from ..model.swapping import check_swappable, converting
 from ..tensor import SparseTensor
-from .agreement import check_same_patterns
 from .hook_state import gradient_pattern
 from .optimizer_checks import note_sharding
 
 Modules = TypeVar("Modules", nn.Module, list[nn.Module])
+_NO_DDP = (
+    "fully_shard has sharded this model, so DistributedDataParallel must not wrap it. Under Trainer, pass "
+    "TrainingArguments(fsdp=True, fsdp_config={'state_dict_type': 'SHARDED_STATE_DICT'}). Under accelerate, "
+    "pass fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type='SHARDED_STATE_DICT'). "
+    "Both accept FSDP only on GPUs"
+)
 
 
 def fully_shard(module: Modules, **options: Any) -> Modules:
     """Shard a model with packed parameters, as `torch.distributed.fsdp.fully_shard` shards a dense model.
 
     Each packed parameter becomes a sharded vector of its kept values, so all-gather and reduce-scatter send
-    only the kept values. Call this on every rank, after `sparsify` and any tensor parallelism, and before
-    creating the optimizer. An optimizer that was created earlier, or that is not elementwise, raises an error
-    at its first step.
+    only the kept values. Call this on every rank, after any tensor parallelism, and before creating the
+    optimizer. The model may be packed before or afterwards. An optimizer that was created earlier, or that is
+    not elementwise, raises an error at its first step.
 
     Args:
         module: the module to shard in place, or a list of modules that are gathered together.
@@ -64,6 +71,7 @@ def fully_shard(module: Modules, **options: Any) -> Modules:
             and parameter not in ignored
         }
         _check_shardable(roots, unsharded, options["mesh"])
+        _record_specs(roots, ignored)
         for parameter in unsharded:
             if sharded.has_packed_part(parameter):
                 bare_values.strip_shard(parameter, multiple=options["mesh"].size())
@@ -73,10 +81,23 @@ def fully_shard(module: Modules, **options: Any) -> Modules:
                     bare_values.strip(owner, name)
     for root in roots:
         root.register_load_state_dict_pre_hook(bare_values.check_checkpoint)
+        ddp_private.refuse_ddp(root, _NO_DDP)
     before = set(roots.parameters())
     stock_fully_shard(module, **options)
-    note_sharding("fully_shard", before - set(roots.parameters()), roots)
+    note_sharding("fully_shard", before - set(roots.parameters()))
     return module
+
+
+def _record_specs(roots: nn.Module, ignored: set[nn.Parameter]) -> None:
+    """Record how tensor parallelism has cut each parameter, which FSDP2's own DTensors no longer show."""
+    from ..model.dtensors import ShardSpec
+
+    for owner in roots.modules():
+        specs = sharded.specs_under_fsdp(owner)
+        for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False):
+            if name not in specs and parameter not in ignored:
+                is_cut = sharded.is_shard(parameter) and parameter.device_mesh.ndim == 1
+                specs[name] = ShardSpec.of(parameter) if is_cut else None  # type: ignore[arg-type]
 
 
 def _default_mesh() -> DeviceMesh:

@@ -8,10 +8,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from ..backends import backend_for
+from ..model.agreement import check_same_patterns
 from ..tensor import SparseTensor
 from ..tensor.parameter import gradient_layout
 from ..tensor.pattern import Pattern
-from .agreement import check_same_patterns
 
 
 class Segment(NamedTuple):

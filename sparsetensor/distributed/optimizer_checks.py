@@ -7,15 +7,14 @@ replaced. Or it is not elementwise, and `fully_shard` shows it flat vectors in p
 import inspect
 from collections.abc import Iterable
 from functools import cache, partial
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
-from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from ..compat.torch_private import never_compiled
-from ..model import sharded
+from ..model import bare_values, sharded
 from ..optim import OnValues, trial
 
 # A replaced parameter gets this attribute, which names the kind of sharding that replaced it.
@@ -25,19 +24,15 @@ _ADVICE = (
     "arguments, make it with sparsetensor.optim.OnValues"
 )
 
-# The modules whose packed parameters `fully_shard` has replaced by sharded vectors of their values.
-_fully_sharded: WeakSet[nn.Module] = WeakSet()
-# The optimizers that have passed the check, each with its number of parameter groups at that time.
-_passed: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+# The optimizers that have passed the check, each with its number of parameter groups at that time, and the
+# number of modules that held bare values. A new mask can give bare values to a module that had none.
+_passed: WeakKeyDictionary[Optimizer, tuple[int, int]] = WeakKeyDictionary()
 
 
-def note_sharding(
-    cause: str, replaced: Iterable[torch.Tensor], fully_sharded: Iterable[nn.Module] = ()
-) -> None:
+def note_sharding(cause: str, replaced: Iterable[torch.Tensor]) -> None:
     """Record that `cause` has replaced these parameters, and check every optimizer at its next step."""
     for parameter in replaced:
         setattr(parameter, _REPLACED_BY, cause)
-    _fully_sharded.update(fully_sharded)
     _passed.clear()
     _watch_steps()
 
@@ -49,11 +44,13 @@ def _watch_steps() -> None:
 
 @never_compiled
 def _check(optimizer: Optimizer, *_: object) -> None:
-    if torch.compiler.is_dynamo_compiling() or _passed.get(optimizer) == len(optimizer.param_groups):
+    if torch.compiler.is_dynamo_compiling():
         return
-    flattened_ids = {
-        identity for module in _fully_sharded for identity in sharded.packing_infos_by_id(module)
-    }
+    counts = len(optimizer.param_groups), len(bare_values.modules)
+    if _passed.get(optimizer) == counts:
+        return
+    sharded.optimizers.add(optimizer)
+    flattened_ids = {key for module in bare_values.modules for key in sharded.packing_infos_by_id(module)}
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if cause := getattr(parameter, _REPLACED_BY, None):
@@ -68,7 +65,7 @@ def _check(optimizer: Optimizer, *_: object) -> None:
             arguments = {key: value for key, value in optimizer.defaults.items() if key in accepted}
             mode = trial.Mode("fully_shard", partial(kind, **arguments), _as_bare_values, _ADVICE)
             trial.check_elementwise(kind, arguments, group, shard.device, mode)
-    _passed[optimizer] = len(optimizer.param_groups)
+    _passed[optimizer] = counts
 
 
 def _is_wrapper(optimizer: Optimizer) -> bool:

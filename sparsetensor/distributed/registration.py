@@ -18,6 +18,8 @@ from .packed_hook import PackedState, packed_allreduce_hook
 from .topk_hook import TopKState, topk_hook
 
 State = TypeVar("State", PackedState, TopKState)
+# The state of each model that `register_comm_hook` has been given, so that a trainer's callback can find it.
+hook_states: weakref.WeakKeyDictionary[nn.Module, PackedState | TopKState] = weakref.WeakKeyDictionary()
 
 
 @overload
@@ -59,6 +61,7 @@ def register_comm_hook(
         model.register_forward_pre_hook(_WhenWrapped(state))
     else:
         _register(ddp, state)
+    hook_states[model if ddp is None else ddp.module] = state
     return state
 
 

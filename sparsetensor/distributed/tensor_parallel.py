@@ -20,9 +20,9 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distr
 
 from ..compat.torch_private import HookKind, set_first_hook
 from ..model import dtensors
+from ..model.agreement import check_same_patterns
 from ..model.dtensors import ShardSpec
 from ..tensor import SparseTensor, raw
-from .agreement import check_same_patterns
 from .hook_state import gradient_pattern
 from .local_products import forward_on_parts
 from .optimizer_checks import note_sharding

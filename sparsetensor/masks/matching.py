@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -47,15 +47,23 @@ class _NamedMask(NamedTuple):
     mask: object
 
 
-def match(model: nn.Module, masks: Masks | None) -> list[Target]:
+def match(
+    model: nn.Module,
+    masks: Masks | None,
+    stand_ins: Mapping[str, torch.Tensor],
+    gather: Callable[[Any], object],
+) -> list[Target]:
     """Return one target for each masked parameter. If `masks` is None, find the masks in the model.
 
-    A tied parameter may be masked under any of its names.
+    A tied parameter may be masked under any of its names. `stand_ins` has a tensor of the right shape and
+    device for each parameter that this rank does not hold whole, by name. It becomes the target's parameter.
+    `gather` returns the whole of a mask that may be sharded.
 
     Raises:
         MaskError: a name, shape or value is wrong, or a parameter cannot be packed.
     """
     parameters: dict[str, torch.Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    parameters.update(stand_ins)
     live: dict[int, list[LiveMask]] = defaultdict(list)
     for one in live_masks(model):
         live[id(one.parameter)].append(one)
@@ -72,7 +80,7 @@ def match(model: nn.Module, masks: Masks | None) -> list[Target]:
             check_mask_shape(mask.tensor.shape, parameter.shape, what)
             mask = mask.tensor.mask()
         stride, replaced = compact_strides(parameter), live[id(parameter)]
-        mask = as_mask(mask, parameter.shape, what).to(parameter.device)
+        mask = as_mask(gather(mask), parameter.shape, what).to(parameter.device)
         pattern = Pattern.from_mask(flatten_in(mask, stride))
         target = Target(replaced[0].name if replaced else name, parameter, pattern, stride, replaced)
         first_key = first_keys.setdefault(id(parameter), key)
@@ -89,7 +97,7 @@ def check_convertible(parameter: torch.Tensor, what: str) -> None:
     if type(parameter) not in (nn.Parameter, SparseTensor):
         raise MaskError(
             f"{what} is a {type(parameter).__name__}, and only a plain nn.Parameter can be packed: "
-            "call sparsify before sharding or quantizing the model"
+            "call sparsify before quantizing the model"
         )
     check_packable(parameter, what)
 

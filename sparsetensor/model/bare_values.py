@@ -14,8 +14,10 @@ They are then a DTensor too, so that the gradient norm counts every shard.
 """
 
 import hashlib
+from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakSet
 
 import torch
 import torch.nn.functional as F
@@ -25,7 +27,7 @@ from ..compat.torch_private import AutogradContext, never_compiled, no_torch_fun
 from ..errors import MaskError
 from ..tensor import SparseTensor, raw
 from ..tensor.packing import is_packed_as
-from ..tensor.parameter import gradient_layout
+from ..tensor.parameter import gradient_layout, observe_gradient
 from ..tensor.pattern import Pattern
 from ..tensor.subclass import pack
 from .digests import Digest, other_mask_error
@@ -36,24 +38,55 @@ if TYPE_CHECKING:
 
     from .dtensors import ShardSpec
 
-_MODULE_INFOS = "_packed_layouts"
-_PARAMETER_INFO = "_packed_layout"
+_MODULE_INFOS = "_packing_infos"
+_PARAMETER_INFO = "_packing_info"
 _DIGEST = "_mask_digest"
+
+# The modules that have a parameter with bare values.
+modules: WeakSet[nn.Module] = WeakSet()
 
 
 class PackingInfo(NamedTuple):
     """Everything that is needed to rebuild a packed parameter from its values.
 
-    Under tensor parallelism it describes this rank's shard. `spread` then says how the shards make up the
-    whole tensor, and `digest` is a checksum of the masks of all shards.
+    Attributes:
+        name, pattern, shape, stride: those of the packed parameter. Under tensor parallelism, they describe
+            this rank's shard.
+        length: the number of bare values, with any padding.
+        spec: how the shards of tensor parallelism make up the whole tensor.
+        digest: under tensor parallelism, a checksum of the masks of all shards.
+        observer: a function that is called with each dense gradient, before the gradient is masked.
     """
 
     name: str | None
     pattern: Pattern
     shape: torch.Size
     stride: tuple[int, ...]
-    spread: "ShardSpec | None" = None
+    length: int
+    spec: "ShardSpec | None" = None
     digest: bytes | None = None
+    observer: Callable[[torch.Tensor], None] | None = None
+
+    @staticmethod
+    def of(local: SparseTensor, spec: "ShardSpec | None" = None, multiple: int = 1) -> "PackingInfo":
+        """Describe a packed tensor that covers its storage.
+
+        With a `spec`, this is a collective, and the ranks agree on one length, a multiple of `multiple`.
+        """
+        pattern = raw.pattern(local)
+        info = PackingInfo(raw.name(local), pattern, local.shape, local.stride(), pattern.slots)
+        if spec is None:
+            return info
+        own = torch.tensor([pattern.slots, *pattern.digest_of_indices()], device="cpu")
+        by_rank = torch.stack(spec.from_each_rank(own))
+        length = -(-int(by_rank[:, 0].max()) // multiple) * multiple
+        digest = hashlib.sha256(repr(by_rank.tolist()).encode()).digest()
+        return info._replace(length=length, spec=spec, digest=digest)
+
+    def bare(self, tensor: SparseTensor) -> torch.Tensor:
+        """Return the bare values of a tensor that has this mask. They are copied only to pad them."""
+        values, padding = raw.values(tensor), self.length - self.pattern.slots
+        return (F.pad(values, (0, padding)) if padding else values).view(-1, *[1] * (len(self.shape) - 1))
 
     def tensor(self, values: torch.Tensor) -> SparseTensor:
         """Wrap the values without a copy, since FSDP frees their memory and refills it for backward."""
@@ -69,21 +102,22 @@ class _Rebuild(torch.autograd.Function):
     """Wraps bare values as a SparseTensor, and turns its packed gradient back into a vector."""
 
     @staticmethod
-    def forward(ctx: AutogradContext, values: torch.Tensor, layout: PackingInfo) -> SparseTensor:
-        ctx.layout, ctx.shape = layout, values.shape
-        return layout.tensor(values)
+    def forward(ctx: AutogradContext, values: torch.Tensor, info: PackingInfo) -> SparseTensor:
+        ctx.info = info
+        return info.tensor(values)
 
     @staticmethod
     @never_compiled
     @torch.autograd.function.once_differentiable
     def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
         with no_torch_function():
-            pattern, stride = ctx.layout.pattern, ctx.layout.stride
+            pattern, stride = ctx.info.pattern, ctx.info.stride
+            # Under tensor parallelism, `dtensors._Local` has shown the gradient to the observer already.
+            if ctx.info.observer is not None and ctx.info.spec is None:
+                ctx.info.observer(grad.to_dense())
             if not (is_packed_as(grad, pattern, stride) and raw.is_mask_locked(grad)):
                 grad = pack(grad if grad.layout == torch.strided else grad.to_dense(), pattern, stride)
-            assert isinstance(grad, SparseTensor)
-            values, padding = raw.values(grad), ctx.shape[0] - pattern.slots
-            return (F.pad(values, (0, padding)) if padding else values).view(ctx.shape), None
+            return ctx.info.bare(grad), None
 
 
 def packing_infos_of(module: nn.Module) -> dict[str, PackingInfo]:
@@ -103,42 +137,37 @@ def strip_shard(parameter: "DTensor", multiple: int) -> None:
     """
     from . import dtensors
 
-    spread, local = dtensors.ShardSpec.of(parameter), dtensors.local_of(parameter)
+    spec, local = dtensors.ShardSpec.of(parameter), dtensors.local_of(parameter)
     assert isinstance(local, SparseTensor)
-    pattern, values = raw.pattern(local), raw.values(local)
-    facts = torch.tensor([pattern.slots, *pattern.digest_of_indices()], device="cpu")
-    all_facts = torch.stack(list(dtensors.from_each_rank(spread, facts)))
-    length = -(-int(all_facts[:, 0].max()) // multiple) * multiple
-    bare = F.pad(values, (0, length - len(values))).view(-1, *[1] * (parameter.dim() - 1))
+    info = PackingInfo.of(local, spec, multiple)
     parameter.grad = None
-    make_plain(parameter, spread.stacked(bare))
-    digest = hashlib.sha256(repr(all_facts.tolist()).encode()).digest()
-    setattr(
-        parameter,
-        _PARAMETER_INFO,
-        PackingInfo(raw.name(local), pattern, local.shape, local.stride(), spread, digest),
-    )
+    make_plain(parameter, spec.stacked(info.bare(local)))
+    setattr(parameter, _PARAMETER_INFO, info)
 
 
 def strip(module: nn.Module, name: str) -> None:
     """Replace the module's parameter by its bare values, if it is packed or tied to a stripped parameter."""
     parameter = _registered(module, name)
     if isinstance(parameter, SparseTensor):
-        pattern, stride = gradient_layout(parameter)
-        layout = PackingInfo(raw.name(parameter), pattern, parameter.shape, stride)
-        values = raw.values(pack(parameter, pattern, stride))
+        packed = pack(parameter, *gradient_layout(parameter))
+        info = PackingInfo.of(packed)._replace(name=raw.name(parameter))
         parameter.grad = None
-        make_plain(parameter, values.view(-1, *[1] * (parameter.dim() - 1)))
-        setattr(parameter, _PARAMETER_INFO, layout)
-    if not hasattr(parameter, _PARAMETER_INFO) or name in packing_infos_of(module):
-        return
-    layout = getattr(parameter, _PARAMETER_INFO)
-    if not packing_infos_of(module):
+        make_plain(parameter, info.bare(packed))
+        setattr(parameter, _PARAMETER_INFO, info)
+    if hasattr(parameter, _PARAMETER_INFO) and name not in packing_infos_of(module):
+        set_packing_info(module, name, getattr(parameter, _PARAMETER_INFO), parameter.device)
+
+
+def set_packing_info(module: nn.Module, name: str, info: PackingInfo, device: torch.device) -> None:
+    """Declare that the module's parameter holds the bare values which `info` describes."""
+    if module not in modules:
+        modules.add(module)
         module.register_load_state_dict_pre_hook(check_checkpoint)
         module.register_state_dict_post_hook(_wrap_digests)
-    vars(module).setdefault(_MODULE_INFOS, {})[name] = layout
-    module.register_buffer(name + _DIGEST, _digest(layout).to(parameter.device))
-    module.__class__ = _with_attribute(type(module), name)  # type: ignore[arg-type]
+    if name not in packing_infos_of(module):
+        module.__class__ = _with_attribute(type(module), name)  # type: ignore[arg-type]
+    vars(module).setdefault(_MODULE_INFOS, {})[name] = info
+    module.register_buffer(name + _DIGEST, _digest(info).to(device))
 
 
 def _registered(module: nn.Module, name: str) -> torch.Tensor:
@@ -158,23 +187,25 @@ def _read(module: nn.Module, name: str) -> torch.Tensor:
     """Return the SparseTensor while FSDP has the values gathered, and otherwise the shard."""
     if name in vars(module):  # Tensor parallelism has put this rank's part there, for one call.
         return vars(module)[name]  # type: ignore[no-any-return]
-    values, spread = _registered(module, name), packing_infos_of(module)[name].spread
-    if spread is not None and getattr(values, "device_mesh", None) == spread.mesh:
+    values, spec = _registered(module, name), packing_infos_of(module)[name].spec
+    if spec is not None and getattr(values, "device_mesh", None) == spec.mesh:
         values = values.to_local()  # type: ignore[attr-defined]
     if type(values) not in (nn.Parameter, torch.Tensor):  # A shard, outside the forward pass.
         return values
-    layouts = packing_infos_of(module)
-    if layouts[name].pattern.device != values.device:  # FSDP has moved the values, so move the mask too.
-        layouts[name] = layouts[name]._replace(pattern=layouts[name].pattern.to(values.device))
+    infos = packing_infos_of(module)
+    if infos[name].pattern.device != values.device:  # FSDP has moved the values, so move the mask too.
+        infos[name] = infos[name]._replace(pattern=infos[name].pattern.to(values.device))
     with no_torch_function():
-        weight = _Rebuild.apply(values, layouts[name])
+        weight = _Rebuild.apply(values, infos[name])
     vars(weight)["_is_param"] = True  # Its gradient will be masked, so the shortcuts apply.
-    return weight if spread is None else spread.tensor(weight)
+    if infos[name].observer is not None:
+        observe_gradient(weight, infos[name].observer)  # Products then compute the gradient dense.
+    return weight if spec is None else spec.tensor(weight)
 
 
-def _digest(layout: PackingInfo) -> torch.Tensor:
+def _digest(info: PackingInfo) -> torch.Tensor:
     return torch.tensor(
-        list(layout.digest or layout.pattern.digest_of_indices()), dtype=torch.uint8, device="cpu"
+        list(info.digest or info.pattern.digest_of_indices()), dtype=torch.uint8, device="cpu"
     )
 
 
@@ -192,14 +223,14 @@ def check_checkpoint(module: nn.Module, state: dict[str, torch.Tensor], prefix: 
     that nothing is loaded if any check fails.
     """
     for path, owner in module.named_modules(prefix=prefix.removesuffix("."), remove_duplicate=False):
-        for name, layout in packing_infos_of(owner).items():
+        for name, info in packing_infos_of(owner).items():
             key = f"{path}.{name}".removeprefix(".")
             stored = state.get(key + _DIGEST)
-            whole = layout.shape if layout.spread is None else layout.spread.shape
+            whole = info.shape if info.spec is None else info.spec.shape
             if key in state and state[key].shape == whole != _registered(owner, name).shape:
                 raise MaskError(
                     f"the checkpoint holds {key!r} as a whole weight, and the model shards its packed "
                     "values. Load the checkpoint before fully_shard"
                 )
-            if stored is not None and not torch.equal(stored.cpu(), _digest(layout)):
+            if stored is not None and not torch.equal(stored.cpu(), _digest(info)):
                 raise other_mask_error(key)

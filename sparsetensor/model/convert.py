@@ -1,6 +1,7 @@
 """`sparsify` and `densify`: changing parameters between plain and packed, in place."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TypeVar
@@ -21,7 +22,10 @@ from ..tensor.packing import is_packed_as
 from ..tensor.pattern import Pattern
 from ..tensor.subclass import pack, repack
 from . import sharded
+from .agreement import check_same_patterns
+from .distributed_module import DistributedModule
 from .swapping import can_change_mask_in_place, check_swappable, converting, make_packed, make_plain
+from .weight import Weight, stand_in
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -35,7 +39,8 @@ def sparsify(
     masks; parameters that `mask` does not name stay as they are.
 
     Args:
-        model: any module. Call this before wrapping it in DistributedDataParallel or torch.compile.
+        model: any module. Call this before wrapping it in DistributedDataParallel or torch.compile. For a
+            sharded model or a pipeline, call it on every rank, with the masks of whole weights.
         mask: parameter or module name -> bool or 0/1 tensor or array of the parameter's shape, where True
             means keep; a state dict of `torch.nn.utils.prune`; or the path of a file with either. Without
             it, an already pruned model keeps its nonzeros, or the masks that PyTorch's pruning is applying.
@@ -53,7 +58,11 @@ def sparsify(
     """
     check_optimizer(optimizer)
     with converting(model):
-        targets = masks.match(model, mask)
+        targets, shards = _match(model, mask)
+        optimizers = [] if optimizer is None else [optimizer]
+        for weight, target in shards:
+            weight.check_can_change(optimizers)
+            _packed(target._replace(parameter=weight.gathered()))  # This refuses an inverted mask.
         check_swappable((t.name, t.parameter) for t in targets if not can_change_mask_in_place(t.parameter))
         changed = [
             (t.name, t.parameter) for t in targets if not is_packed_as(t.parameter, t.pattern, t.stride)
@@ -64,7 +73,9 @@ def sparsify(
                 check_no_process_shares(parameter, f"parameter {name!r}")
         # All are packed before the first is replaced, so that running out of memory changes nothing.
         packed = [_packed(target) for target in targets]
-        if problem := _why_nothing_is_saved(model, targets):
+        if not (shards or isinstance(model, DistributedModule)) and (
+            problem := _why_nothing_is_saved(model, targets)
+        ):
             warnings.warn(problem, SparsityWarning, stacklevel=2)
         for target, contents in zip(targets, packed):
             for live in target.live:
@@ -73,7 +84,48 @@ def sparsify(
             convert_state(
                 optimizer, target.parameter, partial(repack, pattern=target.pattern, stride=target.stride)
             )
+        for weight, target in shards:
+            weight.change_mask(target.pattern, target.stride, optimizers)
     return model
+
+
+def _match(
+    model: nn.Module, mask: Masks | None
+) -> tuple[list[masks.Target], list[tuple[Weight, masks.Target]]]:
+    """Return the targets that this rank holds whole, and those that are sharded, each with its `Weight`.
+
+    The masks of a pipeline's other stages are checked, and then left out. Ranks that share a sharded weight
+    check that they have the same mask for it.
+    """
+    weights = sharded.weights_by_id(model)
+    shards = {id(like): (w, like) for w in weights.values() if (like := w.stand_in()) is not w.parameter}
+    if mask is None and shards:
+        raise MaskError("a sharded model needs an explicit mask: pass one, or call sparsify before sharding")
+    by_parameter = {id(weight.parameter): like for weight, like in shards.values()}
+    stand_ins = {
+        name: by_parameter.get(id(p), p) for name, p in model.named_parameters(remove_duplicate=False)
+    }
+    if isinstance(model, DistributedModule):
+        by_first_name = {model._places[name].name: like for name, like in stand_ins.items()}
+        for name, place in model._places.items():
+            stand_ins[name] = by_first_name.setdefault(
+                place.name, stand_in(place.like.shape, place.like.dtype, "cpu")
+            )
+    targets = masks.match(model, mask, stand_ins, sharded.whole_of)
+    patterns = {id(target.parameter): target.pattern for target in targets}
+    by_group = defaultdict(list)
+    for weight, like in shards.values():
+        for group in weight.parameter.device_mesh.get_all_groups():  # type: ignore[attr-defined]
+            by_group[group].append((weight, patterns.get(id(like))))
+    for group, members in by_group.items():
+        check_same_patterns(
+            [w.parameter for w, _ in members], [p for _, p in members], group, [w.name for w, _ in members]
+        )
+    of_id = {id(target.parameter): target for target in targets}
+    return (
+        [target for target in targets if id(target.parameter) in weights],
+        [(weight, of_id[key]) for key, (weight, _) in shards.items() if key in of_id],
+    )
 
 
 def densify(model: Model, optimizer: torch.optim.Optimizer | None = None) -> Model:

@@ -1,8 +1,27 @@
 """The base class of a model whose layers are spread over several ranks."""
 
 import os
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
+import torch
 from torch import nn
+
+Value = TypeVar("Value")
+
+
+class ParameterPlace(NamedTuple):
+    """What every rank knows about one parameter of the whole model.
+
+    Attributes:
+        name: its name. For a tied parameter, this is the name that comes first in the model.
+        like: a tensor on the meta device, with the parameter's shape and dtype.
+        ranks: the ranks that hold a copy or a shard of it.
+    """
+
+    name: str
+    like: torch.Tensor
+    ranks: list[int]
 
 
 class DistributedModule(nn.Module):
@@ -12,12 +31,14 @@ class DistributedModule(nn.Module):
     ranks through these methods. Each method is a collective, which every rank must call.
     """
 
-    def _on_any_rank(self, true_here: bool) -> bool:
-        """Return whether `true_here` is true on at least one rank."""
-        raise NotImplementedError
+    rank: int
+    # Every name of every parameter of the whole model, in the model's order.
+    _places: dict[str, ParameterPlace]
 
-    def _with_tied_copies(self, ids: set[int]) -> set[int]:
-        """Return these parameter ids, plus those of local parameters tied to any that other ranks passed."""
+    def _reduce(
+        self, value: Value, combine: Callable[[Value, Value], Value], ranks: Sequence[int] | None = None
+    ) -> Value:
+        """Combine the values of `ranks`, by default of all ranks. Only those ranks call this."""
         raise NotImplementedError
 
     def _save(self, path: str | os.PathLike[str]) -> None:

@@ -3,7 +3,6 @@
 `torch.distributed.tensor` is slow to import, so import this module only once a DTensor has been seen.
 """
 
-from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,11 +13,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Shard
 
 from ..compat.torch_private import AutogradContext, HookKind, no_torch_function, set_first_hook
-from ..files import packed
 from ..tensor import SparseTensor, raw
 from ..tensor.cutting import cut, join
 from ..tensor.geometry import format_strides
-from ..tensor.parameter import as_gradient, change_mask
+from ..tensor.parameter import as_gradient, change_mask, gradient_observer
+from ..tensor.pattern import Pattern
 from .swapping import make_plain
 
 
@@ -59,6 +58,35 @@ class ShardSpec(NamedTuple):
         """Return a DTensor that concatenates the ranks' equally long tensors, unless `dim` is None."""
         return DTensor.from_local(local, self.mesh, [self.placement if self.dim is None else Shard(0)])
 
+    def gathered(self, local: torch.Tensor) -> torch.Tensor:
+        """Return the whole tensor, which is packed if the parts are. This is a collective."""
+        if self.dim is None:
+            return local
+        if not isinstance(local, SparseTensor):
+            return self.tensor(local).full_tensor()
+        bitmasks = self.from_each_rank(raw.pattern(local).to_bitmask())
+        parts: list[torch.Tensor] = []
+        for rank, values in enumerate(self.from_each_rank(raw.values(local))):
+            start, stop = self.bounds(rank)
+            shape = torch.Size([*self.shape[: self.dim], stop - start, *self.shape[self.dim + 1 :]])
+            pattern = Pattern.from_bitmask(bitmasks[rank], shape.numel()).to(values.device)
+            parts.append(raw.assemble(pattern, values, shape, format_strides(shape, torch.contiguous_format)))
+        return join(parts, self.dim)
+
+    def from_each_rank(self, vector: torch.Tensor) -> list[torch.Tensor]:
+        """Return every rank's vector on this one's device, whatever their lengths. This is a collective."""
+        group, device = self.mesh.get_group(), torch.device(self.mesh.device_type)
+        lengths = torch.zeros(self.mesh.size(), dtype=torch.int64, device=device)
+        lengths[self.mesh.get_local_rank()] = len(vector)
+        dist.all_reduce(lengths, group=group)
+        vectors = []
+        for rank, length in enumerate(lengths.tolist()):
+            is_own = rank == self.mesh.get_local_rank()
+            buffer = vector.to(device) if is_own else vector.new_empty(length, device=device)
+            dist.broadcast(buffer, group=group, group_src=rank)
+            vectors.append(buffer.to(vector.device))
+        return vectors
+
 
 def local_of(tensor: DTensor) -> torch.Tensor:
     """Return an alias of this rank's part, outside autograd."""
@@ -66,9 +94,9 @@ def local_of(tensor: DTensor) -> torch.Tensor:
         return tensor.to_local().detach()
 
 
-def new_parameter(spread: ShardSpec, local: torch.Tensor, *, requires_grad: bool) -> nn.Parameter:
+def new_parameter(spec: ShardSpec, local: torch.Tensor, *, requires_grad: bool) -> nn.Parameter:
     """Make a parameter of which this rank holds `local`."""
-    parameter = nn.Parameter(spread.tensor(local.detach()), requires_grad)
+    parameter = nn.Parameter(spec.tensor(local.detach()), requires_grad)
     _keep_mask(parameter)  # type: ignore[arg-type]
     return parameter
 
@@ -99,18 +127,18 @@ def _keep_mask(parameter: DTensor) -> None:
     set_first_hook(parameter, HookKind.AFTER_ACCUMULATION, _repack_gradient)
 
 
-def _gradient_like(spread: ShardSpec, like: torch.Tensor | None, grad: DTensor | None) -> DTensor | None:
-    """Return the gradient with the placement of `spread`, and packed with the mask of `like`."""
+def _gradient_like(spec: ShardSpec, like: torch.Tensor | None, grad: DTensor | None) -> DTensor | None:
+    """Return the gradient with the placement of `spec`, and packed with the mask of `like`."""
     if grad is None:
         return None
-    if grad.placements != (spread.placement,):
-        grad = grad.redistribute(placements=[spread.placement])
+    if grad.placements != (spec.placement,):
+        grad = grad.redistribute(placements=[spec.placement])
     if not isinstance(like, SparseTensor):
         return grad
     local = grad.to_local()
     with no_torch_function():
         masked = as_gradient(like, local)
-    return grad if masked is local else spread.tensor(masked)
+    return grad if masked is local else spec.tensor(masked)
 
 
 def _repack_gradient(parameter: DTensor) -> None:
@@ -124,13 +152,15 @@ class _Local(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: AutogradContext, parameter: DTensor, sums_gradients: bool) -> torch.Tensor:
-        ctx.spread, ctx.like, ctx.sums = ShardSpec.of(parameter), local_of(parameter), sums_gradients
+        ctx.spec, ctx.like, ctx.sums = ShardSpec.of(parameter), local_of(parameter), sums_gradients
         return local_of(parameter)
 
     @staticmethod
     def backward(ctx: AutogradContext, grad: torch.Tensor) -> tuple[DTensor | None, None]:  # type: ignore[override]
-        spread = ctx.spread._replace(placement=Partial()) if ctx.sums else ctx.spread
-        return _gradient_like(ctx.spread, ctx.like, spread.tensor(grad.contiguous())), None
+        if isinstance(ctx.like, SparseTensor) and (observer := gradient_observer(ctx.like)) is not None:
+            observer(grad.to_dense())
+        spec = ctx.spec._replace(placement=Partial()) if ctx.sums else ctx.spec
+        return _gradient_like(ctx.spec, ctx.like, spec.tensor(grad.contiguous())), None
 
 
 def differentiable_local(parameter: DTensor, *, sums_gradients: bool = False) -> torch.Tensor:
@@ -145,34 +175,3 @@ def differentiable_local(parameter: DTensor, *, sums_gradients: bool = False) ->
     if isinstance(local, SparseTensor):
         vars(local)["_is_param"] = True  # Its gradient will be masked, so the shortcuts apply.
     return local
-
-
-def gathered(spread: ShardSpec, local: torch.Tensor) -> torch.Tensor:
-    """Return the whole of a packed tensor on the host, from each rank's part. This is a collective."""
-    if spread.dim is None:
-        return local.cpu()
-    assert isinstance(local, SparseTensor)
-    bitmask = raw.pattern(local).to_bitmask()
-    parts = []
-    for rank, stored in enumerate(
-        zip(from_each_rank(spread, local.values()), from_each_rank(spread, bitmask))
-    ):
-        shape, (start, stop) = list(spread.shape), spread.bounds(rank)
-        shape[spread.dim] = stop - start
-        parts.append(packed.from_stored_parts(*stored, shape))
-    return join(parts, spread.dim)
-
-
-def from_each_rank(spread: ShardSpec, vector: torch.Tensor) -> Sequence[torch.Tensor]:
-    """Return every rank's vector on the host, whatever their lengths. This is a collective."""
-    group, device = spread.mesh.get_group(), torch.device(spread.mesh.device_type)
-    lengths = torch.zeros(spread.mesh.size(), dtype=torch.int64, device=device)
-    lengths[spread.mesh.get_local_rank()] = len(vector)
-    dist.all_reduce(lengths, group=group)
-    vectors = []
-    for rank, length in enumerate(lengths.tolist()):
-        is_own = rank == spread.mesh.get_local_rank()
-        buffer = vector.to(device) if is_own else vector.new_empty(length, device=device)
-        dist.broadcast(buffer, group=group, group_src=rank)
-        vectors.append(buffer.cpu())
-    return vectors

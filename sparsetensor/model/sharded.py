@@ -1,8 +1,9 @@
 """Models that FSDP2 or tensor parallelism has sharded: recognising them, and gathering their state."""
 
 import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeGuard, cast
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, TypeGuard
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
@@ -10,9 +11,15 @@ from torch import nn
 
 from ..tensor import SparseTensor
 from . import bare_values
+from .weight import Weight
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
+
+    from .dtensors import ShardSpec
+
+# The optimizers that have stepped since a model was sharded. Their state follows any new mask.
+optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
 
 
 def is_shard(tensor: object) -> TypeGuard["DTensor"]:
@@ -68,18 +75,36 @@ def fill(parameter: "DTensor", local: torch.Tensor) -> None:
     dtensors.fill(parameter, local)
 
 
-def _gathered(shard: "DTensor", layout: bare_values.PackingInfo | None) -> torch.Tensor:
-    """Gather the whole tensor on the CPU. A packed tensor stays packed. This is a collective."""
-    from . import dtensors
+def weights_by_id(model: nn.Module) -> dict[int, Weight]:
+    """Return a `Weight` for each of the model's parameters, by the parameter's id."""
+    shards: Mapping[int, Weight] = {}
+    if is_under_fsdp(model) or has_shards(model):
+        from .sharded_weights import sharded_weights
 
-    if has_packed_part(shard):
-        return dtensors.gathered(dtensors.ShardSpec.of(shard), shard.to_local())
-    values = shard.full_tensor()
-    if layout is None or layout.spread is None:
-        return values.cpu() if layout is None else layout.tensor(values.cpu())
-    if layout.spread.dim is not None:
-        values = values.chunk(layout.spread.mesh.size())[layout.spread.mesh.get_local_rank()]
-    return dtensors.gathered(layout.spread, layout.tensor(values))
+        shards = sharded_weights(model)
+    return {id(p): shards.get(id(p)) or Weight(name, p) for name, p in model.named_parameters()}
+
+
+def specs_under_fsdp(module: nn.Module) -> dict[str, "ShardSpec | None"]:
+    """Return the module's record of the parameters that our `fully_shard` has sharded, by name.
+
+    Each value says how tensor parallelism had cut the parameter before, and is None if it had not.
+    """
+    return vars(module).setdefault("_specs_under_fsdp", {})  # type: ignore[no-any-return]
+
+
+def whole_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Gather a DTensor, which is a collective. Return any other tensor as it is."""
+    if not is_shard(tensor):
+        return tensor
+    from torch.distributed.tensor import Replicate
+
+    # DTensor logs a warning if one call gathers over several dimensions of a mesh.
+    for dim in reversed(range(1, tensor.device_mesh.ndim)):
+        tensor = tensor.redistribute(
+            placements=[*tensor.placements[:dim], *[Replicate()] * (tensor.device_mesh.ndim - dim)]
+        )
+    return tensor.full_tensor()
 
 
 def packing_infos_by_id(model: nn.Module) -> dict[int, bare_values.PackingInfo]:
@@ -114,16 +139,13 @@ def write_on_first_rank(model: nn.Module, write: Callable[[dict[str, torch.Tenso
 
     Every rank must call this. The others wait for rank 0, and raise if it does.
     """
-    state = model.state_dict(keep_vars=True)  # This also reshards what a forward pass left gathered.
-    layouts = packing_infos_by_id(model)
-    shards = {id(value): value for value in state.values() if is_shard(value)}
+    weights, state = weights_by_id(model), model.state_dict(keep_vars=True)
     whole: dict[int, torch.Tensor] = {}
     device = torch.device("cpu")
-    for identity, shard in shards.items():
-        device = torch.device(shard.device_mesh.device_type)
-        tensor = _gathered(cast("DTensor", shard.detach().to(device)), layouts.get(identity))
+    for identity in dict.fromkeys(id(value) for value in state.values() if is_shard(value)):
+        tensor, device = weights[identity].gathered(), weights[identity].device
         if dist.get_rank() == 0:
-            whole[identity] = tensor
+            whole[identity] = tensor.cpu()
     succeeded = torch.zeros((), device=device)
     try:
         if dist.get_rank() == 0:

@@ -97,7 +97,7 @@ def summary(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) ->
     rows = []
     seen: set[Hashable] = set()
     counted = {"weights": None}  # An ordered set of the kinds of tensor that exist.
-    layouts = sharded.packing_infos_by_id(model)
+    infos = sharded.packing_infos_by_id(model)
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"parameter {name!r} is lazy and has no size yet: run one forward pass first")
@@ -116,13 +116,13 @@ def summary(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) ->
             # This state is for the kept values alone, so its dense size is scaled up.
             state_bytes = sum(tensor.nbytes for tensor in state)
             dense += state_bytes * parameter.numel() // max(1, nnz) - state_bytes
-        if (layout := layouts.get(id(parameter))) is not None:
+        if (info := infos.get(id(parameter))) is not None:
             # Under `fully_shard` these tensors hold only kept values, so the dense size is scaled up.
-            shape, nnz = layout.shape, layout.pattern.nnz
+            shape, nnz = info.shape, info.pattern.nnz
             value_bytes = sum(tensor.nbytes for tensor in tensors if tensor.dim())
-            dense += value_bytes * shape.numel() // max(1, layout.pattern.slots) - value_bytes
-            packed += 0 if layout.pattern in seen else layout.pattern.nbytes
-            seen.add(layout.pattern)
+            dense += value_bytes * shape.numel() // max(1, info.pattern.slots) - value_bytes
+            packed += 0 if info.pattern in seen else info.pattern.nbytes
+            seen.add(info.pattern)
         rows.append(Row(name, tuple(shape), shape.numel(), nnz, packed, dense))
     return Summary.of(rows, ", ".join(counted))
 

@@ -16,7 +16,7 @@ from ..base import generators
 from ..files import packed
 from ..files.contents import Contents
 from ..model import stale_layers
-from ..model.distributed_module import DistributedModule
+from ..model.distributed_module import DistributedModule, Value
 from . import batches, checkpoints, gradients, norms
 from .assembly import assemble, check_layer_count, check_loss
 from .batches import LossFunction, LossWeight, Microbatch
@@ -31,7 +31,7 @@ from .p2p.trees import Message
 from .run import LastBackward, run_batch
 from .schedule import default_in_flight
 from .stage import Stage
-from .ties import layout_mismatch
+from .ties import layout_mismatch, parameter_places
 from .timeline import Timeline
 
 if TYPE_CHECKING:
@@ -161,6 +161,7 @@ class Pipeline(DistributedModule):
             self.split: list[int] = []  # Set this now, so that a layer with this name is rejected.
             own_layers, self.split, self._ties, placement = assemble(grid, self, named, options)
             self._device, self._inputs_on_host = placement
+            self._places = parameter_places(grid, self, self._ties)
             self._copies = gradients.ParameterCopies(grid, self, self._ties)
         except BaseException as error:
             channel._close(error)
@@ -331,15 +332,10 @@ class Pipeline(DistributedModule):
             "a Pipeline holds connections, so it cannot be copied or pickled: use sparsetensor.save"
         )
 
-    def _on_any_rank(self, true_here: bool) -> bool:
-        return self._grid.reduce(true_here, max)
-
-    def _with_tied_copies(self, ids: set[int]) -> set[int]:
-        if all(len(tie.stages) == 1 for tie in self._ties):
-            return ids
-        own = {name: id(parameter) for name, parameter in self.named_parameters(remove_duplicate=False)}
-        here = [name for tie in self._ties if ids.intersection(map(own.get, tie.names)) for name in tie.names]
-        return ids | {own[name] for name in self._grid.reduce(here, list.__add__) if name in own}
+    def _reduce(
+        self, value: Value, combine: Callable[[Value, Value], Value], ranks: Sequence[int] | None = None
+    ) -> Value:
+        return self._grid.reduce(value, combine, ranks)
 
     def _mark_other_stages(self) -> None:
         """Mark the other stages' layers in the user's model as stale, since this rank never updates them."""

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Mapping
 
-import torch
 from torch import nn
+
+from ..base import generators
 
 # A module, or a factory: a function without arguments that makes one.
 Layer = nn.Module | Callable[[], nn.Module]
@@ -45,11 +46,7 @@ def build(name: str, layer: Layer, seed: int) -> nn.Module:
     A factory runs under its own seed, so it builds the same layer on any rank and for any number of ranks.
     """
     if not isinstance(layer, nn.Module):
-        devices = [torch.cuda.current_device()] if torch.cuda.is_available() else []
-        with torch.random.fork_rng(devices):
-            torch.default_generator.manual_seed(seed)
-            if devices:
-                torch.cuda.manual_seed(seed)
+        with generators.seeded(seed):
             try:
                 layer = layer()
             except TypeError as error:

@@ -9,6 +9,7 @@ from torch import nn
 
 from ..errors import MaskError
 from ..model import sharded
+from ..model.distributed_module import ParameterPlace
 from ..tensor import SparseTensor, raw
 from .grid import Grid, disagreement
 from .layers import Layer
@@ -53,6 +54,24 @@ def find(
         raise ValueError(f"ties names {key!r}, which is in no layer: start it with its layer's name")
 
     return [Tie(tuple(names), tuple(dict.fromkeys(map(stage, names)))) for names in merged]
+
+
+def parameter_places(grid: Grid, stage: nn.Module, ties: Sequence[Tie]) -> dict[str, ParameterPlace]:
+    """Return the shape, dtype and ranks of each parameter of the whole model. This is a collective."""
+    own = [
+        (name, grid.stage, tuple(parameter.shape), str(parameter.dtype).removeprefix("torch."))
+        for name, parameter in stage.named_parameters(remove_duplicate=False)
+    ]
+    tie_of = {name: tie for tie in ties for name in tie.names}
+    places: dict[str, ParameterPlace] = {}
+    for name, number, shape, dtype in grid.reduce(
+        own, list.__add__, grid.ranks(range(grid.stages), [grid.replica])
+    ):
+        tie = tie_of.get(name, Tie((name,), (number,)))
+        like = torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
+        place = ParameterPlace(name, like, grid.places[:, sorted(tie.stages)].flatten().tolist())
+        places[name] = next((places[alias] for alias in tie.names if alias in places), place)
+    return places
 
 
 def describe_layout(tensor: torch.Tensor) -> str:

@@ -2,21 +2,21 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 import torch
-from torch import nn
 
-from ..base.arguments import check_choice
 from ..compat.callers import users_line
 from ..errors import SparsityWarning
-from ..model.distributed_module import DistributedModule
-from .selection import drop_lowest, keep_highest
+from .model_weights import ModelWeights
+from .selection import DIGITS, count_digits, find_threshold
 
 Budget = Literal["global", "uniform", "erk"]
 BUDGETS = ("global", "uniform", "erk")
+# Computes the flat sort keys of this rank's part of the named weight, anew on each call, so that only one
+# weight's keys are in memory at a time. It may leave out entries that are pruned already.
+KeyReader = Callable[[str], torch.Tensor]
 
 
 class Quota(NamedTuple):
@@ -26,41 +26,16 @@ class Quota(NamedTuple):
     budget: Budget | Literal["row"]
 
 
-class Ranking(NamedTuple):
-    """The order in which the weights of several layers are pruned, lowest sort key first.
-
-    Attributes:
-        shapes: each layer's dense shape, by name.
-        keys_of: computes the named layer's flat sort keys. It may leave out entries that are pruned already.
-        key_dtype: the dtype of all those keys.
-    """
-
-    shapes: Mapping[str, torch.Size]
-    keys_of: Callable[[str], torch.Tensor]
-    key_dtype: torch.dtype
-
-
-def check_budget(budget: str, model: nn.Module) -> None:
-    """Raise unless `budget` names a rule that can be applied to this model."""
-    check_choice(budget, "budget", BUDGETS)
-    if isinstance(model, DistributedModule) and budget != "uniform":
-        raise ValueError(
-            f"budget={budget!r} compares all layers, and a Pipeline's rank has only some: pass "
-            "budget='uniform', or prune the model before it goes into the Pipeline"
-        )
-
-
-def shapes_of(weights: Mapping[str, torch.Tensor]) -> dict[str, torch.Size]:
-    return {name: weight.shape for name, weight in weights.items()}
-
-
-def keep_best(ranking: Ranking, quota: Quota) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yield each layer's name, with a flat mask over its sort keys that is true where a weight stays."""
+def kept_counts(weights: ModelWeights, own_keys: KeyReader, quota: Quota) -> dict[str, int]:
+    """Return how many entries each weight keeps. Only the global budget reads the keys, as a collective."""
     if quota.budget == "global":
-        yield from _keep_best_across_layers(ranking, quota.sparsity)
-        return
-    for name, count in layer_counts(ranking.shapes, quota).items():
-        yield name, keep_highest(ranking.keys_of(name), count)
+        return _global_counts(weights, own_keys, quota.sparsity)
+    return layer_counts(weights.shapes, quota)
+
+
+def key_dtype_of(weights: ModelWeights) -> torch.dtype:
+    """Return the dtype of sort keys that compare across these weights."""
+    return torch.int64 if torch.float64 in weights.dtypes else torch.int32
 
 
 def layer_counts(shapes: Mapping[str, torch.Size], quota: Quota) -> dict[str, int]:
@@ -102,24 +77,25 @@ def _erk_counts(shapes: Mapping[str, torch.Size], sparsity: float) -> dict[str, 
     return counts
 
 
-def _keep_best_across_layers(ranking: Ranking, sparsity: float) -> Iterator[tuple[str, torch.Tensor]]:
+def _global_counts(weights: ModelWeights, own_keys: KeyReader, sparsity: float) -> dict[str, int]:
     """Apply one threshold to all layers.
 
     A layer that would lose every weight is spared: it keeps a tenth of its uniform share, and the threshold
     is found again for the others.
     """
-    shapes, keys_of, key_dtype = ranking
-    lengths = {name: len(keys_of(name)) for name in shapes}
+    shapes = weights.shapes
+    lengths = weights.totals_by_name(lambda name: [len(own_keys(name))], length=1)
+    competing = {name: length for name, (length,) in lengths.items()}
     total_kept = _kept_count(sum(shape.numel() for shape in shapes.values()), sparsity)
     spared: dict[str, int] = {}
     while True:
-        names = [name for name in shapes if name not in spared]
-        dropped = max(0, sum(lengths[name] for name in names) - max(0, total_kept - sum(spared.values())))
-        masks = dict(zip(names, drop_lowest([partial(keys_of, name) for name in names], dropped, key_dtype)))
-        emptied = [name for name in names if _fewest_kept(lengths[name], sparsity) and not masks[name].any()]
+        counts = _highest_counts(weights, own_keys, competing, max(0, total_kept - sum(spared.values())))
+        emptied = [name for name in competing if _fewest_kept(competing[name], sparsity) and not counts[name]]
         if not emptied:
             break
-        spared.update({name: math.ceil(shapes[name].numel() * (1 - sparsity) / 10) for name in emptied})
+        for name in emptied:
+            spared[name] = math.ceil(shapes[name].numel() * (1 - sparsity) / 10)
+            del competing[name]
     if spared:
         stacklevel = users_line().stack_level
         warnings.warn(
@@ -129,5 +105,35 @@ def _keep_best_across_layers(ranking: Ranking, sparsity: float) -> Iterator[tupl
             SparsityWarning,
             stacklevel=stacklevel,
         )
-    for name in shapes:
-        yield name, keep_highest(keys_of(name), spared[name]) if name in spared else masks.pop(name)
+    return counts | spared
+
+
+def _highest_counts(
+    weights: ModelWeights, own_keys: KeyReader, lengths: Mapping[str, int], kept: int
+) -> dict[str, int]:
+    """Return how many of the `kept` highest keys each layer has. `lengths` gives the layers and their sizes.
+
+    The ranks exchange only histograms and counts. Among equal keys, those of earlier layers are dropped
+    first.
+    """
+
+    def histogram_of(prefix: int, shift: int) -> torch.Tensor:
+        def add(name: str, histogram: torch.Tensor) -> None:
+            if name in lengths:
+                histogram += count_digits(own_keys(name), prefix, shift)
+
+        return weights.total((DIGITS,), add)
+
+    dropped = max(0, sum(lengths.values()) - kept)
+    threshold, ties_to_drop = find_threshold(histogram_of, dropped, key_dtype_of(weights))
+
+    def above_and_tied(name: str) -> list[int]:
+        keys = own_keys(name)
+        return [int((keys > threshold).count_nonzero()), int((keys == threshold).count_nonzero())]
+
+    counts = {}
+    for name, (above, tied) in weights.totals_by_name(above_and_tied, length=2).items():
+        if name in lengths:
+            counts[name] = above + max(0, tied - ties_to_drop)
+            ties_to_drop = max(0, ties_to_drop - tied)
+    return counts

@@ -7,40 +7,27 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import nn
 
-from .budgets import Quota, Ranking, keep_best, shapes_of
-from .selection import key_dtype_for, sort_keys
 from .weights import Selectors, selected_parameters
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _LAYERS_WITH_FILTERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
-def selected_scales(model: nn.Module, include: Selectors, exclude: Selectors) -> dict[str, torch.Tensor]:
-    """Return the scale of each BatchNorm layer that `include` and `exclude` select, by the layer's name."""
+def selected_scales(model: nn.Module, include: Selectors, exclude: Selectors) -> list[str]:
+    """Return the name of the scale of each BatchNorm layer that `include` and `exclude` select."""
     norms = {name: module for name, module in model.named_modules() if isinstance(module, _NORMS)}
-    scales = {name: norm.weight for name, norm in norms.items() if norm.weight is not None}
+    scales = {f"{name}.weight".lstrip("."): m.weight for name, m in norms.items() if m.weight is not None}
     if not scales:
         raise ValueError("score='batchnorm' needs BatchNorm layers with scales, and the model has none")
     selected_ids = set(map(id, selected_parameters(model, include, exclude).values()))
-    selected: dict[str, torch.Tensor] = {name: s for name, s in scales.items() if id(s) in selected_ids}
+    selected = [name for name, scale in scales.items() if id(scale) in selected_ids]
     if not selected:
         raise ValueError("include and exclude leave no BatchNorm layer")
     return selected
 
 
-@torch.no_grad()
-def kept_channels(scales: Mapping[str, torch.Tensor], quota: Quota) -> dict[str, torch.Tensor]:
-    """Return a mask over each layer's channels that keeps those with the largest scales."""
-    key_dtype = key_dtype_for(scales.values())
-
-    def keys_of(name: str) -> torch.Tensor:
-        return sort_keys(scales[name].to_dense(), key_dtype, f"the scale of {name!r}")
-
-    return dict(keep_best(Ranking(shapes_of(scales), keys_of, key_dtype), quota))
-
-
 def parameter_masks(model: nn.Module, channels: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Turn masks over channels into masks of parameters.
+    """Turn the masks of BatchNorm scales into masks for all parameters of their channels.
 
     A pruned channel loses its scale and its shift. It also loses the filter that computes it, unless that
     filter is tied or feeds something else too.
@@ -49,7 +36,8 @@ def parameter_masks(model: nn.Module, channels: Mapping[str, torch.Tensor]) -> d
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     preceding = dict(_preceding_layers(model, prefix=""))
     masks = {}
-    for norm_name, keep in channels.items():
+    for scale_name, keep in channels.items():
+        norm_name = scale_name.rpartition(".")[0]
         parameters = list(model.get_submodule(norm_name).parameters())
         if norm_name in preceding:
             filters = model.get_submodule(preceding[norm_name]).get_parameter("weight")

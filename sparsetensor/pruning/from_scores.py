@@ -2,46 +2,84 @@
 
 import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 
 from ..base import text
 from ..compat.callers import users_line
 from ..errors import SparsityWarning
+from ..model import sharded
 from ..tensor import SparseTensor
-from .budgets import Quota, Ranking, keep_best, layer_counts, shapes_of
+from .budgets import Quota, kept_counts, key_dtype_of
 from .layouts import Kind, WeightLayout
-from .selection import even_shares, keep_highest, keep_highest_in_rows, key_dtype_for, sort_keys
+from .model_weights import ModelWeights
+from .selection import even_shares, keep_highest, keep_highest_in_rows, sort_keys
 from .sparsities import NOfM
 
 Mask = dict[str, torch.Tensor]
-# Computes the named weight's scores, as a plain or packed tensor of its shape. Signs are ignored.
-Scorer = Callable[[str], torch.Tensor]
 
 
+class Scores(NamedTuple):
+    """The scores by which weights are ranked. Their signs are ignored.
+
+    Attributes:
+        weights: the weights.
+        whole: takes a weight's name and the whole weight, and returns scores of its shape, plain or packed.
+        own: takes a weight's name, and returns the scores of this rank's part of a weight that is sharded but
+            not packed. It is optional, and saves gathering the weight for a global budget.
+    """
+
+    weights: ModelWeights
+    whole: Callable[[str, torch.Tensor], torch.Tensor]
+    own: Callable[[str], torch.Tensor] | None = None
+
+    @staticmethod
+    def magnitudes(weights: ModelWeights) -> "Scores":
+        return Scores(weights, lambda name, weight: weight, lambda name: weights.own[name].own_values())
+
+    def counts(self, quota: Quota) -> dict[str, int]:
+        """Return how many entries each weight keeps."""
+        return kept_counts(self.weights, self._own_keys, quota)
+
+    def keys(self, name: str, weight: torch.Tensor) -> torch.Tensor:
+        """Return a whole weight's flat sort keys. Entries that are pruned rank lowest, below a kept zero."""
+        keys = self._keys(name, self.whole(name, weight))
+        for rows, pruned in _chunks_with_pruned_mask(keys.view(weight.shape), weight):
+            rows.masked_fill_(pruned, 0)
+        return keys
+
+    def _own_keys(self, name: str) -> torch.Tensor:
+        weight = self.weights.own[name]
+        if self.own is not None and weight.groups and not weight.is_packed:
+            return self._keys(name, self.own(name))
+        return sharded.local_part(weight.divide(self.keys(name, weight.gathered())))
+
+    def _keys(self, name: str, scores: torch.Tensor) -> torch.Tensor:
+        return sort_keys(scores, key_dtype_of(self.weights), f"the score of parameter {name!r}").add_(1)
+
+
+@torch.no_grad()
 def choose_mask(
-    weights: Mapping[str, torch.Tensor],
+    scores: Scores,
     layouts: Mapping[int, WeightLayout],
-    scores_of: Scorer,
     quota: Quota | NOfM,
     *,
     ranked_apart: Container[str] = (),
 ) -> Mask:
-    """Return a mask that keeps the highest scores, and nothing that is pruned already.
+    """Return a mask for this rank's weights that keeps the highest scores. Pruned entries stay pruned.
 
     Fused experts that are named in `ranked_apart` have scores that do not compare across experts, so each
     expert gets an equal share.
     """
+    weights = scores.weights
     if isinstance(quota, NOfM):
-        for name, weight in weights.items():
-            quota.check_fits(name, weight.shape[layouts[id(weight)].input_dim])
-    elif quota.budget == "global":
-        return clear_already_pruned(weights, mask_by_scores(weights, scores_of, quota))
-    counts = {} if isinstance(quota, NOfM) else layer_counts(shapes_of(weights), quota)
+        for name, weight in weights.own.items():
+            quota.check_fits(name, weight.shape[layouts[id(weight.parameter)].input_dim])
+    counts = {} if isinstance(quota, NOfM) else scores.counts(quota)
 
     def mask_of(name: str, weight: torch.Tensor) -> torch.Tensor:
-        layout, keys = layouts[id(weight)], _weight_keys(name, weight, scores_of, key_dtype_for([weight]))
+        layout, keys = layouts[id(weights.own[name].parameter)], scores.keys(name, weight)
         by_experts = layout.kind is Kind.EXPERTS and name in ranked_apart
         if isinstance(quota, Quota) and quota.budget != "row" and not by_experts:
             return keep_highest(keys, counts[name]).view(weight.shape)
@@ -53,31 +91,29 @@ def choose_mask(
             keep = keep_highest_in_rows(rows, even_shares(counts[name], len(rows))[:, None])
         return layout.from_matrices(keep, weight.shape)
 
-    return clear_already_pruned(weights, {name: mask_of(name, weight) for name, weight in weights.items()})
+    return {
+        weights.own[name].name: weights.own[name].divide(keep) for name, keep in new_masks(weights, mask_of)
+    }
 
 
-def mask_by_scores(weights: Mapping[str, torch.Tensor], scores_of: Scorer, quota: Quota) -> Mask:
-    """Return a mask with exactly the quota's count. Entries that are pruned already are kept last."""
-    key_dtype = key_dtype_for(weights.values())
+def new_masks(
+    weights: ModelWeights, mask_of: Callable[[str, torch.Tensor], torch.Tensor]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the name and the whole mask of each of this rank's weights, without what is pruned already.
 
-    def keys_of(name: str) -> torch.Tensor:
-        return _weight_keys(name, weights[name], scores_of, key_dtype)
-
-    ranking = Ranking(shapes_of(weights), keys_of, key_dtype)
-    return {name: keep.view(weights[name].shape) for name, keep in keep_best(ranking, quota)}
-
-
-def clear_already_pruned(weights: Mapping[str, torch.Tensor], mask: Mask) -> Mask:
-    """Clear the already pruned entries from the mask, in place, and warn if the mask kept any of them."""
+    `mask_of` takes a name and the whole weight. If a mask kept pruned entries, this warns at the end.
+    """
     sparser = {}
-    for name, weight in weights.items():
-        for keep, pruned in _chunks_with_pruned_mask(mask[name], weight):
+    for name, own in weights.own.items():
+        mask = mask_of(name, weight := own.gathered())
+        for keep, pruned in _chunks_with_pruned_mask(mask, weight):
             if pruned.logical_and_(keep).any():
                 keep.logical_xor_(pruned)
                 sparser[name] = True
+        del weight
+        yield name, mask
     if sparser:
         warn_of_sparser(list(sparser))
-    return mask
 
 
 def warn_of_sparser(names: list[str]) -> None:
@@ -89,15 +125,6 @@ def warn_of_sparser(names: list[str]) -> None:
     )
 
 
-@torch.no_grad()
-def _weight_keys(name: str, weight: torch.Tensor, scores_of: Scorer, key_dtype: torch.dtype) -> torch.Tensor:
-    """Return the weight's flat sort keys. Entries that are already pruned rank lowest, below a kept zero."""
-    keys = sort_keys(scores_of(name), key_dtype, f"the score of parameter {name!r}").add_(1)
-    for rows, pruned in _chunks_with_pruned_mask(keys.view(weight.shape), weight):
-        rows.masked_fill_(pruned, 0)
-    return keys
-
-
 def _chunks_with_pruned_mask(
     tensor: torch.Tensor, weight: torch.Tensor
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
@@ -106,6 +133,6 @@ def _chunks_with_pruned_mask(
     `tensor` has the weight's shape. Chunking avoids building the whole mask. A plain weight yields nothing.
     """
     if isinstance(weight, SparseTensor) and weight.numel():
-        pieces = min(32, weight.numel() // 2**20 + 1)
-        for rows, weight_rows in zip(tensor.chunk(pieces), weight.detach().chunk(pieces)):
+        chunks = min(32, weight.numel() // 2**20 + 1)
+        for rows, weight_rows in zip(tensor.chunk(chunks), weight.detach().chunk(chunks)):
             yield rows, cast(SparseTensor, weight_rows).mask().logical_not_()

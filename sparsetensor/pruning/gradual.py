@@ -1,19 +1,20 @@
 """`Gradual`: magnitude pruning whose sparsity rises during training."""
 
 import warnings
-from collections.abc import Mapping, Sequence
 
 import torch
 from torch import nn
 
-from ..base.arguments import check_count, check_fraction
+from ..base.arguments import check_choice, check_count, check_fraction
 from ..errors import SparsityWarning
-from ..model.convert import sparsify
+from ..model.weight import Weight, kept_values
 from ..tensor import SparseTensor, raw
-from .budgets import Budget, Quota, Ranking, check_budget, keep_best, shapes_of
-from .schedule import Schedule, apply_pattern
-from .selection import key_dtype_for, sort_keys
-from .weights import Selectors, prunable_weights
+from ..tensor.pattern import Pattern
+from .budgets import BUDGETS, Budget, Quota, kept_counts, key_dtype_of
+from .model_weights import ModelWeights
+from .schedule import Optimizers, Schedule, pack_unpruned
+from .selection import keep_highest, sort_keys
+from .weights import Selectors, weights_for_training
 
 
 class Gradual(Schedule):
@@ -23,15 +24,17 @@ class Gradual(Schedule):
     packed values, so they need no dense copy of a weight.
 
     Args:
-        model: the model. It is packed immediately, so create the pruner before DDP or `torch.compile` wraps
-            it.
+        model: the model, which may be sharded or a pipeline. It is packed immediately, so create the pruner
+            before DDP or `torch.compile` wraps it.
         sparsity: the fraction that is pruned from step `end` on.
         end: the step of the last update. Steps are calls of `step`.
         start: the step of the first update.
-        every: the number of steps between updates.
+        every: the number of steps between updates. The default is a tenth of the steps from `start` to `end`,
+            but at most 100.
         initial: the sparsity at step `start`.
         budget: how layers share the kept weights, as for `magnitude`.
-        include: the parameters to prune, as for `magnitude`.
+        include: the parameters to prune, as for `magnitude`. By default, all weight matrices except the
+            embeddings and a language model's head. "*" prunes those too.
         exclude: the parameters to leave alone, as for `magnitude`.
 
     Example:
@@ -49,6 +52,8 @@ class Gradual(Schedule):
         6 10
     """
 
+    _every: int
+
     def __init__(
         self,
         model: nn.Module,
@@ -56,7 +61,7 @@ class Gradual(Schedule):
         *,
         end: int,
         start: int = 0,
-        every: int = 100,
+        every: int | None = None,
         initial: float = 0.0,
         budget: Budget = "uniform",
         include: Selectors = None,
@@ -68,13 +73,24 @@ class Gradual(Schedule):
             raise ValueError(f"initial is {initial}, above the final sparsity of {sparsity}")
         check_count(start, "start", least=0)
         check_count(end, "end", least=max(1, start))
+        every = min(100, max(1, (end - start) // 10)) if every is None else every
         check_count(every, "every")
-        check_budget(budget, model)
-        weights = prunable_weights(model, include, exclude)
-        _pack_unpruned(model, weights)
-        super().__init__(model, weights)
+        check_choice(budget, "budget", BUDGETS)
+        weights = weights_for_training(model, include, exclude)
+        pack_unpruned(model, weights.own.values())
+        super().__init__(model, weights.shapes)
         self._initial, self._final, self._budget = float(initial), float(sparsity), budget
         self._start, self._end, self._every = start, end, every
+
+    def _settings(self) -> dict[str, object]:
+        return super()._settings() | {
+            "sparsity": self._final,
+            "start": int(self._start),
+            "end": int(self._end),
+            "every": int(self._every),
+            "initial": self._initial,
+            "budget": self._budget,
+        }
 
     def _is_due(self, step: int) -> bool:
         regular = self._start <= step < self._end and (step - self._start) % self._every == 0
@@ -97,25 +113,28 @@ class Gradual(Schedule):
         remaining = (self._end - step) / (self._end - self._start) if step < self._end else 0
         return self._final + (self._initial - self._final) * remaining**3
 
-    def _update_masks(self, step: int, optimizers: Sequence[torch.optim.Optimizer]) -> None:
-        weights = self._packed_weights()
-        key_dtype = key_dtype_for(weights.values())
+    def _update_masks(self, weights: ModelWeights, step: int, optimizers: Optimizers) -> bool:
+        key_dtype, quota = key_dtype_of(weights), Quota(self._sparsity_at(step), self._budget)
+        before = weights.kept_counts()
+        after = kept_counts(
+            weights, lambda name: sort_keys(weights.own[name].own_values(), key_dtype, name), quota
+        )
+        for name, weight in weights.own.items():
+            if after[name] < before[name]:
+                weight.change_mask(_largest(weight, after[name], key_dtype), weight.stride, optimizers)
+        dropped = sum(max(0, before[name] - after[name]) for name in before)
+        self._mask_change = dropped / max(1, sum(before.values()))
+        return True
 
-        def keys_of(name: str) -> torch.Tensor:
-            return sort_keys(raw.kept(weights[name]), key_dtype, f"parameter {name!r}")
 
-        # All layers are ranked before the first is pruned, so that a NaN changes nothing.
-        ranking = Ranking(shapes_of(weights), keys_of, key_dtype)
-        survivors = dict(keep_best(ranking, Quota(self._sparsity_at(step), self._budget)))
-        for name, weight in weights.items():
-            apply_pattern(name, weight, raw.pattern(weight).narrowed(survivors.pop(name)), optimizers)
-
-
-def _pack_unpruned(model: nn.Module, weights: Mapping[str, torch.Tensor]) -> None:
-    """Pack the weights that are still plain, with masks that keep every entry.
-
-    This cannot wait for the first update: a parameter that DDP holds can change its mask, but not its type.
-    """
-    plain = {name: weight for name, weight in weights.items() if not isinstance(weight, SparseTensor)}
-    if plain:
-        sparsify(model, {name: torch.ones((), dtype=torch.bool).expand(w.shape) for name, w in plain.items()})
+def _largest(weight: Weight, count: int, key_dtype: torch.dtype) -> Pattern:
+    """Return the mask of the whole weight that keeps the `count` largest of its kept entries."""
+    whole = weight.gathered()
+    old = (
+        raw.pattern(whole)
+        if isinstance(whole, SparseTensor)
+        else Pattern.all_kept(whole.numel(), whole.device)
+    )
+    keys = sort_keys(kept_values(whole), key_dtype, weight.name)
+    del whole  # A gathered weight is freed before the selection allocates its mask.
+    return old.narrowed(keep_highest(keys, count))

@@ -9,13 +9,15 @@ import torch
 from torch import nn
 
 from ..base.arguments import check_choice, check_count
+from ..model.weight import Weight
 from . import calibration
 from .batches import Batch
-from .budgets import BUDGETS, Budget, Quota, check_budget
-from .from_scores import Mask, choose_mask
+from .budgets import BUDGETS, Budget, Quota
+from .from_scores import Mask, Scores, choose_mask
 from .layouts import layouts_of
+from .model_weights import ModelWeights
 from .sparsities import NOfM, parse_sparsity
-from .weights import Selectors, prunable_weights
+from .weights import Selectors, chosen_weights, prunable_weights
 
 
 def magnitude(
@@ -44,7 +46,8 @@ def magnitude(
         exclude: the parameters to leave alone, in the same forms. It wins over `include`.
 
     Returns:
-        A bool tensor for each pruned parameter's name, true where a weight is kept.
+        A bool tensor for each pruned parameter's name, true where a weight is kept. The mask of a sharded
+        parameter is a DTensor, and a rank of a pipeline gets the masks of its own stage.
 
     Raises:
         ValueError: a name matches nothing, no parameter is left to prune, or a weight is NaN.
@@ -56,9 +59,8 @@ def magnitude(
         {'0.weight': 10}
         >>> model = st.sparsify(model, mask)
     """
-    quota = _checked_quota(model, sparsity, budget)
-    weights = prunable_weights(model, include, exclude)
-    return choose_mask(weights, layouts_of(model), weights.__getitem__, quota)
+    quota = _checked_quota(sparsity, budget)
+    return choose_mask(Scores.magnitudes(chosen_weights(model, include, exclude)), layouts_of(model), quota)
 
 
 def random(
@@ -85,12 +87,14 @@ def random(
         25
     """
     check_count(seed, "seed", least=0)
-    quota = _checked_quota(model, sparsity, budget)
-    weights = prunable_weights(model, include, exclude)
-    numbers = {name: number for number, name in enumerate(weights)}
-    return choose_mask(
-        weights, layouts_of(model), lambda name: random_scores(weights[name], seed, numbers[name]), quota
-    )
+    quota = _checked_quota(sparsity, budget)
+    return random_mask(model, chosen_weights(model, include, exclude), quota, seed)
+
+
+def random_mask(model: nn.Module, weights: ModelWeights, quota: Quota | NOfM, seed: int) -> Mask:
+    numbers = {name: number for number, name in enumerate(weights.shapes)}
+    scores = Scores(weights, lambda name, weight: random_scores(weights.own[name], seed, numbers[name]))
+    return choose_mask(scores, layouts_of(model), quota)
 
 
 def snip(
@@ -125,7 +129,7 @@ def snip(
         >>> int(mask["weight"].sum())
         20
     """
-    quota = _checked_quota(model, sparsity, budget)
+    quota = _checked_quota(sparsity, budget)
     weights = prunable_weights(model, include, exclude)
     if isinstance(loss_fn, nn.Module):
         raise TypeError(
@@ -133,9 +137,8 @@ def snip(
         )
     layouts = layouts_of(model)
     with calibration.summed_gradients(model, weights, layouts, batches, loss_fn) as gradient_of:
-        return choose_mask(
-            weights, layouts, lambda name: gradient_of(name).mul_(weights[name].to_dense()), quota
-        )
+        scores = Scores(ModelWeights(model, weights), lambda name, w: gradient_of(name).mul_(w.to_dense()))
+        return choose_mask(scores, layouts, quota)
 
 
 def wanda(
@@ -182,12 +185,13 @@ def wanda(
     weights, layouts = prunable_weights(model, include, exclude), layouts_of(model)
     squared_norms = calibration.squared_input_norms(model, weights, layouts, batches)
 
-    def scores_of(name: str) -> torch.Tensor:
-        weight = weights[name]
+    def scores_of(name: str, weight: torch.Tensor) -> torch.Tensor:
         return weight.to_dense() * squared_norms[name] ** (power / 2) if name in squared_norms else weight
 
     quota = parsed if isinstance(parsed, NOfM) else Quota(parsed, budget)
-    return choose_mask(weights, layouts, scores_of, quota, ranked_apart=squared_norms)
+    return choose_mask(
+        Scores(ModelWeights(model, weights), scores_of), layouts, quota, ranked_apart=squared_norms
+    )
 
 
 def n_of_m(
@@ -214,7 +218,7 @@ def n_of_m(
     return magnitude(model, f"{n}:{m}", include=include, exclude=exclude)
 
 
-def random_scores(weight: torch.Tensor, *seeds: int) -> torch.Tensor:
+def random_scores(weight: Weight, *seeds: int) -> torch.Tensor:
     """Return positive scores in the weight's shape, in a random order that depends on the seeds alone."""
     generator = torch.Generator().manual_seed(zlib.crc32(repr(tuple(map(int, seeds))).encode()))
     # The scores are drawn as bit patterns, since `rand` has too few distinct values for a large layer.
@@ -222,10 +226,7 @@ def random_scores(weight: torch.Tensor, *seeds: int) -> torch.Tensor:
     return bits.random_(2**24, 2**30, generator=generator).view(torch.float32).to(weight.device)
 
 
-def _checked_quota(model: nn.Module, sparsity: float | str, budget: Budget) -> Quota | NOfM:
+def _checked_quota(sparsity: float | str, budget: Budget) -> Quota | NOfM:
     parsed = parse_sparsity(sparsity)
-    if isinstance(parsed, NOfM):
-        check_choice(budget, "budget", BUDGETS)
-        return parsed
-    check_budget(budget, model)
-    return Quota(parsed, budget)
+    check_choice(budget, "budget", BUDGETS)
+    return parsed if isinstance(parsed, NOfM) else Quota(parsed, budget)

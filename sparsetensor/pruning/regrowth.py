@@ -1,63 +1,73 @@
 """RigL's helpers: a compact record of a layer's dense gradient, and optimizer state for regrown weights."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
-from ..tensor import SparseTensor, raw
+from ..model.weight import Weight
 from ..tensor.geometry import flatten_in
-from ..tensor.pattern import Pattern
-from ..tensor.subclass import pack
 from .selection import top_positions
 
 # The state entries by which torch's optimizers divide a step, each with the power of the gradient it tracks.
 _DIVISORS = {"exp_avg_sq": 2, "max_exp_avg_sq": 2, "square_avg": 2, "sum": 2, "exp_inf": 1, "step_size": 0}
 
 
-class _Entries(NamedTuple):
-    kept_values: torch.Tensor
-    candidate_positions: torch.Tensor
-    candidate_values: torch.Tensor
-
-
 class TruncatedGradient:
     """The part of a layer's dense gradient that RigL needs, summed over backward passes.
 
-    It holds the gradient at every kept position, and at the `candidates` pruned positions where it is
-    largest. Positions follow the memory order that `stride` gives.
+    It is the gradient at every kept position, and at the `candidates` pruned positions where the gradient is
+    largest. It waits in a file, so that the memory of an update does not grow with the number of layers.
+
+    Under FSDP2, the ranks add up their gradients before they choose the candidates, and each stores an equal
+    share of the result. In every mode, the sum of all ranks' `to_dense` is the record of the whole batch.
     """
 
-    def __init__(self, pattern: Pattern, stride: Sequence[int], candidates: int) -> None:
-        self._pattern, self._stride, self._candidates = pattern, stride, candidates
-        self._entries: _Entries | None = None
+    def __init__(self, weight: Weight, candidates: int, file: Path) -> None:
+        self.weight, self._candidates, self._file = weight, candidates, file
 
     @torch.no_grad()
     def add(self, grad: torch.Tensor) -> None:
         """Add one backward pass's dense gradient, and choose the candidates again from the sum."""
-        flat = flatten_in(grad, self._stride)
-        if self._entries is not None:
-            flat = self.to_dense(like=flat).add_(flat)
-        pattern = self._pattern = self._pattern.to(flat.device)
+        weight = self.weight
+        flat = flatten_in(grad, weight.stride) if grad.shape == weight.shape else grad.reshape(-1)
+        if self._file.exists() or weight.gradient_groups:
+            flat = self.to_dense().add_(flat)
+        for group in weight.gradient_groups:
+            dist.all_reduce(flat, group=group)
+        pattern = weight.own_pattern.to(flat.device)
         scores = flat.abs().nan_to_num_(nan=0, posinf=0).masked_fill_(pattern.mask(), 0)
-        positions = top_positions(scores, self._candidates)
-        kept_values = pattern.gather(flat).nan_to_num_(nan=0, posinf=0, neginf=0)
-        self._entries = _Entries(kept_values, positions, flat[positions])
+        positions = top_positions(scores, self._candidates)[self._own_share]
+        del scores
+        kept_values = pattern.gather(flat).nan_to_num_(nan=0, posinf=0, neginf=0)[self._own_share]
+        torch.save(
+            [part.to("cpu", copy=True) for part in (kept_values, positions, flat[positions])], self._file
+        )
 
-    def to_dense(self, like: torch.Tensor) -> torch.Tensor:
-        """Return the flat gradient, zero at unstored positions, in `like`'s dtype but at least in float32."""
-        dtype = torch.promote_types(like.dtype, torch.float32)
-        if self._entries is None:
-            return torch.zeros(self._pattern.numel, dtype=dtype, device=like.device)
-        kept_values, positions, values = self._entries
-        return self._pattern.scatter(kept_values.to(dtype)).index_copy_(0, positions, values.to(dtype))
+    def to_dense(self) -> torch.Tensor:
+        """Return this rank's record as a flat gradient in at least float32, with zeros in its gaps."""
+        device, dtype = self.weight.device, torch.promote_types(self.weight.parameter.dtype, torch.float32)
+        pattern = self.weight.own_pattern.to(device)
+        if not self._file.exists():
+            return torch.zeros(pattern.numel, dtype=dtype, device=device)
+        own_values, positions, values = (
+            part.to(device) for part in torch.load(self._file, weights_only=True)
+        )
+        kept_values = torch.zeros(pattern.slots, dtype=dtype, device=device)
+        kept_values[self._own_share] = own_values
+        return pattern.scatter(kept_values).index_copy_(0, positions, values.to(dtype))
+
+    @property
+    def _own_share(self) -> slice:
+        """The entries that this rank stores, of a record that several ranks have computed alike."""
+        place, ranks = 0, 1
+        for group in self.weight.gradient_groups:
+            place, ranks = place * group.size() + group.rank(), ranks * group.size()
+        return slice(place, None, ranks)
 
 
 def initialize_grown_state(
-    optimizer: torch.optim.Optimizer,
-    weight: SparseTensor,
-    is_grown: torch.Tensor,
-    relative_gradient: torch.Tensor,
+    optimizer: torch.optim.Optimizer, weight: Weight, is_grown: torch.Tensor, relative_gradient: torch.Tensor
 ) -> None:
     """Give newly grown weights optimizer state that keeps their first steps small.
 
@@ -67,17 +77,14 @@ def initialize_grown_state(
 
     Args:
         optimizer: its state for `weight` is changed.
-        weight: the parameter, which has its new mask already.
-        is_grown: a mask over the weight's packed values, true at those that have just been grown.
+        weight: the weight, which has its new mask already.
+        is_grown: a mask over the whole weight's kept values, true at those that have just been grown.
         relative_gradient: each grown weight's gradient, as a multiple of the survivors' root mean square.
     """
-    state = optimizer.state.get(weight, {})
-    for key in _DIVISORS.keys() & state.keys():
-        old = state[key]
-        if isinstance(old, torch.Tensor) and old.shape == weight.shape:
-            # The state may still have the old mask, since host offload keeps it on another device.
-            state[key] = pack(old, raw.pattern(weight).to(old.device), weight.stride())
-            values = raw.kept(state[key])
-            mean = values.sum(dtype=relative_gradient.dtype) / max(1, len(values) - len(relative_gradient))
-            scale = relative_gradient.to(old.device) ** _DIVISORS[key]
-            values[is_grown.to(old.device)] = (mean * scale).to(values.dtype)
+
+    def edit(key: str, values: torch.Tensor) -> None:
+        mean = values.sum(dtype=relative_gradient.dtype) / max(1, len(values) - len(relative_gradient))
+        scale = relative_gradient.to(values.device) ** _DIVISORS[key]
+        values[is_grown.to(values.device)] = (mean * scale).to(values.dtype)
+
+    weight.edit_state(optimizer, _DIVISORS, edit)

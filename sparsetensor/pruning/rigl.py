@@ -7,8 +7,9 @@ dense, and the gradient hook passes it to the observer before masking it. The ob
 """
 
 import math
-from collections.abc import Sequence
+import tempfile
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Literal
 
 import torch
@@ -18,17 +19,16 @@ from torch import nn
 from ..base import migrations
 from ..base.arguments import check_choice, check_count, check_fraction
 from ..model.convert import sparsify
-from ..model.distributed_module import DistributedModule
 from ..tensor import SparseTensor, raw
-from ..tensor.parameter import observe_gradient
 from ..tensor.pattern import Pattern
 from . import one_shot
-from .budgets import Budget
+from .budgets import BUDGETS, Budget, Quota
 from .eager import uncompiled_code
+from .model_weights import ModelWeights
 from .regrowth import TruncatedGradient, initialize_grown_state
-from .schedule import Schedule, apply_pattern
-from .selection import check_no_nan, keep_highest, key_dtype_for, sort_keys, top_positions
-from .weights import Selectors, prunable_weights, reusable
+from .schedule import Optimizers, Schedule
+from .selection import keep_highest, key_dtype_for, sort_keys, top_positions
+from .weights import Selectors, chosen_weights, weights_for_training
 
 
 class RigL(Schedule):
@@ -37,8 +37,8 @@ class RigL(Schedule):
     The method is Evci et al.'s. Call `step(optimizer)` after each optimizer step.
 
     Args:
-        model: the model. With a `sparsity` it is packed immediately, so create the pruner before DDP or
-            `torch.compile` wraps it.
+        model: the model, which may be sharded or a pipeline. With a `sparsity` it is packed immediately, so
+            create the pruner before DDP or `torch.compile` wraps it.
         sparsity: the sparsity of the random initial mask. Without it, the parameters that are packed
             already start from their own masks.
         end: the step at which mask updates stop, counted in calls of `step`. It is usually 75% of the run.
@@ -48,14 +48,14 @@ class RigL(Schedule):
         regrow: "gradient" grows where the step's dense gradient is largest. "random" is SET (Mocanu et al.).
         budget: how layers share the kept weights of the first mask, as for `magnitude`.
         seed: decides the first mask, and random growth.
-        include: the parameters to prune, as for `magnitude`.
+        include: the parameters to prune, as for `magnitude`. By default, all weight matrices except the
+            embeddings and a language model's head. "*" prunes those too.
         exclude: the parameters to leave alone, as for `magnitude`.
-        process_group: the data-parallel ranks, by default all ranks. They sum their gradients, so that all
-            choose the same mask.
+        process_group: the ranks that train the model, by default all ranks. They sum their gradients, so
+            that all choose the same mask. A pipeline knows its own ranks.
 
     Raises:
         ValueError: there is neither a sparsity nor a packed weight that trains.
-        TypeError: the model is a Pipeline.
 
     Example:
         >>> model = nn.Linear(10, 10)
@@ -70,6 +70,9 @@ class RigL(Schedule):
         2 20
         4 20
     """
+
+    _every: int
+    _sparsity: float | None = None  # An earlier release's pickle lacks it.
 
     def __init__(
         self,
@@ -91,20 +94,21 @@ class RigL(Schedule):
         check_count(seed, "seed", least=0)
         check_fraction(fraction, "fraction")
         check_choice(regrow, "regrow", ("gradient", "random"))
-        if isinstance(model, DistributedModule):
-            raise TypeError("RigL does not work on a Pipeline: use Gradual, or find the mask first")
-        include, exclude = reusable(include), reusable(exclude)
-        weights = prunable_weights(model, include, exclude)
-        chosen = [name for name, w in weights.items() if sparsity is not None or isinstance(w, SparseTensor)]
-        if not any(weights[name].requires_grad for name in chosen):
+        check_choice(budget, "budget", BUDGETS)
+        if sparsity is not None:
+            check_fraction(sparsity)
+        weights = (chosen_weights if sparsity is None else weights_for_training)(model, include, exclude)
+        flags = weights.totals_by_name(
+            lambda name: [weights.own[name].is_packed, weights.own[name].parameter.requires_grad], length=2
+        )
+        chosen = {name: trains for name, (packed, trains) in flags.items() if packed or sparsity is not None}
+        if not any(chosen.values()):
             raise ValueError("RigL has no packed weight that trains: pass a sparsity, or call sparsify first")
         if sparsity is not None:
-            mask = one_shot.random(
-                model, sparsity, budget=budget, seed=seed, include=include, exclude=exclude
-            )
-            sparsify(model, mask)
+            sparsify(model, one_shot.random_mask(model, weights, Quota(float(sparsity), budget), seed))
         super().__init__(model, chosen)
         self._end, self._every, self._fraction, self._seed = end, every, fraction, seed
+        self._sparsity = None if sparsity is None else float(sparsity)
         self._by_gradient, self._group = regrow == "gradient", process_group
         self._gradients: dict[str, TruncatedGradient] = {}
         # Undoes what `_continue_from` has set up to see the next step's dense gradients.
@@ -124,14 +128,29 @@ class RigL(Schedule):
     def _pause(self) -> None:
         self._watching.close()
 
+    def _settings(self) -> dict[str, object]:
+        return super()._settings() | {
+            "end": int(self._end),
+            "every": int(self._every),
+            "fraction": float(self._fraction),
+            "regrow": "gradient" if self._by_gradient else "random",
+            "seed": int(self._seed),
+            "sparsity": self._sparsity,
+        }
+
     def _is_due(self, step: int) -> bool:
         return step % self._every == 0 and step < self._end
 
-    def _replacement_count(self, step: int, weight: SparseTensor) -> int:
-        """Return how many of the weight's entries this step's update drops, and so how many it grows."""
-        if not weight.requires_grad or raw.pattern(weight).full:
-            return 0
-        return round(weight.nnz * self._fraction * (1 + math.cos(math.pi * step / self._end)) / 2)
+    def _replacement_counts(self, weights: ModelWeights, step: int) -> dict[str, int]:
+        """Return how many entries this step's update drops, and so grows, in each weight that it changes."""
+        fraction = self._fraction * (1 + math.cos(math.pi * step / self._end)) / 2
+        kept = weights.kept_counts()
+        counts = {
+            name: round(kept[name] * fraction)
+            for name, weight in weights.own.items()
+            if weight.parameter.requires_grad and kept[name] < weight.shape.numel()
+        }
+        return {name: count for name, count in counts.items() if count}
 
     def _continue_from(self, steps: int) -> None:
         """If the next step is an update, observe each dense gradient and truncate it as it arrives."""
@@ -140,53 +159,71 @@ class RigL(Schedule):
         self._gradients = {}
         if not (self._by_gradient and self._is_due(steps + 1)):
             return
-        for name, weight in self._packed_weights().items():
-            if count := self._replacement_count(steps + 1, weight):
-                gradient = TruncatedGradient(raw.pattern(weight), weight.stride(), candidates=2 * count)
-                self._gradients[name] = gradient
-                observe_gradient(weight, gradient.add)
-                self._watching.callback(_stop_observing, weight)
+        weights, folder = self._weights(), self._watching.enter_context(tempfile.TemporaryDirectory())
+        for number, (name, count) in enumerate(self._replacement_counts(weights, steps + 1).items()):
+            weight = weights.own[name]
+            self._gradients[name] = TruncatedGradient(weight, 2 * count, Path(folder, str(number)))
+            weight.observe_gradient(self._gradients[name].add)
+            self._watching.callback(weight.observe_gradient, None)
         # Compiled code computes only the kept entries of a gradient.
         self._watching.enter_context(uncompiled_code())
 
-    def _update_masks(self, step: int, optimizers: Sequence[torch.optim.Optimizer]) -> None:
-        weights = {name: w for name, w in self._packed_weights().items() if self._replacement_count(step, w)}
-        for name, weight in weights.items():  # All are checked first, so that a NaN changes nothing.
-            check_no_nan(raw.kept(weight), f"parameter {name!r}")
-        for name, weight in weights.items():
-            self._drop_and_grow(step, name, weight, optimizers)
+    def _update_masks(self, weights: ModelWeights, step: int, optimizers: Optimizers) -> bool:
+        kept, counts = sum(weights.kept_counts().values()), self._replacement_counts(weights, step)
+        grown = {name: self._drop_and_grow(weights, step, name, counts[name], optimizers) for name in counts}
 
-    def _growth_scores(self, step: int, name: str, weight: SparseTensor) -> torch.Tensor:
-        """Return a score for each of the weight's entries, flat and in memory order. The highest grow."""
+        def count_once(name: str, total: torch.Tensor) -> None:
+            if not any(group.rank() for group in weights.own[name].groups):
+                total += grown.get(name, 0)
+
+        self._mask_change = int(weights.total((), count_once)) / max(1, kept)
+        return True
+
+    def _growth_scores(self, weights: ModelWeights, step: int, name: str) -> torch.Tensor:
+        """Return a flat score for each entry of the whole weight, in memory order. The highest grow."""
+        weight = weights.own[name]
         if not self._by_gradient:
             return one_shot.random_scores(weight, self._seed, step, self._names.index(name)).view(-1)
-        truncated = self._gradients.pop(name, None)
-        if truncated is None:  # No gradient arrived. This rank still joins the all-reduce, with zeros.
-            truncated = TruncatedGradient(raw.pattern(weight), weight.stride(), candidates=0)
-        gradient = truncated.to_dense(like=raw.values(weight))
-        if dist.is_available() and dist.is_initialized():
-            dist.all_reduce(gradient, group=self._group)
-        return gradient.abs_()
+        if name in self._gradients:
+            if self._gradients[name].weight.parameter is not weight.parameter:
+                raise RuntimeError(
+                    "the model was sharded after RigL began to wait for this step's gradients: make the "
+                    "pruner, and load its state, after sharding"
+                )
+            gradient = weight.among_zeros(self._gradients.pop(name).to_dense())
+        else:  # This rank still takes part in the sum.
+            dtype = torch.promote_types(weight.parameter.dtype, torch.float32)
+            gradient = torch.zeros(weight.shape.numel(), dtype=dtype, device=weight.device)
+        return weights.sum_over_copies(name, gradient, self._group).abs_()
 
     def _drop_and_grow(
-        self, step: int, name: str, weight: SparseTensor, optimizers: Sequence[torch.optim.Optimizer]
-    ) -> None:
-        """Update one weight's mask. An entry that is dropped and at once grown again stays as it is."""
-        count, scores = self._replacement_count(step, weight), self._growth_scores(step, name, weight)
-        old = raw.pattern(weight).kept_indices().long()
-        survives = keep_highest(sort_keys(raw.kept(weight), key_dtype_for([weight]), name), len(old) - count)
+        self, weights: ModelWeights, step: int, name: str, count: int, optimizers: Optimizers
+    ) -> int:
+        """Update one weight's mask, and return how many of its entries are new.
+
+        An entry that is dropped and at once grown again stays as it is.
+        """
+        weight = weights.own[name]
+        whole = weight.gathered()
+        assert isinstance(whole, SparseTensor)
+        old = raw.pattern(whole).kept_indices().long()
+        survives = keep_highest(sort_keys(raw.kept(whole), key_dtype_for([whole]), name), len(old) - count)
+        del whole
+        scores = self._growth_scores(weights, step, name)
         old_scores = scores[old]
         # If too few gradients are nonzero, as after an overflow, the dropped entries are regrown first.
         scores[old] = torch.where(survives, 0, old_scores.clamp(min=torch.finfo(scores.dtype).tiny))
         positions, is_grown = _merge_positions(old, survives, top_positions(scores, count))
-        apply_pattern(name, weight, Pattern.from_indices(positions, len(scores)), optimizers)
         if self._by_gradient:
             relative_gradient = scores[positions[is_grown]] / old_scores.square().mean().sqrt()
         else:
             relative_gradient = torch.ones_like(positions[is_grown], dtype=torch.float32)
         relative_gradient = relative_gradient.nan_to_num(nan=1, posinf=1).clamp(min=1, max=1000)
+        del scores
+        weight.change_mask(Pattern.from_indices(positions, weight.shape.numel()), weight.stride, optimizers)
         for optimizer in optimizers:
             initialize_grown_state(optimizer, weight, is_grown, relative_gradient)
+        return len(relative_gradient)
 
 
 def _merge_positions(
@@ -202,8 +239,3 @@ def _merge_positions(
     positions = old.new_empty(len(is_new)).masked_scatter_(~is_new, survivors).index_copy_(0, slots, chosen)
     is_new[slots] = old[torch.searchsorted(old, chosen).clamp_(max=len(old) - 1)] != chosen
     return positions, is_new
-
-
-def _stop_observing(weight: SparseTensor) -> None:
-    if isinstance(weight, SparseTensor):  # `densify` may have made it plain meanwhile.
-        observe_gradient(weight, None)

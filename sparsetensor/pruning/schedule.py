@@ -1,7 +1,6 @@
-"""The base of `Gradual` and `RigL`, which change a packed model's masks as it trains."""
+"""The base of `Gradual`, `RigL` and `EarlyBird`, which change a model's masks as it trains."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,25 +8,32 @@ from torch import nn
 
 from ..base.arguments import check_count
 from ..base.formats import check_version
-from ..model.convert import check_optimizer
-from ..model.swapping import make_packed
-from ..tensor import SparseTensor, raw
-from ..tensor.guards.resuming import check_state_can_be_repacked, convert_state
-from ..tensor.pattern import Pattern
-from ..tensor.subclass import repack
+from ..model import sharded
+from ..model.convert import check_optimizer, sparsify
+from ..model.weight import Weight
+from .model_weights import ModelWeights
 from .wrong_callback import ExplainsWrongCallback
 
-_FORMAT_VERSION = 1
+Optimizers = Sequence[torch.optim.Optimizer]
 
 
 class Schedule(ExplainsWrongCallback):
-    """A pruner that counts optimizer steps, and updates the masks of the named parameters at some of them.
+    """A pruner that counts optimizer steps, and updates the masks of the named weights at some of them.
 
-    The step count is its only state, since the model holds the masks. Steps are numbered from 1.
+    The model holds the masks, so the pruner's own state is small. Steps are numbered from 1.
     """
 
+    # Version 1 holds only the step count. Version 2 adds the schedule and the metrics.
+    _FORMAT_VERSION = 2
+    _every: int | None
+    # These defaults serve pruners that an earlier release pickled.
+    _steps = 0
+    _mask_change = 0.0
+    _sparsities: dict[str, float] | None = None
+
     def __init__(self, model: nn.Module, names: Iterable[str]) -> None:
-        self._model, self._names, self._steps = model, list(names), 0
+        self._model, self._names = model, list(names)
+        self._measure(self._weights())
 
     @property
     def steps(self) -> int:
@@ -35,53 +41,96 @@ class Schedule(ExplainsWrongCallback):
         return self._steps
 
     def step(self, *optimizers: torch.optim.Optimizer) -> bool:
-        """Count one optimizer step, and update the masks if that is due. Call it after `optimizer.step()`.
+        """Count one optimizer step, and update the masks if that is due.
+
+        Call it after `optimizer.step()`, on every rank.
 
         Args:
             *optimizers: every optimizer that trains the pruned weights. Their state follows the new masks.
 
         Returns:
-            Whether this was an update step.
+            Whether the masks were updated.
 
         Raises:
             ValueError: the optimizers train another model, or a weight is NaN. Nothing has changed.
         """
         if not optimizers or any(optimizer is None for optimizer in optimizers):
             raise TypeError("pass the optimizer, whose state must follow the masks: pruner.step(optimizer)")
-        due = self._is_due(self._steps + 1)
+        due, updated = self._is_due(self._steps + 1), False
         if due or self._steps == 0:
-            self._check_optimizers(optimizers)
+            self._check_optimizers(weights := self._weights(), optimizers)
         if due:
             with torch.inference_mode(mode=False), torch.no_grad():
-                self._update_masks(self._steps + 1, optimizers)
+                weights.check_no_nan()
+                updated = self._update_masks(weights, self._steps + 1, optimizers)
+            self._measure(weights)
         self._continue_from(self._steps + 1)
-        return due
+        return updated
+
+    def metrics(self) -> dict[str, float]:
+        """Return numbers for a logger. They describe the whole model, and any rank may call this alone.
+
+        Returns:
+            A flat dict. "sparsity" is the pruned fraction of the pruner's weights, and "sparsity/NAME" is
+            that of each weight. "mask_change" is the fraction of the kept weights that the last update
+            dropped. For `EarlyBird`, it is the largest of the latest distances.
+        """
+        return (self._sparsities or self._measure(self._weights())) | {"mask_change": self._mask_change}
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the step count, to be saved beside the model's and the optimizer's state."""
-        return {"version": _FORMAT_VERSION, "steps": self._steps}
+        """Return the step count and the schedule, to save beside the model's and the optimizer's state."""
+        return {
+            "version": self._FORMAT_VERSION,
+            "steps": self._steps,
+            "schedule": self._settings(),
+            "mask_change": self._mask_change,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Continue from a stored step count. Load the model's and the optimizer's state first.
+        """Continue a stored run. Call it on every rank, after loading the model's and the optimizer's state.
 
         Args:
             state: what `state_dict` returned.
 
         Raises:
-            ValueError: it is not a pruner's state, or a newer release wrote it.
+            ValueError: it is not a pruner's state, its run had another schedule, or a newer release wrote it.
         """
-        check_version(state, _FORMAT_VERSION, type(self).__name__)
-        check_count(state.get("steps"), "the stored step count", least=0)
+        self._check_state(state)
+        self._mask_change = float(state.get("mask_change", 0))
+        self._measure(self._weights())
         self._continue_from(state["steps"])
 
-    def _check_optimizers(self, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+    def _measure(self, weights: ModelWeights) -> dict[str, float]:
+        """Find the sparsities that `metrics` reports, and return them. This is a collective."""
+        sizes = {name: shape.numel() for name, shape in weights.shapes.items()}
+        pruned = {name: sizes[name] - kept for name, kept in weights.kept_counts().items()}
+        self._sparsities = {"sparsity": sum(pruned.values()) / max(1, sum(sizes.values()))}
+        self._sparsities |= {f"sparsity/{name}": pruned[name] / max(1, sizes[name]) for name in sizes}
+        return self._sparsities
+
+    def _check_state(self, state: dict[str, Any]) -> None:
+        check_version(state, self._FORMAT_VERSION, type(self).__name__)
+        check_count(state.get("steps"), "the stored step count", least=0)
+        stored, own = state.get("schedule", self._settings()), self._settings()
+        for key, value in own.items():
+            if stored.get(key) != value:
+                raise ValueError(
+                    f"the checkpoint comes from another schedule: its {key} is {stored.get(key)!r}, and this "
+                    f"pruner's is {value!r}. Make the pruner with the checkpoint's arguments. To start a new "
+                    "schedule from the checkpoint's masks, do not load the pruner's state"
+                )
+
+    def _check_optimizers(self, weights: ModelWeights, optimizers: Optimizers) -> None:
         for optimizer in optimizers:
             if isinstance(optimizer, list | tuple):
                 raise TypeError("pass several optimizers as several arguments: pruner.step(*optimizers)")
             check_optimizer(optimizer)
-            check_state_can_be_repacked(
-                optimizer, ((name, self._model.get_parameter(name)) for name in self._names)
-            )
+        for weight in weights.own.values():
+            if not (weight.is_packed or sharded.is_shard(weight.parameter)):
+                raise RuntimeError(
+                    f"parameter {weight.name!r} is no longer packed, so its mask cannot be changed"
+                )
+            weight.check_can_change(optimizers)
         trained = {id(p) for one in optimizers for group in one.param_groups for p in group["params"]}
         if trained.isdisjoint(map(id, self._model.parameters())):
             raise ValueError(
@@ -89,18 +138,33 @@ class Schedule(ExplainsWrongCallback):
                 "model that is trained"
             )
 
+    def _weights(self) -> ModelWeights:
+        """Find the pruner's weights anew, since the model may have been sharded meanwhile."""
+        return ModelWeights(self._model, self._names)
+
     # What each subclass defines.
 
+    def _settings(self) -> dict[str, object]:
+        """Return the arguments that a resumed run must repeat, by name."""
+        return {
+            "method": type(self).__name__,
+            "number of weights": len(self._names),
+        }
+
     def _is_due(self, step: int) -> bool:
-        """Return whether the masks are updated after this step."""
+        """Return whether `_update_masks` is called after this step."""
         raise NotImplementedError
 
-    def _update_masks(self, step: int, optimizers: Sequence[torch.optim.Optimizer]) -> None:
-        """Give the weights, and the optimizers' state, the masks that they have after this step."""
+    def _update_masks(self, weights: ModelWeights, step: int, optimizers: Optimizers) -> bool:
+        """Give the weights the masks that they have after this step, and return whether that was done."""
         raise NotImplementedError
 
-    # The trainer callbacks in `sparsetensor.integrations` use the methods below, and `_model` and `_names`.
+    # The trainer callbacks in `sparsetensor.integrations` use the methods below, and `_model`.
     # Users do not need them, hence the underscores.
+
+    def _prunable_names(self) -> list[str]:
+        """Return the names of the weights whose masks the pruner changes."""
+        return self._names
 
     def _continue_from(self, steps: int) -> None:
         """Set the step count, and prepare the current weights for the next step."""
@@ -116,30 +180,24 @@ class Schedule(ExplainsWrongCallback):
         """Return whether the steps so far have pruned any weight."""
         return True
 
-    def _packed_weights(self) -> dict[str, SparseTensor]:
-        """Return the parameters whose masks this pruner changes, by name."""
-        weights: dict[str, SparseTensor] = {}
-        for name in self._names:
-            if not isinstance(weight := self._model.get_parameter(name), SparseTensor):
-                raise RuntimeError(f"parameter {name!r} is no longer packed, so its mask cannot be changed")
-            weights[name] = weight
-        return weights
-
 
 def check_schedule(pruner: object) -> None:
     if not isinstance(pruner, Schedule):
-        raise TypeError(f"the pruner must be a sparsetensor.pruning.Gradual or RigL, not {pruner!r}")
+        raise TypeError(
+            f"the pruner must be a sparsetensor.pruning.Gradual, RigL or EarlyBird, not {pruner!r}"
+        )
+    if pruner._every is None:
+        raise ValueError(
+            "a callback needs an EarlyBird with `every`, the number of steps between comparisons"
+        )
 
 
-def apply_pattern(
-    name: str, weight: SparseTensor, pattern: Pattern, optimizers: Sequence[torch.optim.Optimizer]
-) -> None:
-    """Change the mask of a packed parameter, and of the optimizers' state for that parameter.
+def pack_unpruned(model: nn.Module, weights: Iterable[Weight]) -> None:
+    """Pack the weights that are still plain, with masks that keep every entry.
 
-    Entries that both masks keep retain their values and their state. Newly kept entries start at zero.
+    This cannot wait for the first update: a parameter that DDP holds can change its mask, but not its type. A
+    sharded parameter can change its type, so it stays dense until then.
     """
-    if pattern is not raw.pattern(weight):
-        convert = partial(repack, pattern=pattern, stride=weight.stride())
-        make_packed(name, weight, convert(weight))
-        for optimizer in optimizers:
-            convert_state(optimizer, weight, convert)
+    plain = [weight for weight in weights if not (weight.is_packed or sharded.is_shard(weight.parameter))]
+    if plain:
+        sparsify(model, {w.name: torch.ones((), dtype=torch.bool).expand(w.shape) for w in plain})

@@ -2,10 +2,10 @@
 
 Scores are compared through integer sort keys: the bits of a non-negative float, read as an integer, sort in
 the same order as the float. A radix select then finds the threshold key. Each pass determines 16 of its bits
-from a histogram, and reads one layer at a time.
+from a histogram. Histograms can be added up, so the keys need not be in memory together, or on one rank.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -13,12 +13,10 @@ import torch
 from ..tensor import SparseTensor
 
 _DIGIT_BITS = 16
+DIGITS = 2**_DIGIT_BITS
 # The number of scores processed at once, which bounds the size of temporaries however large a layer is.
-_CHUNK = 2**22
+_CHUNK = 2**20
 _SAMPLES = 2**14
-
-# Computes one layer's sort keys, anew on each call.
-KeyReader = Callable[[], torch.Tensor]
 
 
 def key_dtype_for(tensors: Iterable[torch.Tensor]) -> torch.dtype:
@@ -33,13 +31,13 @@ def sort_keys(scores: torch.Tensor, key_dtype: torch.dtype, what: str) -> torch.
         ValueError: a score is NaN. The message calls the scores `what`.
     """
     magnitudes = scores.to_dense().abs_() if isinstance(scores, SparseTensor) else scores.abs()
-    check_no_nan(magnitudes, what)
+    if has_nan(magnitudes):
+        raise ValueError(f"{what} holds NaN, so its weights cannot be ranked")
     return _bits_of(magnitudes, key_dtype)
 
 
-def check_no_nan(scores: torch.Tensor, what: str) -> None:
-    if scores.numel() and scores.max().isnan():
-        raise ValueError(f"{what} holds NaN, so its weights cannot be ranked")
+def has_nan(values: torch.Tensor) -> bool:
+    return bool(values.numel() and values.max().isnan())
 
 
 def _bits_of(magnitudes: torch.Tensor, key_dtype: torch.dtype) -> torch.Tensor:
@@ -48,8 +46,20 @@ def _bits_of(magnitudes: torch.Tensor, key_dtype: torch.dtype) -> torch.Tensor:
 
 
 def keep_highest(keys: torch.Tensor, count: int) -> torch.Tensor:
-    """Return a mask that is true at the `count` highest of these sort keys, or at all if there are fewer."""
-    return next(drop_lowest([lambda: keys], max(0, len(keys) - count), keys.dtype))
+    """Return a mask that is true at the `count` highest of these sort keys, or at all if there are fewer.
+
+    Among equal keys, the later ones are kept.
+    """
+    threshold, ties_to_drop = find_threshold(
+        lambda prefix, shift: count_digits(keys, prefix, shift), max(0, len(keys) - count), keys.dtype
+    )
+    keep = keys >= threshold
+    for chunk, kept in zip(keys.split(_CHUNK), keep.split(_CHUNK)):
+        if ties_to_drop > 0:
+            tied = (chunk == threshold).nonzero().view(-1)[:ties_to_drop]
+            kept[tied] = False
+            ties_to_drop -= len(tied)
+    return keep
 
 
 def keep_highest_in_rows(keys: torch.Tensor, counts: torch.Tensor | int) -> torch.Tensor:
@@ -70,44 +80,34 @@ def even_shares(count: int, parts: int) -> torch.Tensor:
     return share + (torch.arange(parts, device="cpu") < remainder)
 
 
-def drop_lowest(layers: Sequence[KeyReader], count: int, key_dtype: torch.dtype) -> Iterator[torch.Tensor]:
-    """Yield a flat mask for each layer. Together they are false at exactly the `count` lowest sort keys.
+def find_threshold(
+    histogram_of: Callable[[int, int], torch.Tensor], count: int, key_dtype: torch.dtype
+) -> tuple[int, int]:
+    """Return the highest of the `count` lowest sort keys, and how many of those `count` are equal to it.
 
-    Among equal keys, earlier ones are dropped first. Each layer's keys are recomputed in every pass, so that
-    only one layer's keys are in memory at a time.
-    """
-    threshold, ties_to_drop = _radix_select(layers, count, key_bits=8 * key_dtype.itemsize)
-    for read_keys in layers:
-        keys = read_keys()
-        keep = keys >= threshold
-        for chunk, kept in zip(keys.split(_CHUNK), keep.split(_CHUNK)):
-            if ties_to_drop > 0:
-                tied = (chunk == threshold).nonzero().view(-1)[:ties_to_drop]
-                kept[tied] = False
-                ties_to_drop -= len(tied)
-        del keys, chunk  # Free these keys before the next layer's keys are computed.
-        yield keep
-
-
-def _radix_select(layers: Sequence[KeyReader], count: int, key_bits: int) -> tuple[int, int]:
-    """Return the highest of the `count` lowest keys, and how many of those `count` are equal to it.
-
-    Each pass finds one more digit of that key, from a histogram of the keys that share its digits so far.
+    Each pass finds one more digit of that key. `histogram_of(prefix, shift)` must return the sum of
+    `count_digits` over all keys, which may be on many ranks.
     """
     prefix = 0
-    for shift in range(key_bits - _DIGIT_BITS, -1, -_DIGIT_BITS):
-        histogram = torch.zeros(2**_DIGIT_BITS, dtype=torch.int64, device="cpu")
-        for read_keys in layers:
-            for chunk in read_keys().split(_CHUNK):
-                digits = chunk >> shift
-                if shift + _DIGIT_BITS < key_bits:
-                    digits = digits[digits >> _DIGIT_BITS == prefix] & (2**_DIGIT_BITS - 1)
-                histogram += torch.bincount(digits, minlength=2**_DIGIT_BITS).cpu()
-            del chunk  # This view would keep the layer's keys alive while the next are computed.
+    for shift in range(8 * key_dtype.itemsize - _DIGIT_BITS, -1, -_DIGIT_BITS):
+        histogram = histogram_of(prefix, shift)
         digit = int((histogram.cumsum(0) < count).sum())
         count -= int(histogram[:digit].sum())
         prefix = prefix << _DIGIT_BITS | digit
     return prefix, count
+
+
+def count_digits(keys: torch.Tensor, prefix: int, shift: int) -> torch.Tensor:
+    """Return a histogram, on the CPU, of the digit at bit `shift` of the keys that start with `prefix`."""
+    histogram = torch.zeros(DIGITS, dtype=torch.int64, device=keys.device)
+    for chunk in keys.split(_CHUNK):
+        if shift + _DIGIT_BITS < 8 * keys.itemsize:
+            digits = (chunk[chunk >> shift + _DIGIT_BITS == prefix] >> shift) & DIGITS - 1
+        else:
+            digits = chunk >> shift
+        counts = torch.bincount(digits)
+        histogram[: len(counts)] += counts
+    return histogram.cpu()
 
 
 def top_positions(scores: torch.Tensor, count: int) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Selecting the parameters to prune, from the `include` and `exclude` arguments of the pruning methods."""
 
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 
@@ -8,16 +9,62 @@ import torch
 from torch import nn
 
 from ..base.names import NameIndex, without_wrappers
+from ..compat.callers import users_line
+from ..errors import SparsityWarning
 from ..masks.live import live_masks
 from ..model import sharded
 from ..model.distributed_module import DistributedModule
 from ..model.swapping import check_model
-from ..tensor import SparseTensor
 from ..tensor.checks import check_packable
 from .layouts import Kind, layouts_of
+from .model_weights import ModelWeights, whole_model_names
 
 _Selector = str | type[nn.Module] | nn.Module
 Selectors = _Selector | Iterable[_Selector] | None
+
+
+def chosen_weights(model: nn.Module, include: Selectors, exclude: Selectors) -> ModelWeights:
+    """Return the weights that `prunable_weights` selects, in a model that may be sharded or a pipeline."""
+    return ModelWeights(model, whole_model_names(model, _prunable(model, include, exclude)))
+
+
+def weights_for_training(model: nn.Module, include: Selectors, exclude: Selectors) -> ModelWeights:
+    """Like `chosen_weights`, but without `include`, leave the embeddings and the head over them dense.
+
+    Pruning those costs a language model far more loss than pruning as many weights in its blocks. They are
+    still pruned if they are packed already, or if the model has nothing else.
+    """
+    chosen = chosen_weights(model, include, exclude)
+    if include is not None:
+        return chosen
+    packed = whole_model_names(model, {w.name: w for w in chosen.own.values() if w.is_packed})
+    spared = _embeddings_and_head(model).difference(packed)
+    sizes = {name: shape.numel() for name, shape in chosen.shapes.items()}
+    names = [name for name in sizes if name not in spared] or list(sizes)
+    if (share := 1 - sum(sizes[name] for name in names) / max(1, sum(sizes.values()))) > 0.5:
+        warnings.warn(
+            f"the embeddings and the head hold {share:.0%} of the weights, and stay dense by default. Pass "
+            "include='*' to prune them too, or name them in exclude",
+            SparsityWarning,
+            stacklevel=users_line().stack_level,
+        )
+    return ModelWeights(model, names)
+
+
+def _embeddings_and_head(model: nn.Module) -> set[str]:
+    """Return the names of the embeddings, and of any head: a linear layer with an output for each token.
+
+    A layer counts as a head only if it is the model's last linear layer, or has "head" in its name.
+    """
+
+    def weights_of(*kinds: type[nn.Module]) -> ModelWeights:
+        ids = {id(p) for m in model.modules() if isinstance(m, kinds) for p in m.parameters(recurse=False)}
+        own = {name: p for name, p in model.named_parameters() if id(p) in ids and p.dim() == 2}
+        return ModelWeights(model, whole_model_names(model, own))
+
+    tables, linear = weights_of(nn.Embedding, nn.EmbeddingBag).shapes, weights_of(nn.Linear).shapes
+    candidates = [name for name in linear if "head" in name] + list(linear)[-1:]
+    return {*tables, *(name for name in candidates if linear[name] in tables.values())}
 
 
 def prunable_weights(model: nn.Module, include: Selectors, exclude: Selectors) -> dict[str, torch.Tensor]:
@@ -27,18 +74,26 @@ def prunable_weights(model: nn.Module, include: Selectors, exclude: Selectors) -
     returned too, provided that they have two or more dimensions. So a gain or an adapter is pruned only on
     request.
     """
+    check_model(model)
+    sharded.refuse_if_sharded(model, "prune it first")
+    return _prunable(model, include, exclude)
+
+
+def _prunable(model: nn.Module, include: Selectors, exclude: Selectors) -> dict[str, torch.Tensor]:
+    check_model(model)
+    packed = {key for key, weight in sharded.weights_by_id(model).items() if weight.is_packed}
     include = reusable(include)
     selected = selected_parameters(model, include, exclude)
     layouts = layouts_of(model)
     matrices = {key for key, layout in layouts.items() if layout.kind is not Kind.NO_MATRIX}
-    allowed = set(matrices)
+    allowed = matrices | packed
     for covered in _covered_ids(model, include, "include"):
         if not covered & matrices:
             allowed |= covered
     weights = {
         name: parameter
         for name, parameter in selected.items()
-        if parameter.dim() >= 2 and (id(parameter) in allowed or isinstance(parameter, SparseTensor))
+        if parameter.dim() >= 2 and id(parameter) in allowed
     }
     for name, weight in weights.items():
         check_packable(weight, f"parameter {name!r}")
@@ -57,7 +112,6 @@ def selected_parameters(model: nn.Module, include: Selectors, exclude: Selectors
     A tied parameter is included, or excluded, if any of its names is.
     """
     check_model(model)
-    sharded.refuse_if_sharded(model, "prune it first")
     if (live := next(live_masks(model), None)) is not None:
         raise ValueError(
             f"PyTorch's pruning is still masking {live.name!r}: call sparsetensor.sparsify(model) first"
@@ -104,12 +158,18 @@ def _covered_ids(model: nn.Module, selectors: object, argument: str) -> Iterator
                 f"{argument} takes names, module types and modules of the model, not {selector!r}"
             )
         ids = {id(p) for one in found for p in (one.parameters() if isinstance(one, nn.Module) else [one])}
-        yield model._with_tied_copies(ids) if isinstance(model, DistributedModule) else ids
+        yield _with_tied_copies(model, ids) if isinstance(model, DistributedModule) else ids
+
+
+def _with_tied_copies(model: DistributedModule, ids: set[int]) -> set[int]:
+    """Return these parameter ids, plus those of this rank's parameters that are tied to another rank's."""
+    names = whole_model_names(model, {name: p for name, p in model.named_parameters() if id(p) in ids})
+    return {id(p) for name, p in model.named_parameters() if model._places[name].name in names}
 
 
 def _found_anywhere(model: nn.Module, found_here: bool) -> bool:
     """Return whether any rank found a selector's match. A pipeline's rank sees only its own stage."""
-    return model._on_any_rank(found_here) if isinstance(model, DistributedModule) else found_here
+    return model._reduce(found_here, max) if isinstance(model, DistributedModule) else found_here
 
 
 def _matches(name: str, named: nn.Module | torch.Tensor, selector: str, argument: str) -> bool:

@@ -67,8 +67,15 @@ def allow_swap(parameter: PackedView) -> None:
 
 def observe_gradient(parameter: PackedView, observer: Callable[[torch.Tensor], None] | None) -> None:
     """Call `observer` with each of the parameter's gradients, dense and unmasked. Pass None to stop."""
-    assert parameter._packed.info is not None
-    parameter._packed.info.gradient_observer = observer
+    storage = parameter._packed
+    storage.info = storage.info or ParameterInfo()
+    storage.info.gradient_observer = observer
+
+
+def gradient_observer(parameter: PackedView) -> Callable[[torch.Tensor], None] | None:
+    """Return the observer, for an autograd node that masks the gradient in place of the parameter's hook."""
+    info = parameter._packed.info
+    return None if info is None else info.gradient_observer
 
 
 def change_mask(parameter: PackedView, contents: PackedView) -> None:

@@ -1,4 +1,4 @@
-"""`Gradual` and `RigL` as callbacks: the masks change, and a resumed run ends with the same bits."""
+"""The pruners as callbacks: the masks change, and a resumed run ends with the same bits."""
 
 from contextlib import nullcontext
 
@@ -16,6 +16,9 @@ pytestmark = [pytest.mark.filterwarnings("ignore:'pin_memory'"), test_lightning.
 PRUNERS = {
     "gradual": lambda model: st.pruning.Gradual(model, 0.8, start=2, end=5, every=2),
     "rigl": lambda model: st.pruning.RigL(model, 0.8, end=6, every=2, budget="uniform"),
+    "early bird": lambda model: st.pruning.EarlyBird(
+        model, 0.8, every=1, budget="uniform", window=3, tolerance=0.9, average=0.5
+    ),
 }
 
 
@@ -81,7 +84,8 @@ def test_lightning_trainer(kind, tmp_path):
         return module, trainer.checkpoint_callback.best_model_path
 
     too_short = pytest.warns(st.SparsityWarning, match="training ends at step 2, but Gradual")
-    with too_short if kind == "gradual" else nullcontext():
+    no_ticket = pytest.warns(st.SparsityWarning, match="at step 2, and EarlyBird has found no ticket")
+    with {"gradual": too_short, "early bird": no_ticket}.get(kind, nullcontext()):
         broken, checkpoint = fit(1)
     unbroken, _ = fit(4)
     assert masks_of(broken) != masks_of(unbroken) and sparsity(unbroken) == pytest.approx(0.8, abs=1e-3)
@@ -96,11 +100,31 @@ def test_a_wrong_callback_is_told_what_to_write(mistake, tmp_path):
         pruner = PRUNERS["gradual"](model)
         return pruner if mistake == "bare pruner" else other.PruningCallback(pruner)
 
-    advice = (
-        "a callback of your own" if mistake == "early bird" else r"pass PruningCallback\(pruner\) instead"
-    )
+    advice = r"pass PruningCallback\(pruner\) instead"
     model, module = language_model("gpt2"), test_lightning.Module()
     with pytest.raises(AttributeError, match=advice):
         Trainer(model, TrainingArguments(tmp_path), train_dataset=DATA, callbacks=[wrong(model, lightning)])
     with pytest.raises(AttributeError, match=advice):
         test_lightning.fit(module, tmp_path, 1, callbacks=[wrong(module, huggingface)])
+
+
+def test_trainer_refuses_a_checkpoint_of_another_schedule(tmp_path):
+    with_trainer("gradual", tmp_path)
+    model = language_model("gpt2")
+    callbacks = [huggingface.PruningCallback(st.pruning.Gradual(model, 0.5, start=2, end=5, every=2))]
+    trainer = Trainer(model, TrainingArguments(tmp_path), train_dataset=DATA, callbacks=callbacks)
+    with pytest.raises(ValueError, match=r"its sparsity is 0\.8"):
+        trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
+
+
+def test_a_moved_checkpoint_needs_to_be_named(tmp_path):
+    unbroken = with_trainer("early bird", tmp_path / "first")
+    moved = (tmp_path / "first" / "checkpoint-2").rename(tmp_path / "moved")
+    model = language_model("gpt2")
+    trainer = Trainer(model, unbroken.args, train_dataset=DATA)
+    callback = huggingface.PruningCallback(PRUNERS["early bird"](model)).attach(trainer)
+    with pytest.raises(FileNotFoundError, match="resume_from"):
+        trainer.train(resume_from_checkpoint=str(moved))
+    callback.resume_from(moved)
+    trainer.train(resume_from_checkpoint=str(moved))
+    assert_same_state(model, unbroken.model)

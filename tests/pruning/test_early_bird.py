@@ -9,34 +9,34 @@ from torch import nn
 import sparsetensor as st
 from sparsetensor.pruning import EarlyBird
 from tests.processes import ROOT
-from tests.reference import assert_close, through_a_file
+from tests.reference import adamw, assert_close, masks_of, step, through_a_file
 
 FIXTURE = ROOT / "tests" / "fixtures" / "early_bird_v1.pt"
 
 
-def drift(layer, step):
+def drift(layer, number):
     """Move the weights by half as much at each step, as a run does that settles."""
     layer.weight.data += (
-        torch.randn(layer.weight.shape, generator=torch.Generator().manual_seed(step)) * 0.5**step
+        torch.randn(layer.weight.shape, generator=torch.Generator().manual_seed(number)) * 0.5**number
     )
 
 
 def test_the_mask_comes_once_it_is_close_to_each_of_the_last_four_also_after_a_resume():
     layer, masks = nn.Linear(50, 41), []
     bird = EarlyBird(layer, 0.8)
-    for step in range(30):
-        drift(layer, step)
+    for number in range(30):
+        drift(layer, number)
         masks.append(st.pruning.magnitude(layer, 0.8)["weight"])
         expected = [int((masks[-1] & ~old).sum()) / 410 for old in masks[-5:-1]]
         ticket = bird.step()
-        assert bird.distances[-1] == expected and len(bird.distances) == step + 1
-        assert (ticket is not None) == (step >= 4 and max(expected) < 0.1)
+        assert bird.distances[-1] == expected and len(bird.distances) == number + 1
+        assert (ticket is not None) == (number >= 4 and max(expected) < 0.1)
         if ticket:
             break
         stored, bird = through_a_file(bird.state_dict()), EarlyBird(layer, 0.8)
         bird.load_state_dict(stored)
-    assert 4 < step < 29 and torch.equal(ticket["weight"], masks[-1])
-    assert [bits.nbytes for bits in bird.state_dict()["masks"]] == [257] * 4
+    assert 4 < number < 29 and torch.equal(ticket["weight"], masks[-1])
+    assert bird.state_dict()["history"]["masks"]["weight"].nbytes == 257 * 4
 
 
 def test_averaged_scores_settle_while_the_weights_jitter_also_after_a_resume():
@@ -53,11 +53,12 @@ def test_averaged_scores_settle_while_the_weights_jitter_also_after_a_resume():
         stored, bird = through_a_file(bird.state_dict()), EarlyBird(layer, 0.8, average=0.8)
         bird.load_state_dict(stored)
     assert torch.equal(ticket["weight"], average > average.flatten().kthvalue(1600).values)
-    assert plain.state_dict()["version"] == 1
     with pytest.raises(ValueError, match="with the same `average`"):
         plain.load_state_dict(stored)
     with pytest.raises(ValueError, match="averages are damaged"):
-        bird.load_state_dict(stored | {"averages": [torch.ones(3)]})
+        bird.load_state_dict(
+            stored | {"history": stored["history"] | {"averages": {"weight": torch.ones(3)}}}
+        )
     with pytest.raises(ValueError, match="must be below 1"):
         EarlyBird(layer, 0.8, average=1)
 
@@ -138,3 +139,23 @@ def test_a_stored_history_of_version_1_loads_into_its_own_model_only():
 def test_a_wrong_argument_is_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         EarlyBird(nn.Linear(2, 2), 0.5, **options)
+
+
+@pytest.mark.parametrize("score", ["magnitude", "batchnorm"])
+def test_as_a_pruner_it_applies_the_ticket_that_watching_finds(score):
+    model = Residual().double()
+    watched, inputs = copy.deepcopy(model), torch.randn(9, 3, 2, 5, 5, dtype=torch.float64)
+    options = {"score": score, "window": 2, "tolerance": 0.9}
+    pruner, bird = EarlyBird(model, 0.5, every=2, start=3, **options), EarlyBird(watched, 0.5, **options)
+    ours, theirs = adamw(model.parameters()), adamw(watched.parameters())
+    for number, batch in enumerate(inputs, start=1):
+        step(model, ours, batch), step(watched, theirs, batch)
+        assert pruner.step(ours) == (number == 7)
+        if number in (3, 5, 7) and (ticket := bird.step()):
+            st.sparsify(watched, ticket, optimizer=theirs)
+    assert masks_of(model) == masks_of(watched) and pruner.distances == bird.distances
+    assert pruner.metrics()["sparsity"] == 0.5 and "history" not in pruner.state_dict()
+    for one, other in zip(model.parameters(), watched.parameters()):
+        torch.testing.assert_close(one.to_dense(), other.to_dense())
+    with pytest.raises(TypeError, match="only watches"):
+        bird.step(theirs)

@@ -17,6 +17,7 @@ import sparsetensor as st
 from sparsetensor.pruning import Gradual, RigL
 from sparsetensor.pruning.regrowth import TruncatedGradient
 from tests import architectures
+from tests.integrations.language_models import language_model
 from tests.processes import run_ranks
 from tests.reference import (
     Reference,
@@ -236,9 +237,10 @@ def test_a_resumed_run_equals_an_unbroken_one(kind, stop):
     _, make_inputs = architectures.build("conv")
     batches = [make_inputs() for _ in range(10)]
     unbroken.train(batches[:stop])
-    assert unbroken.pruner.state_dict() == {"version": 1, "steps": stop}
+    assert unbroken.pruner.state_dict()["steps"] == stop
     for part, state in zip(resumed, through_a_file([part.state_dict() for part in unbroken])):
         part.load_state_dict(state)
+    assert resumed.pruner.metrics() == unbroken.pruner.metrics()
     at_the_break = copy.deepcopy(resumed.model)
     unbroken.train(batches[stop:])
     resumed.train(batches[stop:])
@@ -292,9 +294,6 @@ def _on_a_pipeline(rank, folder):
     pipe = st.pipeline.Pipeline(model, nn.MSELoss(), split=[2], microbatches=2)
     for make, error, message in [
         (lambda: Gradual(pipe, 0.8, end=4, exclude="head"), ValueError, "'head', which the model lacks"),
-        (lambda: Gradual(pipe, 0.8, end=4, budget="erk"), ValueError, "has only some"),
-        (lambda: st.pruning.magnitude(pipe, 0.8), ValueError, "has only some"),
-        (lambda: st.pruning.EarlyBird(pipe, 0.8), TypeError, "on a Pipeline"),
         (lambda: pipe.step(*batches[0]) if rank else st.save(pipe, folder / "w"), ValueError, "in the call"),
     ]:
         with pytest.raises(error, match=message):
@@ -353,9 +352,75 @@ def test_wrong_uses_are_named_and_change_nothing():
         pruner.step([sgd(layer.parameters())])
     with pytest.raises(ValueError, match="trains no parameter"):
         pruner.step(sgd(nn.Linear(4, 4).parameters()))
-    with pytest.raises(ValueError, match="format 2"):
-        pruner.load_state_dict({"version": 2, "steps": 3})
+    with pytest.raises(ValueError, match="format 3"):
+        pruner.load_state_dict({"version": 3, "steps": 3})
     layer.weight.data[0, 0] = torch.nan
     with pytest.raises(ValueError, match="NaN"):
         pruner.step(sgd(layer.parameters()))
     assert pruner.steps == 0 and layer.weight.nnz == 16
+
+
+def test_a_checkpoint_of_another_schedule_is_refused():
+    def layer():
+        return nn.Linear(8, 8)
+
+    stored = through_a_file(Gradual(layer(), 0.9, end=20).state_dict() | {"steps": 7})
+    for other, message in [
+        (Gradual(layer(), 0.5, end=20), "its sparsity is 0.9, and this pruner's is 0.5"),
+        (Gradual(layer(), 0.9, end=40, every=2), "its end is 20"),
+        (RigL(layer(), 0.9, end=20, every=2), "its method is 'Gradual'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            other.load_state_dict(stored)
+        assert other.steps == 0
+    (pruner := Gradual(layer(), 0.5, end=20)).load_state_dict({"version": 1, "steps": 7})
+    assert pruner.steps == 7
+
+
+@pytest.mark.parametrize(("end", "updates"), [(16, 16), (200, 10), (3000, 30)])
+def test_a_short_schedule_is_gradual_by_default(end, updates):
+    layer = nn.Linear(40, 40)
+    pruner, optimizer = Gradual(layer, 0.9, end=end), sgd(layer.parameters())
+    sparsities = [pruner.metrics()["sparsity"] for _ in range(end) if pruner.step(optimizer)]
+    assert len(sparsities) == updates and sparsities[0] < 0.25 and sparsities[-1] == 0.9
+
+
+@pytest.mark.parametrize("kind", PRUNERS)
+def test_the_metrics_describe_the_masks(kind):
+    model = nn.Sequential(nn.Linear(20, 30), nn.Linear(30, 10))
+    pruner, optimizer = PRUNERS[kind](model), adamw(model.parameters())
+    for _ in range(4):
+        old = torch.cat([layer.weight.mask().flatten() for layer in model])
+        step(model, optimizer, torch.randn(4, 20))
+        if pruner.step(optimizer):
+            new = torch.cat([layer.weight.mask().flatten() for layer in model])
+            expected = {
+                f"sparsity/{n}.weight": 1 - model[n].weight.mask().double().mean().item() for n in (0, 1)
+            }
+            expected |= {
+                "sparsity": 1 - new.double().mean().item(),
+                "mask_change": int((old & ~new).sum()) / int(old.sum()),
+            }
+    assert pruner.metrics() == pytest.approx(expected) and expected["mask_change"] > 0
+
+
+@pytest.mark.parametrize("kind", ["gradual", "rigl", "early bird"])
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_the_embeddings_and_the_head_stay_dense_unless_they_are_included(name, kind):
+    def packed(**options):
+        model = language_model(name)
+        {"gradual": Gradual, "rigl": RigL, "early bird": st.pruning.EarlyBird}[kind](
+            model, 0.8, every=2, **options, **{} if kind == "early bird" else {"end": 9}
+        )
+        return set(masks_of(model)), {key for key, p in model.named_parameters() if p.dim() == 2}
+
+    default, matrices = packed()
+    assert default == {key for key in matrices if ".h." in key or ".layers." in key}
+    assert packed(include="*")[0] == matrices
+
+
+def test_a_model_that_is_mostly_embeddings_is_warned_of_and_one_with_nothing_else_is_pruned():
+    with pytest.warns(st.SparsityWarning, match="hold 96% of the weights"):
+        Gradual(nn.Sequential(nn.Embedding(100, 4), nn.Linear(4, 4)), 0.5, end=1)
+    Gradual(table := nn.Embedding(100, 4), 0.5, end=1).step(sgd(table.parameters()))
+    assert table.weight.nnz == 200

@@ -1,73 +1,212 @@
-"""A callback that runs the `Gradual` and `RigL` pruners under Hugging Face's Trainer."""
+"""A callback that steps a pruner under Hugging Face's Trainer, logs its metrics and checkpoints its state."""
 
+import os
+import warnings
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ...pruning import Gradual, RigL
-from ...pruning.schedule import apply_pattern, check_schedule
+from ...errors import SparsityWarning
+from ...files import atomic
+from ...model import sharded
+from ...model.weight import Weight
+from ...pruning import EarlyBird, Gradual, RigL
+from ...pruning.model_weights import ModelWeights
+from ...pruning.schedule import Schedule, check_schedule
 from ...pruning.wrong_callback import ExplainsWrongCallback
-from ...tensor import SparseTensor, raw
+from ...tensor import SparseTensor
 from ...tensor.pattern import Pattern
+from .. import run_state
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 __all__ = ["PruningCallback"]
+
+# The callback's entry in a checkpoint's trainer_state.json holds its state, or else the path of this file.
+_ENTRY, _FILE = "sparsetensor", "sparsetensor_state.pt"
 
 
 class PruningCallback(TrainerCallback, ExplainsWrongCallback):
     """Steps a pruner under Hugging Face's Trainer, after each optimizer step.
 
-    A run can resume from any of its checkpoints, and gets back the masks that it had at that step.
+    The callback logs the pruner's metrics and the bytes that `register_comm_hook`'s hook has sent. It adds
+    the state of both to Trainer's checkpoints, so a run can resume exactly from any of them.
 
     Args:
-        pruner: a `Gradual` or `RigL`, made from the model that is trained.
+        pruner: a `Gradual`, a `RigL`, or an `EarlyBird` with `every`, made from the model that is trained.
+            Without one, the callback serves only the communication hook.
 
     Example:
-        >>> callback = PruningCallback(st.pruning.Gradual(model, 0.9, end=1000))  # doctest: +SKIP
-        >>> Trainer(model, arguments, train_dataset=data, callbacks=[callback]).train()  # doctest: +SKIP
+        >>> trainer = Trainer(model, arguments, train_dataset=data)  # doctest: +SKIP
+        >>> PruningCallback(st.pruning.Gradual(model, 0.9, end=1000)).attach(trainer)  # doctest: +SKIP
+        >>> trainer.train()  # doctest: +SKIP
     """
 
-    def __init__(self, pruner: Gradual | RigL) -> None:
-        check_schedule(pruner)
+    # Trainer's loggers, which are known only after `attach`.
+    _loggers: list[TrainerCallback] | None = None
+    # The file that `resume_from` was given.
+    _resumed_file: Path | None = None
+    _saved_step = -1
+
+    def __init__(self, pruner: Gradual | RigL | EarlyBird | None = None) -> None:
         self.pruner = pruner
-        self._widened = _Widening(pruner._names)
-        pruner._model.register_load_state_dict_pre_hook(partial(_Widening.before_load, self._widened))
+        if pruner is not None:
+            check_schedule(pruner)
+            self._widened = _Widening(pruner._prunable_names())
+            pruner._model.register_load_state_dict_pre_hook(partial(_Widening.before_load, self._widened))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in ("_loggers", "_model")}
+
+    def attach(self, trainer: "Trainer") -> Self:
+        """Add this callback to the trainer, so that its metrics also reach the loggers of `report_to`.
+
+        Trainer calls those loggers before any callback in `callbacks=`, which can therefore not add to their
+        logs.
+
+        Args:
+            trainer: the Trainer of the pruner's model.
+
+        Returns:
+            The callback.
+        """
+        from transformers.integrations import INTEGRATION_TO_CALLBACK
+
+        callbacks, kinds = trainer.callback_handler.callbacks, tuple(INTEGRATION_TO_CALLBACK.values())
+        self._loggers = [callback for callback in callbacks if isinstance(callback, kinds)]
+        self._model = trainer.model
+        if self not in callbacks:
+            trainer.add_callback(self)
+        return self
+
+    def resume_from(self, checkpoint: str | os.PathLike[str]) -> None:
+        """Prepare for `trainer.train(resume_from_checkpoint=checkpoint)`.
+
+        Call it on every rank, after `attach`. A sharded model needs it, to get the checkpoint's masks before
+        Trainer loads the values. So does a checkpoint that has been moved, unless it is in `output_dir`.
+
+        Args:
+            checkpoint: the checkpoint's folder.
+        """
+        if self._loggers is None:
+            raise RuntimeError("call attach(trainer) before resume_from")
+        self._resumed_file = Path(checkpoint, _FILE)
+        if sharded.has_shards(self._model):
+            run_state.restore_masks(self._model, _read(self._resumed_file))
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        """Warn if the run is too short for the pruner, and move the pruner to the run's first step."""
-        self.pruner._warn_if_unfinished(state.max_steps)
-        self.pruner._continue_from(state.global_step)
-        self._restore_masks(kwargs["optimizer"])
+        """Check the run's settings, and restore the state of any checkpoint that Trainer has loaded."""
+        self._check_arguments(args, kwargs["model"])
+        self._saved_step = -1
+        if self.pruner is not None:
+            self.pruner._warn_if_unfinished(state.max_steps)
+        if (stored := state.stateful_callbacks.get(_ENTRY)) is not None:
+            if isinstance(stored, str):
+                places = self._resumed_file, _file_of(args, state), Path(stored)
+                stored = _read(next((file for file in places if file and file.exists()), Path(stored)))
+            run_state.restore(kwargs["model"], self.pruner, stored)
+        if self.pruner is not None:
+            self.pruner._continue_from(state.global_step)
+            self._restore_masks(self.pruner, kwargs["optimizer"])
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        """Step the pruner."""
-        self.pruner.step(kwargs["optimizer"])
+        """Step the pruner, and prepare for a checkpoint."""
+        if self.pruner is not None:
+            self.pruner.step(kwargs["optimizer"])
+        if not run_state.has_tensors(kwargs["model"], self.pruner):
+            state.stateful_callbacks[_ENTRY] = run_state.gather(kwargs["model"], self.pruner)
+            return
+        state.stateful_callbacks[_ENTRY] = str(_file_of(args, state).absolute())
+        if control.should_save:  # Writing first means that every complete checkpoint has the file.
+            self.on_save(args, state, control, **kwargs)
+
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        """Write the state into the checkpoint's folder, if it does not fit into trainer_state.json."""
+        if self._saved_step == state.global_step or not run_state.has_tensors(kwargs["model"], self.pruner):
+            return
+        self._saved_step, gathered = state.global_step, run_state.gather(kwargs["model"], self.pruner)
+        if state.is_world_process_zero:
+            _file_of(args, state).parent.mkdir(parents=True, exist_ok=True)
+            with atomic.replacing(_file_of(args, state)) as draft:
+                torch.save(gathered, draft)
+
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        """Add the metrics to each log of the training loss. Only the loggers get each layer's sparsity."""
+        if "loss" in kwargs["logs"]:
+            metrics = run_state.metrics(kwargs["model"], self.pruner)
+            for logger in self._loggers or ():
+                logger.on_log(args, state, control, **kwargs | {"logs": dict(metrics)})
+            overall = {key: value for key, value in metrics.items() if "/" not in key}
+            kwargs["logs"].update(overall)
+            state.log_history[-1].update(overall)
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         """Restore the masks, in case `load_best_model_at_end` has loaded weights, and pause the pruner."""
-        self._restore_masks(kwargs["optimizer"])
+        if self.pruner is None:
+            return
+        self._restore_masks(self.pruner, kwargs["optimizer"])
         self.pruner._pause()
         if args.load_best_model_at_end and state.best_global_step:
             event = "load_best_model_at_end has loaded the model"
             self.pruner._warn_if_unfinished(state.best_global_step, event)
+        elif isinstance(self.pruner, EarlyBird):
+            self.pruner._warn_if_unfinished(state.global_step)
+
+    def _check_arguments(self, args: TrainingArguments, model: nn.Module) -> None:
+        if self._loggers is None and args.report_to:
+            warnings.warn(
+                "Trainer calls the loggers of report_to before any callback in callbacks=, so they will not "
+                "get the sparsity. Add the callback with PruningCallback(pruner).attach(trainer) instead",
+                SparsityWarning,
+                stacklevel=2,
+            )
+        if not (args.fsdp and sharded.has_shards(model)) or args.save_strategy == "no":
+            return
+        if "SHARDED" not in str(args.fsdp_config.get("state_dict_type")) or args.load_best_model_at_end:
+            raise ValueError(
+                "Trainer can save a sharded model with packed weights only in shards, and cannot load its "
+                "best checkpoint at the end: pass fsdp_config={'state_dict_type': 'SHARDED_STATE_DICT'}, and "
+                "leave load_best_model_at_end out"
+            )
 
     @torch.no_grad()
-    def _restore_masks(self, optimizer: torch.optim.Optimizer) -> None:
+    def _restore_masks(self, pruner: Schedule, optimizer: torch.optim.Optimizer) -> None:
         """Prune the zeros of each widened weight, unless the optimizer state has restored its mask."""
-        for name, weight in self.pruner._packed_weights().items():
-            if name in self._widened.names and raw.pattern(weight).full and self.pruner._has_pruned():
-                apply_pattern(name, weight, Pattern.from_mask(raw.kept(weight) != 0), [optimizer])
+        for name, weight in ModelWeights(pruner._model, pruner._prunable_names()).own.items():
+            if name in self._widened.names and weight.own_pattern.full and pruner._has_pruned():
+                weight.change_mask(Pattern.from_mask(weight.own_values() != 0), weight.stride, [optimizer])
         self._widened.names.clear()
-        self.pruner._continue_from(self.pruner.steps)
+        pruner._measure(pruner._weights())
+        pruner._continue_from(pruner.steps)
+
+
+def _file_of(args: TrainingArguments, state: TrainerState) -> Path:
+    return Path(args.output_dir or "", f"checkpoint-{state.global_step}", _FILE)
+
+
+def _read(file: Path) -> dict[str, Any]:
+    if not file.exists():
+        raise FileNotFoundError(
+            f"the callback's part of the checkpoint is not at {str(file)!r}. If the checkpoint has moved, "
+            "call callback.attach(trainer).resume_from(checkpoint) before training"
+        )
+    return torch.load(file, mmap=True, weights_only=True)  # type: ignore[no-any-return]
 
 
 class _Widening:
@@ -96,4 +235,6 @@ class _Widening:
             if id(weight) in managed and isinstance(weight, SparseTensor) and type(stored) is torch.Tensor:
                 name = managed[id(weight)]
                 self.names.add(name)
-                apply_pattern(name, weight, Pattern.all_kept(weight.numel(), weight.device), optimizers=[])
+                Weight(name, weight).change_mask(
+                    Pattern.all_kept(weight.numel(), weight.device), weight.stride(), optimizers=[]
+                )

@@ -1,7 +1,8 @@
 """`pipeline`: splitting a transformers model into pipeline stages.
 
 Given a folder, the model is first loaded with placeholder parameters, and each rank then reads only the
-tensors of its own modules. `stage_split.py` finds where the model can be cut, and `stages.py` runs a stage.
+tensors of its own modules. Given a config, the model is built on the meta device, and each rank then
+initializes its own modules. `stage_split.py` finds where the model can be cut, and `stages.py` runs a stage.
 """
 
 import copy
@@ -14,9 +15,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from ...model import sharded
+from ...model.initializing import blank_tensors, default_initializer
 from ...pipeline import Pipeline, partition
 from ...pipeline.meshes import check_mesh
 from ...pipeline.p2p import exits
@@ -29,18 +31,23 @@ from .weight_loader import WeightLoader
 _PIPELINE_OPTIONS = inspect.signature(Pipeline).parameters.keys() - {"layers", "loss_fn", "ties"}
 
 
-def pipeline(model_or_folder: PreTrainedModel | str | os.PathLike[str], **options: Any) -> Pipeline:
+def pipeline(
+    model_or_folder: PreTrainedModel | PreTrainedConfig | str | os.PathLike[str], **options: Any
+) -> Pipeline:
     """Cut a model between its blocks, and return this rank's stage. Call it on every rank.
 
     `step(inputs, labels)` takes the token ids, or a dict of the model's arguments, and returns the model's
     own loss. `predict` returns the logits. `save_pretrained(pipe, folder)` writes the whole model.
 
     Args:
-        model_or_folder: a transformers model, or a name or folder that `from_pretrained` reads. With a name
-            or folder, each rank reads only its own stage's tensors, and the pipeline starts in eval mode.
+        model_or_folder: a transformers model, a name or folder that `from_pretrained` reads, or the config of
+            a causal language model. With a name or folder, each rank reads only its own stage's tensors, and
+            the pipeline starts in eval mode. With a config, or a model on the meta device, each rank
+            initializes only its own stage.
         **options: options of `Pipeline`, such as `stages`, `microbatches` and `device`. `split` and `costs`
             count blocks. If `mesh` has a dimension "tp", the model's `tp_plan` shards each stage over it. A
-            name or folder also accepts the options of `from_pretrained`, such as `dtype` and `model_class`.
+            name or folder also accepts the options of `from_pretrained`, such as `dtype` and `model_class`. A
+            config accepts those of `from_config`.
 
     Raises:
         ValueError: the model cannot be split into stages correctly. The message says what would have to cross
@@ -62,7 +69,11 @@ def pipeline(model_or_folder: PreTrainedModel | str | os.PathLike[str], **option
             skeleton, get_module = model, _FromFiles(model, loader).module
         else:
             model = _checked_model(model_or_folder, loading)
-            skeleton, get_module = _skeleton_of(model), model.get_submodule
+            if all(parameter.is_meta for parameter in model.parameters()):
+                _initialize_modules_without_weights(model)
+                skeleton, get_module = model, partial(_initialized_copy, model, options.get("device"))
+            else:
+                skeleton, get_module = _skeleton_of(model), model.get_submodule
         parts = find_stage_split(model, skeleton)
         get_module = _with_shards(
             model, get_module, options.get("mesh"), source=None if skeleton is model else 0
@@ -78,10 +89,14 @@ def pipeline(model_or_folder: PreTrainedModel | str | os.PathLike[str], **option
 
 
 def _checked_model(model: object, loading: dict[str, Any]) -> PreTrainedModel:
+    if isinstance(model, PreTrainedConfig):
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(copy.deepcopy(model), **loading)  # type: ignore[no-any-return,no-untyped-call]
     if not isinstance(model, PreTrainedModel):
         advice = ". For adapters, pass its get_base_model()" if hasattr(model, "get_base_model") else ""
         raise TypeError(
-            f"pipeline takes a transformers model or its folder, not a {type(model).__name__}{advice}"
+            f"pipeline takes a transformers model, its folder or its config, "
+            f"not a {type(model).__name__}{advice}"
         )
     if loading:
         raise TypeError(f"{min(loading)} is no option of a Pipeline, and the model is loaded already")
@@ -120,13 +135,40 @@ class _FromFiles:
     def module(self, name: str) -> nn.Module:
         original = self._skeleton.get_submodule(name)
         wanted = {key: p for p in original.parameters() if id(p) not in self._tied for key in self._names[p]}
-        # `deepcopy` substitutes the objects in its memo, and does not copy them.
-        memo: dict[int, Any] = {id(m.config): m.config for m in original.modules() if hasattr(m, "config")}
+        memo: dict[int, torch.Tensor] = {}
         for key, parameter in self._loader.read_postponed(wanted).items():
             memo[id(wanted[key])] = parameter.requires_grad_(wanted[key].requires_grad)
             if len(self._names[wanted[key]]) > 1:
                 self._tied[id(wanted[key])] = parameter
-        return copy.deepcopy(original, memo | self._tied)
+        return _copy_with(original, memo | self._tied)
+
+
+def _initialized_copy(skeleton: PreTrainedModel, device: torch.device | str | None, name: str) -> nn.Module:
+    """Return a real copy of one module of a model on the meta device, as the model would initialize it."""
+    original = skeleton.get_submodule(name)
+    with blank_tensors(original.named_modules(prefix=name), torch.device(device or "cpu")) as tensors:
+        original.apply(default_initializer(skeleton))
+    for parameter in original.parameters():
+        tensors[id(parameter)] = nn.Parameter(tensors[id(parameter)], parameter.requires_grad)
+    return _copy_with(original, tensors)
+
+
+def _initialize_modules_without_weights(skeleton: PreTrainedModel) -> None:
+    """Compute the buffers of modules such as the rotary embedding, which every stage runs for itself."""
+    init = default_initializer(skeleton)
+    for module in skeleton.modules():
+        if not list(module.parameters()) and any(buffer.is_meta for buffer in module.buffers(recurse=False)):
+            with blank_tensors([(type(module).__name__, module)], torch.device("cpu")) as tensors:
+                init(module)
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, tensors.get(id(buffer), buffer))
+
+
+def _copy_with(module: nn.Module, tensors: dict[int, torch.Tensor]) -> nn.Module:
+    """Return a copy of the module that shares its configs, and has these tensors in place of those ids'."""
+    # `deepcopy` substitutes the objects in its memo, and does not copy them.
+    configs = {id(inner.config): inner.config for inner in module.modules() if hasattr(inner, "config")}
+    return copy.deepcopy(module, configs | tensors)
 
 
 def _with_shards(

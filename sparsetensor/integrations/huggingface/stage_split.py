@@ -121,7 +121,8 @@ class _Trial:
     ) -> None:
         self._model, self._skeleton, self._tuple_length = model, skeleton, tuple_length
         self._blocks, self._others = blocks, others
-        self._like = torch.empty(0, dtype=model.dtype, device=model.device)
+        device = "cpu" if model.device.type == "meta" else model.device
+        self._like = torch.empty(0, dtype=model.dtype, device=device)
         self._front: list[str] = []
         self._tail: list[str] = []
         self._blocks_run = 0

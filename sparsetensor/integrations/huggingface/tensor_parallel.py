@@ -11,11 +11,11 @@ from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 from transformers import PreTrainedModel
 
 from ...base import text
-from ...distributed.agreement import check_same_patterns
 from ...distributed.hook_state import gradient_pattern
 from ...distributed.lockstep import keep_in_lockstep
 from ...distributed.tensor_parallel import ColwiseParallel, RowwiseParallel, check_layer, replicate
 from ...model import sharded
+from ...model.agreement import check_same_patterns
 
 # sparsetensor's style for each style name that a `tp_plan` can use.
 _STYLES: dict[str, Callable[[], ParallelStyle]] = {

@@ -15,7 +15,8 @@ from ...tensor import SparseTensor
 from ..batches import map_tensors
 from ..budgets import Quota, uniform_counts
 from ..calibration import unreached_names, warn_of_unreached
-from ..from_scores import choose_mask, warn_of_sparser
+from ..from_scores import Scores, choose_mask, warn_of_sparser
+from ..model_weights import ModelWeights
 from ..sparsities import NOfM
 from . import owl
 from .blocks import Block
@@ -84,7 +85,7 @@ class BlockwisePruning:
         weights = self.plan.outside_blocks
         quota = sparsity if isinstance(sparsity, NOfM) else Quota(sparsity, "uniform")
         for name, weight in weights.items():
-            mask = choose_mask({name: weight}, self.plan.layouts, weights.__getitem__, quota)
+            mask = choose_mask(Scores.magnitudes(ModelWeights(self.model, [name])), self.plan.layouts, quota)
             replace_with_packed(self.model, {name: weight}, {name: weight}, mask)
 
     def _prune_blocks(self, sparsities: Mapping[Block, float | NOfM]) -> None:

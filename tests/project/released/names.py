@@ -113,7 +113,7 @@ def breaking_changes(old, new):
             changes.append(f"{name} is gone")
         elif new[name].kind != parameter.kind:
             changes.append(f"{name} is now {new[name].kind.description}")
-        elif repr(new[name].default) != repr(parameter.default):
+        elif parameter.default is not Parameter.empty and repr(new[name].default) != repr(parameter.default):
             changes.append(f"{parameter} is now {new[name]}")
         elif parameter.kind != Parameter.KEYWORD_ONLY and list(new).index(name) != position:
             changes.append(f"{name} has moved")

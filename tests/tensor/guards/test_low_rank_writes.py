@@ -93,6 +93,6 @@ def test_a_refused_foreach_write_changes_none_of_its_targets():
     trained, frozen = (st.sparsify(torch.nn.Linear(3, 3), {"weight": torch.eye(3)}).weight for _ in range(2))
     frozen.requires_grad_(False)
     before = [weight.detach().to_dense() for weight in (trained, frozen)]
-    with torch.no_grad(), pytest.raises(st.MaskError, match="Nothing was written"):
+    with torch.no_grad(), pytest.raises(RuntimeError, match="Nothing was written"):
         torch._foreach_add_([trained, frozen], [trained.clone(), torch.ones(3, 3)])
     assert torch.equal(trained.to_dense(), before[0]) and torch.equal(frozen.to_dense(), before[1])

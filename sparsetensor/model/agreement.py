@@ -12,14 +12,20 @@ from ..tensor.pattern import Pattern
 
 
 def check_same_patterns(
-    parameters: Sequence[torch.Tensor], patterns: Sequence[Pattern | None], group: "dist.ProcessGroup | None"
+    parameters: Sequence[torch.Tensor],
+    patterns: Sequence[Pattern | None],
+    group: "dist.ProcessGroup | None",
+    names: Sequence[str | None] = (),
 ) -> None:
     """Raise the same MaskError on every rank unless all ranks pass equal patterns.
 
     This is a collective. `patterns` has an entry for each parameter, which is None for a dense parameter.
+    Without `names`, the error uses the names that packed parameters know.
     """
     digests = [None if pattern is None else pattern.digest for pattern in patterns]
-    names = [raw.name(parameter) if isinstance(parameter, SparseTensor) else None for parameter in parameters]
+    names = names or [
+        raw.name(parameter) if isinstance(parameter, SparseTensor) else None for parameter in parameters
+    ]
     ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
     gathered: list[Any] = [None] * len(ranks)
     # NCCL gathers objects on the current GPU, and a script need not have selected its own.
