@@ -42,7 +42,7 @@ def _folder(name: str) -> Path:
 
 def _machine_name(name: str) -> str:
     if not re.fullmatch(r"[a-z0-9][a-z0-9.-]*", name) or name.endswith(".json"):
-        raise argparse.ArgumentTypeError(f"{name!r} is no machine's name: give one like epyc-zen4")
+        raise argparse.ArgumentTypeError(f"{name!r} is not a machine's name: give one like epyc-zen4")
     return name
 
 

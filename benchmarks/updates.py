@@ -27,7 +27,7 @@ class Method(NamedTuple):
 
 # Each updates on every second step.
 METHODS = {
-    "`Gradual`, from dense": Method(0.0, partial(Gradual, sparsity=0.1, end=30, every=2)),
+    "`Gradual`, from dense": Method(0.0, partial(Gradual, sparsity=0.1, end=30, every=2, include="*")),
     "`Gradual`, from 50%": Method(0.5, partial(Gradual, sparsity=0.6, initial=0.5, start=2, end=30, every=2)),
     "`Gradual`, from 89%": Method(
         0.89, partial(Gradual, sparsity=0.9, initial=0.89, start=2, end=30, every=2)

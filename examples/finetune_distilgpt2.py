@@ -49,7 +49,8 @@ def fine_tune(method: str, args: argparse.Namespace, tokens: list[list[int]]) ->
         figures = {"perplexity, pretrained": math.exp(trainer.evaluate()["eval_loss"])}
 
         if method == "gradual":
-            pruner = st.pruning.Gradual(model, args.sparsity, end=args.steps * 3 // 4 + 1, every=2)  # <--
+            end = args.steps * 3 // 4 + 1
+            pruner = st.pruning.Gradual(model, args.sparsity, end=end, every=2, include="*")  # <--
             trainer.add_callback(PruningCallback(pruner))  # <--
         elif method == "prune":
             apply_with_prune(model, find_mask("magnitude", model, args.sparsity, tokens))

@@ -1,9 +1,12 @@
 """Running test code in real processes: several ranks on loopback, or one fresh interpreter."""
 
+import ctypes
 import datetime
+import gc
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import socket
 import stat
@@ -165,3 +168,19 @@ def run_python(source, **environment):
 
 if __name__ == "__main__":
     _mpi_rank_main(sys.argv[1])
+
+
+def peak_increase(function):
+    """Return how many bytes the call adds to this process's resident memory at most. This needs Linux."""
+
+    def peak():
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    gc.collect()
+    libc = ctypes.CDLL(None)
+    libc.mallopt(-3, 2**14)  # M_MMAP_THRESHOLD: a freed tensor then leaves the process at once.
+    libc.malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
+    before = peak()
+    function()
+    return peak() - before

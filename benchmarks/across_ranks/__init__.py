@@ -1,1 +1,1 @@
-"""Hugging Face models on several ranks: loading, tensor parallelism, and failures."""
+"""Hugging Face models on several ranks: loading, tensor parallelism, mask updates and failures."""

@@ -1,11 +1,13 @@
-"""Measure Hugging Face models on CPU ranks: a stage's loading, a tensor-parallel step, and failures."""
+"""Measure Hugging Face models on CPU ranks: loading, a tensor-parallel step, mask updates and failures."""
 
 from ..run import Run, command_line
-from . import failures, loading, tensor_parallel
+from . import failures, loading, mask_updates, tensor_parallel
 
 SECTIONS = {
     "loading": loading.measure,
     "tensor_parallel": tensor_parallel.measure,
+    "update_memory": mask_updates.measure_memory,
+    "update_time": mask_updates.measure_time,
     "failures": failures.measure,
 }
 

@@ -91,7 +91,7 @@ def train(task: Task, method: Method, sparsity: float, *, seed: int, raise_at: i
     """
     torch.manual_seed(seed)
     model, generator, steps = task.build_model(), torch.Generator().manual_seed(seed), task.steps
-    options, every = {"budget": task.budget, "exclude": task.exclude}, max(1, steps // 100)
+    options, every = {"budget": task.budget, "include": "*", "exclude": task.exclude}, max(1, steps // 100)
     prunable = prunable_weights(model, None, task.exclude)
     others = [parameter for name, parameter in model.named_parameters() if name not in prunable]
     groups = [{"params": list(prunable.values())}, {"params": others}]

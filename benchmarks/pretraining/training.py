@@ -18,6 +18,7 @@ import sparsetensor as st
 from examples.byte_gpt import sample
 
 from ..datasets import king_james_bible
+from ..dense_baseline import use_fastest_products
 from ..table import Formatted, formatted
 
 VOCABULARY, BLOCKS, HEAD_WIDTH, ROWS, CONTEXT = 512, 4, 16, 16, 64
@@ -105,7 +106,7 @@ def loss_cell(losses: list[float]) -> Formatted:
 def train(recipe: Recipe, corpus: Corpus, steps: int) -> Outcome:
     """Train with AdamW, a warm-up and a linear decay. The ranks share each batch."""
     torch.manual_seed(recipe.seed)
-    model, generator = llama(recipe.width), torch.Generator().manual_seed(recipe.seed)
+    model, generator = use_fastest_products(llama(recipe.width)), torch.Generator().manual_seed(recipe.seed)
     pruner = None
     if recipe.starts_sparse:
         end, every = round(recipe.end * steps), max(1, steps // 30)

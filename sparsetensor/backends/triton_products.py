@@ -22,7 +22,8 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _MAX_TOKENS = 16
 # Within a group of tokens, the kernels index the input with 32-bit integers.
 _MAX_FEATURES = 2**26
-# `add_parts` reads this many parts at a time, and handles this many entries per program.
+# A product may be split into parts along its input features, and `add_parts` then adds their partial sums.
+# It reads this many parts at a time, and handles this many entries per program.
 _ADDED_PARTS, _ADDED_TILE = 16, 64
 
 
@@ -91,7 +92,7 @@ class FusedProduct:
     def __call__(
         self, values: torch.Tensor, source: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
     ) -> None:
-        has_bias, bias_or_any = bias is not None, out if bias is None else bias
+        has_bias, bias_or_dummy = bias is not None, out if bias is None else bias
         bitmask: tuple[torch.Tensor, ...] = ()
         if self.mark_indices is not None:
             bitmask = (out.new_empty(self._bitmask_words, dtype=torch.int32),)
@@ -99,9 +100,9 @@ class FusedProduct:
         if self._partial_sums:
             parts = out.new_empty(self._partial_sums, dtype=torch.float32)
             self.multiply[False](values, source, out, parts, *bitmask)
-            self.add_parts[has_bias](parts, bias_or_any, out)
+            self.add_parts[has_bias](parts, bias_or_dummy, out)
         else:
-            self.multiply[has_bias](values, source, bias_or_any, out, *bitmask)
+            self.multiply[has_bias](values, source, bias_or_dummy, out, *bitmask)
 
 
 def _can_multiply(matrix: Matrix, dtype: torch.dtype) -> bool:
@@ -129,7 +130,7 @@ def prepare_product(
 
 
 def multiply(matrix: Matrix, source: torch.Tensor, **options: object) -> bool:
-    """Decline, since Triton has no tiled kernels. The product then takes the dense route."""
+    """Decline, since this backend has no kernels for many tokens. The product takes the dense route."""
     return False
 
 

@@ -96,7 +96,8 @@ def prepare_load(
 
     Args:
         model, path, strict, device: as for `load`. A `Source` as the path also carries `key` and `variant`.
-        elsewhere: the names that other ranks hold, each with this model's name for the same tensor, or None.
+        elsewhere: has a key for each state dict name that only other ranks hold. If that tensor is tied to
+            one of this model's tensors, the value is this model's name for it. Otherwise the value is None.
     """
     source = path if isinstance(path, Source) else Source(Path(path))
     with converting(model), sources.opened(source, limit_packed=False) as file:
@@ -133,7 +134,8 @@ def prepare_load(
             rest = {name: by_identity[id(old)] for name, old in state.items() if id(old) in by_identity}
             for name in state.keys() - rest.keys():
                 del state[name]
-            state.update(rest)  # A new dict would lack the modules' versions, which this one carries.
+            # `state` is reused, because a new dict would lack its `_metadata`, the modules' version numbers.
+            state.update(rest)
             model.load_state_dict(state, strict=False)
 
     return install
@@ -158,7 +160,8 @@ def _match_entries(
     first_names: dict[int, str] = {}
     unknown = []
     for key in (*contents.entries, *contents.ties):
-        # Hugging Face publishes some models' weights without the head, and so without its prefix.
+        # Some Hugging Face checkpoints hold only the base model, without the head. Their keys lack the
+        # `base_model_prefix`, such as "transformer".
         name = names.find(key, f"{prefix}.{key}")
         if name is None:
             if not _is_obsolete(model, key):
@@ -188,9 +191,9 @@ def _match_entries(
     unsaved = [name for name, b in model.named_buffers() if b.is_meta and id(b) not in first_names]
     if unsaved and strict:
         raise ValueError(
-            f"no checkpoint holds the buffer {text.some_names(unsaved, 3)}, which is on the meta device. "
-            "Build the model under accelerate's init_empty_weights(), which computes buffers, or pass "
-            "strict=False and set it"
+            f"the buffer {text.some_names(unsaved, 3)} is on the meta device, and no checkpoint can fill it, "
+            "because it is not in the model's state dict. Build the model under accelerate's "
+            "init_empty_weights(), which computes buffers, or pass strict=False and set the buffer yourself"
         )
     return entries
 

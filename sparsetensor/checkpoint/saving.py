@@ -13,6 +13,7 @@ from ..model import sharded
 from ..model.distributed_module import DistributedModule
 from ..model.swapping import check_model
 from ..tensor import SparseTensor
+from .gathering import write_on_first_rank
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -22,7 +23,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
     Args:
         model: a packed or dense model. For a Pipeline, or under `fully_shard` or tensor parallelism, call
-            this on every rank: they gather the packed values, and rank 0 writes.
+            this on every rank: they gather one packed tensor at a time, and rank 0 writes.
         path: the file to write. An existing file is replaced only once the new file is complete.
 
     Raises:
@@ -38,15 +39,15 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     if isinstance(model, DistributedModule):
         model._save(path)
     elif sharded.has_shards(model):
-        sharded.write_on_first_rank(
-            model, lambda state: packed.write(path, contents_of(storable_state(model, state)))
+        write_on_first_rank(
+            model, lambda state, describe: packed.write(path, describe(storable_state(model, state)))
         )
     else:
         packed.write(path, contents_of(storable_state(model)))
 
 
 def storable_state(model: nn.Module, state: dict[str, torch.Tensor] | None = None) -> dict[str, torch.Tensor]:
-    """Return the model's state dict, or the already gathered `state`. Raise if a file cannot store it."""
+    """Return the model's state dict, or else `state`. Raise if a file cannot store it."""
     if (live := next(live_masks(model), None)) is not None:
         raise ValueError(
             f"PyTorch's pruning is still masking {live.name!r}, and the file would fit no plain model: call "

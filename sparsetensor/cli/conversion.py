@@ -15,7 +15,7 @@ from ..files.contents import Contents
 from ..files.sources import Source
 from . import numbers
 
-# Each command's function that writes the tensors to one file, and that file's name in a target folder.
+# Maps each command to the function that writes its weights file, and to that file's name in a target folder.
 _WRITERS = {"pack": (write_packed, folders.PACKED_WEIGHTS), "unpack": (write_dense, folders.DENSE_WEIGHTS)}
 
 
@@ -65,7 +65,7 @@ def run(options: argparse.Namespace) -> None:
         if to_folder and not from_folder:
             raise ValueError(f"the result is a safetensors file, so {str(target)!r} must end in .safetensors")
         if to_folder and target.exists() and (not target.is_dir() or any(target.iterdir())):
-            raise FileExistsError(f"{str(target)!r} exists and is no empty folder: name a new one")
+            raise FileExistsError(f"{str(target)!r} exists and is not an empty folder: name a new one")
         if not to_folder and target.exists() and not options.force:
             raise FileExistsError(f"{str(target)!r} exists: pass --force to replace it")
         # List the other files before writing anything, since the target may be inside the source folder.

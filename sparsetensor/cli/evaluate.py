@@ -51,7 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--rows",
         type=language_options.count,
         default=8,
-        help="the maximum number of rows for each kind of text (default: 8)",
+        help="the maximum number of token sequences to take from each --text, and from each kind of text "
+        "that the dense model generates: conversations and documents (default: 8)",
     )
     add(
         "--prompt",
@@ -77,7 +78,7 @@ def run(options: argparse.Namespace) -> None:
         texts = {source: reader.rows(source, options.rows) for source in options.text}
         prompts = options.prompt or default_prompts(dense)
         report = load_and_compare(
-            dense, pruned, texts, prompts, own_text=(options.rows, context), device=options.device
+            dense, pruned, texts, prompts, generated_shape=(options.rows, context), device=options.device
         )
     print(_as_json(report) if options.json else as_text(report))
 
@@ -92,12 +93,12 @@ def load_and_compare(
     texts: Mapping[str, torch.Tensor],
     prompts: Sequence[str],
     *,
-    own_text: tuple[int, int],
+    generated_shape: tuple[int, int],
     device: str,
 ) -> "Report":
     """Load both models, and compare them on `texts` and on text that the dense model generates.
 
-    `own_text` is the number of rows to generate for each kind of text, and the number of tokens in a row.
+    `generated_shape` is the number of rows to generate for each kind of text, and the tokens in a row.
     """
     from ..integrations.huggingface.calibration.tokens import Rows
     from ..integrations.huggingface.measuring import compare, held_out_text
@@ -108,7 +109,7 @@ def load_and_compare(
     pruned_model = pruned.load().to(device)
     dense_model = dense.load(dtype=pruned_model.dtype).to(device)
     rows = {name: Rows.all_scored(ids) for name, ids in texts.items()}
-    rows |= held_out_text(dense_model, dense.tokenizer, *own_text)
+    rows |= held_out_text(dense_model, dense.tokenizer, *generated_shape)
     return compare(dense_model, pruned_model, dense.tokenizer, rows, prompts)
 
 

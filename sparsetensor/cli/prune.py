@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="with --text, the share of calibration rows that the model generates itself; may be 0 "
         "(default: 0.75)",
     )
-    add("--rows", type=count, default=32, help="how many rows to calibrate on (default: 32)")
+    add("--rows", type=count, default=32, help="how many token sequences to calibrate on (default: 32)")
     add("--seed", type=int, default=0, help="the seed for the text that the model generates (default: 0)")
     add(
         "--eval-text",
@@ -65,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--budget",
         choices=["uniform", "owl"],
         default="uniform",
-        help="how sparsity is divided among the blocks: owl prunes blocks with many outliers less "
+        help="how sparsity is divided among the blocks: owl prunes less in blocks with many outliers "
         "(default: uniform)",
     )
     add(

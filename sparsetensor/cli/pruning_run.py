@@ -95,7 +95,7 @@ class PruningRun:
             LanguageModel(str(folder), self._dense.tokenizer),
             self._report_texts,
             evaluate.default_prompts(self._dense)[:_REPORT_PROMPTS],
-            own_text=(_REPORT_ROWS, min(_REPORT_CONTEXT, self._context)),
+            generated_shape=(_REPORT_ROWS, min(_REPORT_CONTEXT, self._context)),
             device=self._model_device,
         )
         print(f"\n{evaluate.as_text(report)}")

@@ -23,7 +23,7 @@ _registering = threading.Lock()
 
 
 def register_deferred() -> None:
-    """Perform the registrations that the functions below have queued. Call it before creating a wrapper."""
+    """Perform the registrations that the functions below have queued, before any SparseTensor exists."""
     with _registering:
         while _deferred:
             _deferred.pop()()

@@ -93,7 +93,7 @@ def _record_specs(roots: nn.Module, ignored: set[nn.Parameter]) -> None:
     from ..model.dtensors import ShardSpec
 
     for owner in roots.modules():
-        specs = sharded.specs_under_fsdp(owner)
+        specs = bare_values.specs_under_fsdp(owner)
         for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False):
             if name not in specs and parameter not in ignored:
                 is_cut = sharded.is_shard(parameter) and parameter.device_mesh.ndim == 1
@@ -103,8 +103,8 @@ def _record_specs(roots: nn.Module, ignored: set[nn.Parameter]) -> None:
 def _default_mesh() -> DeviceMesh:
     """Return the mesh over all ranks that PyTorch's `fully_shard` would create.
 
-    Creating the mesh selects this rank's GPU, if the user has not done so. An earlier collective would run on
-    the first GPU on every rank, which NCCL refuses.
+    Creating the mesh selects this rank's GPU, if the user has not done so. So it must come before any
+    collective, or every rank would use the first GPU, which NCCL refuses.
     """
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     return init_device_mesh(device.type, (dist.get_world_size(),))

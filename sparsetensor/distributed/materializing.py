@@ -49,7 +49,8 @@ def materialize(
         dist.broadcast(seed, group=group, group_src=0)
     blocks = {block for stack in find_stacks(model, inner=False) for block in stack}
     parts = list(_parts(model, blocks))
-    # Each part with parameters takes the next seed, as a pipeline's layers do, so both get equal weights.
+    # Each part that has parameters takes the next seed. A pipeline gives each of its layers the next seed,
+    # so a model gets the same weights here as in a pipeline whose layers are the parts that have parameters.
     seeds, next_seed = {}, int(seed)
     for part in parts:
         seeds[part[-1]] = next_seed
@@ -79,7 +80,12 @@ def materialize(
 
 
 def _parts(module: nn.Module, blocks: set[nn.Module]) -> Iterator[list[nn.Module]]:
-    """Yield the modules in the order of `Module.apply`. Each block, and each of their siblings, is a list."""
+    """Split the modules into parts, and yield each part as a list, in the order of `Module.apply`.
+
+    A block forms one part with its descendants, and so does any other subtree that contains no block. A
+    module that contains blocks is a part by itself, after the parts of its children. In every part, the
+    outermost module comes last.
+    """
     if module in blocks or blocks.isdisjoint(module.modules()):
         inner: dict[nn.Module, None] = {}
         module.apply(inner.setdefault)

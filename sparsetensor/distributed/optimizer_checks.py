@@ -49,7 +49,7 @@ def _check(optimizer: Optimizer, *_: object) -> None:
     counts = len(optimizer.param_groups), len(bare_values.modules)
     if _passed.get(optimizer) == counts:
         return
-    sharded.optimizers.add(optimizer)
+    bare_values.optimizers.add(optimizer)
     flattened_ids = {key for module in bare_values.modules for key in sharded.packing_infos_by_id(module)}
     for group in optimizer.param_groups:
         for parameter in group["params"]:

@@ -1,4 +1,4 @@
-"""Writing a file or folder so that a crash leaves either the old one or the new one."""
+"""Writing a file or folder so that a crash never leaves a loadable mixture of old and new contents."""
 
 import os
 import secrets

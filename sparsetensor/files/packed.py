@@ -158,7 +158,7 @@ def _entry(file: Container, path: Path, name: str, record: object) -> Entry:
     if "dense_shape" in record:
         shape = record["dense_shape"]
         _require(_is_shape(shape), path, f"the shape of {name!r} is invalid")
-        _require(spec.dtype in DTYPES and len(spec.shape) == 1, path, f"{name!r} is no vector of floats")
+        _require(spec.dtype in DTYPES and len(spec.shape) == 1, path, f"{name!r} is not a vector of floats")
         spec, nnz = Spec(spec.dtype, tuple(shape)), spec.numel
         suffix = _mask_suffix(file, name)
         fits = nnz <= spec.numel and file.specs.get(name + suffix) == _mask_specs(spec.numel, nnz)[suffix]

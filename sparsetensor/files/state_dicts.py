@@ -42,7 +42,7 @@ def find(stored: object, path: Path, key: str | None) -> tuple[dict[str, torch.T
         raise unreadable_error(path, f"it has no state dict under {key!r}: {known}")
     for name, value in chosen.items():
         if not isinstance(name, str):
-            raise unreadable_error(path, "it is no state dict: its keys are not all names")
+            raise unreadable_error(path, "it is not a state dict: its keys are not all names")
         if isinstance(value, Skipped):
             raise skipped_error(path, repr(name), value)
         if not isinstance(value, torch.Tensor):
@@ -52,7 +52,7 @@ def find(stored: object, path: Path, key: str | None) -> tuple[dict[str, torch.T
                 else "Save only tensors, by their names"
             )
             raise unreadable_error(
-                path, f"it is no state dict: {name!r} is a {type(value).__name__}. {advice}"
+                path, f"it is not a state dict: {name!r} is a {type(value).__name__}. {advice}"
             )
     is_deepspeed = isinstance(stored, Mapping) and "param_shapes" in stored
     if is_deepspeed and any(tensor.shape == (0,) for tensor in chosen.values()):

@@ -7,7 +7,7 @@ A trainer saves only what its first rank returns, so the state is gathered there
 - "masks": for a sharded model, each packed weight's mask and strides. A trainer loads a sharded checkpoint in
   place, so the weights must have the checkpoint's masks beforehand.
 - "bytes": the counters of DDP's communication hook, or None.
-- "topk": under top-k, each rank's state.
+- "topk": each rank's state of the DDP hook for top-k gradient compression, or None without that hook.
 """
 
 import warnings
@@ -45,7 +45,7 @@ def has_tensors(model: nn.Module, pruner: Schedule | None) -> bool:
 @torch.no_grad()
 def gather(model: nn.Module, pruner: Schedule | None) -> dict[str, Any]:
     """Return the state, which is complete on the first rank."""
-    is_first = not _ranks() or dist.get_rank() == 0
+    is_first = not _world_size() or dist.get_rank() == 0
 
     def on_first_rank(tensor: torch.Tensor) -> torch.Tensor | None:
         whole = sharded.whole_of(tensor)
@@ -56,8 +56,8 @@ def gather(model: nn.Module, pruner: Schedule | None) -> dict[str, Any]:
         if weight.is_packed and isinstance(whole := weight.gathered(), SparseTensor) and is_first:
             masks[weight.name] = raw.pattern(whole).to_bitmask(), whole.stride()
     hook, topk = _hook_state(model), None
-    if _is_topk(hook) and _ranks():
-        topk = [None] * _ranks() if is_first else None
+    if _is_topk(hook) and _world_size():
+        topk = [None] * _world_size() if is_first else None
         dist.gather_object(map_instances(torch.Tensor, torch.Tensor.cpu, hook.state_dict()), topk, dst=0)
     return {
         "version": _FORMAT_VERSION,
@@ -91,18 +91,18 @@ def restore(model: nn.Module, pruner: Schedule | None, state: dict[str, Any]) ->
     if hook is not None and state["bytes"] is not None:
         hook.bytes_sent, hook.bytes_dense = state["bytes"]
     if _is_topk(hook) and state["topk"] is not None:
-        if len(state["topk"]) == _ranks():
+        if len(state["topk"]) == _world_size():
             hook.load_state_dict(state["topk"][dist.get_rank()])
         else:
             warnings.warn(
                 f"the checkpoint has top-k residuals for {len(state['topk'])} ranks, and this run has "
-                f"{max(1, _ranks())}, so top-k starts afresh",
+                f"{max(1, _world_size())}, so top-k starts afresh",
                 SparsityWarning,
                 stacklevel=2,
             )
 
 
-def _ranks() -> int:
+def _world_size() -> int:
     """Return the number of ranks, or 0 without a process group."""
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 0
 
@@ -117,5 +117,5 @@ def _hook_state(model: nn.Module) -> Any:
 
 
 def _is_topk(hook: object) -> bool:
-    """Of the hooks' states, only top-k's has anything to store but its counters."""
+    """Return whether this is a `TopKState`, the only hook state that stores more than its byte counters."""
     return hasattr(hook, "state_dict")

@@ -44,6 +44,8 @@ _DIGEST = "_mask_digest"
 
 # The modules that have a parameter with bare values.
 modules: WeakSet[nn.Module] = WeakSet()
+# The optimizers that have stepped since a model was sharded. Their state follows any new mask.
+optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
 
 
 class PackingInfo(NamedTuple):
@@ -230,7 +232,15 @@ def check_checkpoint(module: nn.Module, state: dict[str, torch.Tensor], prefix: 
             if key in state and state[key].shape == whole != _registered(owner, name).shape:
                 raise MaskError(
                     f"the checkpoint holds {key!r} as a whole weight, and the model shards its packed "
-                    "values. Load the checkpoint before fully_shard"
+                    "values. Load the checkpoint with sparsetensor.load"
                 )
             if stored is not None and not torch.equal(stored.cpu(), _digest(info)):
                 raise other_mask_error(key)
+
+
+def specs_under_fsdp(module: nn.Module) -> dict[str, "ShardSpec | None"]:
+    """Return the module's record of the parameters that our `fully_shard` has sharded, by name.
+
+    Each value says how tensor parallelism had cut the parameter before, and is None if it had not.
+    """
+    return vars(module).setdefault("_specs_under_fsdp", {})  # type: ignore[no-any-return]

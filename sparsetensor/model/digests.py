@@ -27,7 +27,7 @@ def other_mask_error(key: str) -> MaskError:
     """Return the error for a checkpoint whose entry `key` has values that belong to another mask."""
     return MaskError(
         f"the checkpoint holds {key!r} under another mask than the model's. Keep the masks with "
-        "sparsetensor.save, and restore them with sparsetensor.load before fully_shard"
+        "sparsetensor.save, and restore them with sparsetensor.load first"
     )
 
 

@@ -1,12 +1,10 @@
-"""Models that FSDP2 or tensor parallelism has sharded: recognising them, and gathering their state."""
+"""Models that FSDP2 or tensor parallelism has sharded: recognizing them, and reaching their parts."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, TypeGuard
-from weakref import WeakSet
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from ..tensor import SparseTensor
@@ -16,10 +14,6 @@ from .weight import Weight
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
-    from .dtensors import ShardSpec
-
-# The optimizers that have stepped since a model was sharded. Their state follows any new mask.
-optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
 
 
 def is_shard(tensor: object) -> TypeGuard["DTensor"]:
@@ -85,14 +79,6 @@ def weights_by_id(model: nn.Module) -> dict[int, Weight]:
     return {id(p): shards.get(id(p)) or Weight(name, p) for name, p in model.named_parameters()}
 
 
-def specs_under_fsdp(module: nn.Module) -> dict[str, "ShardSpec | None"]:
-    """Return the module's record of the parameters that our `fully_shard` has sharded, by name.
-
-    Each value says how tensor parallelism had cut the parameter before, and is None if it had not.
-    """
-    return vars(module).setdefault("_specs_under_fsdp", {})  # type: ignore[no-any-return]
-
-
 def whole_of(tensor: torch.Tensor) -> torch.Tensor:
     """Gather a DTensor, which is a collective. Return any other tensor as it is."""
     if not is_shard(tensor):
@@ -132,26 +118,3 @@ def refuse_if_sharded(model: nn.Module, way_out: str) -> None:
     if has_shards(model):
         cause = "fully_shard" if is_under_fsdp(model) else "parallelize_module"
         raise RuntimeError(f"this cannot be done to a model after {cause}: {way_out}")
-
-
-def write_on_first_rank(model: nn.Module, write: Callable[[dict[str, torch.Tensor]], None]) -> None:
-    """Gather the model's whole state, packed and on the host, and call `write` with it on rank 0.
-
-    Every rank must call this. The others wait for rank 0, and raise if it does.
-    """
-    weights, state = weights_by_id(model), model.state_dict(keep_vars=True)
-    whole: dict[int, torch.Tensor] = {}
-    device = torch.device("cpu")
-    for identity in dict.fromkeys(id(value) for value in state.values() if is_shard(value)):
-        tensor, device = weights[identity].gathered(), weights[identity].device
-        if dist.get_rank() == 0:
-            whole[identity] = tensor.cpu()
-    succeeded = torch.zeros((), device=device)
-    try:
-        if dist.get_rank() == 0:
-            write({key: whole.get(id(v), v) for key, v in state.items() if not bare_values.is_digest(key)})
-            succeeded += 1
-    finally:
-        dist.broadcast(succeeded, 0)
-    if not succeeded:
-        raise RuntimeError("rank 0 could not write the checkpoint: see its error")

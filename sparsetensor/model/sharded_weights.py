@@ -25,7 +25,7 @@ from ..tensor.geometry import format_strides
 from ..tensor.parameter import observe_gradient
 from ..tensor.pattern import Pattern
 from ..tensor.subclass import repack
-from . import bare_values, dtensors, sharded
+from . import bare_values, dtensors
 from .bare_values import PackingInfo
 from .dtensors import ShardSpec, local_of
 from .swapping import check_swappable, make_plain
@@ -33,7 +33,11 @@ from .weight import Observer, StateEdit, Weight, kept_values, stand_in
 
 
 class Part(NamedTuple):
-    """This rank's part of a whole tensor. Under FSDP2, a packed part is bare values with an `info`."""
+    """This rank's part of a whole tensor.
+
+    For a packed tensor under FSDP2, `local` is a plain tensor with this rank's share of the values, and
+    `info` holds the mask and the shape that are needed to rebuild the packed tensor.
+    """
 
     local: torch.Tensor
     info: PackingInfo | None = None
@@ -138,7 +142,7 @@ class ShardedWeight(Weight):
     def observe_gradient(self, observer: Observer | None) -> None:
         observe_gradient(local_of(self.parameter), observer)  # type: ignore[arg-type]
 
-    def among_zeros(self, own: torch.Tensor) -> torch.Tensor:
+    def pad_to_whole(self, own: torch.Tensor) -> torch.Tensor:
         if self.spec is None or self.spec.dim is None:
             return own
         start, stop = self.spec.bounds()
@@ -148,12 +152,12 @@ class ShardedWeight(Weight):
         return whole.view(-1)
 
     def _states(self, optimizers: Sequence[Optimizer]) -> list[dict[str, Any]]:
-        """Return the parameter's state in these optimizers, and in any other that has stepped.
+        """Return the parameter's state in these optimizers, and in any other that has stepped since sharding.
 
-        State that was left out would no longer line up with FSDP2's vector of values, and nothing would show
-        that if the number of values stayed the same.
+        All of this state must follow a new mask, or it would no longer line up with FSDP2's vector of values.
+        If the new mask kept the same number of values, that mismatch would raise no error.
         """
-        states = (optimizer.state.get(self.parameter) for optimizer in (*optimizers, *sharded.optimizers))
+        states = (optimizer.state.get(self.parameter) for optimizer in (*optimizers, *bare_values.optimizers))
         return list({id(state): state for state in states if state}.values())
 
     def _is_per_entry(self, value: object) -> bool:
@@ -203,7 +207,7 @@ class FsdpWeight(ShardedWeight):
 
     def __init__(self, name: str, slot: FsdpSlot, owners: list[tuple[nn.Module, str]]) -> None:
         module, attribute = owners[0]
-        super().__init__(name, slot.parameter, sharded.specs_under_fsdp(module).get(attribute))
+        super().__init__(name, slot.parameter, bare_values.specs_under_fsdp(module).get(attribute))
         self._slot, self._owners = slot, owners
         # The mesh's dimensions are those of any replicas, of FSDP2, and of any tensor parallelism.
         mesh = self.parameter.device_mesh
@@ -236,7 +240,7 @@ class FsdpWeight(ShardedWeight):
 
     def check_can_change(self, optimizers: Sequence[Optimizer]) -> None:
         module, attribute = self._owners[0]
-        if attribute not in sharded.specs_under_fsdp(module):
+        if attribute not in bare_values.specs_under_fsdp(module):
             raise MaskError(
                 f"PyTorch's own fully_shard has sharded {self.name!r}, so it cannot be packed. Shard the "
                 "model with sparsetensor.distributed.fully_shard, which takes the same arguments"

@@ -120,7 +120,7 @@ class Weight:
         if isinstance(self.parameter, SparseTensor):  # `densify` may have made it plain meanwhile.
             observe_gradient(self.parameter, observer)
 
-    def among_zeros(self, own: torch.Tensor) -> torch.Tensor:
+    def pad_to_whole(self, own: torch.Tensor) -> torch.Tensor:
         """Take a value for each position of `own_pattern`, and return one for each of the whole weight's."""
         return own
 

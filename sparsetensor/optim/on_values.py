@@ -26,7 +26,8 @@ class OnValues(WrappingOptimizer):
         **options: the arguments of `optimizer`, such as `lr`.
 
     Raises:
-        TypeError: if `optimizer` is an instance, or a packed parameter is sharded or is part of a tensor.
+        TypeError: if `optimizer` is an instance, or if a packed parameter is sharded or views only a part of
+            a larger packed tensor.
         ValueError: if the optimizer is not elementwise, as Adafactor and Muon are not.
 
     Example:
@@ -46,7 +47,9 @@ class OnValues(WrappingOptimizer):
         self._block_size: int | None = getattr(self._sample_optimizer(), "block_size", None)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a saved state, keeping its dtypes. Weights that were loaded dense get the state's masks.
+        """Load a saved state, keeping its dtypes.
+
+        A packed parameter that has just loaded dense values takes the mask of its loaded optimizer state.
 
         Args:
             state_dict: what `state_dict` returned, on an OnValues or on one of torch's own optimizers.

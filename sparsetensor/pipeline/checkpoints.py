@@ -49,11 +49,13 @@ def write_weights(
     grid: Grid, stage: nn.Module, ties: Sequence[Tie], write: Callable[[Contents], None]
 ) -> None:
     """Have rank 0 call `write` with the contents of the whole model's state dict."""
-    copies = _first_names(ties)
+    first_names = _first_names(ties)
     with grid.agreement():
         state = stage.state_dict(keep_vars=True)
         storable_state(stage, {name: sharded.local_part(value) for name, value in state.items()})
-    write_on_first_rank(grid, {name: t for name, t in state.items() if name not in copies}, copies, write)
+    write_on_first_rank(
+        grid, {name: t for name, t in state.items() if name not in first_names}, first_names, write
+    )
 
 
 def load_weights(grid: Grid, stage: nn.Module, ties: Sequence[Tie], path: FilePath, *, strict: bool) -> None:
@@ -137,7 +139,9 @@ def load_optimizer(
                 if place and repr(settings) != repr({setting: group.get(setting) for setting in settings}):
                     first_name, _ = named[0]
                     raise container.unreadable_error(
-                        path, f"{name!r} and {first_name!r} were in different groups"
+                        path,
+                        f"{name!r} and {first_name!r} were saved in different groups, with different "
+                        "settings, but this optimizer has them in one parameter group",
                     )
                 group.update(settings)
                 if own:

@@ -12,7 +12,7 @@ from .p2p.trees import Message
 from .schedule import Pass, Progress
 from .stage import Gradients, MicrobatchGraph
 
-# Records a block on the timeline, under a name and the number of its microbatch.
+# Records a `with` body on the timeline, under a name and the number of its microbatch.
 Span = Callable[[str, int | None], AbstractContextManager[None]]
 # Returns the context in which a batch's last backward pass runs.
 LastBackward = Callable[[], AbstractContextManager[None]]

@@ -57,7 +57,7 @@ class Timeline:
 
     @contextmanager
     def span(self, name: str, microbatch: int | None) -> Iterator[None]:
-        """Record the block under this name."""
+        """Record the start and end of the `with` body under this name."""
         start = self._now()
         yield
         self._recorded.append((name, microbatch, start, self._now()))

@@ -14,8 +14,9 @@ from .selection import DIGITS, count_digits, find_threshold
 
 Budget = Literal["global", "uniform", "erk"]
 BUDGETS = ("global", "uniform", "erk")
-# Computes the flat sort keys of this rank's part of the named weight, anew on each call, so that only one
-# weight's keys are in memory at a time. It may leave out entries that are pruned already.
+# A function that takes a weight's name and returns flat sort keys for this rank's part of that weight. Sort
+# keys are integers that are ordered like the pruning scores (`selection.py`). The function computes them anew
+# on each call, so that only one weight's keys are in memory at a time. It may leave out pruned entries.
 KeyReader = Callable[[str], torch.Tensor]
 
 
@@ -48,7 +49,7 @@ def _kept_count(size: int, sparsity: float) -> int:
 
 
 def _fewest_kept(size: int, sparsity: float) -> int:
-    """Below a sparsity of 1, every layer that has a weight keeps one."""
+    """Return the fewest entries that a layer may keep: 1, or 0 if the layer is empty or the sparsity is 1."""
     return min(size, int(sparsity < 1))
 
 

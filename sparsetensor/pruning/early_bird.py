@@ -193,12 +193,13 @@ class EarlyBird(Schedule):
 
     def _settings(self) -> dict[str, object]:
         # `tolerance` is left out, so that a run in which no ticket comes can be resumed with a higher one.
-        return {
-            "method": "EarlyBird",
+        return super()._settings() | {
             "sparsity": self._sparsity,
             "score": self._score,
             "budget": self._budget,
             "window": self._history.window,
+            "average": self._history.decay,
+            "distance": self._distance,
             "every": self._every and int(self._every),
             "start": int(self._start),
         }

@@ -113,5 +113,6 @@ def whole_model_names(model: nn.Module, own: Mapping[str, object]) -> list[str]:
     """Return the names that any rank has passed, in the model's order. This is a collective."""
     if not isinstance(model, DistributedModule):
         return list(own)
-    chosen: set[str] = model._reduce({model._places[name].name for name in own}, operator.or_)
+    names = [model._places[name].name for name in own]
+    chosen = set[str]().union(model._reduce(names, operator.add))
     return [name for name in model._places if name in chosen]

@@ -25,6 +25,8 @@ class TruncatedGradient:
 
     def __init__(self, weight: Weight, candidates: int, file: Path) -> None:
         self.weight, self._candidates, self._file = weight, candidates, file
+        # The mask under which the file was written. `sparsify` may have changed the weight's mask since.
+        self._pattern = weight.own_pattern
 
     @torch.no_grad()
     def add(self, grad: torch.Tensor) -> None:
@@ -40,6 +42,7 @@ class TruncatedGradient:
         positions = top_positions(scores, self._candidates)[self._own_share]
         del scores
         kept_values = pattern.gather(flat).nan_to_num_(nan=0, posinf=0, neginf=0)[self._own_share]
+        self._pattern = weight.own_pattern
         torch.save(
             [part.to("cpu", copy=True) for part in (kept_values, positions, flat[positions])], self._file
         )
@@ -47,7 +50,7 @@ class TruncatedGradient:
     def to_dense(self) -> torch.Tensor:
         """Return this rank's record as a flat gradient in at least float32, with zeros in its gaps."""
         device, dtype = self.weight.device, torch.promote_types(self.weight.parameter.dtype, torch.float32)
-        pattern = self.weight.own_pattern.to(device)
+        pattern = self._pattern.to(device)
         if not self._file.exists():
             return torch.zeros(pattern.numel, dtype=dtype, device=device)
         own_values, positions, values = (

@@ -73,7 +73,8 @@ class Schedule(ExplainsWrongCallback):
         Returns:
             A flat dict. "sparsity" is the pruned fraction of the pruner's weights, and "sparsity/NAME" is
             that of each weight. "mask_change" is the fraction of the kept weights that the last update
-            dropped. For `EarlyBird`, it is the largest of the latest distances.
+            dropped. For `EarlyBird`, it is the largest distance between the newest mask and the earlier
+            masks in its window.
         """
         return (self._sparsities or self._measure(self._weights())) | {"mask_change": self._mask_change}
 
@@ -146,10 +147,7 @@ class Schedule(ExplainsWrongCallback):
 
     def _settings(self) -> dict[str, object]:
         """Return the arguments that a resumed run must repeat, by name."""
-        return {
-            "method": type(self).__name__,
-            "number of weights": len(self._names),
-        }
+        return {"method": type(self).__name__, "number of weights": len(self._names)}
 
     def _is_due(self, step: int) -> bool:
         """Return whether `_update_masks` is called after this step."""
@@ -167,7 +165,10 @@ class Schedule(ExplainsWrongCallback):
         return self._names
 
     def _continue_from(self, steps: int) -> None:
-        """Set the step count, and prepare the current weights for the next step."""
+        """Set the step count, and prepare the current weights for the next step.
+
+        For example, `RigL` starts to observe the dense gradients if the next step will update the masks.
+        """
         self._steps = steps
 
     def _pause(self) -> None:

@@ -19,7 +19,7 @@ class NOfM(NamedTuple):
         """Raise unless the named parameter's inputs fall into whole groups."""
         if inputs % self.m:
             raise ValueError(
-                f"parameter {name!r} has {inputs} inputs, which is no multiple of {self.m}: "
+                f"parameter {name!r} has {inputs} inputs, which is not a multiple of {self.m}: "
                 "name it in exclude"
             )
 

@@ -180,7 +180,7 @@ def _matches(name: str, named: nn.Module | torch.Tensor, selector: str, argument
             return any(re.match(selector.removeprefix("re:"), form) for form in forms)
         except re.error as error:
             raise ValueError(
-                f"{argument} has {selector!r}, which is no regular expression: {error}"
+                f"{argument} has {selector!r}, which is not a regular expression: {error}"
             ) from None
     if isinstance(named, nn.Module) and any(base.__name__ == selector for base in type(named).__mro__):
         return True

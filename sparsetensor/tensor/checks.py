@@ -25,7 +25,7 @@ def check_packable(tensor: torch.Tensor, what: str, if_wrong_dtype: str = "") ->
 
 
 def check_mask_shape(has: torch.Size, needs: torch.Size, what: str) -> None:
-    """Raise MaskError unless the shape that the mask `has` is the shape that the tensor `what` needs."""
+    """Raise MaskError unless the mask's shape, `has`, equals `needs`. `what` names the masked tensor."""
     if has != needs:
         hint = ": transpose it" if len(has) == 2 and has[::-1] == needs else ""
         raise MaskError(f"the mask for {what} has shape {tuple(has)}, not {tuple(needs)}{hint}")

@@ -104,9 +104,9 @@ class Pattern(Positions):
 
     @staticmethod
     def from_code(code: torch.Tensor, numel: int, nnz: int) -> "Pattern":
-        """Return the pattern that has this `code`, which compiled code passes in place of a Pattern.
+        """Return the pattern that has this `code` tensor, which compiled graphs pass in place of a Pattern.
 
-        A live pattern is found by the address of its code. Any other code is validated and interned.
+        A live pattern is found by the tensor's address. Any other tensor is validated and interned.
         """
         known = _by_address.get(_address(code, numel))
         if known is not None:
@@ -281,8 +281,8 @@ def _pattern_for_cuda_graph(code: torch.Tensor, numel: int, nnz: int) -> Pattern
     """Make a pattern for one op that a CUDA graph is capturing. It shares nothing with the interned pattern.
 
     The compiler replays a graph on whatever its inputs contain at that time. So the kernels may read only the
-    code and what the graph derives from the code, and no cached table. The code may also be the compiler's
-    own copy, which cannot be validated or hashed, because a capture must not synchronize with the GPU.
+    `code` tensor and what the graph derives from it, and no cached table. That tensor may be a copy that the
+    compiler made. It cannot be validated or hashed, because a capture must not synchronize with the GPU.
     """
     return Pattern(code, numel, nnz, is_bitmask=bitmask_is_smaller(numel, nnz), full=False, digest=b"")
 
@@ -291,7 +291,8 @@ def _backend(tensor: torch.Tensor) -> Backend:
     return torch_backend if tensor.is_complex() else backend_for(tensor.device)
 
 
-# `for_backward` keeps a compiler from merging backward's scatter with forward's and saving the dense weight.
+# The op ignores `for_backward`, which only makes the backward pass's call differ from the forward pass's.
+# Otherwise a compiler would merge the two calls, and save the dense weight for backward.
 @custom_op(
     "(Tensor values, SymInt start, SymInt stop, ScalarType dtype, bool for_backward) -> Tensor",
     lambda nnz, values, start, stop, dtype, for_backward: values.new_empty(stop - start, dtype=dtype),

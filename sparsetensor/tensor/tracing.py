@@ -1,9 +1,10 @@
 """Support for `torch.compile`: flattening a SparseTensor into plain tensors, and rebuilding it.
 
-A tracer sees a SparseTensor as two tensors with symbolic lengths, its values and its pattern's code, plus a
-`Description`. Every function that launches a kernel is a custom `sparsetensor::` op on those two tensors (see
-`pattern.custom_op`). Both encodings of a pattern have the same dtype, so the trace does not depend on the
-encoding. Like the backend and the route, the encoding is determined inside the op, at run time.
+A tracer sees a SparseTensor as a `Description` plus two tensors with symbolic lengths: its values and its
+pattern's `code`, which is the mask encoded as a bitmask or as indices. Every function that launches a kernel
+is a custom `sparsetensor::` op on those two tensors (see `pattern.custom_op`). Both encodings have the same
+dtype, so the trace does not depend on the encoding. Like the backend and the route, the encoding is
+determined inside the op, at run time.
 """
 
 import hashlib
@@ -81,7 +82,8 @@ def unflatten(
     nnz = numel if full else values.shape[0] - 1
     if is_fake(code) or code.is_meta:
         pattern = Pattern.without_positions(code, numel, nnz, full=full)
-        # Ops receive this symbol itself, because in backward torch 2.11 cannot recover it from `symbol - 1`.
+        # The custom ops receive the symbolic length of the values, and not `nnz`, which is that length minus
+        # one. In the backward pass, torch 2.11 cannot recover a symbol from the expression `symbol - 1`.
         pattern.slots = values.shape[0]
     else:
         pattern = Pattern.all_kept(numel, code.device) if full else Pattern.from_code(code, numel, nnz)

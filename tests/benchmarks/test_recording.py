@@ -114,7 +114,7 @@ def test_what_would_make_a_file_untrue_is_refused_before_measuring(clone, capsys
         return capsys.readouterr().err
 
     assert "'another CPU' there" in refusal("xeon-ice-lake")
-    assert "no machine's name" in refusal("../elsewhere")
+    assert "not a machine's name" in refusal("../elsewhere")
     pose_as(clone, "epyc-zen4", cores=1000)
     assert "cores is" in refusal("epyc-zen4")
     pose_as(clone, "epyc-zen4")

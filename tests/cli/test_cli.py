@@ -91,8 +91,8 @@ def test_nothing_is_overwritten_or_half_written(run):
         (("absent.pt", "out.safetensors"), "no such file"),
         (("unpruned.safetensors", "out.safetensors"), "nothing to pack"),
         (("cut.safetensors", "model.safetensors", "--force"), "cut short"),
-        (("other.pt", "out.safetensors"), "no state dict"),
-        ((".", "."), "no empty folder"),
+        (("other.pt", "out.safetensors"), "not a state dict"),
+        ((".", "."), "not an empty folder"),
     ]:
         assert message in run("pack", *arguments, status=1)
     assert len(list(Path().iterdir())) == 4 and Path("model.safetensors").read_bytes() == original

@@ -115,7 +115,7 @@ def test_a_wrong_model(assert_refused, source):
     assert_refused("there is no folder './nowhere'", model="./nowhere")
     assert_refused("cannot load '.'", model=".")
     assert_refused("exclude names 'mlp.up', which the model lacks", "--exclude", "mlp.up")
-    assert_refused("no multiple of 5", "--sparsity", "2:5")
+    assert_refused("not a multiple of 5", "--sparsity", "2:5")
     shutil.copytree(source, "other")
     tiny("bert").save_pretrained("other")
     assert_refused("is a BertForSequenceClassification", model="other")

@@ -87,7 +87,7 @@ def test_a_file_written_as_documented_opens(mask, tmp_path):
         ({"shape": [2**40, 2**40]}, "shape of 'weight' is invalid"),
         ({"shape": [-2, -3]}, "shape of 'weight' is invalid"),
         ({"shape": "2x3"}, "shape of 'weight' is invalid"),
-        ({"values": [1, 2]}, "no vector of floats"),
+        ({"values": [1, 2]}, "not a vector of floats"),
         ({"version": 2}, "has format 2, and this release reads 1: upgrade"),
         ({"version": "1"}, "no format version"),
         ({"tensors": {}}, "tensors that its description lacks"),

@@ -480,6 +480,6 @@ def test_dicts_that_hold_each_other_many_times_end_quickly(assert_refused):
     for _ in range(60):
         nested = {"a": nested, "b": nested}
     torch.save(nested, "nested.pt")
-    assert_refused("nested.pt", "no state dict")
+    assert_refused("nested.pt", "not a state dict")
     with pytest.raises(st.MaskError, match="repeat each other"):
         st.sparsify(blank(), "nested.pt")

@@ -48,7 +48,7 @@ def sparsity(model):
 def test_trainer(kind, tmp_path):
     unbroken, start = with_trainer(kind, tmp_path), language_model("gpt2")
     PRUNERS[kind](start)
-    assert masks_of(unbroken.model) != masks_of(start) and assert_state_packed(unbroken.optimizer) == 10
+    assert masks_of(unbroken.model) != masks_of(start) and assert_state_packed(unbroken.optimizer) == 8
     assert sparsity(unbroken.model) == pytest.approx(0.8, abs=1e-3)
     for step in (1, 3, 4):
         resumed = with_trainer(kind, tmp_path / "again", tmp_path / f"checkpoint-{step}")

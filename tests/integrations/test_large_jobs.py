@@ -1,6 +1,7 @@
 """The recipes for Trainer, accelerate and Lightning on two ranks: FSDP2, top-k, logs and resuming."""
 
 import os
+from functools import partial
 
 import lightning
 import pytest
@@ -13,13 +14,13 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from transformers import Trainer, TrainingArguments
+from transformers import LlamaForCausalLM, Trainer, TrainingArguments
 
 import sparsetensor as st
 from sparsetensor.integrations import huggingface
 from sparsetensor.integrations.lightning import PruningCallback
 from sparsetensor.model.sharded import weights_by_id
-from tests.distributed.modes import PRUNERS, assert_same_model, blank_model, masks
+from tests.distributed.modes import PRUNERS, assert_same_model, blank_model, config, masks
 from tests.distributed.test_fsdp import run_sharded
 from tests.reference import DEVICE
 
@@ -64,6 +65,19 @@ def logged(folder):
     (file,) = folder.rglob("events.*")
     events = EventAccumulator(str(file)).Reload()
     return {tag: [event.value for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+
+
+def run_recipe(rank, recipe, folder):
+    """Run one of the manual's recipes, with the names that it takes for granted."""
+    as_under_torchrun(rank)
+    os.chdir(folder)
+    kinds = Accelerator, FullyShardedDataParallelPlugin, LlamaForCausalLM, Trainer
+    names = {kind.__name__: kind for kind in (*kinds, torch, lightning)}
+    names |= {"st": st, "config": config(), "checkpoint": None, "loader": torch.utils.data.DataLoader(TOKENS)}
+    names["data"] = [{"input_ids": row, "labels": row} for row in TOKENS]
+    names["TrainingArguments"] = partial(TrainingArguments, use_cpu=ON_CPU)
+    exec(recipe, names)
+    assert masks(whole(names.get("model") or names["trainer"].lightning_module))
 
 
 def with_trainer(model, pruner, folder, checkpoint=None, **options):

@@ -72,7 +72,7 @@ def test_gradual_pruning_crosses_from_a_bitmask_to_indices():
     model = blank()
     dense, pruner = (
         copy.deepcopy(model),
-        st.pruning.Gradual(model, 0.98, start=1, end=4, every=1, initial=0.5),
+        st.pruning.Gradual(model, 0.98, start=1, end=4, every=1, initial=0.5, include="*"),
     )
     _, reference = twins(dense, {name: p.mask() for name, p in model.named_parameters() if p.dim() > 1})
     ours, theirs, seen = adamw(model.parameters()), reference.optimizer(adamw), []

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 import sparsetensor as st
 from examples.byte_gpt import GPT
 from sparsetensor.integrations.huggingface import save_pretrained
+from tests.distributed.modes import config
 from tests.integrations.stages import packed_twins
 
 
@@ -45,6 +46,7 @@ def run_fragments(rank, fragments, folder):
     given |= {"torch": torch, "st": st, "rank": rank, "stages": 2, "device": torch.device("cpu")}
     given |= dict(zip(("inputs", "targets", "hidden"), torch.randn(3, 16, 8)), loss_fn=nn.MSELoss())
     given |= {"replicas": 1, "shards": 1, "input_ids": torch.randint(3, 64, (4, 8))}
+    given["config"] = config(vocab_size=64)
     for fragment in fragments:
         exec(fragment, given, names := _Names())
         if "ddp" in names:

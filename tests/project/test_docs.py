@@ -17,14 +17,17 @@ from transformers import Trainer, TrainingArguments
 import sparsetensor as st
 from sparsetensor import cli
 from tests.cli.tiny_folders import save_folder, tiny_model
+from tests.distributed.test_fsdp import run_sharded
 from tests.integrations import test_lightning
 from tests.integrations.language_models import DATA, language_model
+from tests.integrations.test_large_jobs import run_recipe
 from tests.optim.test_on_values import eight_bit_adamw
 from tests.processes import ROOT, TORCHRUN, run_ranks
 from tests.project.fragments import run_fragments
 
 PAGES = ["README.md", *sorted(page.relative_to(ROOT).as_posix() for page in ROOT.glob("docs/**/*.md"))]
 FOR_TRAINERS = ["docs/guides/train.md", "docs/guides/fine-tune.md"]
+FOR_SHARDED_TRAINERS = "docs/reference/trainers.md"
 FOR_RANKS = "docs/guides/several-gpus.md"
 pytestmark = pytest.mark.filterwarnings("ignore:'pin_memory'")
 
@@ -86,9 +89,17 @@ def test_fragments_for_trainers_run(tmp_path, monkeypatch):
 
 
 def test_fragments_for_ranks_run(tmp_path):
-    fragments = [fragment for page in PAGES if page not in FOR_TRAINERS for fragment in blocks(page, "py")]
+    pages = [page for page in PAGES if page not in (*FOR_TRAINERS, FOR_SHARDED_TRAINERS)]
+    fragments = [fragment for page in pages for fragment in blocks(page, "py")]
     assert len(fragments) >= 8
     run_ranks(run_fragments, fragments, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", range(3), ids=["Trainer", "accelerate", "Lightning"])
+def test_the_recipes_for_sharded_trainers_run(library, tmp_path):
+    shared, *recipes = blocks(FOR_SHARDED_TRAINERS, "py")
+    run_sharded(run_recipe, shared.replace("start=100, every=20", "every=1") + recipes[library], tmp_path)
 
 
 def test_planner_commands_run(capsys, tmp_path, monkeypatch):

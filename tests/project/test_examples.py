@@ -143,3 +143,27 @@ def test_the_round_trip_learns_stays_packed_and_loads_what_it_merged(pretrained,
     assert max(full[1], merged[1]) < 0.98 * pruned[1] and loaded[:4] == merged[:4]
     start, *others = (from_pretrained(tmp_path / "packed" / name) for name in ("start", "full", "lora"))
     assert all(masks_of(other) == masks_of(start) for other in others) and len(masks_of(start)) == 4
+
+
+def pretrain(folder, ranks, *options):
+    options = ["--steps", "20", "--save-every", "10", "--context", "16", *options]
+    done = launch("torch", ranks, EXAMPLES / "pretrain.py", folder, *options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mode", "method"), [("ddp", "set"), ("fsdp", "gradual"), ("tensor", "set"), ("pipeline", "gradual")]
+)
+def test_pretraining_in_each_mode_equals_one_process(mode, method, tmp_path):
+    alone = pretrain(tmp_path / "alone", 1, "--method", method)
+    output = pretrain(tmp_path / mode, 2, "--mode", mode, "--method", method)
+    validation = [re.findall(r"validation (\S+),", one) for one in (output, alone)]
+    assert list(map(float, validation[0])) == pytest.approx(list(map(float, validation[1])), abs=0.01)
+    assert float(validation[0][-1]) < 4 and output.count("sparsity 80.0%") >= 5
+    packed = [
+        p for p in from_pretrained(tmp_path / mode / "model").parameters() if isinstance(p, st.SparseTensor)
+    ]
+    assert sum(p.nnz for p in packed) == pytest.approx(0.2 * sum(p.numel() for p in packed), rel=1e-3)
+    assert "starting after step 20" in pretrain(tmp_path / mode, 1, "--mode", mode, "--method", method)

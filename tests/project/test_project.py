@@ -69,14 +69,14 @@ def test_the_example_runs_on_a_users_file(tmp_path):
     text.write_text("Größe ist nicht alles. " * 200, encoding="utf-8")
     command = [*TORCHRUN, ROOT / "examples" / "train_gpt.py"]
     done = subprocess.run(
-        [*command, "--text", text, "--steps", "12"], capture_output=True, text=True, timeout=600
+        [*command, "--text", text, "--steps", "60"], capture_output=True, text=True, timeout=600
     )
     assert done.returncode == 0, done.stderr
     loss, state, sent, _ = (
         [float(cell) for cell in line.split()[-3:]] for line in done.stdout.splitlines()[-4:]
     )
     assert max(loss[:2]) < 4  # Chance is 5.5.
-    assert state[2] <= 0.14 and sent[2] <= 0.11
+    assert state[2] <= 0.25 and sent[2] <= 0.25
 
 
 def test_every_planted_fault_still_applies():

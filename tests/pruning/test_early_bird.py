@@ -53,7 +53,7 @@ def test_averaged_scores_settle_while_the_weights_jitter_also_after_a_resume():
         stored, bird = through_a_file(bird.state_dict()), EarlyBird(layer, 0.8, average=0.8)
         bird.load_state_dict(stored)
     assert torch.equal(ticket["weight"], average > average.flatten().kthvalue(1600).values)
-    with pytest.raises(ValueError, match="with the same `average`"):
+    with pytest.raises(ValueError, match="its average is 0"):
         plain.load_state_dict(stored)
     with pytest.raises(ValueError, match="averages are damaged"):
         bird.load_state_dict(
@@ -145,7 +145,7 @@ def test_a_wrong_argument_is_named(options):
 def test_as_a_pruner_it_applies_the_ticket_that_watching_finds(score):
     model = Residual().double()
     watched, inputs = copy.deepcopy(model), torch.randn(9, 3, 2, 5, 5, dtype=torch.float64)
-    options = {"score": score, "window": 2, "tolerance": 0.9}
+    options = {"score": score, "window": 2, "tolerance": 0.9, "budget": "uniform"}
     pruner, bird = EarlyBird(model, 0.5, every=2, start=3, **options), EarlyBird(watched, 0.5, **options)
     ours, theirs = adamw(model.parameters()), adamw(watched.parameters())
     for number, batch in enumerate(inputs, start=1):

@@ -51,8 +51,10 @@ def one_shot_methods(batch, sparsity=0.5):
 
 def chosen_by_each_method(model, batch, **selectors):
     """Return the names that the functions of `st.pruning` prune, after checking that they agree."""
-    methods = [*one_shot_methods(batch).values(), partial(pruning.n_of_m, n=1, m=1), first_ticket]
-    methods += [partial(packed_by, pruning.Gradual), partial(packed_by, pruning.RigL)]
+    methods = [*one_shot_methods(batch).values(), partial(pruning.n_of_m, n=1, m=1)]
+    pruners = first_ticket, partial(packed_by, pruning.Gradual), partial(packed_by, pruning.RigL)
+    methods += [partial(pruner, include="*") for pruner in pruners]  # That adds the embeddings and the head.
+    selectors = {key: value for key, value in selectors.items() if value is not None}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "no batch reaches")
         first, *others = (
@@ -230,7 +232,7 @@ def test_selectors_as_published_recipes_write_them():
     chosen = chosen_by_each_method(model, torch.randint(64, (2, 8)), include="Linear", exclude="re:.*lm_head")
     assert chosen == {name for name, _ in model.named_parameters() if "_proj" in name}
     assert len(pruning.magnitude(model, 0.5, include=["LlamaMLP", r"re:model\.layers\.0\..*[qk]_proj$"])) == 8
-    with pytest.raises(ValueError, match=r"exclude has 're:\*head', which is no regular expression"):
+    with pytest.raises(ValueError, match=r"exclude has 're:\*head', which is not a regular expression"):
         pruning.magnitude(model, 0.5, exclude="re:*head")
     with pytest.raises(ValueError, match="include names 're:head', which the model lacks"):
         pruning.magnitude(model, 0.5, include="re:head")
@@ -244,11 +246,13 @@ def test_a_wrong_pattern(sparsity):
 
 def test_an_early_birds_history_that_had_a_gain_goes_on_with_it():
     model = nn.utils.parametrizations.weight_norm(nn.Linear(8, 12))
-    earlier = pruning.EarlyBird(model, 0.5, window=1, include=["original0", "original1"])
-    earlier.step()
-    bird = pruning.EarlyBird(model, 0.5, window=1)
-    bird.load_state_dict(earlier.state_dict())
-    assert len(bird.step()) == 2
+    masks = [torch.zeros(14, dtype=torch.uint8)]
+    version_1 = {"version": 1, "of": ["magnitude", 0.5, [12, 96]], "masks": masks, "distances": [[]]}
+    bird = pruning.EarlyBird(model, 0.5, window=1, budget="uniform")
+    bird.load_state_dict(version_1)
+    assert len(bird.step() or bird.step()) == 2
+    with pytest.raises(ValueError, match="its number of weights is 2"):
+        pruning.EarlyBird(model, 0.5, window=1, budget="uniform").load_state_dict(bird.state_dict())
 
 
 @given(s.integers(1, 3), s.integers(1, 2), s.sampled_from([0, 1, "same", "valid"]), s.booleans(), s.data())

@@ -362,7 +362,7 @@ def test_the_bar_shows_the_block_and_the_time_left(monkeypatch):
     ("change", "message"),
     [
         ({"sparsity": 50}, "fraction from 0 to 1"),
-        ({"sparsity": "2:16"}, "'2.weight' has 24 inputs, which is no multiple of 16"),
+        ({"sparsity": "2:16"}, "'2.weight' has 24 inputs, which is not a multiple of 16"),
         ({"sparsity": "2:4", "budget": "owl"}, "does not allow"),
         ({"method": "obs"}, "method must be one of 'admm', 'sparsegpt'"),
         ({"tune": True}, "a number of epochs"),

@@ -32,9 +32,9 @@ from tests.reference import (
 )
 
 PRUNERS = {
-    "gradual": lambda model: Gradual(model, 0.8, start=1, end=8, every=2),
-    "rigl": lambda model: RigL(model, 0.7, end=9, every=2, budget="uniform"),
-    "set": lambda model: RigL(model, 0.7, end=9, every=2, budget="uniform", regrow="random"),
+    "gradual": lambda model: Gradual(model, 0.8, start=1, end=8, every=2, include="*"),
+    "rigl": lambda model: RigL(model, 0.7, end=9, every=2, budget="uniform", include="*"),
+    "set": lambda model: RigL(model, 0.7, end=9, every=2, budget="uniform", regrow="random", include="*"),
 }
 
 
@@ -69,7 +69,10 @@ def reference_of(model, dense):
 @pytest.mark.parametrize("architecture", architectures.NAMES)
 def test_gradual_follows_the_cubic_schedule(architecture):
     model, make_inputs = architectures.build(architecture)
-    dense, pruner = copy.deepcopy(model), Gradual(model, 0.8, start=2, end=7, every=2, initial=0.25)
+    dense, pruner = (
+        copy.deepcopy(model),
+        Gradual(model, 0.8, start=2, end=7, every=2, initial=0.25, include="*"),
+    )
     reference = reference_of(model, dense)
     ours, theirs = adamw(model.parameters()), reference.optimizer(adamw)
     for number in range(1, 10):
@@ -94,7 +97,7 @@ def test_gradual_follows_the_cubic_schedule(architecture):
 @pytest.mark.parametrize("architecture", architectures.NAMES)
 def test_rigl_grows_where_the_dense_gradient_is_largest(architecture, route):
     model, make_inputs = architectures.build(architecture)
-    dense, pruner = copy.deepcopy(model), RigL(model, 0.5, end=7, every=2, budget="uniform")
+    dense, pruner = copy.deepcopy(model), RigL(model, 0.5, end=7, every=2, budget="uniform", include="*")
     reference, first = reference_of(model, dense), masks_of(model)
     ours, theirs = sgd(model.parameters()), reference.optimizer(sgd)
     for number in range(1, 9):

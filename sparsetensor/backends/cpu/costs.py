@@ -20,7 +20,7 @@ from .vendor import dense_dtype
 
 
 class _VendorCost(NamedTuple):
-    """What the vendor's dense product costs in one dtype."""
+    """The cost, in one dtype, of the vendor's product: the dense kernel that stock torch ships."""
 
     # The cost per token.
     token: float
@@ -38,7 +38,7 @@ _GROUP_COST = {
 }
 # The cost per byte of making the dense route's copy, plus the vendor's repacking of that copy.
 _COPY_ON_AMD, _COPY = 12, 18
-# The cost of building the tiled product's lists: per entry, and per kept entry.
+# The cost of decoding the matrix into lists of kept weights (`lists.py`): per entry, and per kept entry.
 _LIST_ENTRY, _LIST_KEPT = 8, 60
 # The cost of transposing one input or output feature, as an equivalent number of kept weights.
 _TRANSPOSE_ON_AMD, _TRANSPOSE = 4, 6

@@ -141,7 +141,10 @@ class _BFloat(ir.Type):
 
 
 def dot_pairs(builder: Builder, left: ir.Value, right: ir.Value, total: ir.Value) -> ir.Value:
-    """Add to each of sixteen floats the dot product of that lane's two pairs. It needs AVX-512 BF16."""
+    """Return `total[i] + dot(left[i], right[i])` for each of sixteen lanes. It needs AVX-512 BF16.
+
+    Each lane of `left` and of `right` holds a pair of bfloat16 numbers. Each lane of `total` is a float32.
+    """
     if binding.llvm_version_info[0] >= 16:  # Older releases take the pairs as integers.
         left, right = (builder.bitcast(pairs, ir.VectorType(_BFloat(), 32)) for pairs in (left, right))
     return call_intrinsic(builder, "llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, left, right)

@@ -1,6 +1,7 @@
 """Counting the kept entries before each row or column of a matrix, like the offsets of CSR and CSC.
 
-The counts are cached in `Positions.tables`.
+A slot is an index into the packed values, so a row's first slot is the number of kept entries before that
+row. The counts are cached in `Positions.tables`.
 """
 
 from typing import NamedTuple

@@ -142,8 +142,8 @@ def prefetch(typing_context: TypingContext, start: NumbaType, offset: NumbaType)
 def prefetch_once(typing_context: TypingContext, start: NumbaType, offset: NumbaType) -> Intrinsic:
     """Prefetch an element that is read only once, and so should not evict other data from the caches.
 
-    Only AMD gets the non-temporal hint. On Intel that hint bypasses the L2 cache, which streaming from memory
-    needs.
+    Only AMD gets the non-temporal hint. On Intel that hint bypasses the L2 cache, and streaming from memory
+    is slower without that cache.
     """
     return types.void(start, types.int64), _prefetching(locality=0 if IS_AMD else 2)
 

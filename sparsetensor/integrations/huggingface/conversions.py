@@ -27,6 +27,7 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 from ...files.container import Spec
 from ...files.contents import Contents, Entry
+from ...model import sharded
 from ...tensor import SparseTensor, raw
 from ...tensor.geometry import format_strides
 from ...tensor.pattern import Pattern
@@ -195,6 +196,9 @@ def to_store(model: PreTrainedModel, state: Mapping[str, torch.Tensor]) -> Tenso
     kept = {name: tensor.detach() for name, tensor in state.items() if name not in ignored}
     for name, factor in _rescaled_weights(model):
         if name in kept:
+            sharded.refuse_if_sharded(
+                model, "RWKV has rescaled its weights, so run it in train mode before saving"
+            )
             kept[name] = kept[name] * factor
     return remove_tied_weights_from_state_dict(kept, model)
 

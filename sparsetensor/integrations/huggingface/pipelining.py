@@ -99,7 +99,7 @@ def _checked_model(model: object, loading: dict[str, Any]) -> PreTrainedModel:
             f"not a {type(model).__name__}{advice}"
         )
     if loading:
-        raise TypeError(f"{min(loading)} is no option of a Pipeline, and the model is loaded already")
+        raise TypeError(f"{min(loading)} is not an option of a Pipeline, and the model is loaded already")
     sharded.refuse_if_sharded(model, "give pipeline the mesh, and it shards each stage itself")
     return model
 

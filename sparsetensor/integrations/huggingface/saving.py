@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ...base.names import without_call_wrappers
+from ...checkpoint.gathering import Describer, write_on_first_rank
 from ...checkpoint.saving import storable_state
 from ...files import configs
 from ...files.contents import Contents, contents_of
@@ -51,11 +52,11 @@ def save_pretrained(
         return
     inner = _checked_model(model)
 
-    def write(state: dict[str, torch.Tensor]) -> None:
-        write_stored(inner, Path(folder), stored_entries(inner, state), max_shard_size)
+    def write(state: dict[str, torch.Tensor], describe: Describer = contents_of) -> None:
+        write_stored(inner, Path(folder), stored_entries(inner, state, describe), max_shard_size)
 
     if sharded.has_shards(inner):
-        sharded.write_on_first_rank(inner, write)
+        write_on_first_rank(inner, write)
         return
     state = storable_state(inner)  # A model that cannot be saved raises on every rank.
     if not (dist.is_available() and dist.is_initialized() and dist.get_rank() > 0):

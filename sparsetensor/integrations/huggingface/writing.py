@@ -19,6 +19,7 @@ from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
 from ...base.names import without_call_wrappers
+from ...checkpoint.gathering import Describer
 from ...checkpoint.saving import storable_state
 from ...files import configs, folders, packed
 from ...files.atomic import updating
@@ -114,11 +115,13 @@ def refuse_adapters(names: Iterable[str]) -> None:
         )
 
 
-def stored_entries(model: PreTrainedModel, state: dict[str, torch.Tensor]) -> dict[str, Entry]:
+def stored_entries(
+    model: PreTrainedModel, state: dict[str, torch.Tensor], describe: Describer = contents_of
+) -> dict[str, Entry]:
     """Describe a state dict of the model under the names that it has on disk."""
     named = {without_call_wrappers(name): tensor for name, tensor in storable_state(model, state).items()}
     refuse_adapters(named)
-    return conversions.as_stored(model, contents_of(conversions.to_store(model, named)).entries)
+    return conversions.as_stored(model, describe(conversions.to_store(model, named)).entries)
 
 
 def write_stored(

@@ -34,7 +34,7 @@ _SAMPLES = 2**15
 
 
 def by_admm(problem: LayerProblem, kept: Kept) -> Solution:
-    """Solve the problem. A step costs one product of the weight's shape with the Hessian's."""
+    """Solve the problem. A step costs one matmul: (outputs, inputs) times (inputs, inputs)."""
     squares = problem.gram.diagonal()
     alive = squares[squares > 0]
     norms = (squares + _UNSEEN_ACTIVITY * (alive.median() if len(alive) else 1)).sqrt()
@@ -44,22 +44,22 @@ def by_admm(problem: LayerProblem, kept: Kept) -> Solution:
     goal = sparse @ gram
     if problem.drift is not None:
         goal.add_(problem.weight @ problem.drift / norms, alpha=_DRIFT_SHARE)
-    differences, step, last_penalty = torch.zeros_like(sparse), 0, _PENALTIES[0]
-    last_choice = (len(_PENALTIES) - 1) * _STEPS_PER_ROUND
+    dual, step, last_penalty = torch.zeros_like(sparse), 0, _PENALTIES[0]
+    last_mask_step = (len(_PENALTIES) - 1) * _STEPS_PER_ROUND
     for penalty in _PENALTIES:
         inverse = torch.cholesky_inverse(damped_factor(gram, penalty))
-        differences *= last_penalty / penalty
+        dual *= last_penalty / penalty
         last_penalty = penalty
         for _ in range(_STEPS_PER_ROUND):
             step += 1
-            dense = torch.addmm(differences, goal.add(sparse - differences, alpha=penalty), inverse)
-            if step < last_choice:
+            dense = torch.addmm(dual, goal.add(sparse - dual, alpha=penalty), inverse)
+            if step < last_mask_step:
                 mask = _rough_mask(dense, kept, problem.allowed, progress=min(1, step / _RAMP))
-            elif step == last_choice:
+            elif step == last_mask_step:
                 mask = keep_best_scores(dense, kept, problem.allowed)
             sparse = dense * mask
-            differences = dense.sub_(sparse)
-        del inverse  # It would stand beside the next factor and its inverse.
+            dual = dense.sub_(sparse)
+        del inverse  # Free it before the next round allocates a Cholesky factor and a new inverse.
     return Solution(sparse / norms, mask)
 
 

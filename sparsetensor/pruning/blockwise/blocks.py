@@ -1,7 +1,8 @@
 """Finding a model's blocks, and the weights to prune in each block.
 
-The blocks are the members of the model's outermost `nn.ModuleList`s and `nn.Sequential`s, or of the stacks
-inside them. Any other layer is a block of its own.
+A stack is an `nn.ModuleList` or `nn.Sequential`, and the blocks are the members of the model's outermost
+stacks. A member that consists mostly of another stack, such as a Swin stage, is split into that stack's
+members. Any other layer is a block of its own.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -56,7 +57,7 @@ def weights_by_block(
     uses it. `users` maps a weight's id to the blocks that use it.
     """
     owners = {module: block for block in reversed(blocks) for module in block.module.modules()}
-    shares: dict[Block, dict[str, torch.Tensor]] = {block: {} for block in blocks}
+    by_block: dict[Block, dict[str, torch.Tensor]] = {block: {} for block in blocks}
     for name, weight in weights.items():
         if (owner := owners.get(layouts[id(weight)].layer)) is not None:
             if owner not in (using := users.get(id(weight), [owner])):
@@ -64,5 +65,5 @@ def weights_by_block(
                     b for b in blocks if b in using and any(p is weight for p in b.module.parameters())
                 )
                 owner = next(holding, owner)
-            shares[owner][name] = weight
-    return shares
+            by_block[owner][name] = weight
+    return by_block

@@ -54,7 +54,7 @@ def by_magnitude(problem: LayerProblem, kept: Kept) -> Solution:
 
 
 def by_wanda(problem: LayerProblem, kept: Kept) -> Solution:
-    """Keep, for each output, the largest weights times their inputs' norms (Sun et al.), unchanged."""
+    """Keep each output's weights with the largest `|weight| * input norm`, unchanged (Sun et al.)."""
     scores = problem.weight * problem.gram.sqrt()
     if isinstance(kept, NOfM):
         mask = keep_best_scores(scores, kept, problem.allowed)

@@ -161,7 +161,7 @@ class BlockwisePruning:
         return WorkingCopy(block.module, self.plan.blocks[block], self.device or self._home(block))
 
     def _home(self, block: Block) -> torch.device:
-        """Return the device that holds the block or, if it has no parameter, the model."""
+        """Return the block's device, or the model's device if the block has no parameter."""
         return next(block.module.parameters(), next(self.model.parameters())).device
 
     def _outputs(

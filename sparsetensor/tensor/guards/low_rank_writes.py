@@ -77,6 +77,6 @@ def _differ_by_low_rank(
 
 
 def _without_row_and_column_means(matrix: torch.Tensor) -> torch.Tensor:
-    """Remove any constant, row or column that was added by broadcasting: it has rank 1 but is no adapter."""
+    """Remove any constant, row or column that broadcasting added, since it would look like rank 1."""
     matrix = matrix - matrix.mean(dim=0, keepdim=True)
     return matrix - matrix.mean(dim=1, keepdim=True)

@@ -16,12 +16,12 @@ from ..tables import override
 def _can_assign_data(tensor: torch.Tensor, converted: torch.Tensor) -> bool:
     """Hide the protocol from the `hasattr` check that `Module.to` makes right after it calls this function.
 
-    No such check follows the call for the gradient, or any call if the user has enabled swapping on
-    conversion.
+    `Module.to` makes that check only for a parameter, and not for its gradient. It skips the check if the
+    user has called `torch.__future__.set_swap_module_params_on_conversion(True)`.
     """
-    will_look = (
+    hasattr_check_follows = (
         isinstance(tensor, torch.nn.Parameter) and not torch.__future__.get_swap_module_params_on_conversion()
     )
-    if will_look and isinstance(converted, SparseTensor):
+    if hasattr_check_follows and isinstance(converted, SparseTensor):
         torch_private.hideable_static_method.hide_once(converted)
     return torch_private.can_assign_data(tensor, converted)

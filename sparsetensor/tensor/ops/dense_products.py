@@ -24,7 +24,8 @@ def dense_product(
         return linear(x.contiguous() if x.dim() > 2 else x, matrix, bias)
     if bias is None:
         return (matrix @ x).contiguous()
-    # This product stands for a convolution, which adds the bias before it rounds the result.
+    # Only convolutions reach this case. PyTorch's convolution adds the bias before it rounds the result, so
+    # a convolution with a kernel size of 1 is used here to round in the same way.
     out = F.conv1d(x.reshape(-1, *x.shape[-2:]), matrix.contiguous().unsqueeze(-1), bias)
     return out.reshape(*x.shape[:-2], *out.shape[-2:]).contiguous()
 
@@ -43,7 +44,10 @@ def outer_sum(
 def gather_part(
     pattern: Pattern, dense: torch.Tensor, start: int, dtype: torch.dtype | None = None
 ) -> torch.Tensor:
-    """Pack `dense`, the part of the buffer that begins at `start`. All other kept entries are zero."""
+    """Return packed values for the whole pattern, where `dense` supplies the positions from `start` on.
+
+    `dense` may cover only part of the pattern's flat buffer. The kept entries outside that part are zero.
+    """
     dense = dense.view(-1)
     if dense.numel() != pattern.numel:
         dense = F.pad(dense, (start, pattern.numel - start - dense.numel()))

@@ -39,7 +39,10 @@ class _Choice(NamedTuple):
 
 
 class ProductPlan:
-    """The cached decisions for products with one matrix of a pattern, for given dtypes and forced route.
+    """Runs the products with one packed matrix, and caches which kernel to use for each input shape.
+
+    A pattern has a separate plan for each `ProductSpec`, each pair of value and input dtypes, and each result
+    of `forced_choices`, which can force a route.
 
     On a GPU or with a small weight, choosing the kernel takes longer than running it, and a layer repeats the
     same product many times. So each pattern caches its plans. A plan references neither the pattern nor any
@@ -55,7 +58,9 @@ class ProductPlan:
         self._kernels = kernels = product_kernels(pattern.device)
         self._dense_dtype = dtype if kernels is None else kernels.dense_dtype(dtype)
         self._linear = F.linear if kernels is None else kernels.dense_linear
-        self._short_lived = F.linear if kernels is None else partial(kernels.dense_linear, short_lived=True)
+        self._linear_into_temporary = (
+            F.linear if kernels is None else partial(kernels.dense_linear, short_lived=True)
+        )
         self._choices: dict[tuple[torch.Size, bool, bool], _Choice] = {}
 
     def forward(
@@ -89,7 +94,9 @@ class ProductPlan:
             if x is not None:
                 wide_x = in_dtype(x, self._dense_dtype)
                 left, right = (wide_grad, wide_x) if spec.transposed else (wide_x, wide_grad)
-                dense = outer_sum(left, right, features_last=spec.features_last, linear=self._short_lived)
+                dense = outer_sum(
+                    left, right, features_last=spec.features_last, linear=self._linear_into_temporary
+                )
                 values_grad = gather_part(pattern, dense, spec.start, values.dtype)
         return x_grad, values_grad
 
@@ -139,7 +146,8 @@ class ProductPlan:
             return result, None
         if other is not None and (other.shape, other.dtype, other.device) != (shape, x.dtype, x.device):
             return None  # The saved input was replaced after forward. PyTorch's op will raise the error.
-        # An expert that received no token. This is checked here, because a tracer may not know the count.
+        # The input can be empty, as when an expert in a mixture of experts receives no token. The check is
+        # made here, at run time, because a tracer may not know the number of tokens.
         if x.numel() == 0:
             return x.new_empty(shape), None if other is None else torch.zeros_like(values)
         assert self._kernels is not None
@@ -204,7 +212,8 @@ def plan_for(
     if not (is_ready and storage.mask_locked):
         spec = product_spec(weight, transposed=transposed, features_last=features_last)
         return spec and _DeferredPlan(spec)
-    # Computing the spec would add several percent to a step's host time, so this key describes the view.
+    # The cache key holds the weight's layout instead of its `ProductSpec`, because computing the spec on
+    # every call would add several percent to a step's host time.
     view = weight._order or (weight.shape, weight.stride(), weight.storage_offset(), weight.dtype)
     key = view, transposed, features_last, values.dtype, dtype, forced_choices()
     plan: ProductPlan | None = pattern.tables.get(key)

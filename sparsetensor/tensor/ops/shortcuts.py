@@ -1,9 +1,10 @@
 """Overrides of `F.linear`, the matrix products and `F.embedding` that return packed weight gradients.
 
-A shortcut applies only if the weight's gradient would be masked anyway: the weight is a parameter, is a view
-of a parameter made by PyTorch's own ops, or needs no gradient. Shortcuts are not used under `torch.func`,
-forward-mode AD, `torch.jit.trace` or a dispatch mode other than the compiler's. In all those cases the
-override calls PyTorch's own function, and the op rules in `rules/` compute the same result.
+A shortcut applies only if the weight needs no gradient, or if its gradient would be masked anyway. The
+gradient is masked if the weight is a parameter, or if PyTorch's own ops made it as a view of a parameter.
+Shortcuts are not used under `torch.func`, forward-mode AD, `torch.jit.trace` or a dispatch mode other than
+the compiler's. Whenever no shortcut applies, the override calls PyTorch's own function, and the op rules in
+`rules/` compute the same result.
 
 The arguments have PyTorch's names, so that keyword calls work.
 """

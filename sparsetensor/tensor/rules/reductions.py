@@ -22,12 +22,13 @@ def _with_same_norm(tensor: torch.Tensor, order: float) -> torch.Tensor:
     storage = tensor._packed
     if storage.mask_locked or storage.pattern.full or math.isinf(order):
         return storage.values
-    if order < 1:  # The factor `weight` below would overflow, or is undefined.
+    if order < 1:  # The factor `scale` below would overflow, or is undefined.
         return tensor
-    weight = (storage.pattern.numel - storage.pattern.nnz) ** (1 / order)
-    if tensor.dtype == torch.float16 and weight > 1:  # It could overflow where a float32 norm would not.
+    scale = (storage.pattern.numel - storage.pattern.nnz) ** (1 / order)
+    # The scaled background could overflow in float16, even if the norm is computed in float32.
+    if tensor.dtype == torch.float16 and scale > 1:
         return tensor
-    return torch.cat([storage.kept, storage.background * weight])
+    return torch.cat([storage.kept, storage.background * scale])
 
 
 @rule(aten.linalg_vector_norm.default)
