@@ -93,7 +93,7 @@ FAULTS = [
     ("tensor/rules/pointwise.py", "added.mask_locked and ", "", CHAINS),
     ("tensor/rules/foreach.py", "torch._foreach_zero_([", "list([", CHAINS),
     ("tensor/rules/foreach.py", "copies.write_back()", "pass", CHAINS),
-    ("tensor/rules/reductions.py", "storage.background * weight", "storage.background", CHAINS),
+    ("tensor/rules/reductions.py", "storage.background * scale", "storage.background", CHAINS),
     ("tensor/rules/views.py", "    update_order(tensor)\n", "", CHAINS),
     (
         "tensor/rules/copies.py",

@@ -15,7 +15,7 @@ from .. import network
 from ..run import Run, command_line
 from ..table import Table, formatted
 from ..two_ranks import on_two_ranks
-from .training import Corpus, Outcome, Recipe, Runs, add_arguments, loss_cell, shapes_only, train
+from .training import FULL_WIDTH, Corpus, Outcome, Recipe, Runs, add_arguments, loss_cell, shapes_only, train
 
 MODULE = "benchmarks.pretraining.smaller_dense"
 
@@ -34,7 +34,9 @@ class Point(NamedTuple):
 
 def _width_with(parameters: float) -> int:
     """Return the width, a multiple of 4, whose dense model is nearest to this many parameters."""
-    return min(range(16, 129, 4), key=lambda width: abs(shapes_only(width).num_parameters() - parameters))
+    return min(
+        range(16, FULL_WIDTH, 4), key=lambda width: abs(shapes_only(width).num_parameters() - parameters)
+    )
 
 
 def tuned_models(runs: Runs) -> dict[Recipe, str]:

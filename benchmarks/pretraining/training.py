@@ -21,7 +21,7 @@ from ..datasets import king_james_bible
 from ..dense_baseline import use_fastest_products
 from ..table import Formatted, formatted
 
-VOCABULARY, BLOCKS, HEAD_WIDTH, ROWS, CONTEXT = 512, 4, 16, 16, 64
+VOCABULARY, BLOCKS, FULL_WIDTH, ROWS, CONTEXT = 512, 4, 128, 16, 64
 SEEDS = (0, 1, 2)
 
 
@@ -38,7 +38,7 @@ class Recipe(NamedTuple):
         starts_sparse: whether the method is `RigL`, which is never dense, in place of `Gradual`.
     """
 
-    width: int = 128
+    width: int = FULL_WIDTH
     sparsity: float = 0.0
     rate: float = 2e-3
     start: float = 0.25
@@ -81,13 +81,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def llama(width: int) -> LlamaForCausalLM:
+    heads = 8 if width == FULL_WIDTH else 4
     config = LlamaConfig(
         vocab_size=VOCABULARY,
         hidden_size=width,
         intermediate_size=width * 8 // 3,
         num_hidden_layers=BLOCKS,
-        num_attention_heads=max(1, round(width / HEAD_WIDTH)),
-        head_dim=HEAD_WIDTH,
+        num_attention_heads=heads,
+        head_dim=2 * round(width / heads / 2),  # Rotary embeddings need an even size.
         use_cache=False,
     )
     return LlamaForCausalLM(config)

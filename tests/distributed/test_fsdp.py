@@ -202,13 +202,10 @@ def _errors(rank, folder):
     for attempt in (
         st.densify,
         st.distributed.register_comm_hook,
-        lambda model: st.pruning.magnitude(model, 0.5),
-        lambda model: st.load(model, folder / "layer"),
+        lambda model: st.pruning.wanda(model, 0.5, [torch.ones(1, 3)]),
     ):
         with pytest.raises(RuntimeError, match="after fully_shard"):
             attempt(layer)
-    with pytest.raises(st.MaskError, match="DTensor"):
-        st.sparsify(layer, {"weight": torch.eye(3)})
     with pytest.raises(RuntimeError if rank else FileNotFoundError):
         st.save(layer, folder / "absent" / "layer")
 

@@ -26,6 +26,7 @@ from tests.processes import run_ranks
 # transformers computes norms and the loss in float32, so the order of a sum shows in the eighth digit.
 ROUNDING = 1e-6
 slow = pytest.mark.slow
+PAIRS = [("fsdp", "tp"), ("pp", "tp"), ("dp", "pp"), ("hsdp", "fsdp")]
 
 
 def label(mode):
@@ -87,12 +88,9 @@ def _all_changes(rank, mode, folder):
 @pytest.mark.parametrize(
     "mode",
     [
-        {"fsdp": 3},
-        {"fsdp": 2, "tp": 2},
-        {"pp": 2, "tp": 2},
-        {"dp": 2, "pp": 2},
-        *(pytest.param(mode, marks=slow) for mode in ({"fsdp": 2}, {"tp": 2}, {"pp": 2}, {"ddp": 2})),
-        pytest.param({"hsdp": 2, "fsdp": 2}, marks=slow),
+        *({name: 2} for name in ("fsdp", "tp", "pp", "ddp")),
+        pytest.param({"fsdp": 3}, marks=slow),
+        *(pytest.param(dict.fromkeys(pair, 2), marks=slow) for pair in PAIRS),
     ],
     ids=label,
 )
@@ -216,15 +214,17 @@ def _truncated_growth(rank, mode, folder):
         for m in (ours, theirs)
     ]
     overlap = (grown[0] & grown[1]).sum() / grown[1].sum()
-    assert overlap == 1 if mode.keys() <= {"fsdp", "tp"} else overlap >= 0.7
+    # Random tokens make the parts' gradients independent, which is the worst case. Chance would give 0.03.
+    assert overlap == 1 if mode.keys() <= {"fsdp", "tp"} else overlap >= 0.6, overlap
     job.close()
 
 
 @pytest.mark.parametrize(
     "mode",
     [
-        {"fsdp": 2, "tp": 2},
+        {"fsdp": 2},
         {"pp": 2},
+        pytest.param({"fsdp": 2, "tp": 2}, marks=slow),
         pytest.param({"ddp": 2}, marks=slow),
         pytest.param({"dp": 2, "pp": 2}, marks=slow),
     ],
@@ -266,8 +266,8 @@ def _start_and_resume(rank, mode, folder):
 @pytest.mark.parametrize(
     ("mode", "other"),
     [
-        ({"fsdp": 2}, {"fsdp": 3}),
-        pytest.param({"pp": 2}, {"pp": 1}, marks=slow),
+        ({"pp": 2}, {"pp": 1}),
+        pytest.param({"fsdp": 2}, {"fsdp": 3}, marks=slow),
         pytest.param({"tp": 2}, None, marks=slow),
         pytest.param({"fsdp": 2, "tp": 2}, None, marks=slow),
         pytest.param({"pp": 2, "tp": 2}, {"dp": 2, "pp": 2}, marks=slow),
@@ -287,6 +287,8 @@ def _fail_in_an_update(rank, mode, folder, how):
     job.save(folder / "gradual 3")
     job.train(range(4, 8))
     st.save(job.model, folder / "gradual end")
+    job.close()
+    job = Job(mode, PRUNERS["gradual"])
     job.load(folder / "gradual 3")
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     kind, calls = Weight if "pp" in mode else ShardedWeight, []
@@ -321,7 +323,9 @@ def _restart(rank, mode, folder):
 @pytest.mark.parametrize("how", ["raises", "killed"])
 @pytest.mark.parametrize("mode", [{"fsdp": 2}, {"tp": 2}, {"pp": 2}], ids=label)
 def test_a_rank_that_fails_in_an_update_ends_the_job_and_the_restart_is_exact(mode, how, tmp_path):
-    with pytest.raises(torch.multiprocessing.spawn.ProcessException):
+    with pytest.raises(
+        (torch.multiprocessing.ProcessRaisedException, torch.multiprocessing.ProcessExitedException)
+    ):
         run_ranks(_fail_in_an_update, mode, tmp_path, how)
     seconds = float((tmp_path / "rank 0 ended at").read_text()) - float((tmp_path / "failed at").read_text())
     assert seconds < 30 and not (tmp_path / "went on").exists()

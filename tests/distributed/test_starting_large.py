@@ -81,6 +81,7 @@ def _never_whole(rank, mode, folder):
     if "pp" in mode:
         torch.manual_seed(0)
         with_meta = pipeline(blank_model(**sizes))
+        alone["lm_head.weight"] = alone["model.embed_tokens.weight"]
         assert all(torch.equal(p.cpu(), alone[name].cpu()) for name, p in with_meta.named_parameters())
         with_meta.close()
 

@@ -155,7 +155,7 @@ class _Largest(TorchDispatchMode):
             return NotImplemented
         result = op(*args, **(kwargs or {}))
         if type(result) is torch.Tensor and result.is_floating_point() and not result.is_meta:
-            self.numel = max(self.numel, result.numel())
+            self.numel = max(self.numel, result.untyped_storage().nbytes() // result.itemsize)
         return result
 
 
@@ -228,7 +228,7 @@ def what_would_be_wrong_is_refused(mesh, folder):
     for change in (
         st.densify,
         st.distributed.register_comm_hook,
-        lambda model: st.pruning.magnitude(model, 0.5),
+        lambda model: st.pruning.wanda(model, 0.5, [batch(model)]),
     ):
         with pytest.raises(RuntimeError, match="after parallelize_module"):
             change(model)

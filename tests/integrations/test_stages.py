@@ -349,7 +349,7 @@ def test_what_cannot_be_cut_rightly_is_refused_by_name(make, message):
     [
         ({"split": [4]}, ValueError, "from 1 to 3"),
         ({"costs": [1, 1]}, ValueError, "4 positive numbers"),
-        ({"dtype": torch.float16}, TypeError, "dtype is no option"),
+        ({"dtype": torch.float16}, TypeError, "dtype is not an option"),
         ({"mesh": "tp"}, ValueError, "named 'dp'"),
     ],
 )
