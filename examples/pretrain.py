@@ -49,6 +49,7 @@ parser.add_argument(
     "--save-every", type=int, default=100, help="steps between checkpoints (default: %(default)s)"
 )
 args = parser.parse_args()
+latest = args.folder / "latest"  # This file names the mode and the last complete checkpoint.
 rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 try:
     text = read_text(args.text)
@@ -143,11 +144,12 @@ def save(checkpoint: Path) -> None:
         model.save_optimizer(optimizer, checkpoint / "optimizer.safetensors")
     if args.mode == "ddp" and rank == 0:
         torch.save(optimizer.state_dict(), checkpoint / "optimizer.pt")
-    if rank == 0:  # The checkpoint counts only once it is complete. Then the older ones can go.
-        (args.folder / "latest.partial").write_text(f"{args.mode} {checkpoint.name}")
-        (args.folder / "latest.partial").replace(args.folder / "latest")
-        for older in set(args.folder.glob("checkpoint-*")) - {checkpoint}:
-            shutil.rmtree(older)
+    if rank == 0:  # The checkpoint counts only once it is complete. Then the previous one can go.
+        previous = latest.read_text().split()[1] if latest.exists() else None
+        latest.with_suffix(".partial").write_text(f"{args.mode} {checkpoint.name}")
+        latest.with_suffix(".partial").replace(latest)
+        if previous:
+            shutil.rmtree(args.folder / previous)
     dist.barrier()
 
 
@@ -164,8 +166,8 @@ def load(checkpoint: Path) -> None:
 
 
 args.folder.mkdir(parents=True, exist_ok=True)
-if (args.folder / "latest").exists():
-    mode, name = (args.folder / "latest").read_text().split()
+if latest.exists():
+    mode, name = latest.read_text().split()
     if mode != args.mode:
         parser.error(f"the run in {args.folder} has --mode {mode}: pass that, or give a new folder")
     load(args.folder / name)
@@ -193,7 +195,7 @@ for step in range(pruner.steps + 1, args.steps + 1):
             with (args.folder / "log.jsonl").open("a") as file:
                 print(json.dumps(log), file=file)
     if step % args.save_every == 0 or step == args.steps:
-        save(args.folder / f"checkpoint-{step}")
+        save(args.folder / f"step-{step}")
 
 save_pretrained(model, args.folder / "model")
 if rank == 0:

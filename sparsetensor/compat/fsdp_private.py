@@ -92,3 +92,8 @@ def fsdp_slots(model: nn.Module) -> Iterator[FsdpSlot]:
             has_list = hasattr(state, "_fsdp_param_groups")
             for group in state._fsdp_param_groups if has_list else filter(None, [state._fsdp_param_group]):
                 yield from (FsdpSlot(group, place) for place in range(len(group.fsdp_params)))
+
+
+def is_managed(module: nn.Module) -> bool:
+    """Return whether FSDP2 has sharded this module's own parameters, alone or as part of a parent."""
+    return getattr(module, "_is_fsdp_managed_module", False)

@@ -1,6 +1,7 @@
 """`fully_shard`, which runs PyTorch's FSDP2 over the values of packed parameters."""
 
 import inspect
+from itertools import filterfalse
 from typing import Any, TypeVar
 
 import torch
@@ -81,6 +82,7 @@ def fully_shard(module: Modules, **options: Any) -> Modules:
                     bare_values.strip(owner, name)
     for root in roots:
         root.register_load_state_dict_pre_hook(bare_values.check_checkpoint)
+        bare_values.sharded_roots.add(root)
         ddp_private.refuse_ddp(root, _NO_DDP)
     before = set(roots.parameters())
     stock_fully_shard(module, **options)
@@ -90,9 +92,10 @@ def fully_shard(module: Modules, **options: Any) -> Modules:
 
 def _record_specs(roots: nn.Module, ignored: set[nn.Parameter]) -> None:
     """Record how tensor parallelism has cut each parameter, which FSDP2's own DTensors no longer show."""
+    from ..compat.fsdp_private import is_managed
     from ..model.dtensors import ShardSpec
 
-    for owner in roots.modules():
+    for owner in filterfalse(is_managed, roots.modules()):
         specs = bare_values.specs_under_fsdp(owner)
         for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False):
             if name not in specs and parameter not in ignored:

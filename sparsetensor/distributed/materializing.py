@@ -44,8 +44,9 @@ def materialize(
     init, weights = init or default_initializer(model), sharded.weights_by_id(model)
     shards = [weight for weight in weights.values() if sharded.is_shard(weight.parameter)]
     device = torch.device(device or (shards[0].device if shards else "cpu"))
-    seed = torch.randint(2**62, (), device="cpu").to(device)
-    for group in shards[0].parameter.device_mesh.get_all_groups() if shards else ():  # type: ignore[attr-defined]
+    seed = torch.randint(2**62, (), device="cpu").to(shards[0].device if shards else "cpu")
+    meshes = [shard.parameter.device_mesh for shard in shards]  # type: ignore[attr-defined]
+    for group in dict.fromkeys(group for mesh in meshes for group in mesh.get_all_groups()):
         dist.broadcast(seed, group=group, group_src=0)
     blocks = {block for stack in find_stacks(model, inner=False) for block in stack}
     parts = list(_parts(model, blocks))

@@ -30,18 +30,23 @@ class PruningCallback(Callback, ExplainsWrongCallback):
         pruner: a `Gradual`, a `RigL`, or an `EarlyBird` with `every`, made from the module that is trained.
             If `configure_model` builds and shards the model, pass a function that makes the pruner from the
             module. Without a pruner, the callback serves only the communication hook.
+        strict: whether a checkpoint from another schedule is refused, as in the pruner's `load_state_dict`.
 
     Example:
         >>> callback = PruningCallback(st.pruning.Gradual(module, 0.9, end=1000))  # doctest: +SKIP
         >>> lightning.Trainer(callbacks=[callback]).fit(module, loader)  # doctest: +SKIP
     """
 
+    _strict = True
     _make_pruner: Callable[[LightningModule], Pruner] | None = None
     _module: torch.nn.Module | None = None
     # A loaded state, which waits until Lightning has loaded the optimizers too.
     _loaded: dict[str, Any] | None = None
 
-    def __init__(self, pruner: Pruner | Callable[[LightningModule], Pruner] | None = None) -> None:
+    def __init__(
+        self, pruner: Pruner | Callable[[LightningModule], Pruner] | None = None, *, strict: bool = True
+    ) -> None:
+        self._strict = strict
         self.pruner: Pruner | None = None
         if callable(pruner) and not isinstance(pruner, torch.nn.Module):
             self._make_pruner = pruner
@@ -61,7 +66,8 @@ class PruningCallback(Callback, ExplainsWrongCallback):
             check_schedule(self.pruner)
         if trainer.ckpt_path and sharded.has_shards(pl_module):
             path = Path(trainer.ckpt_path)
-            checkpoint = torch.load(path / "meta.pt" if path.is_dir() else path, mmap=True, weights_only=True)
+            file = path / "meta.pt" if path.is_dir() else path
+            checkpoint = torch.load(file, map_location="cpu", mmap=True, weights_only=True)
             if "masks" in (state := checkpoint["callbacks"].get(self.state_key, {})):
                 run_state.restore_masks(pl_module, state)
 
@@ -69,7 +75,7 @@ class PruningCallback(Callback, ExplainsWrongCallback):
         """Restore any loaded state, warn if the run is too short, and prepare the pruner's next step."""
         self._global_step, loaded, self._loaded = trainer.global_step, self._loaded, None
         if loaded is not None:
-            run_state.restore(pl_module, self.pruner, loaded)
+            run_state.restore(pl_module, self.pruner, loaded, strict=self._strict)
         if self.pruner is not None:
             self.pruner._warn_if_unfinished(trainer.estimated_stepping_batches)
             self.pruner._continue_from(self.pruner.steps)  # The pruner may have been copied to a new process.

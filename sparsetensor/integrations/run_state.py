@@ -82,11 +82,11 @@ def restore_masks(model: nn.Module, state: dict[str, Any]) -> None:
             weight.change_mask(pattern, stride, optimizers=[])
 
 
-def restore(model: nn.Module, pruner: Schedule | None, state: dict[str, Any]) -> None:
+def restore(model: nn.Module, pruner: Schedule | None, state: dict[str, Any], *, strict: bool) -> None:
     """Continue the pruner and the communication hook. Call it on every rank, after the trainer has loaded."""
     check_version(state, _FORMAT_VERSION, "PruningCallback")
     if pruner is not None and state["pruner"] is not None:
-        pruner.load_state_dict(state["pruner"])
+        pruner.load_state_dict(state["pruner"], strict=strict)
     hook = _hook_state(model)
     if hook is not None and state["bytes"] is not None:
         hook.bytes_sent, hook.bytes_dense = state["bytes"]

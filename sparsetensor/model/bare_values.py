@@ -44,6 +44,8 @@ _DIGEST = "_mask_digest"
 
 # The modules that have a parameter with bare values.
 modules: WeakSet[nn.Module] = WeakSet()
+# The modules on which our `fully_shard` has been called.
+sharded_roots: WeakSet[nn.Module] = WeakSet()
 # The optimizers that have stepped since a model was sharded. Their state follows any new mask.
 optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
 

@@ -10,7 +10,7 @@ state. FSDP2 cuts the new values into equal parts, so its shards are balanced af
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -18,7 +18,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.optim import Optimizer
 
-from ..compat.fsdp_private import FsdpSlot, fsdp_slots
+from ..compat.fsdp_private import FsdpSlot, fsdp_slots, is_managed
 from ..errors import MaskError
 from ..tensor import SparseTensor, raw
 from ..tensor.geometry import format_strides
@@ -239,12 +239,7 @@ class FsdpWeight(ShardedWeight):
         return values[: max(0, self._info.pattern.nnz - start)]  # The background and the padding come last.
 
     def check_can_change(self, optimizers: Sequence[Optimizer]) -> None:
-        module, attribute = self._owners[0]
-        if attribute not in bare_values.specs_under_fsdp(module):
-            raise MaskError(
-                f"PyTorch's own fully_shard has sharded {self.name!r}, so it cannot be packed. Shard the "
-                "model with sparsetensor.distributed.fully_shard, which takes the same arguments"
-            )
+        module, _ = self._owners[0]
         if isinstance(module, nn.RNNBase):
             raise NotImplementedError(f"the weights of an {type(module).__name__} cannot change under FSDP2")
         check_swappable([(self.name, self.parameter)])
@@ -348,6 +343,23 @@ class FsdpWeight(ShardedWeight):
         return own.to(device, memory_format=torch.contiguous_format, copy=True)
 
 
+class StockFsdpWeight(ShardedWeight):
+    """A parameter that PyTorch's own `fully_shard` has sharded. It can be read, but not changed."""
+
+    def gathered(self) -> torch.Tensor:
+        with torch.no_grad():
+            return self.parameter.full_tensor()
+
+    def check_can_change(self, optimizers: Sequence[Optimizer]) -> NoReturn:
+        raise MaskError(
+            f"PyTorch's own fully_shard has sharded {self.name!r}, so this library cannot change it. Shard "
+            "the model with sparsetensor.distributed.fully_shard, which takes the same arguments"
+        )
+
+    def _cut(self, whole: torch.Tensor) -> Part:
+        self.check_can_change(optimizers=[])
+
+
 def _same_mask(one: PackingInfo | None, other: PackingInfo | None) -> bool:
     """Return whether both describe one mask. All ranks of tensor parallelism get the same answer."""
     return bool(
@@ -361,15 +373,21 @@ def _is_scalar(value: object) -> bool:
 
 def sharded_weights(model: nn.Module) -> dict[int, ShardedWeight]:
     """Return a `Weight` for each of the model's parameters that is a DTensor, by the parameter's id."""
-    slots = {id(slot.parameter): slot for slot in fsdp_slots(model)}
+    # The model may be part of a larger one, which then holds its FSDP2 state and may share its parameters.
+    parents = (root for root in bare_values.sharded_roots if any(part is model for part in root.modules()))
+    scope = nn.ModuleList([model, *parents])
+    slots = {id(slot.parameter): slot for slot in fsdp_slots(scope)}
     owners = defaultdict(list)
-    for module in model.modules():
+    for module in scope.modules():
         for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             owners[id(parameter)].append((module, attribute))
-    return {
-        id(parameter): FsdpWeight(name, slots[id(parameter)], owners[id(parameter)])
-        if id(parameter) in slots
-        else ShardedWeight(name, parameter, ShardSpec.of(parameter))
-        for name, parameter in model.named_parameters()
-        if isinstance(parameter, DTensor)
-    }
+
+    def weight_of(name: str, parameter: DTensor) -> ShardedWeight:
+        module, attribute = owners[id(parameter)][0]
+        if id(parameter) in slots and attribute in bare_values.specs_under_fsdp(module):
+            return FsdpWeight(name, slots[id(parameter)], owners[id(parameter)])
+        if is_managed(module) and not isinstance(local_of(parameter), SparseTensor):
+            return StockFsdpWeight(name, parameter, None)
+        return ShardedWeight(name, parameter, ShardSpec.of(parameter))
+
+    return {id(p): weight_of(name, p) for name, p in model.named_parameters() if isinstance(p, DTensor)}

@@ -111,7 +111,6 @@ class EarlyBird(Schedule):
         self._earlier_names = [[name for name, tensor in selected.items() if tensor.dim() >= 2]]
         if score == "magnitude":
             self._earlier_names.append(list(chosen_weights(model, include, exclude).shapes))
-        self._first_sparsity = self.metrics()["sparsity"]
         if every is not None:
             pack_unpruned(model, ModelWeights(self._model, self._prunable_names()).own.values())
 
@@ -159,19 +158,20 @@ class EarlyBird(Schedule):
         weights = self._weights()
         # `torch.distributed.checkpoint` loads into a new pruner's state, which must have the checkpoint's
         # keys. So a pruner whose model has just loaded a ticket leaves the history out too.
-        has_ticket = self._every is not None and (
-            self._has_ticket or self._measure(weights)["sparsity"] > self._first_sparsity
-        )
-        if has_ticket:
+        rounding = len(self._names) / max(1, sum(shape.numel() for shape in weights.shapes.values()))
+        is_pruned = self._measure(weights)["sparsity"] >= max(self._sparsity - rounding, self._sparsity / 2)
+        if self._every is not None and (self._has_ticket or is_pruned):
             return state | {"has_ticket": True}
         self._history.allocate(weights)
         return state | {"has_ticket": False, "history": self._history.state_dict()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], *, strict: bool = True) -> None:
         """Continue a stored run. Call it on every rank, after loading the model's state.
 
         Args:
             state: what `state_dict` returned.
+            strict: whether the state of another schedule is refused. If it is not, this pruner's schedule
+                continues from the stored step count.
 
         Raises:
             ValueError: it is damaged, or was made with other layers or other arguments.
@@ -183,11 +183,11 @@ class EarlyBird(Schedule):
             names, state = migrations.early_bird_state(
                 state, self._score, self._sparsity, self._history.window, shapes
             )
-        self._check_state(state)
+        self._check_state(state, strict=strict)
         history = MaskHistory(self._history.window, self._history.decay)
         if not state["has_ticket"]:
             history.load_state_dict(state["history"], ModelWeights(self._model, names))
-        super().load_state_dict(state)
+        super().load_state_dict(state, strict=strict)
         self._names, self._history, self._has_ticket = names, history, state["has_ticket"]
         self.distances = [list(row) for row in state["distances"]]
 

@@ -12,6 +12,9 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from ..model import sharded
+from ..model.weight import Weight
+
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 # Words in transformers' and timm's names for parameters that are added or used as scales, and are not matrix
@@ -78,6 +81,7 @@ def layouts_of(model: nn.Module) -> dict[int, WeightLayout]:
     A tied parameter has the layout of a layer that multiplies by it, if there is one.
     """
     layouts: dict[int, WeightLayout] = {}
+    weights = sharded.weights_by_id(model)
     for path, layer in model.named_modules():
         if isinstance(layer, parametrize.ParametrizationList):
             continue
@@ -85,7 +89,7 @@ def layouts_of(model: nn.Module) -> dict[int, WeightLayout]:
             if nn.parameter.is_lazy(parameter) or parameter.dim() < 2:
                 continue
             if id(parameter) not in layouts or not layouts[id(parameter)].has_inputs:
-                layouts[id(parameter)] = _layout(path, layer, name, parameter)
+                layouts[id(parameter)] = _layout(path, layer, name, weights[id(parameter)], weights)
     for parameter in _adapters(model):
         if id(parameter) in layouts:
             layouts[id(parameter)] = layouts[id(parameter)]._replace(kind=Kind.NO_MATRIX)
@@ -113,7 +117,8 @@ def _parameters_of(layer: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
             yield "gain" if len(parameters) > 1 and _is_vector(parameter) else name, parameter
 
 
-def _layout(path: str, layer: nn.Module, name: str, parameter: torch.Tensor) -> WeightLayout:
+def _layout(path: str, layer: nn.Module, name: str, weight: Weight, by_id: dict[int, Weight]) -> WeightLayout:
+    parameter = weight.stand_in()  # A sharded parameter may not have the weight's shape.
     if name == "weight":
         if isinstance(layer, nn.Linear) and parameter.dim() == 2:
             return WeightLayout(Kind.LINEAR, layer)
@@ -124,7 +129,7 @@ def _layout(path: str, layer: nn.Module, name: str, parameter: torch.Tensor) -> 
         if any(base.__name__ == "Conv1D" for base in type(layer).__mro__):  # Hugging Face's linear layer.
             return WeightLayout(Kind.LINEAR, layer, input_dim=0)
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
-            return WeightLayout(Kind.NO_MATRIX if _holds_sinusoids(parameter) else Kind.EMBEDDING, layer)
+            return WeightLayout(Kind.NO_MATRIX if _holds_sinusoids(weight) else Kind.EMBEDDING, layer)
     if isinstance(layer, nn.MultiheadAttention) and name.endswith("weight"):
         return WeightLayout(Kind.LINEAR, layer, groups=3 if name == "in_proj_weight" else 1)
     is_listed = isinstance(layer, nn.ParameterList | nn.ParameterDict | nn.RNNBase | nn.RNNCellBase)
@@ -133,7 +138,7 @@ def _layout(path: str, layer: nn.Module, name: str, parameter: torch.Tensor) -> 
     if is_added or is_norm or (_is_vector(parameter) and not is_listed):
         return WeightLayout(Kind.NO_MATRIX, layer)
     if parameter.dim() == 3 and "expert" in f"{path} {type(layer).__name__}".lower():
-        input_dim = 1 if _has_inputs_first(layer, parameter) else 2
+        input_dim = 1 if _has_inputs_first(layer, parameter, by_id) else 2
         return WeightLayout(Kind.EXPERTS, layer, input_dim, groups=len(parameter))
     return WeightLayout(Kind.OTHER_MATRIX, layer)
 
@@ -142,22 +147,23 @@ def _is_vector(parameter: torch.Tensor) -> bool:
     return sum(size != 1 for size in parameter.shape) < 2
 
 
-def _has_inputs_first(experts: nn.Module, weight: torch.Tensor) -> bool:
+def _has_inputs_first(experts: nn.Module, weight: torch.Tensor, by_id: dict[int, Weight]) -> bool:
     """Return whether fused experts are stored as (experts, inputs, outputs), which suits `torch.bmm`."""
     if isinstance(stated := getattr(experts, "is_transposed", None), bool):  # transformers' own flag
         return stated
-    shapes = {name: parameter.shape for name, parameter in experts.named_parameters(recurse=False)}
+    shapes = {name: by_id[id(parameter)].shape for name, parameter in experts.named_parameters(recurse=False)}
     if "down_proj" in shapes:
         return "gate_up_proj" in shapes and shapes["gate_up_proj"][2] == 2 * shapes["down_proj"][1]
     return weight.shape[2] not in (getattr(experts, name, None) for name in ("in_features", "input_size"))
 
 
 @torch.no_grad()
-def _holds_sinusoids(table: torch.Tensor) -> bool:
+def _holds_sinusoids(table: Weight) -> bool:
     """Return whether a table is a fixed one of sines and cosines, whose squares average 1/2 in each row."""
-    if type(table) is not nn.Parameter or table.is_meta or min(table.shape) < 4:
+    like = table.stand_in()
+    if table.is_packed or type(like) is not nn.Parameter or like.is_meta or min(like.shape) < 4:
         return False
-    rows = table[-3:].float()
+    rows = table.gathered()[-3:].float()
     return bool(rows.abs().max() <= 1 and (rows.square().mean(1) - 0.5).abs().max() < 0.004)
 
 

@@ -87,16 +87,18 @@ class Schedule(ExplainsWrongCallback):
             "mask_change": self._mask_change,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], *, strict: bool = True) -> None:
         """Continue a stored run. Call it on every rank, after loading the model's and the optimizer's state.
 
         Args:
             state: what `state_dict` returned.
+            strict: whether the state of another schedule is refused. If it is not, this pruner's schedule
+                continues from the stored step count.
 
         Raises:
             ValueError: it is not a pruner's state, its run had another schedule, or a newer release wrote it.
         """
-        self._check_state(state)
+        self._check_state(state, strict=strict)
         self._mask_change = float(state.get("mask_change", 0))
         self._measure(self._weights())
         self._continue_from(state["steps"])
@@ -109,16 +111,16 @@ class Schedule(ExplainsWrongCallback):
         self._sparsities |= {f"sparsity/{name}": pruned[name] / max(1, sizes[name]) for name in sizes}
         return self._sparsities
 
-    def _check_state(self, state: dict[str, Any]) -> None:
+    def _check_state(self, state: dict[str, Any], *, strict: bool) -> None:
         check_version(state, self._FORMAT_VERSION, type(self).__name__)
         check_count(state.get("steps"), "the stored step count", least=0)
         stored, own = state.get("schedule", self._settings()), self._settings()
         for key, value in own.items():
-            if stored.get(key) != value:
+            if strict and stored.get(key) != value:
                 raise ValueError(
                     f"the checkpoint comes from another schedule: its {key} is {stored.get(key)!r}, and this "
-                    f"pruner's is {value!r}. Make the pruner with the checkpoint's arguments. To start a new "
-                    "schedule from the checkpoint's masks, do not load the pruner's state"
+                    f"pruner's is {value!r}. Make the pruner with the checkpoint's arguments. To change the "
+                    "schedule on purpose, pass strict=False to load_state_dict, or to the PruningCallback"
                 )
 
     def _check_optimizers(self, weights: ModelWeights, optimizers: Optimizers) -> None:

@@ -3,10 +3,12 @@
 `tests/pruning/test_schedules.py` compares one process with the dense masked reference.
 """
 
+import copy
 import math
 import os
 import signal
 import time
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -22,6 +24,7 @@ from sparsetensor.pruning import EarlyBird, Gradual, RigL
 from tests.distributed.modes import PRUNERS, Job, assert_same_model, blank_model, masks
 from tests.distributed.test_fsdp import run_sharded
 from tests.processes import run_ranks
+from tests.reference import assert_same_state
 
 # transformers computes norms and the loss in float32, so the order of a sum shows in the eighth digit.
 ROUNDING = 1e-6
@@ -185,8 +188,46 @@ def _misuse(rank, mode):
         EarlyBird(st.distributed.fully_shard(nn.BatchNorm1d(4)), 0.5, score="batchnorm")
 
 
+def _part_of_a_sharded_model(rank, mode, folder):
+    """The root holds the inner model's embedding, and its head is tied to that."""
+    job, alone = (Job(one, lambda model: PRUNERS["gradual"](model.model)) for one in (mode, {}))
+    assert job.train(range(1, 7)) == alone.train(range(1, 7))
+    st.save(job.model.model, folder / "inner")
+    loaded = st.load(st.distributed.materialize(blank_model()).model, folder / "inner")
+    assert_same_model(dict(loaded.named_parameters()), dict(alone.model.model.named_parameters()), ROUNDING)
+
+
+def _beside_stock_fsdp(rank, folder):
+    model = nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 3))
+    expected = copy.deepcopy(st.sparsify(model, {"1.weight": torch.eye(3, 5)}))
+    stock_fully_shard(model[0])
+    st.save(st.distributed.fully_shard(model), folder / "mixed")
+    assert_same_state(st.load(nn.Sequential(nn.Linear(5, 5), nn.Linear(5, 3)), folder / "mixed"), expected)
+    with pytest.raises(st.MaskError, match="Shard the model with sparsetensor"):
+        st.load(model, folder / "mixed")
+
+
+def _layouts(rank):
+    """Under FSDP2, packed experts are a vector, and a table of sinusoids is in pieces."""
+    angles = torch.arange(1.0, 9)[:, None] * torch.rand(4)
+    table = nn.Embedding.from_pretrained(torch.cat([angles.sin(), angles.cos()], dim=1))
+    experts = nn.Module()
+    experts.up, experts.is_transposed = nn.Parameter(torch.randn(2, 4, 8)), False
+    model = st.sparsify(
+        nn.ModuleDict({"table": table, "experts": experts}), {"experts.up": torch.ones(2, 4, 8)}
+    )
+    expected = st.pruning.n_of_m(model)
+    mask = st.pruning.n_of_m(st.distributed.fully_shard(nn.Sequential(OrderedDict(model.items()))))
+    assert list(mask) == ["experts.up"] and torch.equal(
+        mask["experts.up"].full_tensor(), expected["experts.up"]
+    )
+
+
 def _fsdp_cases(rank, mode, folder):
     _pruner_first(rank, mode, folder)
+    _part_of_a_sharded_model(rank, mode, folder)
+    _beside_stock_fsdp(rank, folder)
+    _layouts(rank)
     _ties_in_16_bits(rank)
     _fsdp_options(rank, mode, folder)
     _forgotten_optimizer(rank, mode, folder)

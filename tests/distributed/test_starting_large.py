@@ -3,14 +3,19 @@
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import sparsetensor as st
 from sparsetensor.integrations.huggingface import pipeline, save_pretrained
 from sparsetensor.pruning import RigL
 from tests.distributed.modes import PRUNERS, Job, assert_same_model, blank_model
+from tests.distributed.test_fsdp import run_sharded
 from tests.distributed.test_mask_changes import label, run_in
 from tests.processes import peak_increase
+from tests.reference import DEVICE
 
 
 def on_meta(build):
@@ -93,3 +98,30 @@ def _never_whole(rank, mode, folder):
 )
 def test_no_rank_holds_the_whole_model_while_it_starts_or_saves(mode, tmp_path):
     run_in(mode, _never_whole, tmp_path)
+
+
+def _seeded_differently(rank, folder):
+    """The first layer is not tensor-parallel, so its own mesh reaches only half of the ranks."""
+
+    def build():
+        return on_meta(lambda: nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
+
+    mesh = init_device_mesh(DEVICE.type, (2, 2), mesh_dim_names=("dp", "tp"))
+    model = parallelize_module(build(), mesh["tp"], {"1": st.distributed.ColwiseParallel()})
+    torch.manual_seed(rank)
+    st.distributed.materialize(st.distributed.fully_shard(model, mesh=mesh["dp"]))
+    torch.manual_seed(0)
+    for ours, theirs in zip(
+        model.parameters(), st.distributed.materialize(build(), device=DEVICE).parameters()
+    ):
+        assert torch.equal(ours.full_tensor(), theirs)
+
+    stock = parallelize_module(build().to_empty(device=DEVICE), mesh["tp"], {"1": ColwiseParallel()})
+    for parameter in fully_shard(stock, mesh=mesh["dp"]).parameters():
+        nn.init.constant_(parameter, 1 + mesh["dp"].get_local_rank())
+    st.save(stock, folder / "stock")
+    assert torch.equal(st.load(build(), folder / "stock")[1].weight, stock[1].weight.full_tensor().cpu())
+
+
+def test_layers_on_different_meshes_start_from_one_seed_and_save(tmp_path):
+    run_sharded(_seeded_differently, tmp_path, world=4)

@@ -55,6 +55,34 @@ def test_trainer(kind, tmp_path):
         assert_same_state(resumed.model, unbroken.model)
 
 
+def test_another_runs_state_in_the_output_folder_is_not_taken(tmp_path):
+    evaluating = {"eval_strategy": "steps", "eval_steps": 2}
+    unbroken = with_trainer("early bird", tmp_path / "a", **evaluating)
+    with_trainer("early bird", tmp_path / "b", learning_rate=0.05)
+    (tmp_path / "a").rename(tmp_path / "moved")
+    with pytest.raises(FileNotFoundError, match="resume_from"):
+        with_trainer("early bird", tmp_path / "b", tmp_path / "moved/checkpoint-2")
+    resumed = with_trainer("early bird", tmp_path / "moved", tmp_path / "moved/checkpoint-2", **evaluating)
+    assert_same_state(resumed.model, unbroken.model)
+    with pytest.raises(ValueError, match="leave enable_jit_checkpoint out"):
+        with_trainer("early bird", tmp_path / "c", enable_jit_checkpoint=True)
+
+
+def test_a_run_is_extended_under_a_new_schedule_only_on_request(tmp_path):
+    with_trainer("gradual", tmp_path)
+
+    def resume(**options):
+        pruner = st.pruning.Gradual(model := language_model("gpt2"), 0.9, end=8)
+        trainer = Trainer(model, TrainingArguments(tmp_path, max_steps=8), train_dataset=DATA)
+        huggingface.PruningCallback(pruner, **options).attach(trainer)
+        trainer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-6"))
+        return sparsity(model)
+
+    with pytest.raises(ValueError, match="pass strict=False"):
+        resume()
+    assert resume(strict=False) == pytest.approx(0.9, abs=1e-3)
+
+
 def test_the_best_model_comes_back_with_its_own_mask(tmp_path):
     options = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
     trainer = with_trainer("rigl", tmp_path, greater_is_better=True, metric_for_best_model="loss", **options)

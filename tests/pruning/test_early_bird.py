@@ -159,3 +159,14 @@ def test_as_a_pruner_it_applies_the_ticket_that_watching_finds(score):
         torch.testing.assert_close(one.to_dense(), other.to_dense())
     with pytest.raises(TypeError, match="only watches"):
         bird.step(theirs)
+
+
+def test_a_sparser_checkpoint_is_not_mistaken_for_a_ticket():
+    layer = nn.Linear(20, 20)
+    bird = EarlyBird(layer, 0.9, every=1, window=1, tolerance=0.5)
+    st.sparsify(layer, st.pruning.magnitude(layer, 0.5))
+    bird.load_state_dict(bird.state_dict())
+    assert [bird.step(adamw(layer.parameters())) for _ in range(2)] == [
+        False,
+        True,
+    ] and layer.weight.nnz == 40

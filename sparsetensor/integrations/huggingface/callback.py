@@ -1,6 +1,7 @@
 """A callback that steps a pruner under Hugging Face's Trainer, logs its metrics and checkpoints its state."""
 
 import os
+import secrets
 import warnings
 from collections.abc import Mapping
 from functools import partial
@@ -28,7 +29,8 @@ if TYPE_CHECKING:
 
 __all__ = ["PruningCallback"]
 
-# The callback's entry in a checkpoint's trainer_state.json holds its state, or else the path of this file.
+# The callback's entry in a checkpoint's trainer_state.json holds its state. If the state has tensors, the
+# entry holds the path of this file, and a random name of the run that the file repeats.
 _ENTRY, _FILE = "sparsetensor", "sparsetensor_state.pt"
 
 
@@ -41,6 +43,7 @@ class PruningCallback(TrainerCallback, ExplainsWrongCallback):
     Args:
         pruner: a `Gradual`, a `RigL`, or an `EarlyBird` with `every`, made from the model that is trained.
             Without one, the callback serves only the communication hook.
+        strict: whether a checkpoint from another schedule is refused, as in the pruner's `load_state_dict`.
 
     Example:
         >>> trainer = Trainer(model, arguments, train_dataset=data)  # doctest: +SKIP
@@ -53,9 +56,10 @@ class PruningCallback(TrainerCallback, ExplainsWrongCallback):
     # The file that `resume_from` was given.
     _resumed_file: Path | None = None
     _saved_step = -1
+    _strict = True
 
-    def __init__(self, pruner: Gradual | RigL | EarlyBird | None = None) -> None:
-        self.pruner = pruner
+    def __init__(self, pruner: Gradual | RigL | EarlyBird | None = None, *, strict: bool = True) -> None:
+        self.pruner, self._strict = pruner, strict
         if pruner is not None:
             check_schedule(pruner)
             self._widened = _Widening(pruner._prunable_names())
@@ -98,21 +102,22 @@ class PruningCallback(TrainerCallback, ExplainsWrongCallback):
             raise RuntimeError("call attach(trainer) before resume_from")
         self._resumed_file = Path(checkpoint, _FILE)
         if sharded.has_shards(self._model):
-            run_state.restore_masks(self._model, _read(self._resumed_file))
+            run_state.restore_masks(self._model, _read([self._resumed_file]))
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         """Check the run's settings, and restore the state of any checkpoint that Trainer has loaded."""
         self._check_arguments(args, kwargs["model"])
-        self._saved_step = -1
+        self._saved_step, self._run = -1, secrets.token_hex(8)
         if self.pruner is not None:
             self.pruner._warn_if_unfinished(state.max_steps)
         if (stored := state.stateful_callbacks.get(_ENTRY)) is not None:
-            if isinstance(stored, str):
-                places = self._resumed_file, _file_of(args, state), Path(stored)
-                stored = _read(next((file for file in places if file and file.exists()), Path(stored)))
-            run_state.restore(kwargs["model"], self.pruner, stored)
+            if "file" in stored:
+                stored = _read(
+                    [self._resumed_file, Path(stored["file"]), _file_of(args, state)], stored["run"]
+                )
+            run_state.restore(kwargs["model"], self.pruner, stored, strict=self._strict)
         if self.pruner is not None:
             self.pruner._continue_from(state.global_step)
             self._restore_masks(self.pruner, kwargs["optimizer"])
@@ -126,8 +131,15 @@ class PruningCallback(TrainerCallback, ExplainsWrongCallback):
         if not run_state.has_tensors(kwargs["model"], self.pruner):
             state.stateful_callbacks[_ENTRY] = run_state.gather(kwargs["model"], self.pruner)
             return
-        state.stateful_callbacks[_ENTRY] = str(_file_of(args, state).absolute())
-        if control.should_save:  # Writing first means that every complete checkpoint has the file.
+        state.stateful_callbacks[_ENTRY] = {"file": str(_file_of(args, state).absolute()), "run": self._run}
+        if control.should_save and not control.should_evaluate:
+            self.on_save(args, state, control, **kwargs)
+
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        """Like `on_step_end`, write the state just before Trainer saves, so that no checkpoint lacks it."""
+        if control.should_save:
             self.on_save(args, state, control, **kwargs)
 
     def on_save(
@@ -140,7 +152,7 @@ class PruningCallback(TrainerCallback, ExplainsWrongCallback):
         if state.is_world_process_zero:
             _file_of(args, state).parent.mkdir(parents=True, exist_ok=True)
             with atomic.replacing(_file_of(args, state)) as draft:
-                torch.save(gathered, draft)
+                torch.save(gathered | {"run": self._run}, draft)
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -176,6 +188,11 @@ class PruningCallback(TrainerCallback, ExplainsWrongCallback):
                 SparsityWarning,
                 stacklevel=2,
             )
+        if getattr(args, "enable_jit_checkpoint", False) and run_state.has_tensors(model, self.pruner):
+            raise ValueError(
+                "Trainer calls no callback for a just-in-time checkpoint, so that checkpoint would lack the "
+                "state of EarlyBird, top-k or a sharded model's masks: leave enable_jit_checkpoint out"
+            )
         if not (args.fsdp and sharded.has_shards(model)) or args.save_strategy == "no":
             return
         if "SHARDED" not in str(args.fsdp_config.get("state_dict_type")) or args.load_best_model_at_end:
@@ -200,13 +217,17 @@ def _file_of(args: TrainingArguments, state: TrainerState) -> Path:
     return Path(args.output_dir or "", f"checkpoint-{state.global_step}", _FILE)
 
 
-def _read(file: Path) -> dict[str, Any]:
-    if not file.exists():
-        raise FileNotFoundError(
-            f"the callback's part of the checkpoint is not at {str(file)!r}. If the checkpoint has moved, "
-            "call callback.attach(trainer).resume_from(checkpoint) before training"
-        )
-    return torch.load(file, mmap=True, weights_only=True)  # type: ignore[no-any-return]
+def _read(places: list[Path | None], run: str | None = None) -> dict[str, Any]:
+    """Return the contents of the first of these files that exists and, if `run` is given, is that run's."""
+    files = [file for file in places if file is not None]
+    for file in filter(Path.exists, files):
+        state: dict[str, Any] = torch.load(file, mmap=True, weights_only=True)
+        if run in (None, state.get("run")):
+            return state
+    raise FileNotFoundError(
+        f"the callback's part of the checkpoint is not at {str(files[0])!r}. If the checkpoint has moved, "
+        "call callback.attach(trainer).resume_from(checkpoint) before training"
+    )
 
 
 class _Widening:
