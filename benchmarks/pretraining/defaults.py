@@ -32,8 +32,10 @@ def main() -> None:
         "Pruning from 0% to 75% of the run": chosen._replace(start=0.0),
         "Pruning from 10% to 50%": chosen._replace(start=0.1, end=0.5),
         "Pruning from 50% to 85%": chosen._replace(start=0.5, end=0.85),
-        "The dense learning rate": chosen._replace(power=0.0),
-        "The learning rate over the density": chosen._replace(power=1.0),
+        "Rate not divided": chosen._replace(power=0.0),
+        "Rate divided by the density itself": chosen._replace(power=1.0),
+        "The recipe, with its own best rate": runs.tuned(chosen),
+        "Rate not divided, with its own best rate": runs.tuned(chosen._replace(power=0.0)),
     }
     table = Table("losses", "Validation loss in nats per token, over three seeds")
     for name, recipe in variants.items():
@@ -42,6 +44,7 @@ def main() -> None:
         table.rows.append(
             {
                 "Run": name,
+                "Learning rate": formatted("{:g}", recipe.rate),
                 "Validation loss": loss_cell(losses),
                 "Above the recipe, by seed": formatted("{:+.3f}, {:+.3f}, {:+.3f}", *excess),
                 "State (MB)": runs.outcome(recipe).state_bytes / 1e6,
