@@ -49,7 +49,18 @@ parser.add_argument(
     "--save-every", type=int, default=100, help="steps between checkpoints (default: %(default)s)"
 )
 args = parser.parse_args()
-latest = args.folder / "latest"  # This file names the mode and the last complete checkpoint.
+log_file = args.folder / "log.jsonl"
+# This file names the last complete checkpoint, and holds the options that a resumed run must repeat.
+latest = args.folder / "latest.json"
+options = {
+    key: value for key, value in vars(args).items() if key not in ("folder", "text", "config", "save_every")
+}
+stored = json.loads(latest.read_text()) if latest.exists() else None
+for key, value in stored["options"].items() if stored else ():
+    if options[key] != value:
+        parser.error(
+            f"the run in {args.folder} has --{key.replace('_', '-')} {value}: pass that, or a new folder"
+        )
 rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 try:
     text = read_text(args.text)
@@ -102,11 +113,8 @@ else:
     pruner = st.pruning.RigL(model, args.sparsity, end=end, every=every, regrow=regrow)
 
 # The pruned weights get a group of their own, since their learning rate rises as their density falls.
-pruned = {name for name, _ in model.named_parameters() if f"sparsity/{name}" in pruner.metrics()}
-groups = [
-    {"params": [p for name, p in model.named_parameters() if (name in pruned) == kind]}
-    for kind in (True, False)
-]
+pruned = pruner.parameters()
+groups = [{"params": pruned}, {"params": [p for p in model.parameters() if p not in set(pruned)]}]
 optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
 wrapped = DistributedDataParallel(model) if args.mode == "ddp" else model
 traffic = st.distributed.register_comm_hook(wrapped) if args.mode == "ddp" else None
@@ -145,8 +153,10 @@ def save(checkpoint: Path) -> None:
     if args.mode == "ddp" and rank == 0:
         torch.save(optimizer.state_dict(), checkpoint / "optimizer.pt")
     if rank == 0:  # The checkpoint counts only once it is complete. Then the previous one can go.
-        previous = latest.read_text().split()[1] if latest.exists() else None
-        latest.with_suffix(".partial").write_text(f"{args.mode} {checkpoint.name}")
+        previous = json.loads(latest.read_text())["checkpoint"] if latest.exists() else None
+        latest.with_suffix(".partial").write_text(
+            json.dumps({"checkpoint": checkpoint.name, "options": options})
+        )
         latest.with_suffix(".partial").replace(latest)
         if previous:
             shutil.rmtree(args.folder / previous)
@@ -166,12 +176,12 @@ def load(checkpoint: Path) -> None:
 
 
 args.folder.mkdir(parents=True, exist_ok=True)
-if latest.exists():
-    mode, name = latest.read_text().split()
-    if mode != args.mode:
-        parser.error(f"the run in {args.folder} has --mode {mode}: pass that, or give a new folder")
-    load(args.folder / name)
+if stored:
+    load(args.folder / stored["checkpoint"])
 if rank == 0:
+    if log_file.exists():  # The steps after the checkpoint are about to be repeated.
+        lines = log_file.read_text().splitlines(keepends=True)
+        log_file.write_text("".join(line for line in lines if json.loads(line)["step"] <= pruner.steps))
     print(f"{args.mode} on {ranks} ranks, starting after step {pruner.steps}", flush=True)
 
 validation_batch = sample(validation_text, 8 * args.rows, args.context - 1, torch.Generator().manual_seed(0))
@@ -192,7 +202,7 @@ for step in range(pruner.steps + 1, args.steps + 1):
         if rank == 0:
             line = "step {step}: loss {loss:.3f}, validation {validation_loss:.3f}, sparsity {sparsity:.1%}"
             print(line.format(**log), flush=True)
-            with (args.folder / "log.jsonl").open("a") as file:
+            with log_file.open("a") as file:
                 print(json.dumps(log), file=file)
     if step % args.save_every == 0 or step == args.steps:
         save(args.folder / f"step-{step}")

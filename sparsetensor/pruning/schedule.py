@@ -67,6 +67,11 @@ class Schedule(ExplainsWrongCallback):
         self._continue_from(self._steps + 1)
         return updated
 
+    def parameters(self) -> list[torch.Tensor]:
+        """Return this rank's parameters whose masks the pruner changes, as for an optimizer's group."""
+        weights = ModelWeights(self._model, self._prunable_names())
+        return [weight.parameter for weight in weights.own.values()]
+
     def metrics(self) -> dict[str, float]:
         """Return numbers for a logger. They describe the whole model, and any rank may call this alone.
 

@@ -21,7 +21,10 @@ def check_packable(tensor: torch.Tensor, what: str, if_wrong_dtype: str = "") ->
     if tensor.layout != torch.strided or tensor.is_nested:
         raise MaskError(f"{what} is not an ordinary dense tensor: convert it to one first")
     if tensor.is_meta:
-        raise MaskError(f"{what} is on the meta device, so it has no values to pack: load it first")
+        raise MaskError(
+            f"{what} is on the meta device, so it has no values to pack: load it first, or "
+            "initialize it with sparsetensor.distributed.materialize"
+        )
 
 
 def check_mask_shape(has: torch.Size, needs: torch.Size, what: str) -> None:

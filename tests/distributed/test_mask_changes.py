@@ -54,6 +54,11 @@ def _methods(rank, mode, folder):
         assert job.train(range(1, 8)) == updates and updates and updates[-1] < 7, method
         assert_same_model(job.whole(folder / "model"), alone.whole(None), ROUNDING)
         assert job.pruner.metrics() == alone.pruner.metrics() and job.pruner.metrics()["mask_change"] > 0
+        pruned = set(job.pruner.parameters())
+        names = {name for name, parameter in job.model.named_parameters() if parameter in pruned}
+        assert len(names) == len(pruned) and (
+            "pp" in mode or len(names) == len(alone.pruner.parameters()) > 0
+        )
         if "fsdp" in mode:
             assert_balanced(job)
         job.close()

@@ -167,3 +167,7 @@ def test_pretraining_in_each_mode_equals_one_process(mode, method, tmp_path):
     ]
     assert sum(p.nnz for p in packed) == pytest.approx(0.2 * sum(p.numel() for p in packed), rel=1e-3)
     assert "starting after step 20" in pretrain(tmp_path / mode, 1, "--mode", mode, "--method", method)
+    changed = launch(
+        "torch", 1, EXAMPLES / "pretrain.py", tmp_path / mode, "--mode", mode, "--method", "rigl"
+    )
+    assert changed.returncode and f"has --method {method}: pass that" in changed.stderr
