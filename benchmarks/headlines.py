@@ -15,8 +15,11 @@ def headlines(machines: dict[str, Results]) -> str:
     epyc, xeon = machines["epyc-avx2"], machines["xeon-ice-lake"]
     steps = _rows(epyc, "smollm2_steps", "steps")
     dense, sparse = (_rows(xeon, "links", "steps")[name] for name in ("dense DDP", "ours, 90%"))
-    scratch = _rows(epyc, "masks.text", "perplexity")
-    at_80, at_90 = (text(scratch[f"gradual, {sparsity}"]["Relative to dense"]) for sparsity in ("80%", "90%"))
+    scratch = _rows(machines["epyc-zen5"], "pretraining.smaller_dense.bible", "models")
+    full, at_80, narrow = (
+        next(text(row["Validation loss"]).split()[0] for name, row in scratch.items() if words in name)
+        for words in ("width 128", "`Gradual` at 80%", "state at 80%")
+    )
     pruned = _rows(epyc, "command.smollm2-no-text", "defaults")["SmolLM2-135M-Instruct"]
     return (
         "This is a float32 training step with AdamW at each sparsity, on two cores of an AMD EPYC CPU:\n\n"
@@ -25,8 +28,9 @@ def headlines(machines: dict[str, Results]) -> str:
         f"{text(sparse['MB per step'])} MB per step in place of {text(dense['MB per step'])} MB. "
         "On an Intel Xeon CPU, with the link limited to 1 Gbit/s, "
         f"a step is {text(sparse['Speed-up at 1 Gbit/s'])} times as fast.\n"
-        "- **Training from scratch.** With gradual pruning, a small GPT's perplexity on real text "
-        f"changes by {at_80} at 80%, and by {at_90} at 90%.\n"
+        f"- **Training from scratch.** A tiny Llama ends at a validation loss of {full} dense, and {at_80} "
+        f"when it is pruned to 80% during the run. A narrower dense model of equal state ends at {narrow}, but "
+        "trains faster.\n"
         "- **Pruning without training.** At 50%, and without any text of yours, SmolLM2-135M's perplexity "
         f"on WikiText is {text(pruned['WikiText'])} times the dense model's.\n"
     )

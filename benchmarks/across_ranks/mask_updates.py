@@ -22,13 +22,13 @@ from ..two_ranks import on_two_ranks
 
 WIDTH, MLP_WIDTH, VOCABULARY = 512, 2048, 512
 MODES = ("FSDP2", "tensor parallelism", "pipeline")
-# Each updates on every second step.
+# Each changes the masks after the second step.
 PRUNERS: dict[str, Callable[[torch.nn.Module], Gradual | RigL | EarlyBird]] = {
     "`Gradual`": partial(Gradual, sparsity=0.9, end=8, every=2),
     "`Gradual`, global budget": partial(Gradual, sparsity=0.9, end=8, every=2, budget="global"),
     "`RigL`": partial(RigL, sparsity=0.9, end=99, every=2),
     "SET": partial(RigL, sparsity=0.9, end=99, every=2, regrow="random"),
-    "`EarlyBird`": partial(EarlyBird, sparsity=0.9, every=2, window=1, tolerance=0.5),
+    "`EarlyBird`": partial(EarlyBird, sparsity=0.9, every=1, window=1, tolerance=0.5),
 }
 _M_MMAP_THRESHOLD = -3
 
@@ -64,22 +64,23 @@ class Job:
 
 
 def _added_megabytes(mode: str, method: str, blocks: int) -> float:
-    """Return how far the steps with an update peak above the step before them, at most."""
+    """Return how far a step with an update peaks above the step before it."""
     job, peaks = Job(mode, blocks, tokens=32), []
     pruner = PRUNERS[method](job.model)
-    for _ in range(4):
+    job.train()  # The first step has no optimizer state during its backward pass, so it peaks lower.
+    for _ in range(2):
         Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
         job.train()
         pruner.step(job.optimizer)
         peaks.append(peak_bytes_so_far())
     if mode == "pipeline":
         job.model.close()
-    return max(peaks[1] - peaks[0], peaks[3] - peaks[2]) / 1e6
+    return (peaks[1] - peaks[0]) / 1e6
 
 
 def _peaks_on_rank(mode: str, rank: int) -> dict[str, list[float]]:
     take_half_the_cores()
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**14)  # A freed tensor then leaves the process at once.
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**16)  # A freed tensor then leaves the process at once.
     # The first run of each method loads the libraries and kernels.
     return {method: [_added_megabytes(mode, method, n) for n in (2, 2, 20)][1:] for method in PRUNERS}
 

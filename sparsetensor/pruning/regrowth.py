@@ -32,20 +32,18 @@ class TruncatedGradient:
     def add(self, grad: torch.Tensor) -> None:
         """Add one backward pass's dense gradient, and choose the candidates again from the sum."""
         weight = self.weight
-        flat = flatten_in(grad, weight.stride) if grad.shape == weight.shape else grad.reshape(-1)
-        if self._file.exists() or weight.gradient_groups:
-            flat = self.to_dense().add_(flat)
+        own = flatten_in(grad, weight.stride) if grad.shape == weight.shape else grad.reshape(-1)
+        total = self.to_dense().add_(own)
         for group in weight.gradient_groups:
-            dist.all_reduce(flat, group=group)
-        pattern = weight.own_pattern.to(flat.device)
-        scores = flat.abs().nan_to_num_(nan=0, posinf=0).masked_fill_(pattern.mask(), 0)
-        positions = top_positions(scores, self._candidates)[self._own_share]
-        del scores
-        kept_values = pattern.gather(flat).nan_to_num_(nan=0, posinf=0, neginf=0)[self._own_share]
+            dist.all_reduce(total, group=group)
         self._pattern = weight.own_pattern
-        torch.save(
-            [part.to("cpu", copy=True) for part in (kept_values, positions, flat[positions])], self._file
-        )
+        pattern = self._pattern.to(total.device)
+        kept_values = pattern.gather(total.nan_to_num_(nan=0, posinf=0, neginf=0))[self._own_share].clone()
+        # The sum turns into the scores in place, because its signs take less memory than a copy.
+        is_negative = total.masked_fill_(pattern.mask(), 0).signbit()
+        positions = top_positions(total.abs_(), self._candidates)[self._own_share]
+        values = torch.where(is_negative[positions], -total[positions], total[positions])
+        torch.save([part.to("cpu", copy=True) for part in (kept_values, positions, values)], self._file)
 
     def to_dense(self) -> torch.Tensor:
         """Return this rank's record as a flat gradient in at least float32, with zeros in its gaps."""
