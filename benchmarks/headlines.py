@@ -29,8 +29,8 @@ def headlines(machines: dict[str, Results]) -> str:
         "On an Intel Xeon CPU, with the link limited to 1 Gbit/s, "
         f"a step is {text(sparse['Speed-up at 1 Gbit/s'])} times as fast.\n"
         f"- **Training from scratch.** A tiny Llama ends at a validation loss of {full} dense, and {at_80} "
-        f"when it is pruned to 80% during the run. A narrower dense model of equal state ends at {narrow}, but "
-        "trains faster.\n"
+        f"when it is pruned to 80% during the run. A narrower dense model of equal state ends at {narrow}, "
+        "but trains faster.\n"
         "- **Pruning without training.** At 50%, and without any text of yours, SmolLM2-135M's perplexity "
         f"on WikiText is {text(pruned['WikiText'])} times the dense model's.\n"
     )
