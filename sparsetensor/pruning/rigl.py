@@ -190,6 +190,7 @@ class RigL(Schedule):
                     "the model was sharded after RigL began to wait for this step's gradients: make the "
                     "pruner, and load its state, after sharding"
                 )
+            weight.observe_gradient(None)  # The observer would keep the record, and so the old mask, alive.
             gradient = weight.pad_to_whole(self._gradients.pop(name).to_dense())
         else:  # This rank still takes part in the sum.
             dtype = torch.promote_types(weight.parameter.dtype, torch.float32)
