@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 
-
 def is_shard(tensor: object) -> TypeGuard["DTensor"]:
     # DTensor's module is slow to import, and is already loaded if any DTensor exists.
     module = sys.modules.get("torch.distributed.tensor")
