@@ -70,7 +70,7 @@ def foreach(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         return fallback(op, args, kwargs)
     written = written_tensors(op, args, kwargs)
     targets = [target for target in written if type(target) is SparseTensor]
-    if any(id(target) in misfits and target._packed.frozen for target in targets):
+    if misfits and any(id(target) in misfits and target._packed.frozen for target in targets):
         return fallback(op, args, kwargs)  # It refuses a lossy write before it has changed any target.
     copies = DenseCopies(op, [target for target in targets if id(target) in misfits])
     if misfits:
