@@ -7,6 +7,7 @@ module's other parameters, its hooks and its settings stay as they are.
 `tests/distributed/test_mask_changes.py` fails if PyTorch changes one of these names.
 """
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,6 +15,13 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Shard
+
+
+def distributed_like(like: DTensor, local: torch.Tensor) -> DTensor:
+    """Return a DTensor that is laid out as `like` is. `from_local` would move an offloaded part to the GPU."""
+    spec: Any = like._spec
+    spec = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=local.dtype))
+    return DTensor(local, spec, requires_grad=False)
 
 
 class FsdpSlot(NamedTuple):

@@ -3,6 +3,7 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import TypeVar
 
@@ -16,7 +17,7 @@ from ..errors import MaskError, SparsityWarning
 from ..masks.forms import Masks
 from ..tensor import SparseTensor, raw
 from ..tensor.geometry import compact_strides, flatten_in
-from ..tensor.guards.resuming import check_state_can_be_repacked, convert_state
+from ..tensor.guards.resuming import convert_state
 from ..tensor.guards.shared_memory import check_no_process_shares
 from ..tensor.packing import is_packed_as
 from ..tensor.pattern import Pattern
@@ -64,13 +65,15 @@ def sparsify(
             weight.check_can_change(optimizers)
             _packed(target._replace(parameter=weight.gathered()))  # This refuses an inverted mask.
         check_swappable((t.name, t.parameter) for t in targets if not can_change_mask_in_place(t.parameter))
-        changed = [
-            (t.name, t.parameter) for t in targets if not is_packed_as(t.parameter, t.pattern, t.stride)
-        ]
-        check_state_can_be_repacked(optimizer, changed)
-        for name, parameter in changed:
-            if isinstance(parameter, SparseTensor):
-                check_no_process_shares(parameter, f"parameter {name!r}")
+        changed = {
+            t.name: Weight(t.name, t.parameter)
+            for t in targets
+            if not is_packed_as(t.parameter, t.pattern, t.stride)
+        }
+        for name, weight in changed.items():
+            weight.check_can_change(optimizers)
+            if weight.is_packed:
+                check_no_process_shares(weight.parameter, f"parameter {name!r}")
         # All are packed before the first is replaced, so that running out of memory changes nothing.
         packed = [_packed(target) for target in targets]
         if not (shards or isinstance(model, DistributedModule)) and (
@@ -80,10 +83,12 @@ def sparsify(
         for target, contents in zip(targets, packed):
             for live in target.live:
                 live.remove()
-            make_packed(target.name, target.parameter, contents)
-            convert_state(
-                optimizer, target.parameter, partial(repack, pattern=target.pattern, stride=target.stride)
-            )
+            convert = partial(repack, pattern=target.pattern, stride=target.stride)
+            with (
+                changed[target.name].state_as_floats(optimizers) if target.name in changed else nullcontext()
+            ):
+                make_packed(target.name, target.parameter, contents)
+                convert_state(optimizer, target.parameter, convert)
         for weight, target in shards:
             weight.change_mask(target.pattern, target.stride, optimizers)
     return model
@@ -149,10 +154,13 @@ def densify(model: Model, optimizer: torch.optim.Optimizer | None = None) -> Mod
         )
         sparse = [(name, p) for name, p in model.named_parameters() if isinstance(p, SparseTensor)]
         check_swappable(sparse)
-        check_state_can_be_repacked(optimizer, sparse)
-        for _, parameter in sparse:
-            make_plain(parameter, parameter.to_dense())
-            convert_state(optimizer, parameter, lambda state: state.to_dense())
+        weights, optimizers = [Weight(*named) for named in sparse], [] if optimizer is None else [optimizer]
+        for weight in weights:
+            weight.check_can_change(optimizers)
+        for weight in weights:
+            with weight.state_as_floats(optimizers):
+                make_plain(weight.parameter, weight.parameter.to_dense())
+                convert_state(optimizer, weight.parameter, lambda state: state.to_dense())
     return model
 
 

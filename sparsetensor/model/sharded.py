@@ -9,24 +9,13 @@ from torch import nn
 
 from ..tensor import SparseTensor
 from . import bare_values
+from .local_parts import is_shard as is_shard
+from .local_parts import local_part as local_part
+from .local_parts import spread_like as spread_like
 from .weight import Weight
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
-
-
-def is_shard(tensor: object) -> TypeGuard["DTensor"]:
-    # DTensor's module is slow to import, and is already loaded if any DTensor exists.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
-def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    """Return this rank's part of a sharded tensor, outside autograd, and any other tensor as it is."""
-    if not is_shard(tensor):
-        return tensor
-    with torch.no_grad():
-        return tensor.to_local()
 
 
 def has_packed_part(tensor: object) -> TypeGuard["DTensor"]:
@@ -41,15 +30,6 @@ def cut_dim(tensor: torch.Tensor) -> int | None:
     from .dtensors import ShardSpec
 
     return ShardSpec.of(tensor).dim
-
-
-def spread_like(like: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
-    """Return a tensor that is distributed as `like` is, with `local` as this rank's shard."""
-    if not is_shard(like):
-        return local
-    from .dtensors import ShardSpec
-
-    return ShardSpec.of(like).tensor(local)
 
 
 def own_part(like: "DTensor", whole: torch.Tensor) -> torch.Tensor:

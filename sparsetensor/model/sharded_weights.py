@@ -9,6 +9,7 @@ state. FSDP2 cuts the new values into equal parts, so its shards are balanced af
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
@@ -28,6 +29,8 @@ from ..tensor.subclass import repack
 from . import bare_values, dtensors
 from .bare_values import PackingInfo
 from .dtensors import ShardSpec, local_of
+from .flat_state import MASK_DIGEST_KEY
+from .local_parts import spread_like
 from .swapping import check_swappable, make_plain
 from .weight import Observer, StateEdit, Weight, kept_values, stand_in
 
@@ -82,12 +85,14 @@ class ShardedWeight(Weight):
     def check_can_change(self, optimizers: Sequence[Optimizer]) -> None:
         if self.parameter.is_meta or not isinstance(local_of(self.parameter), SparseTensor):
             check_swappable([(self.name, self.parameter)])
+        super().check_can_change(optimizers)
         for state in self._states(optimizers):
-            if not all(_is_scalar(value) or self._is_per_entry(value) for value in state.values()):
+            is_ordinary = all(_is_scalar(value) or self._is_per_entry(value) for value in state.values())
+            if not (is_ordinary or MASK_DIGEST_KEY in state):
                 raise MaskError(
                     f"the optimizer's state for the sharded {self.name!r} does not have one plain number for "
                     "each entry, so it cannot follow a new mask. Nothing has changed. Change masks under an "
-                    "optimizer with ordinary state, such as torch.optim.AdamW"
+                    "optimizer with ordinary state, or run an 8-bit optimizer with sparsetensor.optim.OnValues"
                 )
 
     def change_mask(self, pattern: Pattern, stride: Sequence[int], optimizers: Sequence[Optimizer]) -> None:
@@ -117,15 +122,16 @@ class ShardedWeight(Weight):
         # Each entry is a dict, one of its keys, and this rank's new part of the tensor under that key.
         converted: list[tuple[dict[str, Any], str, torch.Tensor]] = []
         gradient = {"grad": self.parameter.grad if convert else None}
-        for state in [gradient, *self._states(optimizers)] if convert else []:
-            for key, old in state.items():
-                if convert and self._is_per_entry(old):
-                    converted.append((state, key, self._own_part(convert(self._gather(old)), part.info)))
-                    state[key] = None  # The old tensor is freed before the next one is gathered.
-        self.parameter.grad = None
-        self._replace_contents(part)
-        for state, key, local in converted:
-            state[key] = self._distributed(local)
+        with self.state_as_floats(optimizers) if convert else nullcontext():
+            for state in [gradient, *self._states(optimizers)] if convert else []:
+                for key, old in state.items():
+                    if convert and self._is_per_entry(old):
+                        converted.append((state, key, self._own_part(convert(self._gather(old)), part.info)))
+                        state[key] = None  # The old tensor is freed before the next one is gathered.
+            self.parameter.grad = None
+            self._replace_contents(part)
+            for state, key, local in converted:
+                state[key] = spread_like(self.parameter, local)
         self.parameter.grad = gradient["grad"]
 
     def edit_state(self, optimizer: Optimizer, keys: Collection[str], edit: StateEdit) -> None:
@@ -133,7 +139,7 @@ class ShardedWeight(Weight):
         for key, old in state.items():
             if key in keys and self._is_per_entry(old):
                 edit(key, kept_values(whole := self._gather(old)))
-                state[key] = self._distributed(self._own_part(whole, self._info))
+                state[key] = spread_like(self.parameter, self._own_part(whole, self._info))
 
     @property
     def own_pattern(self) -> Pattern:
@@ -187,10 +193,6 @@ class ShardedWeight(Weight):
     def _own_part(self, whole: torch.Tensor, info: PackingInfo | None) -> torch.Tensor:
         """Return this rank's part of a whole tensor whose mask `info` describes."""
         return self._tensor_parallel_part(whole)
-
-    def _distributed(self, local: torch.Tensor) -> DTensor:
-        """Return the tensor, laid out like the parameter, of which this rank holds `local`."""
-        return ShardSpec.of(self.parameter).tensor(local)
 
     def _replace_contents(self, part: Part) -> None:
         dtensors.fill(self.parameter, part.local)
@@ -303,12 +305,9 @@ class FsdpWeight(ShardedWeight):
         assert info is not None and isinstance(part, SparseTensor)
         return self._shard(info.bare(part), dim=0)
 
-    def _distributed(self, local: torch.Tensor) -> DTensor:
-        return self._slot.distributed(local)
-
     def _replace_contents(self, part: Part) -> None:
         def refill() -> None:
-            make_plain(self.parameter, self._distributed(part.local))
+            make_plain(self.parameter, self._slot.distributed(part.local))
 
         info = part.info
         unsharded = torch.empty(self._unsharded_shape(info), dtype=part.local.dtype, device="meta")

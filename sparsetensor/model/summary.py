@@ -8,8 +8,8 @@ from torch import nn
 
 from ..base import text
 from ..tensor import SparseTensor, raw
-from ..tensor.guards.resuming import MASK_DIGEST_KEY
 from . import sharded
+from .flat_state import MASK_DIGEST_KEY
 from .swapping import check_model
 
 
@@ -112,10 +112,10 @@ def summary(model: nn.Module, optimizer: torch.optim.Optimizer | None = None) ->
         shape, nnz = shown.shape, shown.nnz if isinstance(shown, SparseTensor) else shown.numel()
         packed = sum(_stored_bytes(tensor, seen) for tensor in tensors)
         dense = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-        if isinstance(parameter, SparseTensor) and state and MASK_DIGEST_KEY in optimizer.state[parameter]:  # type: ignore[union-attr]
+        if isinstance(shown, SparseTensor) and state and MASK_DIGEST_KEY in optimizer.state[parameter]:  # type: ignore[union-attr]
             # This state is for the kept values alone, so its dense size is scaled up.
             state_bytes = sum(tensor.nbytes for tensor in state)
-            dense += state_bytes * parameter.numel() // max(1, nnz) - state_bytes
+            dense += state_bytes * shown.numel() // max(1, nnz) - state_bytes
         if (info := infos.get(id(parameter))) is not None:
             # Under `fully_shard` these tensors hold only kept values, so the dense size is scaled up.
             shape, nnz = info.shape, info.pattern.nnz

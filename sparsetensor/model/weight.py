@@ -1,6 +1,7 @@
 """`Weight`, the interface through which the mask of a whole or a sharded parameter changes."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
@@ -9,10 +10,12 @@ from torch.optim import Optimizer
 
 from ..tensor import SparseTensor, raw
 from ..tensor.geometry import compact_strides
-from ..tensor.guards.resuming import check_state_can_be_repacked, convert_state
+from ..tensor.guards.resuming import convert_state
 from ..tensor.parameter import observe_gradient
 from ..tensor.pattern import Pattern
 from ..tensor.subclass import pack, repack
+from . import quantized_state
+from .flat_state import State
 from .swapping import make_packed, make_plain
 
 Observer = Callable[[torch.Tensor], None]
@@ -74,8 +77,15 @@ class Weight:
 
     def check_can_change(self, optimizers: Sequence[Optimizer]) -> None:
         """Raise if `change_mask` would fail."""
-        for optimizer in optimizers:
-            check_state_can_be_repacked(optimizer, [(self.name, self.parameter)])
+        for state in self._states(optimizers):
+            quantized_state.check_can_follow(self.name, self.parameter, state)
+
+    def state_as_floats(self, optimizers: Sequence[Optimizer]) -> AbstractContextManager[None]:
+        """Return a context in which any quantized optimizer state is ordinary, so that it can be converted."""
+        return quantized_state.as_floats(self.parameter, self._states(optimizers))
+
+    def _states(self, optimizers: Sequence[Optimizer]) -> list[State]:
+        return [state for optimizer in optimizers if (state := optimizer.state.get(self.parameter))]
 
     def change_mask(self, pattern: Pattern, stride: Sequence[int], optimizers: Sequence[Optimizer]) -> None:
         """Pack the parameter, its gradient and its optimizer state with a new mask for the whole weight.
@@ -84,9 +94,10 @@ class Weight:
         """
         if not (isinstance(self.parameter, SparseTensor) and raw.pattern(self.parameter) is pattern):
             convert = partial(repack, pattern=pattern, stride=stride)
-            make_packed(self.name, self.parameter, convert(self.parameter))
-            for optimizer in optimizers:
-                convert_state(optimizer, self.parameter, convert)
+            with self.state_as_floats(optimizers):
+                make_packed(self.name, self.parameter, convert(self.parameter))
+                for optimizer in optimizers:
+                    convert_state(optimizer, self.parameter, convert)
 
     def assign(self, whole: torch.Tensor) -> None:
         """Give a parameter on the meta device the values of a whole, plain tensor, which it may keep."""

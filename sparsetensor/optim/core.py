@@ -10,11 +10,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from ..base.formats import check_version
-from ..model.sharded import has_packed_part
+from ..model.flat_state import MASK_DIGEST_KEY, InnerParameter, State
 from ..tensor import SparseTensor, raw
-from ..tensor.guards.resuming import MASK_DIGEST_KEY
 from . import trial
-from .flat_state import InnerParameter, State
 from .trial import options_of
 
 Loss = TypeVar("Loss")
@@ -29,11 +27,13 @@ class StepResult(NamedTuple):
         states: the state of each inner parameter, by its tensor.
         options: for each group, the options that the optimizer has changed, such as a step count.
         counters: the state that belongs to no parameter, which some optimizers store under a string key.
+        optimizer: the inner optimizer, which holds no tensors now.
     """
 
     states: dict[torch.Tensor, State]
     options: list[Group]
     counters: dict[str, Any]
+    optimizer: Optimizer
 
 
 class WrappingOptimizer(Optimizer):
@@ -44,7 +44,6 @@ class WrappingOptimizer(Optimizer):
 
     # The attributes that a pickle stores, in addition to the attributes of `Optimizer`.
     _PICKLED: ClassVar[tuple[str, ...]] = ("_optimizer", "_options")
-    _inner: Optimizer | None = None
 
     def __init__(self, params: ParamsT, optimizer: type[Optimizer], options: dict[str, Any]) -> None:
         if not (isinstance(optimizer, type) and issubclass(optimizer, Optimizer)):
@@ -73,14 +72,14 @@ class WrappingOptimizer(Optimizer):
             param_group: the parameters under "params", with any options of their own.
 
         Raises:
-            TypeError: if a parameter is sharded, or is a part of a larger tensor.
+            TypeError: if this optimizer cannot step a parameter, such as a part of a larger tensor.
             ValueError: if the optimizer is not elementwise under these options.
         """
         super().add_param_group(param_group)
         group = self.param_groups.pop()  # A group that is refused must not stay.
         for parameter in group["params"]:
             self._check_parameter(parameter)
-        if group["params"]:
+        if any(one is group for one in trial.distinct([*self.param_groups, group])):
             device = self._state_device(group["params"][0])
             trial.check_elementwise(self._optimizer, self._options, group, device, self._trial_mode())
         self.param_groups.append(group)
@@ -139,10 +138,6 @@ class WrappingOptimizer(Optimizer):
             raise TypeError(
                 f"{self._name} takes whole packed parameters, and one is a part of a larger tensor"
             )
-        if has_packed_part(parameter):
-            raise TypeError(
-                f"{self._name} cannot step shards under tensor parallelism: use torch's optimizers"
-            )
 
     def _copy_loaded_state(self, state: State, parameter: torch.Tensor) -> State:
         """Return a copy of one parameter's stored state, on the device where this optimizer keeps it."""
@@ -169,31 +164,37 @@ class WrappingOptimizer(Optimizer):
         return {key: value for key, value in state.items() if isinstance(key, str)}
 
     def _step_inner(
-        self, groups: Sequence[tuple[Group, Sequence[InnerParameter]]], counters: State
+        self,
+        groups: Sequence[tuple[Group, Sequence[InnerParameter]]],
+        counters: State,
+        optimizer: Optimizer | None = None,
     ) -> StepResult:
-        """Run one step of the inner optimizer, from a copy of `counters`. The new state is not stored."""
+        """Run one step of an inner optimizer, from a copy of `counters`. The new state is not stored.
+
+        Without `optimizer`, a new one is made, since some create their state only when they are constructed.
+        """
         before = [options_of(group) for group, _ in groups]
         inner_groups = [
             options | {"params": [inner.tensor for inner in members]}
             for options, (_, members) in zip(before, groups)
         ]
         inners = [inner for _, members in groups for inner in members]
-        if self._inner is None:
-            self._inner = self._optimizer(inner_groups, **self._options)
-            trial.already_tried.add(self._inner)
+        if optimizer is None:
+            optimizer = self._optimizer(inner_groups, **self._options)
+            trial.already_tried.add(optimizer)
         else:
-            self._inner.param_groups, self._inner.state = [], defaultdict(dict)
+            optimizer.param_groups, optimizer.state = [], defaultdict(dict)
             for group in inner_groups:
-                self._inner.add_param_group(group)
-        state: dict[Any, Any] = self._inner.state
+                optimizer.add_param_group(group)
+        state: dict[Any, Any] = optimizer.state
         state.update(copy.deepcopy(counters))
         state.update({inner.tensor: inner.state for inner in inners if inner.state})
-        self._inner.step()
+        optimizer.step()
         changed = [
             {key: value for key, value in options_of(group).items() if value is not options.get(key)}
-            for options, group in zip(before, self._inner.param_groups)
+            for options, group in zip(before, optimizer.param_groups)
         ]
-        for group in self._inner.param_groups:
+        for group in optimizer.param_groups:
             group["params"] = []  # The inner parameters hold gradients, which `zero_grad` must free.
         states = {inner.tensor: state.pop(inner.tensor, {}) for inner in inners}
-        return StepResult(states, changed, dict(state))
+        return StepResult(states, changed, dict(state), optimizer)

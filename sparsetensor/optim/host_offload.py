@@ -15,12 +15,11 @@ from torch.optim.optimizer import ParamsT
 from ..base import staging
 from ..base.arguments import check_count
 from ..compat.ddp_private import UnscalingOptimizer
+from ..model.flat_state import MASK_DIGEST_KEY, InnerParameter, State, can_be_repacked
 from ..tensor import SparseTensor
 from ..tensor.geometry import order_of
-from ..tensor.guards.resuming import MASK_DIGEST_KEY
 from . import host_state, trial
 from .core import Group, StepResult, WrappingOptimizer
-from .flat_state import InnerParameter, State, can_be_repacked
 from .host_state import stored_values
 
 _MASTER = "master"
@@ -206,7 +205,6 @@ class HostOffload(WrappingOptimizer, UnscalingOptimizer):
             self._inner_parameter(chunk, *on_host, factor)
             for chunk, on_host in zip(bucket.chunks, bucket.on_host)
         ]
-        self._inner = None  # Some optimizers create their state only when they are constructed.
         stepped = self._step_inner([(group, masters)], counters)
         for (master, _), (parameter, part), (weight, _) in zip(masters, bucket.chunks, bucket.on_host):
             update = updates[parameter]

@@ -8,7 +8,7 @@ results must agree.
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,9 +24,8 @@ from ..tensor import SparseTensor
 # The first weight is large enough for optimizers that factor or quantize only large weights.
 _SHAPES = ((192, 160), (24, 16), (16,))
 _DENSITY = 0.3
-# The `bucket_size` of HostOffload in the trial. It cuts the first weight's values into two chunks, which are
-# both large enough to be quantized.
-BUCKET_SIZE = 5000
+# A trial in parts cuts the first weight's values after this many. Both parts are large enough to be quantized.
+BUCKET_SIZE = 5120
 # RAdam changes its rule after five steps, and Lookahead after six.
 _STEPS = 7
 # How much the two runs may differ, relative to a weight's total change. Quantized state needs a loose
@@ -69,6 +68,18 @@ def options_of(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
+def distinct(groups: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return the first of each set of groups that would get the same trial, since only their rates differ."""
+    found: dict[str, dict[str, Any]] = {}
+    for group in groups:
+        if group["params"]:
+            options = {
+                key: value for key, value in options_of(group).items() if key not in ("lr", "initial_lr")
+            }
+            found.setdefault(repr(options), group)
+    return list(found.values())
+
+
 def check_elementwise(
     kind: type[Optimizer], arguments: dict[str, Any], group: dict[str, Any], device: torch.device, mode: Mode
 ) -> None:
@@ -97,6 +108,20 @@ def check_elementwise(
         _is_running.reset(running)
     if not _agree(actual, expected):
         raise refusal
+
+
+def float32_keys(kind: type[Optimizer], arguments: dict[str, Any], device: torch.device) -> set[str]:
+    """Return the keys of the state that the optimizer keeps in float32 even for a 16-bit parameter."""
+    weight = nn.Parameter(torch.ones(2, 2, dtype=torch.bfloat16, device=device))
+    weight.grad = torch.ones_like(weight)
+    optimizer = kind([weight], **arguments)
+    with torch.compiler.set_stance("force_eager"):
+        optimizer.step()
+    return {
+        key
+        for key, value in optimizer.state[weight].items()
+        if getattr(value, "dtype", None) is torch.float32
+    }
 
 
 def _run_trial(mode: Mode, options: dict[str, Any], device: torch.device) -> _Result:

@@ -10,7 +10,16 @@ from ..tensor.geometry import flatten_in
 from .selection import top_positions
 
 # The state entries by which torch's optimizers divide a step, each with the power of the gradient it tracks.
-_DIVISORS = {"exp_avg_sq": 2, "max_exp_avg_sq": 2, "square_avg": 2, "sum": 2, "exp_inf": 1, "step_size": 0}
+# "state2" is the second moment in bitsandbytes.
+_DIVISORS = {
+    "exp_avg_sq": 2,
+    "state2": 2,
+    "max_exp_avg_sq": 2,
+    "square_avg": 2,
+    "sum": 2,
+    "exp_inf": 1,
+    "step_size": 0,
+}
 
 
 class TruncatedGradient:
@@ -88,4 +97,5 @@ def initialize_grown_state(
         scale = relative_gradient.to(values.device) ** _DIVISORS[key]
         values[is_grown.to(values.device)] = (mean * scale).to(values.dtype)
 
-    weight.edit_state(optimizer, _DIVISORS, edit)
+    with weight.state_as_floats([optimizer]):
+        weight.edit_state(optimizer, _DIVISORS, edit)

@@ -30,9 +30,9 @@ def config(**options):
     return LlamaConfig(**sizes | {"num_attention_heads": 2, "tie_word_embeddings": True} | options)
 
 
-def blank_model(**options):
+def blank_model(dtype=torch.float64, **options):
     with torch.device("meta"):
-        return LlamaForCausalLM(config(**options)).double()
+        return LlamaForCausalLM(config(**options)).to(dtype)
 
 
 class Job:

@@ -223,8 +223,6 @@ def what_would_be_wrong_is_refused(mesh, folder):
         parallelize_module(model, mesh, {"table": ColwiseParallel()})
     with pytest.raises(ValueError, match="sharded already"):
         parallelize_module(model, mesh, {"head": ColwiseParallel()})
-    with pytest.raises(TypeError, match="tensor parallelism"):
-        st.optim.OnValues(model.parameters(), torch.optim.AdamW)
     for change in (
         st.densify,
         st.distributed.register_comm_hook,

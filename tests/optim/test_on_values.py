@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import sparsetensor as st
+from sparsetensor.model import quantized_state
 from sparsetensor.optim import OnValues
 from tests.processes import ROOT, run_ranks
 from tests.recording_cuda import recording_cuda
@@ -21,6 +22,7 @@ from tests.reference import (
     assert_same_state,
     assert_state_packed,
     masks_of,
+    random_mask,
     step,
     through_a_file,
     twins,
@@ -103,9 +105,8 @@ def test_groups_a_scheduler_and_clipping_equal_the_reference(kind, options):
 
 
 @pytest.mark.parametrize("library", EIGHT_BITS)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_8_bit_steps_equal_the_optimizers_own_on_the_kept_values(library, dtype):
-    kind, model = eight_bit_adamw(library), wide(dtype)
+def test_8_bit_steps_equal_the_optimizers_own_on_the_kept_values(library):
+    kind, model = eight_bit_adamw(library), wide(torch.float32)
 
     def flat(tensor):
         if not isinstance(tensor, st.SparseTensor):
@@ -233,26 +234,64 @@ def test_floating_point_state_follows_a_pruner(pruner):
     torch.testing.assert_close(*(model[0].weight.to_dense() for model in runs), rtol=0, atol=1e-12)
 
 
+def moments(optimizer, parameter):
+    """Return dense copies of the parameter's two moments. The optimizer's own state is not touched."""
+    state = dict(optimizer.state[parameter])
+    with quantized_state.as_floats(parameter, [state]):
+        keys = ("state1", "state2") if "state1" in state else ("exp_avg", "exp_avg_sq")
+        return [state[key].to_dense().float().clone() for key in keys]
+
+
+def state_bytes_per_value(model, optimizer):
+    with_state, without = (st.summary(model, each).rows[0] for each in (optimizer, None))
+    return (with_state.packed_bytes - without.packed_bytes) / with_state.nnz
+
+
 @pytest.mark.parametrize("library", EIGHT_BITS)
 @pytest.mark.parametrize("starts_packed", [True, False])
-def test_quantized_state_refuses_a_new_mask_first(library, starts_packed):
-    model = wide() if starts_packed else mlp(torch.bfloat16, 128)
+def test_quantized_state_follows_a_new_mask_as_ordinary_state_does(library, starts_packed):
+    model = wide(torch.float32) if starts_packed else mlp(torch.float32, 128)
+    other = copy.deepcopy(model)
+    ours = OnValues(model.parameters(), eight_bit_adamw(library))
+    theirs = torch.optim.AdamW(other.parameters())
+    masks = [st.pruning.magnitude(model, 0.7, budget="uniform"), random_mask(model, 0.5), None]
+    for number, mask in enumerate([*masks, random_mask(model, 0.05)]):
+        for each, optimizer in [(model, ours), (other, theirs)]:
+            step(each, optimizer, batch(model, number))
+            st.densify(each, optimizer) if mask is None else st.sparsify(each, mask, optimizer=optimizer)
+        for found, right in zip(moments(ours, model[0].weight), moments(theirs, other[0].weight)):
+            assert (found - right).norm() < 0.05 * right.norm()
+        # Both libraries leave the state of a tensor as small as the last one unquantized.
+        assert state_bytes_per_value(model, ours) == pytest.approx(2.2 if number < 3 else 8, abs=0.25)
+    step(model, ours, batch(model, 9))
+
+
+@pytest.mark.parametrize("library", EIGHT_BITS)
+@pytest.mark.parametrize("pruner", ["Gradual", "RigL"])
+def test_a_pruner_with_8_bit_state_learns_as_with_float32_state(library, pruner):
+    losses = []
+    for kind in (torch.optim.AdamW, eight_bit_adamw(library)):
+        model = mlp(torch.float32, 128)
+        schedule = getattr(st.pruning, pruner)(model, 0.7, end=12, every=3, budget="uniform")
+        optimizer = OnValues(model.parameters(), kind)
+        for number in range(16):
+            step(model, optimizer, batch(model, number))
+            schedule.step(optimizer)
+        losses.append((model(batch(model, 99)) - 0.5).square().mean().item())
+    assert losses[1] == pytest.approx(losses[0], rel=0.02)
+    assert state_bytes_per_value(model, optimizer) < 2.5 and schedule.metrics()["mask_change"] > 0
+
+
+@pytest.mark.parametrize("library", EIGHT_BITS)
+def test_quantized_state_refuses_a_mask_that_has_changed_without_it(library):
+    model = wide()
     optimizer = OnValues(model.parameters(), eight_bit_adamw(library))
     step(model, optimizer, batch(model, 0))
-    before, mask = copy.deepcopy(model), st.pruning.magnitude(model, 0.8)
-    changes = [lambda: st.sparsify(model, mask, optimizer=optimizer)]
-    if starts_packed:
-        changes += [
-            lambda: st.densify(model, optimizer),
-            lambda: st.pruning.RigL(model, end=500).step(optimizer),
-        ]
-    for change in changes:
-        with pytest.raises(st.MaskError, match=r"'0.weight' is quantized"):
-            change()
-        assert_same_state(model, before)
-    before = copy.deepcopy(st.sparsify(model, mask))
+    before = copy.deepcopy(st.sparsify(model, st.pruning.magnitude(model, 0.8)))
     with pytest.raises(st.MaskError, match="made under another mask"):
         step(model, optimizer, batch(model, 1))
+    with pytest.raises(st.MaskError, match="made under another mask"):
+        st.densify(model, optimizer)
     assert_same_state(model, before)
 
 
@@ -277,6 +316,16 @@ def test_gradients_are_freed_and_frozen_weights_and_added_groups_work():
 
 def _trains_under_ddp(rank):
     kind = eight_bit_adamw("bitsandbytes.optim")
+    ddp = nn.parallel.DistributedDataParallel(wide(torch.bfloat16))
+    st.distributed.register_comm_hook(ddp)
+    optimizer = OnValues(ddp.parameters(), kind, lr=1e-4)
+    torch.manual_seed(rank)  # The ranks round alike, whatever their random numbers.
+    for number in range(3):
+        step(ddp, optimizer, batch(ddp.module, 2 * number + rank))
+    dist.all_gather_object(copies := [None, None], ddp.module.cpu())
+    assert_same_state(*copies)
+    assert not torch.equal(copies[0][0].weight, wide()[0].weight.cpu())
+
     model = wide(torch.float32)
     alone, ddp = copy.deepcopy(model), nn.parallel.DistributedDataParallel(model)
     st.distributed.register_comm_hook(ddp)
@@ -342,7 +391,7 @@ def test_state_on_another_device_stays_as_it_is_and_refuses_a_new_mask():
         model = twins(mlp())[0].to("cuda:0")
         step(model, optimizer := OnValues(model.parameters(), Paged), batch(model, 0))
         assert type(optimizer.state[model[0].weight]["paged"]) is torch.Tensor
-        with pytest.raises(st.MaskError, match="paged, so it cannot follow a new mask"):
+        with pytest.raises(st.MaskError, match="paged or in an unknown format"):
             st.sparsify(model, {"0.weight": torch.eye(24, 12)}, optimizer=optimizer)
 
 

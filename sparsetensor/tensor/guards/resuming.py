@@ -8,7 +8,7 @@ Optimizers have no global load hook. So `Optimizer.load_state_dict` is recognise
 first casts a state tensor, and a post-load hook is registered on that optimizer.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -27,21 +27,6 @@ from ..tables import override
 
 # The optimizers that have the post-load hook. During a load, the value holds the optimizer's old attributes.
 _state_before_load: "WeakKeyDictionary[Optimizer, dict[str, object]]" = WeakKeyDictionary()
-# The key under which a parameter's optimizer state stores the digest of its mask. Only state that cannot be
-# converted to another mask, such as quantized state, has this key.
-MASK_DIGEST_KEY = "mask_digest"
-
-
-def check_state_can_be_repacked(
-    optimizer: Optimizer | None, parameters: Iterable[tuple[str, torch.Tensor]]
-) -> None:
-    """Raise if the optimizer's state for any of these named parameters cannot be converted to a new mask."""
-    for name, parameter in parameters:
-        if optimizer is not None and MASK_DIGEST_KEY in (optimizer.state.get(parameter) or {}):
-            raise MaskError(
-                f"the optimizer's state for {name!r} is quantized or paged, so it cannot follow a new mask. "
-                "Nothing has changed. Change masks under an optimizer with ordinary state, or make a new one"
-            )
 
 
 def convert_state(
