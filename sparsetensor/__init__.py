@@ -4,6 +4,7 @@ from . import distributed, optim, pipeline, pruning
 from .backends import backend, route
 from .base import migrations
 from .checkpoint import load, save
+from .distillation import distill
 from .errors import MaskError, SparsityWarning
 from .model.convert import densify, sparsify
 from .model.fallbacks import fallbacks
@@ -17,6 +18,7 @@ __all__ = [
     "SparsityWarning",
     "backend",
     "densify",
+    "distill",
     "distributed",
     "fallbacks",
     "load",

@@ -12,28 +12,29 @@ import sparsetensor as st
 from ..datasets import FASHION_MNIST, LabelledImages, fashion_mnist
 from ..run import Run, command_line
 from ..table import Table, formatted
-from .pretrained import METHODS, OURS, SPARSITIES
 
 MODEL, SIDE = "facebook/dinov2-small", 112
+SPARSITIES = {"50%": 0.5, "70%": 0.7, "2:4": "2:4"}
+METHODS = {"magnitude": {"method": "magnitude", "tune": 0}, "`st.prune`'s defaults": {}}
 TRAINING_IMAGES, CALIBRATION_IMAGES, TEST_IMAGES = 4000, 256, 2000
 
 
-def _pixels(images: torch.Tensor) -> torch.Tensor:
+def pixels_of(images: torch.Tensor) -> torch.Tensor:
     return F.interpolate(images.view(-1, 1, 28, 28), SIDE, mode="bilinear").expand(-1, 3, -1, -1)
 
 
 @torch.no_grad()
-def _logits(model: PreTrainedModel, images: torch.Tensor) -> torch.Tensor:
+def logits_of(model: PreTrainedModel, images: torch.Tensor) -> torch.Tensor:
     with torch.autocast("cpu", torch.bfloat16):
-        return torch.cat([model(_pixels(batch)).logits.float() for batch in images.split(32)])
+        return torch.cat([model(pixels_of(batch)).logits.float() for batch in images.split(32)])
 
 
 @torch.no_grad()
-def _classifier(training: LabelledImages) -> PreTrainedModel:
+def fitted_classifier(training: LabelledImages) -> PreTrainedModel:
     """Return the pretrained model, with a head that ridge regression has fitted to its features."""
     model = AutoModelForImageClassification.from_pretrained(MODEL, num_labels=10)
     head, model.classifier = model.classifier, torch.nn.Identity()
-    features = _logits(model, training.images[:TRAINING_IMAGES]).double()
+    features = logits_of(model, training.images[:TRAINING_IMAGES]).double()
     mean, targets = features.mean(0), F.one_hot(training.labels[:TRAINING_IMAGES]).double()
     gram = (features - mean).T @ (features - mean)
     gram.diagonal().add_(0.1 * gram.diagonal().mean())
@@ -49,17 +50,17 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=FASHION_MNIST, help="default: %(default)s")
     args = parser.parse_args()
     training, test = fashion_mnist(args.data, "train"), fashion_mnist(args.data, "t10k")
-    run, dense = Run("masks_classifier", parser, args), _classifier(training)
-    batches = [_pixels(training.images[-CALIBRATION_IMAGES:])]
+    run, dense = Run("masks_classifier", parser, args), fitted_classifier(training)
+    batches = [pixels_of(training.images[-CALIBRATION_IMAGES:])]
 
     def accuracy(model: PreTrainedModel) -> float:
-        right = _logits(model, test.images[:TEST_IMAGES]).argmax(1) == test.labels[:TEST_IMAGES]
+        right = logits_of(model, test.images[:TEST_IMAGES]).argmax(1) == test.labels[:TEST_IMAGES]
         return 100 * right.float().mean().item()
 
     heading = "DINOv2-small, accuracy"
     table = Table("accuracy", heading)
     table.rows.append({heading: "dense", **dict.fromkeys(SPARSITIES, formatted("{:.1f}", accuracy(dense)))})
-    for method in ("magnitude", OURS):
+    for method in METHODS:
         cells = {
             label: formatted(
                 "{:.1f}", accuracy(st.prune(copy.deepcopy(dense), sparsity, batches, **METHODS[method]))

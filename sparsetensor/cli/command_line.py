@@ -10,10 +10,11 @@ from collections.abc import Sequence
 
 from ..base import text
 from ..selfcheck.target import installed_version
-from . import check, conversion, evaluate, inspect, plan, prune
+from . import check, conversion, distill, evaluate, inspect, plan, prune
 
 _COMMANDS = {
     "prune": (prune, "prune a language model, and write it as a packed folder"),
+    "distill": (distill, "train a pruned language model toward the dense one, and write it as a new folder"),
     "eval": (
         evaluate,
         "compare a pruned language model with the dense one: accuracy, replies, size and speed",

@@ -1,4 +1,4 @@
-"""The output folder of `sparsetensor prune`, which also keeps the progress of an unfinished run."""
+"""The output folder of `sparsetensor prune` or `distill`, which also keeps the progress of an unfinished run."""
 
 import json
 import shutil
@@ -11,24 +11,28 @@ from ..files import configs, folders
 from ..files.atomic import replacing
 from ..pruning.blockwise.journal import Journal
 
-WORK_FOLDER = "unfinished-pruning"
 _VERSION = 1
 
 
 class Destination:
     """A folder for a pruned model. The folder itself is never replaced, since it may be a mount point.
 
-    Attributes:
+    Args:
         folder: the output folder.
-        work: its subfolder, with the run's settings, its calibration rows and its finished blocks.
-        journal: the finished blocks.
+        kind: "pruning" or "distillation".
+
+    Attributes:
+        work: the folder's subfolder, with the run's settings, its rows of text and its progress.
+        journal: the blocks that have been pruned.
+        own_text: the file with the text that a distillation has generated.
         draft: the folder in which the model is written and verified, before `accept_draft` makes it the
             result.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.work = folder / WORK_FOLDER
+    def __init__(self, folder: Path, kind: str = "pruning") -> None:
+        self.folder, self._kind = folder, kind
+        self.work = folder / f"unfinished-{kind}"
+        self.own_text = self.work / "own-text.safetensors"
         self.draft = self.work / "draft"
         self._result = self.work / "result"
         self._settings = self.work / "run.json"
@@ -54,7 +58,7 @@ class Destination:
                 raise FileExistsError(f"{name!r} holds {text.some_names(taken)} already: name a new folder")
 
     def check_same_run(self, settings: Mapping[str, object]) -> None:
-        """Raise if the folder holds finished blocks of a run with other settings."""
+        """Raise if the folder holds the work of a run with other settings."""
         if not self._has_work():
             return
         advice = (
@@ -62,7 +66,7 @@ class Destination:
         )
         try:
             stored = json.loads(self._settings.read_bytes())
-            check_version(stored, _VERSION, "pruning run")
+            check_version(stored, _VERSION, f"{self._kind} run")
         except ValueError as error:
             raise ValueError(
                 f"cannot continue in {str(self.folder)!r}: {error}. Or delete {str(self.work)!r}"
@@ -83,7 +87,7 @@ class Destination:
         disk = shutil.disk_usage(self.folder if self.folder.exists() else self.folder.absolute().parent)
         if disk.total and disk.free < nbytes:  # Some mounts report no size at all.
             raise OSError(
-                f"the packed model and its unfinished blocks need {text.size(nbytes)}, and the disk has "
+                f"the packed model and its unfinished work need {text.size(nbytes)}, and the disk has "
                 f"{text.size(disk.free)} free"
             )
         if not self._has_work():
@@ -93,7 +97,9 @@ class Destination:
                 draft.write_text(json.dumps({"version": _VERSION, **settings}, indent=2), encoding="utf-8")
 
     def _has_work(self) -> bool:
-        return self._settings.exists() and (self.has_result or len(self.journal) > 0)
+        return self._settings.exists() and (
+            self.has_result or len(self.journal) > 0 or self.own_text.exists()
+        )
 
     def accept_draft(self) -> None:
         """Make the verified draft the result, which later runs keep."""
@@ -126,3 +132,8 @@ def _readable(setting: object) -> str:
         case list():
             return " and ".join(map(_readable, setting))
     return repr(setting)
+
+
+def text_identity(source: str) -> list[object]:
+    """Return what identifies a `--text` source in a run's settings: its name, and its size if it is a file."""
+    return [source, Path(source).stat().st_size if Path(source).is_file() else None]

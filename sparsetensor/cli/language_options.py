@@ -1,4 +1,4 @@
-"""What `sparsetensor prune` and `eval` share: common options, and the check for transformers."""
+"""What `sparsetensor prune`, `distill` and `eval` share: common options, and the check for transformers."""
 
 import argparse
 import importlib
@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import torch
 
 from ..base import text
+from ..pruning.sparsities import parse_sparsity
 from . import numbers
 
 count = numbers.count(10**7, k=1024)
@@ -38,6 +39,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="cuda" if torch.cuda.is_available() else "cpu",
         help="the device to run on (default: cuda if it is available, otherwise cpu)",
     )
+
+
+def sparsity(word: str) -> float | str:
+    if ":" not in word:
+        return numbers.fraction(word)
+    try:
+        return str(parse_sparsity(word))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 @contextmanager

@@ -9,7 +9,6 @@ from pathlib import Path
 from ..base.arguments import check_count
 from ..pruning.blockwise.entry import PruneOptions
 from ..pruning.blockwise.one_block import METHODS
-from ..pruning.sparsities import parse_sparsity
 from . import language_options, numbers
 from .destination import Destination
 
@@ -22,7 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", help="a causal language model: its name on the Hugging Face hub, or its folder")
     add("folder", type=Path, help="the folder for the packed model. An interrupted run continues in it")
     add(
-        "--sparsity", type=_sparsity, required=True, help="the fraction to prune, such as 0.5 or 50%%, or 2:4"
+        "--sparsity",
+        type=language_options.sparsity,
+        required=True,
+        help="the fraction to prune, such as 0.5 or 50%%, or 2:4",
     )
     add(
         "--text",
@@ -93,15 +95,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="keep the model on the CPU, and move one block at a time to --device",
     )
     language_options.add_arguments(parser)
-
-
-def _sparsity(word: str) -> float | str:
-    if ":" not in word:
-        return numbers.fraction(word)
-    try:
-        return str(parse_sparsity(word))
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def run(options: argparse.Namespace) -> None:

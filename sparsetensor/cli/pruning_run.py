@@ -1,25 +1,22 @@
 """The steps of `sparsetensor prune`. Importing this module needs transformers."""
 
 import argparse
-import gc
 from pathlib import Path
 
 import torch
 from transformers import PreTrainedModel
 
-from ..base import text
 from ..files import configs, folders, packed, sources
 from ..files.contents import contents_of
 from ..integrations.huggingface.calibration.mix import read_mix
 from ..integrations.huggingface.calibration.own_text import generate_calibration
 from ..integrations.huggingface.calibration.user_text import TextReader
 from ..integrations.huggingface.language_models import LanguageModel
-from ..integrations.huggingface.measuring import logits_of
 from ..integrations.huggingface.source_folder import SourceFolder
 from ..pruning.blockwise.entry import PruneOptions
 from ..pruning.sparsities import NOfM, parse_sparsity
-from . import evaluate
-from .destination import Destination
+from . import delivery
+from .destination import Destination, text_identity
 from .language_options import print_status
 
 # These options affect the result, so an interrupted run continues only if they are unchanged.
@@ -36,13 +33,8 @@ _RESULT_OPTIONS = (
     "exclude",
     "dtype",
 )
-_TRIAL_TOKENS = 16
 # Room for the files' headers, the config and the run's settings.
 _SPARE_BYTES = 2**22
-# The final report is kept short: rows of each kind of generated text, tokens per row, and prompts.
-_REPORT_ROWS, _REPORT_CONTEXT, _REPORT_PROMPTS = 4, 256, 2
-# The largest allowed difference between the saved and the pruned model's logits, relative to their norm.
-_LOGITS_TOLERANCE = 0.01
 
 
 class PruningRun:
@@ -70,35 +62,28 @@ class PruningRun:
             f"--{name.replace('_', '-')}": getattr(options, name) for name in _RESULT_OPTIONS
         } | {
             "--context": self._context,
-            "--text": list(map(_identity, options.text)),
+            "--text": list(map(text_identity, options.text)),
             "the model's digest": self._source.digest(),
         }
         destination.check_same_run(self._settings)
 
     def run(self) -> None:
-        folder = self._destination.folder
         if not self._destination.has_result:
             try:
-                self._check_draft(*self._write_draft())
+                delivery.check_draft(self._dense, self._destination.draft, *self._write_draft())
             except KeyboardInterrupt:
                 if self._destination.work.exists():
                     print_status("interrupted: the same command continues from the last finished block")
                 raise
             self._destination.accept_draft()
-        self._destination.finish()
-        for name, reason in self._source.left_out.items():
-            print_status(f"left out {str(name)!r}: {reason}")
-        size = text.size(sum(file.stat().st_size for file in folders.weights_in(folder).files))
-        print(f"wrote {text.printable(str(folder))}: {size} of weights", flush=True)
-        report = evaluate.load_and_compare(
+        delivery.finish_and_report(
+            self._destination,
+            self._source,
             self._dense,
-            LanguageModel(str(folder), self._dense.tokenizer),
             self._report_texts,
-            evaluate.default_prompts(self._dense)[:_REPORT_PROMPTS],
-            generated_shape=(_REPORT_ROWS, min(_REPORT_CONTEXT, self._context)),
+            context=self._context,
             device=self._model_device,
         )
-        print(f"\n{evaluate.as_text(report)}")
 
     def _write_draft(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Prune the model and write it. Return a few tokens, and the pruned model's logits for them."""
@@ -113,8 +98,7 @@ class PruningRun:
         if len(journal):
             print_status(f"continuing an interrupted run, which has finished {len(journal)} of the blocks")
         self._job.run(model, [rows], journal)
-        self._source.write(model, self._destination.draft)
-        return rows[0, :_TRIAL_TOKENS], logits_of(model, rows[0, :_TRIAL_TOKENS]).float()
+        return delivery.write_draft(model, self._source, self._destination.draft, rows[0])
 
     def _dry_run(self, model: PreTrainedModel) -> int:
         """Try sampling and layer selection, so that errors come early. Return the bytes to be written."""
@@ -122,7 +106,7 @@ class PruningRun:
             raise ValueError(f"the tokenizer of {self._dense.name!r} gives tokens that its embedding lacks")
         try:
             (batch,) = generate_calibration(
-                model, self._dense.tokenizer, 1, min(_TRIAL_TOKENS, self._context), progress=False
+                model, self._dense.tokenizer, 1, min(delivery.TRIAL_TOKENS, self._context), progress=False
             )
             weights = self._job.weights_to_prune(
                 model, [batch["input_ids"].repeat(1, self._context)[:, : self._context]]
@@ -152,21 +136,3 @@ class PruningRun:
                 rows += [batch["input_ids"] for batch in own]
             packed.write(path, contents_of({"rows": torch.cat(rows)}))
         return sources.read_all(path)["rows"]
-
-    def _check_draft(self, tokens: torch.Tensor, expected: torch.Tensor) -> None:
-        """Raise unless the written model computes what the pruned one did."""
-        gc.collect()  # The pruned model must be freed before its copy is loaded.
-        draft = self._destination.draft
-        found = logits_of(self._dense.load(draft).to(self._model_device), tokens).float()
-        error = (found - expected).where(found != expected, 0)  # Both logits may be -inf.
-        difference = error.norm() / expected.nan_to_num(neginf=0).norm()
-        if not difference <= _LOGITS_TOLERANCE:
-            raise ValueError(
-                f"the model in {str(draft)!r} does not compute what the pruned model did: its logits "
-                f"differ by {difference:.1%}. The finished blocks are kept"
-            )
-
-
-def _identity(source: str) -> list[object]:
-    """Return what identifies a `--text` source: its name, and its size if it is a file."""
-    return [source, Path(source).stat().st_size if Path(source).is_file() else None]

@@ -146,7 +146,7 @@ def without_padding(model: nn.Module, batch: object) -> Iterator[object]:
     `attention_mask` or, for a decoder, by a `decoder_attention_mask` or ignored labels.
     """
     named = as_keywords(model, batch)
-    masks = _padding_masks(model, named) if isinstance(named, dict) else {}
+    masks = padding_masks(model, named) if isinstance(named, dict) else {}
     if all(mask.all() for mask in masks.values()):
         yield dict(batch) if isinstance(batch, Mapping) else batch
         return
@@ -167,7 +167,7 @@ def without_padding(model: nn.Module, batch: object) -> Iterator[object]:
             yield group | {name: group[name][:, mask[rows[0]]] for name, mask in masks.items()}
 
 
-def _padding_masks(model: nn.Module, batch: dict[str, Any]) -> dict[str, torch.Tensor]:
+def padding_masks(model: nn.Module, batch: dict[str, Any]) -> dict[str, torch.Tensor]:
     """Return a mask of the real tokens for each tensor of the batch that has a padded sequence dimension."""
     tensors = {
         name: part for name, part in batch.items() if isinstance(part, torch.Tensor) and part.dim() >= 2

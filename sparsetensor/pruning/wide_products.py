@@ -1,4 +1,4 @@
-"""Running a dense 16-bit model at a usable speed on a CPU that has no instructions for its dtype."""
+"""Running a 16-bit model at a usable speed on a CPU."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -29,21 +29,21 @@ def wide_products(model: nn.Module) -> AbstractContextManager[object]:
     """Return a context that computes dense 16-bit matrix products in float32 on a CPU that is slow at them.
 
     The results are rounded back to 16 bits. Packed weights do this by themselves. The model is not changed,
-    and no copy of a weight is kept.
+    and no copy of a weight is kept. Attention is computed in float32 on every CPU, since PyTorch's 16-bit
+    kernel takes up to four times as long for few queries.
     """
     dtypes = {parameter.dtype for parameter in model.parameters() if parameter.is_cpu}
     if not (narrow := dtypes & {torch.bfloat16, torch.float16}):
         return nullcontext()
     from ..backends.cpu.vendor import dense_dtype  # This loads Numba.
 
-    slow = {dtype for dtype in narrow if dense_dtype(dtype) is not dtype}
-    return _WideProducts(slow) if slow else nullcontext()
+    return _WideProducts(narrow, slow={dtype for dtype in narrow if dense_dtype(dtype) is not dtype})
 
 
 class _WideProducts(TorchFunctionMode):
-    def __init__(self, slow: set[torch.dtype]) -> None:
+    def __init__(self, narrow: set[torch.dtype], slow: set[torch.dtype]) -> None:
         super().__init__()
-        self._slow = slow
+        self._narrow, self._slow = narrow, slow
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -52,8 +52,9 @@ class _WideProducts(TorchFunctionMode):
         if function not in _PRODUCTS or "out" in kwargs or torch.is_autocast_enabled("cpu"):
             return function(*args, **kwargs)
         floats = [tensor for tensor in tensors_in_tree((args, kwargs)) if tensor.is_floating_point()]
+        slow = self._narrow if function is F.scaled_dot_product_attention else self._slow
         if not floats or any(
-            isinstance(t, SparseTensor) or not t.is_cpu or t.dtype not in self._slow for t in floats
+            isinstance(t, SparseTensor) or not t.is_cpu or t.dtype not in slow for t in floats
         ):
             return function(*args, **kwargs)
         if function is F.linear:

@@ -26,6 +26,7 @@ LAYERS = [
     "pruning",
     "optim",
     "distributed",
+    "distillation",
     "pipeline.p2p",
     "pipeline",
     "planning",

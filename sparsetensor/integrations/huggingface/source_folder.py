@@ -101,13 +101,14 @@ def _entries_to_write(model: PreTrainedModel, source: Contents) -> dict[str, Ent
     loaded = load_map.groups.keys() - set(model._keys_to_ignore_on_save or ())
     extra = {name: entry for name, entry in stored.items() if load_map.names[name] not in loaded}
     # A checkpoint may store a few small tensors in a wider dtype. Loading rounded them, so copy the
-    # originals.
+    # originals, unless training has changed them.
     wider = {
         name: stored[name]
         for name, entry in entries.items()
         if name in stored
         and len(entry.spec.shape) < 2
         and stored[name].spec.dtype.itemsize > entry.spec.dtype.itemsize
+        and torch.equal(stored[name].read().to(entry.spec.dtype), entry.read().cpu())
     }
     return extra | entries | wider
 

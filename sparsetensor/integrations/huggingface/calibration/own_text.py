@@ -20,7 +20,7 @@ from ....pruning.wide_products import wide_products
 from ..generating import check_context, end_tokens, generate_greedily
 from .tokens import Rows, encode, render_chat, row_start
 
-_ROWS_AT_ONCE = 64
+ROWS_AT_ONCE = 64
 # How the user's turns begin. The model writes the rest of the request, and then the answer.
 _REQUESTS = (
     *("What", "How", "Why", "Who", "Which", "Can you", "I", "My", "Please", "Hi", "Give me", "Tell me"),
@@ -106,8 +106,8 @@ def sample_rows(
         ) as bar,
         wide_products(model),
     ):
-        for first in range(0, len(writers), _ROWS_AT_ONCE):
-            group = writers[first : first + _ROWS_AT_ONCE]
+        for first in range(0, len(writers), ROWS_AT_ONCE):
+            group = writers[first : first + ROWS_AT_ONCE]
             prompts = torch.tensor([[writer.write(None)] for writer in group])
             sampler = LogitsProcessorList([_Sampler(group, len(tokenizer), bar.update)])
             generate_greedily(model, prompts, context - 1, logits_processor=sampler)

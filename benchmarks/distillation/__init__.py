@@ -1,0 +1,1 @@
+"""What `st.distill` and `sparsetensor distill` win back, and what they cost."""

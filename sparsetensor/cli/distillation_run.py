@@ -1,0 +1,207 @@
+"""The steps of `sparsetensor distill`. Importing this module needs transformers."""
+
+import argparse
+import math
+import time
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel
+
+from ..distillation import distill
+from ..distillation.ranks import Ranks
+from ..distillation.stages import Stages
+from ..files import configs, folders, packed, sources
+from ..files.contents import contents_of
+from ..integrations.huggingface.calibration.own_text import ROWS_AT_ONCE, conversation_count, sample_rows
+from ..integrations.huggingface.calibration.user_text import TextReader
+from ..integrations.huggingface.language_models import LanguageModel
+from ..integrations.huggingface.source_folder import SourceFolder
+from ..model.summary import summary
+from ..pruning.sparsities import parse_sparsity
+from . import delivery
+from .destination import Destination, text_identity
+from .language_options import print_status
+
+# These options affect the result, so an interrupted run continues only if they are unchanged.
+_RESULT_OPTIONS = ("minutes", "tokens", "sparsity", "own_text", "column", "lr", "seed")
+# A token takes about a third as long to generate as to train on, so this gives text for about one pass.
+_SHARE_OF_TIME_FOR_TEXT = 0.25
+# The first group of rows that the teacher generates is small, and shows how fast it is.
+_FIRST_ROWS = 4
+# With `--minutes` and `--own-text 0`, the user's text is read up to this many tokens for each minute.
+_TOKENS_PER_MINUTE = {"cpu": 2**16, "gpu": 2**20}
+# How many rows are held out from the whole mix to judge the student, and from each `--text` for the report.
+_HELD_OUT_ROWS, _REPORT_ROWS = 8, 4
+# The disk holds the result, and two checkpoints while one replaces the other. Each has two copies of the
+# weights, and AdamW's two moments.
+_COPIES_ON_DISK = 9
+
+
+class DistillationRun:
+    """One run of the command. The constructor validates everything that does not need the loaded models.
+
+    Under torchrun, all ranks generate text and train. Only rank 0 writes, and the others must see its files.
+    """
+
+    def __init__(self, options: argparse.Namespace, destination: Destination) -> None:
+        self._started = time.monotonic()
+        self._options, self._destination = options, destination
+        self._ranks = Ranks(torch.device(options.device))
+        self._teacher = teacher = LanguageModel(options.teacher)
+        self._student = student = LanguageModel(options.model, teacher.tokenizer)
+        if options.sparsity is None and not folders.is_packed(Path(options.model)):
+            raise ValueError(
+                f"{options.model!r} is not a packed folder: run sparsetensor prune first, or give a --sparsity"
+            )
+        if len({getattr(one.config.get_text_config(), "vocab_size", None) for one in (teacher, student)}) > 1:
+            raise ValueError(
+                f"the vocabularies of {student.name!r} and of its teacher {teacher.name!r} differ"
+            )
+        self._context = min(model.context(options.context) for model in (teacher, student))
+        self._kind = "cpu" if options.device == "cpu" else "gpu"
+        self._batch_size = options.batch_size or self._ranks.count * (1 if self._kind == "cpu" else 8)
+        self._reader = reader = TextReader(teacher.tokenizer, self._context, options.column)
+        # The report's rows come first in each source, so that they do not depend on the length of the run.
+        starts = {source: reader.rows(source, 4 * _REPORT_ROWS) for source in options.text}
+        self._reserved = {source: rows[: len(rows) // 4] for source, rows in starts.items()}
+        self._report_texts = {
+            source: reader.rows(source, 4 * _REPORT_ROWS) for source in options.eval_text
+        } or {f"{source}, held out": rows for source, rows in self._reserved.items() if len(rows)}
+        self._source = SourceFolder(student, destination.folder)
+        destination.check([*self._source.copied, Path(configs.GENERATION_CONFIG)])
+        self._settings = {
+            f"--{name.replace('_', '-')}": getattr(options, name) for name in _RESULT_OPTIONS
+        } | {
+            "--teacher": options.teacher,
+            "--context": self._context,
+            "--batch-size": self._batch_size,
+            "--text": list(map(text_identity, options.text)),
+            "the model's digest": self._source.digest(),
+        }
+        destination.check_same_run(self._settings)
+
+    def run(self) -> None:
+        destination = self._destination
+        if not destination.has_result:
+            try:
+                trial = self._train_and_write()
+            except KeyboardInterrupt:
+                if destination.own_text.exists():
+                    self._say("interrupted: the same command continues from here")
+                raise
+            if trial is not None:
+                delivery.check_draft(self._student, destination.draft, *trial)
+                destination.accept_draft()
+        if self._ranks.rank == 0:
+            delivery.finish_and_report(
+                destination,
+                self._source,
+                self._teacher,
+                self._report_texts,
+                context=self._context,
+                device=self._options.device,
+            )
+
+    def _train_and_write(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """Train the student. On rank 0, write it, and return what `delivery.check_draft` needs."""
+        options, destination = self._options, self._destination
+        student, teacher = (
+            self._student.load(self._source.path).to(options.device),
+            self._teacher.load().to(options.device),
+        )
+        if options.sparsity is not None:  # A sparsity that cannot be reached is refused before any work.
+            batch = {"input_ids": torch.arange(delivery.TRIAL_TOKENS)[None, : self._context]}
+            Stages(student, parse_sparsity(options.sparsity), [batch], None, None).sparsities()
+        if self._ranks.rank == 0:
+            destination.begin(self._settings, _COPIES_ON_DISK * summary(student).packed_bytes)
+        own, seconds = self._own_text(teacher)
+        rows = self._mixed(own)
+        if rows.max() >= len(teacher.get_input_embeddings().weight):
+            raise ValueError(f"the tokenizer of {self._teacher.name!r} gives tokens that its embedding lacks")
+        count = max(1, min(_HELD_OUT_ROWS, len(rows) // 4))
+        held_out, training = (
+            [{"input_ids": batch} for batch in part.split(self._batch_size)]
+            for part in (rows[:count], rows[count:])
+        )
+        stored_dtype = student.dtype
+        distill(
+            student.float() if stored_dtype is torch.float16 else student,
+            teacher,
+            training,
+            sparsity=options.sparsity,
+            epochs=options.tokens and options.tokens / rows[count:].numel(),
+            minutes=options.minutes and max(options.minutes - seconds / 60, options.minutes / 10),
+            lr=options.lr,
+            held_out=held_out,
+            checkpoint=destination.work / "checkpoint.pt",
+        )
+        if self._ranks.rank:
+            return None
+        model = student.half() if stored_dtype is torch.float16 else student
+        return delivery.write_draft(model, self._source, destination.draft, rows[0])
+
+    def _own_text(self, teacher: PreTrainedModel) -> tuple[torch.Tensor, float]:
+        """Let the teacher write rows, and save them as they come. Return them, and the seconds used so far."""
+        path, tokenizer, ranks = self._destination.own_text, self._teacher.tokenizer, self._ranks
+        rows, seconds, seconds_per_row = torch.zeros(0, self._context, dtype=torch.int64), 0.0, 0.0
+        if stored := ranks.from_first(sources.read_all(path) if ranks.rank == 0 and path.exists() else None):
+            rows, (seconds, seconds_per_row) = stored["rows"], stored["seconds"].tolist()
+        earlier = seconds
+        while True:
+            count = self._rows_to_generate(len(rows), seconds, seconds_per_row)
+            if count > 0:
+                self._say(
+                    f"the teacher has written {rows.numel():,} tokens, and writes {count * ranks.count} more rows"
+                )
+                began, chats = time.monotonic(), conversation_count(tokenizer, count)
+                seed = f"distill/{self._options.seed}/{len(rows)}/{ranks.rank}"
+                new = sample_rows(
+                    teacher, tokenizer, chats, count - chats, self._context, seed, progress=not ranks.rank
+                )
+                rows, now = torch.cat([rows, *ranks.from_each(new.ids)]), time.monotonic()
+                seconds, seconds_per_row = ranks.maximum(
+                    [earlier + now - self._started, (now - began) / count]
+                )
+            if ranks.rank == 0:
+                times = torch.tensor([seconds, seconds_per_row], dtype=torch.float64)
+                packed.write(path, contents_of({"rows": rows, "seconds": times}))
+            if count <= 0:
+                return rows, seconds
+
+    def _rows_to_generate(self, have: int, seconds: float, seconds_per_row: float) -> int:
+        """Return how many rows each rank generates next."""
+        options = self._options
+        share = options.own_text if options.text else 1
+        if options.tokens:
+            wanted = share * (options.tokens / self._context + _HELD_OUT_ROWS)
+            return min(ROWS_AT_ONCE, math.ceil((wanted - have) / self._ranks.count))
+        if not share or not have:
+            return max(_FIRST_ROWS, self._batch_size // self._ranks.count) if share else 0
+        count = int((60 * options.minutes * _SHARE_OF_TIME_FOR_TEXT * share - seconds) / seconds_per_row)
+        return min(ROWS_AT_ONCE, count) if count >= _FIRST_ROWS else 0
+
+    def _mixed(self, own: torch.Tensor) -> torch.Tensor:
+        """Return the teacher's rows and the user's, shuffled."""
+        options = self._options
+        if options.own_text:
+            wanted = len(own) * (1 - options.own_text) / options.own_text
+        else:
+            tokens = options.tokens or options.minutes * _TOKENS_PER_MINUTE[self._kind] * self._ranks.count
+            wanted = tokens / self._context + _HELD_OUT_ROWS
+        each = math.ceil(wanted / max(1, len(self._reserved)))
+        parts = {
+            f"from {source}": self._reader.rows(source, len(reserved) + each)[len(reserved) :]
+            for source, reserved in self._reserved.items()
+        } | {"that the teacher wrote": own}
+        if len(rows := torch.cat(list(parts.values()))) < 2:
+            raise ValueError(
+                "the text fills only one row, and distill needs two: give more, or a shorter --context"
+            )
+        counts = ", ".join(f"{len(part):,} {what}" for what, part in parts.items() if len(part))
+        self._say(f"training on rows of {self._context} tokens, {self._batch_size} in each step: {counts}")
+        return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(options.seed))]
+
+    def _say(self, message: str) -> None:
+        if self._ranks.rank == 0:
+            print_status(message)

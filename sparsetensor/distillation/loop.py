@@ -1,0 +1,284 @@
+"""The training loop of `distill`.
+
+The schedule follows the fraction of the run that is done, by steps or by the clock. The learning rate warms up,
+and then falls linearly to zero. After each tenth of the run, the student is judged on the held-out batches.
+"""
+
+import dataclasses
+import gc
+import math
+import os
+import sys
+import time
+import warnings
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from ..base.interrupts import uninterrupted
+from ..compat.callers import users_line
+from ..errors import SparsityWarning
+from ..optim import OnValues
+from ..pruning.batches import tensors_in
+from ..pruning.sparsities import NOfM
+from ..pruning.weights import Selectors
+from ..tensor import SparseTensor
+from . import rates, stages
+from .checkpoints import Checkpoint, fingerprint
+from .data import Data
+from .objective import Loss, Objective
+from .ranks import Ranks
+
+_EVALUATIONS = 10
+_SECONDS_BETWEEN_SAVES = 600
+_MOST_WARM_UP_STEPS = 20
+# A tiny epsilon keeps the steps independent of the loss's scale. Weight decay would lead away from the teacher.
+_ADAMW = {"betas": (0.8, 0.99), "eps": 1e-12, "weight_decay": 0, "fused": True}
+
+
+class Options(NamedTuple):
+    """The checked arguments of `distill`. At least one of `epochs` and `minutes` is given."""
+
+    sparsity: float | NOfM | None
+    epochs: float | None
+    minutes: float | None
+    lr: float | None
+    include: Selectors
+    exclude: Selectors
+
+
+@dataclasses.dataclass
+class _Position:
+    """How far a run has come.
+
+    Attributes:
+        sparsities: the sparsity of each stage of pruning.
+        stage: how many of those stages are done.
+        stage_start: the step after which the student was last pruned. The losses are those since then.
+    """
+
+    sparsities: list[float | str]
+    stage: int = 0
+    stage_start: int = 0
+    step: int = 0
+    seconds: float = 0.0
+    first_loss: float = math.inf
+    best_loss: float = math.inf
+
+
+class Distillation:
+    """One run. The constructor checks the batches against both models, and changes nothing."""
+
+    def __init__(
+        self,
+        student: nn.Module,
+        teacher: nn.Module,
+        batches: Iterable[object],
+        held_out: Iterable[object] | None,
+        loss: Loss | None,
+        options: Options,
+    ) -> None:
+        self._started = time.monotonic()
+        self._student, self._teacher, self._options = student, teacher, options
+        self._ranks = Ranks(next(student.parameters()).device)
+        self._data = Data(batches, held_out)
+        self._ranks.check_batch(self._data.first)
+        self._objective = Objective(student, teacher, loss, self._data.first)
+        self._steps = max(1, round(options.epochs * self._data.length)) if options.epochs else math.inf
+        self._stages = None
+        if options.sparsity is not None:
+            first = list(islice(self._data.stream(), min(self._data.length, stages.CALIBRATION_BATCHES)))
+            self._stages = stages.Stages(student, options.sparsity, first, options.include, options.exclude)
+        self._optimizer = self._new_optimizer()
+        # The weights with the lowest held-out loss at the present sparsity, in CPU memory.
+        self._best: dict[str, torch.Tensor] = {}
+
+    def run(self, path: str | os.PathLike[str] | None, *, progress: bool) -> None:
+        self._checkpoint = None if path is None else Checkpoint(path, self._settings())
+        layout = "{l_bar}{bar}| {elapsed}, {remaining} left{postfix}"
+        self._shows = progress and self._ranks.rank == 0
+        self._begin()
+        at, batches = self._at, islice(self._data.stream(), self._at.step, None)
+        self._bar = tqdm(
+            desc="distilling",
+            total=1,
+            initial=self._done,
+            bar_format=layout,
+            smoothing=0,
+            disable=not self._shows,
+        )
+        try:
+            while self._done < 1 or at.stage < len(at.sparsities):
+                if self._due_stage > at.stage:
+                    self._prune()
+                else:
+                    self._train(batches)
+        finally:
+            self._bar.close()
+            with uninterrupted():
+                self._student.zero_grad()
+                self._student.load_state_dict(self._best, strict=False)
+        if at.best_loss >= at.first_loss:
+            warnings.warn(
+                f"training did not lower the held-out loss of {at.first_loss:.4g}, so its steps were undone. "
+                "Give more batches or larger ones, or a lower lr",
+                SparsityWarning,
+                stacklevel=users_line().stack_level,
+            )
+
+    @property
+    def _done(self) -> float:
+        return min(
+            1, max(self._at.step / self._steps, self._at.seconds / 60 / (self._options.minutes or math.inf))
+        )
+
+    @property
+    def _due_stage(self) -> int:
+        return min(len(self._at.sparsities), 1 + int(self._done / stages.INTERVAL))
+
+    def _begin(self) -> None:
+        """Start the run, or continue it from the checkpoint."""
+        self._origin = fingerprint(self._weights().values())
+        stored = self._checkpoint and self._checkpoint.read(self._origin)
+        self._ranks.check_same(stored["position"]["step"] if stored else -1, "checkpoint, in a shared folder")
+        self._at = (
+            _Position(**stored["position"])
+            if stored
+            else _Position(self._stages.sparsities() if self._stages else [])
+        )
+        if not stored and not math.isfinite(loss := self._held_out_loss()):
+            raise ValueError(f"the held-out loss is {loss}: a model's outputs are not finite")
+        if self._stages:
+            self._stages.pack()
+        if stored:
+            self._student.load_state_dict(stored["weights"], strict=False)
+            self._optimizer.load_state_dict(stored["optimizer"])
+            self._best, self._origin = stored["best"], stored["students"][0]
+            self._started -= self._at.seconds
+            self._say(f"continuing from step {self._at.step}")
+        else:
+            self._start_from(loss)
+
+    def _start_from(self, loss: float) -> None:
+        """Make the present weights, which have this held-out loss, the ones that training must beat."""
+        self._at.first_loss, self._at.best_loss, self._at.stage_start = loss, loss, self._at.step
+        self._best = self._copy_of_weights()
+        self._say(f"step {self._at.step}: held-out loss {loss:.4g}")
+        self._save()
+
+    def _prune(self) -> None:
+        assert self._stages is not None
+        self._student.load_state_dict(self._best, strict=False)
+        self._optimizer = self._new_optimizer()
+        stage, sparsities = self._due_stage, self._at.sparsities
+        self._stages.prune(sparsities[stage - 1], is_last=stage == len(sparsities), progress=self._shows)
+        with uninterrupted():
+            # Ranks on different GPUs may round differently, and so choose different masks.
+            self._student.load_state_dict(self._ranks.from_first(self._copy_of_weights()), strict=False)
+            self._at.stage = stage
+            self._read_clock([])
+            self._start_from(self._held_out_loss())
+
+    def _train(self, batches: Iterator[object]) -> None:
+        """Train until the run is done or the next stage is due. Ctrl-C takes effect between two steps."""
+        model, at = self._ranks.wrap(self._objective), self._at
+        with uninterrupted() as pressed:
+            while True:
+                tenths, saves = int(self._done * _EVALUATIONS), at.seconds // _SECONDS_BETWEEN_SAVES
+                self._step(model, next(batches))
+                is_interrupted = self._read_clock(pressed)
+                is_over = self._done == 1 or self._due_stage > at.stage
+                if is_over or int(self._done * _EVALUATIONS) > tenths:
+                    self._evaluate()
+                    self._save()
+                elif is_interrupted or at.seconds // _SECONDS_BETWEEN_SAVES > saves:
+                    self._save()
+                if is_interrupted:
+                    self._evaluate()  # This comes after the save, so that a resumed run is not affected.
+                    pressed.append(True)  # Only another rank may have got the signal.
+                if is_over or is_interrupted:
+                    break
+        del model
+        gc.collect()  # DDP must let go of the parameters before they are pruned or wrapped again.
+
+    def _step(self, model: nn.Module, batch: object) -> None:
+        own, factor = self._ranks.share(batch)
+        with torch.enable_grad():
+            loss, excess = model(own)
+            (loss * factor).backward()
+        steps, groups = self._at.step - self._at.stage_start, self._optimizer.param_groups
+        if self._options.lr is None and steps < rates.MEASURED_STEPS:
+            rates.measure(self._optimizer, self._ranks.mean(excess.item() * factor), is_first=steps == 0)
+        warm_up = (steps + 1) / min(_MOST_WARM_UP_STEPS, self._steps / 10)
+        for group in groups:
+            group["lr"] = (self._options.lr or group["peak_lr"]) * min(1, warm_up) * (1 - self._done)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        self._at.step += 1
+
+    def _read_clock(self, pressed: list[bool]) -> bool:
+        """Agree with the other ranks on the time that has passed, and return whether any got a Ctrl-C."""
+        self._at.seconds, presses = self._ranks.maximum([time.monotonic() - self._started, len(pressed)])
+        self._bar.update(self._done - self._bar.n)
+        return presses > 0
+
+    def _evaluate(self) -> None:
+        loss = self._held_out_loss()
+        self._say(f"step {self._at.step}: held-out loss {loss:.4g}")
+        self._bar.set_postfix_str(f"held-out loss {loss:.4g}, from {self._at.first_loss:.4g}")
+        if not math.isfinite(loss):
+            raise ValueError(
+                f"the held-out loss has become {loss}. The student keeps its best weights: try a lower lr"
+            )
+        if loss < self._at.best_loss:
+            self._best.clear()  # The old copy is freed before the new one is made.
+            self._at.best_loss, self._best = loss, self._copy_of_weights()
+
+    def _held_out_loss(self) -> float:
+        shares = map(self._ranks.share, self._data.held_out)
+        total = sum(self._objective(own)[0].item() * factor for own, factor in shares)
+        return self._ranks.mean(total / len(self._data.held_out))
+
+    def _new_optimizer(self) -> OnValues:
+        groups = [
+            {"params": [parameter]} for parameter in self._student.parameters() if parameter.requires_grad
+        ]
+        return OnValues(groups, torch.optim.AdamW, **_ADAMW)
+
+    def _weights(self) -> dict[str, torch.Tensor]:
+        """Return the parameters that the run may change."""
+        named = self._student.named_parameters()
+        return {name: p.detach() for name, p in named if p.requires_grad or isinstance(p, SparseTensor)}
+
+    def _copy_of_weights(self) -> dict[str, torch.Tensor]:
+        return {name: weight.to("cpu", copy=True) for name, weight in self._weights().items()}
+
+    def _settings(self) -> dict[str, object]:
+        sparsity, *numbers = self._options[:4]
+        return dict(zip(("epochs", "minutes", "lr"), (number and float(number) for number in numbers))) | {
+            "sparsity": str(sparsity),
+            "number of batches": self._data.length,
+            "data": fingerprint(tensors_in(self._data.first)),
+            "teacher": fingerprint(self._teacher.parameters()),
+        }
+
+    def _save(self) -> None:
+        if self._checkpoint is None or self._ranks.rank:
+            return
+        weights = self._weights()
+        state: dict[str, Any] = {
+            "weights": weights,
+            "best": self._best,
+            "optimizer": self._optimizer.state_dict(),
+        }
+        # The run can be continued with the original student, or with the one that an interruption has left.
+        state["students"] = [self._origin, fingerprint(weights.values()), fingerprint(self._best.values())]
+        self._checkpoint.write(state | {"position": dataclasses.asdict(self._at)})
+
+    def _say(self, message: str) -> None:
+        if self._shows:
+            tqdm.write(message, file=sys.stderr)
