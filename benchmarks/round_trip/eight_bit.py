@@ -1,4 +1,4 @@
-"""Full fine-tuning in bfloat16 with 8-bit AdamW on the kept values: bytes, and loss beside float32."""
+"""Full fine-tuning in bfloat16 with 8-bit AdamW under `OnValues`: bytes, and loss beside float32."""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -24,7 +24,7 @@ from ..timing import DEVICE
 from ..wikitext import add_text_arguments, read_texts
 
 STEPS, CONTEXT, CALIBRATION_ROWS, TEST_ROWS = 40, 128, 32, 32
-RATES = (1e-4, 1e-3)
+RATE = 1e-4
 
 
 class Recipe(NamedTuple):
@@ -44,15 +44,18 @@ class Outcome(NamedTuple):
 RECIPES = {
     "float32, AdamW": Recipe(torch.float32, partial(torch.optim.AdamW, fused=True)),
     "bfloat16, AdamW": Recipe(torch.bfloat16, partial(torch.optim.AdamW, fused=True)),
-    "bfloat16, 8-bit AdamW": Recipe(torch.bfloat16, partial(st.optim.OnValues, optimizer=AdamW8bit)),
+    "bfloat16, AdamW in `OnValues`": Recipe(
+        torch.bfloat16, partial(st.optim.OnValues, optimizer=torch.optim.AdamW, fused=True)
+    ),
+    "bfloat16, 8-bit AdamW in `OnValues`": Recipe(
+        torch.bfloat16, partial(st.optim.OnValues, optimizer=AdamW8bit)
+    ),
 }
 
 
-def _train(
-    model: nn.Module, recipe: Recipe, rate: float, rows: Iterable[torch.Tensor]
-) -> tuple[list[float], float]:
+def _train(model: nn.Module, recipe: Recipe, rows: Iterable[torch.Tensor]) -> tuple[list[float], float]:
     """Return the losses, and the bytes per weight of the weights, masks, gradients and state."""
-    optimizer, losses = recipe.optimizer(model.to(recipe.dtype).parameters(), lr=rate), []
+    optimizer, losses = recipe.optimizer(model.to(recipe.dtype).parameters(), lr=RATE), []
     for row in rows:
         optimizer.zero_grad()
         loss = model(input_ids=row, labels=row, use_cache=False).loss
@@ -68,14 +71,14 @@ def bytes_table() -> Table:
     for name, recipe in RECIPES.items():
         row: Row = {"Total bytes per weight": name}
         for sparsity in (None, 0.5, 0.7, 0.9):
-            _, nbytes = _train(llama(sparsity, recipe.dtype), recipe, RATES[0], text)
+            _, nbytes = _train(llama(sparsity, recipe.dtype), recipe, text)
             row[heading(sparsity)] = formatted("{:.2f}", nbytes)
         table.rows.append(row)
     return table
 
 
-def fine_tune(training: str, test: str) -> tuple[float, dict[float, dict[str, Outcome]]]:
-    """Prune SmolLM2 by Wanda, and return its perplexity, and the outcomes by rate and recipe."""
+def fine_tune(training: str, test: str) -> tuple[float, dict[str, Outcome]]:
+    """Prune SmolLM2 by Wanda, and return its perplexity, and each recipe's outcome."""
     tokenizer = AutoTokenizer.from_pretrained(MODELS["smollm2"])
     rows, test_rows = (
         torch.tensor(first_tokens(tokenizer, text, count * CONTEXT), device=DEVICE).view(count, CONTEXT)
@@ -84,25 +87,25 @@ def fine_tune(training: str, test: str) -> tuple[float, dict[float, dict[str, Ou
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:STEPS]]
     start = AutoModelForCausalLM.from_pretrained(MODELS["smollm2"], dtype=torch.bfloat16).to(DEVICE)
     st.prune(start, 0.5, [rows[:CALIBRATION_ROWS]], method="wanda", tune=0, progress=False)
-    outcomes: dict[float, dict[str, Outcome]] = {rate: {} for rate in RATES}
-    for rate in RATES:
-        for name, recipe in RECIPES.items():
-            model = use_fastest_products(copy.deepcopy(start))
-            losses, _ = _train(model, recipe, rate, rows.split(1))
-            outcomes[rate][name] = Outcome(losses, perplexity(model, test_rows))
-            print(f"{name}, {rate:g}: {outcomes[rate][name].perplexity:.2f}", flush=True)
+    outcomes = {}
+    for name, recipe in RECIPES.items():
+        model = use_fastest_products(copy.deepcopy(start))
+        losses, _ = _train(model, recipe, rows.split(1))
+        outcomes[name] = Outcome(losses, perplexity(model, test_rows))
+        print(f"{name}: {outcomes[name].perplexity:.2f}", flush=True)
     return perplexity(use_fastest_products(start), test_rows), outcomes
 
 
-def plot(outcomes: dict[float, dict[str, Outcome]]) -> Figure:
-    figure = Figure((10, 4.2), layout="constrained")
-    for axes, (rate, runs) in zip(figure.subplots(1, len(outcomes), sharey=True), outcomes.items()):
-        for (name, outcome), style in zip(runs.items(), ("-", "--", ":")):
-            means = torch.tensor(outcome.losses).unfold(0, 10, 1).mean(1)
-            axes.plot(range(10, STEPS + 1), means, style, label=name, linewidth=2)
-        axes.set(title=f"SmolLM2 at 50%, at a rate of {rate:g}", xlabel="step")
-    figure.axes[0].set_ylabel("training loss, mean of the last 10 steps")
-    figure.axes[0].legend()
+def plot(outcomes: dict[str, Outcome]) -> Figure:
+    figure = Figure((7, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for (name, outcome), style in zip(outcomes.items(), ("-", "-", "--", ":")):
+        means = torch.tensor(outcome.losses).unfold(0, 10, 1).mean(1)
+        axes.plot(range(10, STEPS + 1), means, style, label=name.replace("`", ""), linewidth=2)
+    axes.set(
+        title="Fine-tuning SmolLM2 at 50%", xlabel="step", ylabel="training loss, mean of the last 10 steps"
+    )
+    axes.legend()
     return figure
 
 
@@ -113,15 +116,9 @@ def main() -> None:
     texts = read_texts(args)
     run, sizes = Run("round_trip_eight_bit", parser, args), bytes_table()
     before, outcomes = fine_tune(*texts)
-    table, first = Table("perplexity", f"Test perplexity after {STEPS} steps"), "Perplexity"
-    table.rows.append(
-        {first: "before"} | {f"learning rate {rate:g}": formatted("{:.1f}", before) for rate in RATES}
-    )
-    for name in RECIPES:
-        cells = {
-            f"learning rate {rate:g}": formatted("{:.1f}", outcomes[rate][name].perplexity) for rate in RATES
-        }
-        table.rows.append({first: name, **cells})
+    scores = {"before": before} | {name: outcome.perplexity for name, outcome in outcomes.items()}
+    rows: list[Row] = [{"Run": name, "Perplexity": formatted("{:.1f}", one)} for name, one in scores.items()]
+    table = Table("perplexity", f"Test perplexity after {STEPS} steps", rows)
     run.add("round_trip.eight_bit", [sizes, table])
     run.save_plot(plot(outcomes), "round_trip_eight_bit", run.hardware)
 

@@ -1,14 +1,18 @@
-"""The loss of a distillation: how far the student's outputs and hidden states are from the teacher's."""
+"""The loss of a distillation: how far the student's outputs are from the teacher's.
+
+A model with a head over its vocabulary gets the KL divergence, and any other model the squared error. Matching
+each block's hidden states as well, as SquareHead does, gained nothing after `prune` on our three models.
+"""
 
 import math
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
-from ..model.stacks import StopForward, find_stacks, parameter_count
+from ..model.stacks import StopForward
 from ..pruning.batches import (
     as_keywords,
     call_model,
@@ -25,13 +29,6 @@ from .vocabulary import Head, divergence
 Loss = Callable[[Any, Any, Any], torch.Tensor]
 
 
-class _Pass(NamedTuple):
-    """What a model has computed: its output, or else its head's input, and the outputs of its blocks."""
-
-    output: Any
-    hidden: list[torch.Tensor]
-
-
 class Objective(nn.Module):
     """Runs both models on a batch, and compares them. Only the student is a submodule, for DDP's sake.
 
@@ -45,15 +42,13 @@ class Objective(nn.Module):
     def __init__(self, student: nn.Module, teacher: nn.Module, loss: Loss | None, sample: object) -> None:
         super().__init__()
         self.student, self._models, self._loss = student, (student, teacher), loss
-        self._blocks = list[str]()
         self._heads: tuple[Head, Head] | None = None
         self._scales: list[float] = []
         if loss is None:
             ours, theirs = (_find_head(model, sample) for model in self._models)
             self._heads = (ours, theirs) if ours and theirs else None
             if self._heads is None:
-                self._blocks = _shared_blocks(student, teacher)
-                outputs = _results(_run(teacher, sample, [], None).output)
+                outputs = _results(_run(teacher, sample, None))
                 masks = _masks(student, sample)
                 self._scales = [_variance(output, masks) for output in outputs]
 
@@ -61,11 +56,11 @@ class Objective(nn.Module):
         """Return the loss, and how far it is above the loss that the teacher's own outputs would have."""
         (student, teacher), heads = self._models, self._heads or (None, None)
         with torch.no_grad():
-            theirs = _run(teacher, batch, self._blocks, heads[1])
-        ours = _run(student, batch, self._blocks, heads[0])
+            theirs = _run(teacher, batch, heads[1])
+        ours = _run(student, batch, heads[0])
         if self._loss is not None:
-            targets, inputs = moved_to(student, theirs.output), moved_to(student, batch)
-            loss = self._loss(ours.output, targets, inputs)
+            targets, inputs = moved_to(student, theirs), moved_to(student, batch)
+            loss = self._loss(ours, targets, inputs)
             if not isinstance(loss, torch.Tensor) or loss.dim():
                 raise TypeError(
                     "loss must return a tensor with one number, which is a mean over the examples"
@@ -76,12 +71,10 @@ class Objective(nn.Module):
         if self._heads is not None:
             # An encoder-decoder's head sees the decoder's tokens, whose mask comes last.
             own_masks = masks[-1:] if has_decoder(student) else masks
-            weights = _token_weights(ours.output, own_masks)
-            on_outputs = divergence(self._heads, ours.output, theirs.output, weights)
+            weights = _token_weights(ours, own_masks)
+            loss = divergence(self._heads, ours, theirs, weights)
         else:
-            on_outputs = self._output_error(ours.output, theirs.output, masks)
-        errors = [_hidden_error(*pair, masks) for pair in zip(ours.hidden, theirs.hidden)]
-        loss = on_outputs + sum(errors) / max(1, len(errors))
+            loss = self._output_error(ours, theirs, masks)
         return loss, loss.detach()
 
     def _output_error(self, output: object, target: object, masks: list[torch.Tensor]) -> torch.Tensor:
@@ -101,9 +94,8 @@ class Objective(nn.Module):
         return torch.stack(errors).mean()
 
 
-def _run(model: nn.Module, batch: object, blocks: list[str], head: Head | None) -> _Pass:
-    """Run the model, but stop before its head if one is given, so that the logits are not computed."""
-    hidden: list[torch.Tensor] = []
+def _run(model: nn.Module, batch: object, head: Head | None) -> Any:
+    """Return the model's output or, if a head is given, that head's input, without computing any logits."""
     output: list[object] = []
 
     def stop(module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
@@ -111,15 +103,10 @@ def _run(model: nn.Module, batch: object, blocks: list[str], head: Head | None) 
         raise StopForward
 
     with ExitStack() as hooks, suppress(StopForward):
-        for name in blocks:
-            block = model.get_submodule(name)
-            hooks.enter_context(
-                block.register_forward_hook(lambda *call: hidden.extend(_results(call[2])[:1]))
-            )
         if head is not None:
             hooks.enter_context(head.layer.register_forward_pre_hook(stop))
         output.append(call_model(model, inputs_for(model, batch)))
-    return _Pass(output[0], hidden)
+    return output[0]
 
 
 def _find_head(model: nn.Module, sample: object) -> Head | None:
@@ -135,15 +122,6 @@ def _find_head(model: nn.Module, sample: object) -> Head | None:
     # Some models scale their logits after the head. Differences ignore a shift, such as log_softmax's.
     final, raw = (logits.reshape(-1, logits.shape[-1])[0].float().diff() for logits in (results[0], found[0]))
     return Head(layer, (final / raw).nanmedian().nan_to_num(1).item())
-
-
-def _shared_blocks(student: nn.Module, teacher: nn.Module) -> list[str]:
-    """Return the names of the repeated blocks, or none if the two models are built differently."""
-    ours, theirs = ({name: p.shape for name, p in model.named_parameters()} for model in (student, teacher))
-    blocks = {
-        m for stack in find_stacks(student, inner=True) for m in stack if parameter_count(*m.children())
-    }
-    return [name for name, module in student.named_modules() if module in blocks] if ours == theirs else []
 
 
 def _results(output: object) -> list[torch.Tensor]:
@@ -176,12 +154,3 @@ def _variance(output: torch.Tensor, masks: list[torch.Tensor]) -> float:
     weights, values = _token_weights(output, masks)[..., None] / output.shape[-1], _wide(output)
     variance = ((values - (values * weights).sum()).square() * weights).sum().item()
     return variance if 0 < variance < math.inf else 1.0
-
-
-def _hidden_error(hidden: torch.Tensor, target: torch.Tensor, masks: list[torch.Tensor]) -> torch.Tensor:
-    """Return the mean of each token's squared error over its mean square, so that huge tokens count no more."""
-    ours, goal = _wide(hidden), _wide(target.to(hidden.device))
-    if ours.dim() > 3:  # A feature map has no tokens, so each example counts as one.
-        ours, goal = ours.flatten(1), goal.flatten(1)
-    errors, squares = (ours - goal).square().mean(-1), goal.square().mean(-1)
-    return (errors / (squares + errors.detach() + 1e-12) * _token_weights(ours, masks)).sum()
