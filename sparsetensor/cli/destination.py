@@ -1,4 +1,4 @@
-"""The output folder of `sparsetensor prune` or `distill`, which also keeps the progress of an unfinished run."""
+"""The output folder of `sparsetensor prune` or `distill`, which also keeps an unfinished run."""
 
 import json
 import shutil
@@ -135,5 +135,5 @@ def _readable(setting: object) -> str:
 
 
 def text_identity(source: str) -> list[object]:
-    """Return what identifies a `--text` source in a run's settings: its name, and its size if it is a file."""
+    """Return what identifies a `--text` source: its name, and its size if it is a file."""
     return [source, Path(source).stat().st_size if Path(source).is_file() else None]

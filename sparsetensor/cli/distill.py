@@ -15,7 +15,7 @@ from ..pruning.blockwise.entry import usable_device
 from . import language_options, numbers
 from .destination import Destination
 
-_MINUTES = {"s": Fraction(1, 60), "m": 1, "min": 1, "h": 60}
+_MINUTES: numbers.Units = {"s": Fraction(1, 60), "m": 1, "min": 1, "h": 60}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

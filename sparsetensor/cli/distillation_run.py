@@ -52,7 +52,8 @@ class DistillationRun:
         self._student = student = LanguageModel(options.model, teacher.tokenizer)
         if options.sparsity is None and not folders.is_packed(Path(options.model)):
             raise ValueError(
-                f"{options.model!r} is not a packed folder: run sparsetensor prune first, or give a --sparsity"
+                f"{options.model!r} is not a packed folder: run sparsetensor prune first, or give a "
+                "--sparsity"
             )
         if len({getattr(one.config.get_text_config(), "vocab_size", None) for one in (teacher, student)}) > 1:
             raise ValueError(
@@ -142,7 +143,7 @@ class DistillationRun:
         return delivery.write_draft(model, self._source, destination.draft, rows[0])
 
     def _own_text(self, teacher: PreTrainedModel) -> tuple[torch.Tensor, float]:
-        """Let the teacher write rows, and save them as they come. Return them, and the seconds used so far."""
+        """Let the teacher write rows, saving them as they come. Return them, and the seconds used."""
         path, tokenizer, ranks = self._destination.own_text, self._teacher.tokenizer, self._ranks
         rows, seconds, seconds_per_row = torch.zeros(0, self._context, dtype=torch.int64), 0.0, 0.0
         if stored := ranks.from_first(sources.read_all(path) if ranks.rank == 0 and path.exists() else None):
@@ -152,7 +153,8 @@ class DistillationRun:
             count = self._rows_to_generate(len(rows), seconds, seconds_per_row)
             if count > 0:
                 self._say(
-                    f"the teacher has written {rows.numel():,} tokens, and writes {count * ranks.count} more rows"
+                    f"the teacher has written {rows.numel():,} tokens, and writes {count * ranks.count} "
+                    "more rows"
                 )
                 began, chats = time.monotonic(), conversation_count(tokenizer, count)
                 seed = f"distill/{self._options.seed}/{len(rows)}/{ranks.rank}"

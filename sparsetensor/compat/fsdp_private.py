@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 
 def distributed_like(like: DTensor, local: torch.Tensor) -> DTensor:
-    """Return a DTensor that is laid out as `like` is. `from_local` would move an offloaded part to the GPU."""
+    """Return a DTensor laid out as `like` is. `from_local` would move an offloaded part to the GPU."""
     spec: Any = like._spec
     spec = dataclasses.replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=local.dtype))
     return DTensor(local, spec, requires_grad=False)

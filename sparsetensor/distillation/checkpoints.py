@@ -56,8 +56,8 @@ class Checkpoint:
             changed.insert(0, "student")
         if changed:
             raise ValueError(
-                f"{name!r} belongs to a run that differs in its {' and '.join(changed)}. Repeat the original call "
-                "to continue that run, or delete the file to start again"
+                f"{name!r} belongs to a run that differs in its {' and '.join(changed)}. Repeat the "
+                "original call to continue that run, or delete the file to start again"
             )
         return state
 

@@ -49,8 +49,8 @@ def distill(
     torchrun, call this on every rank with the same arguments: the ranks divide each batch.
 
     Args:
-        student: a packed model in float32 or bfloat16. With `sparsity`, it may be dense. Its frozen parameters
-            and its dense embeddings are not trained. Both models run in eval mode.
+        student: a packed model in float32 or bfloat16. With `sparsity`, it may be dense. Its frozen
+            parameters and its dense embeddings are not trained. Both models run in eval mode.
         teacher: the model to imitate, usually the dense original. It may have another dtype or device.
         batches: a list or loader of inputs, in the forms that `prune` takes. Each batch is one step.
         sparsity: a fraction or "n:m" to which the student is pruned during the run.
@@ -67,8 +67,8 @@ def distill(
         progress: whether to show a bar and the held-out losses.
 
     Raises:
-        ValueError: an argument is wrong, the models' outputs do not match or are not finite, or the checkpoint
-            belongs to another run.
+        ValueError: an argument is wrong, the models' outputs do not match or are not finite, or the
+            checkpoint belongs to another run.
         TypeError: a model's forward does not accept a batch, as when a tuple includes the labels.
 
     Example:
@@ -127,12 +127,13 @@ def _checked_models(
         )
     if not will_prune and not any(isinstance(parameter, SparseTensor) for parameter in student.parameters()):
         raise ValueError(
-            "the student is not packed: prune it first, or pass a sparsity. The student is the first argument, "
-            "and the teacher the second"
+            "the student is not packed: prune it first, or pass a sparsity. The student is the first "
+            "argument, and the teacher the second"
         )
     if any(parameter.dtype is torch.float16 for parameter in trained):
         raise ValueError(
-            "the student is in float16, in which its gradients would underflow: convert it to bfloat16 or float32"
+            "the student is in float16, in which its gradients would underflow: convert it to bfloat16 or "
+            "float32"
         )
     return unwrapped(student), unwrapped(teacher)
 

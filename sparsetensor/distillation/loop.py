@@ -1,7 +1,8 @@
 """The training loop of `distill`.
 
-The schedule follows the fraction of the run that is done, by steps or by the clock. The learning rate warms up,
-and then falls linearly to zero. After each tenth of the run, the student is judged on the held-out batches.
+The schedule follows the fraction of the run that is done, by steps or by the clock. The learning rate warms
+up, and then falls linearly to zero. After each tenth of the run, the student is judged on the held-out
+batches.
 """
 
 import dataclasses
@@ -36,7 +37,8 @@ from .ranks import Ranks
 _EVALUATIONS = 10
 _SECONDS_BETWEEN_SAVES = 600
 _MOST_WARM_UP_STEPS = 20
-# A tiny epsilon keeps the steps independent of the loss's scale. Weight decay would lead away from the teacher.
+# A tiny epsilon keeps the steps independent of the loss's scale. Weight decay would lead away from the
+# teacher.
 _ADAMW = {"betas": (0.8, 0.99), "eps": 1e-12, "weight_decay": 0, "fused": True}
 
 

@@ -1,7 +1,8 @@
 """The loss of a distillation: how far the student's outputs are from the teacher's.
 
-A model with a head over its vocabulary gets the KL divergence, and any other model the squared error. Matching
-each block's hidden states as well, as SquareHead does, gained nothing after `prune` on our three models.
+A model with a head over its vocabulary gets the KL divergence, and any other model the squared error.
+Matching each block's hidden states as well, as SquareHead does, gained nothing after `prune` on our three
+models.
 """
 
 import math
@@ -140,7 +141,7 @@ def _masks(model: nn.Module, batch: object) -> list[torch.Tensor]:
 
 
 def _token_weights(tensor: torch.Tensor, masks: list[torch.Tensor]) -> torch.Tensor:
-    """Return a weight for each vector along the last dimension. Padding gets none, and examples count alike."""
+    """Weight each vector along the last dimension, so that examples count alike and padding does not."""
     weights = torch.ones(tensor.shape[:-1], device=tensor.device)
     for mask in masks:
         if weights.shape == mask.shape:

@@ -2,7 +2,7 @@
 
 import atexit
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,17 +17,17 @@ Value = TypeVar("Value")
 
 
 class Ranks:
-    """The ranks of the default process group, which all get the same batches. Under torchrun, it starts that group."""
+    """The ranks of the default process group, which is started here if torchrun launched the program."""
 
     def __init__(self, device: torch.device) -> None:
         if dist.is_torchelastic_launched() and not dist.is_initialized():
             if device.type == "cuda":
                 torch.cuda.set_device(device)
             dist.init_process_group(dist.get_default_backend_for_device(device))
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+            atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
         self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         # Numbers on the host travel through gloo, so that exchanging them does not wait for a GPU.
-        self._host_group = dist.new_group(backend="gloo") if self.count > 1 else None
+        self._host_group: Any = dist.new_group(backend="gloo") if self.count > 1 else None
 
     def wrap(self, module: nn.Module) -> nn.Module:
         """Return the module under DDP with the packed hook, or as it is in one process."""

@@ -1,7 +1,7 @@
 """Raising the student's sparsity during a distillation, by calling `prune` up to three times.
 
-`prune` refits the kept weights after choosing each mask. In runs of a few hundred steps, that ended far better
-than `Gradual`'s magnitude pruning or ELSA. Letting RigL move the final mask did not help.
+`prune` refits the kept weights after choosing each mask. In runs of a few hundred steps, that ended far
+better than `Gradual`'s magnitude pruning or ELSA. Letting RigL move the final mask did not help.
 """
 
 import math
@@ -56,7 +56,8 @@ class Stages:
             return [f"{n}:{final.m}" for n in reversed(counts)]
         if 1 - final > density + 0.001:
             raise ValueError(
-                f"the student has a sparsity of {1 - density:.1%} already, and distill cannot lower it to {final:.1%}"
+                f"the student has a sparsity of {1 - density:.1%} already, and distill cannot lower it to "
+                f"{final:.1%}"
             )
         if 1 - final > density - 0.001:
             return []

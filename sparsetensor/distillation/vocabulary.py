@@ -51,8 +51,8 @@ def divergence(
             expected = theirs.logits(goal).to(logits.device).log_softmax(-1)
             if expected.shape != logits.shape:
                 raise ValueError(
-                    f"the student predicts {logits.shape[-1]:,} tokens, and the teacher {expected.shape[-1]:,}: "
-                    "they need the same vocabulary"
+                    f"the student predicts {logits.shape[-1]:,} tokens, and the teacher "
+                    f"{expected.shape[-1]:,}: they need the same vocabulary"
                 )
             found, probabilities = logits.log_softmax(-1), expected.exp()
             total = total + (expected.sub_(found).mul_(probabilities).sum(-1, keepdim=True) * weight).sum()

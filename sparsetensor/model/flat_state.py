@@ -49,7 +49,8 @@ def _shard_key(parameter: torch.Tensor) -> str | None:
     if not is_shard(parameter):
         return None
     mesh = parameter.device_mesh
-    return f"{_SHARD}{list(mesh.get_coordinate() or ())} of {list(mesh.shape)}, {local_part(parameter).numel()} entries"
+    place = list(mesh.get_coordinate() or ())
+    return f"{_SHARD}{place} of {list(mesh.shape)}, {local_part(parameter).numel()} entries"
 
 
 def _own_state(parameter: torch.Tensor, state: State) -> State:

@@ -24,7 +24,7 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def spread_like(like: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
-    """Return a tensor that is distributed as `like` is, with `local` as this rank's part, on its own device."""
+    """Return a tensor that is distributed as `like` is, with `local` as this rank's part."""
     if not is_shard(like):
         return local
     from ..compat.fsdp_private import distributed_like

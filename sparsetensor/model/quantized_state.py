@@ -30,7 +30,8 @@ def check_can_follow(name: str, parameter: torch.Tensor, state: State | None) ->
         ):
             raise MaskError(
                 f"the optimizer's state for {name!r} is paged or in an unknown format, so it cannot follow a "
-                "new mask. Nothing has changed. Change masks under another optimizer, such as AdamW or AdamW8bit"
+                "new mask. Nothing has changed. Change masks under another optimizer, such as AdamW or "
+                "AdamW8bit"
             )
 
 

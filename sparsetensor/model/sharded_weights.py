@@ -92,7 +92,8 @@ class ShardedWeight(Weight):
                 raise MaskError(
                     f"the optimizer's state for the sharded {self.name!r} does not have one plain number for "
                     "each entry, so it cannot follow a new mask. Nothing has changed. Change masks under an "
-                    "optimizer with ordinary state, or run an 8-bit optimizer with sparsetensor.optim.OnValues"
+                    "optimizer with ordinary state, or run an 8-bit optimizer with "
+                    "sparsetensor.optim.OnValues"
                 )
 
     def change_mask(self, pattern: Pattern, stride: Sequence[int], optimizers: Sequence[Optimizer]) -> None:

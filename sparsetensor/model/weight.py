@@ -81,7 +81,7 @@ class Weight:
             quantized_state.check_can_follow(self.name, self.parameter, state)
 
     def state_as_floats(self, optimizers: Sequence[Optimizer]) -> AbstractContextManager[None]:
-        """Return a context in which any quantized optimizer state is ordinary, so that it can be converted."""
+        """Return a context in which quantized optimizer state is ordinary, and so can be converted."""
         return quantized_state.as_floats(self.parameter, self._states(optimizers))
 
     def _states(self, optimizers: Sequence[Optimizer]) -> list[State]:

@@ -26,8 +26,8 @@ class OnValues(WrappingOptimizer):
     """Runs an optimizer on the flat kept values. Use it for 16-bit weights, and for 8-bit optimizers.
 
     16-bit weights are stepped in float32, a few at a time, and are rounded back stochastically. Updates that
-    are smaller than a rounding step therefore count, and no master copy is kept. An 8-bit optimizer keeps state
-    only for the kept values, and that state follows a pruner's masks.
+    are smaller than a rounding step therefore count, and no master copy is kept. An 8-bit optimizer keeps
+    state only for the kept values, and that state follows a pruner's masks.
 
     `param_groups` hold the model's own parameters, so schedulers, clipping, GradScaler and DDP work as usual.
     The parameters may be dense or packed, and may be sharded by FSDP2 or tensor parallelism.
@@ -90,8 +90,8 @@ class OnValues(WrappingOptimizer):
             flat_state.check_fits(parameter, self.state.get(parameter, {}))
             if has_packed_part(parameter) and not self._can_step_parts:
                 raise TypeError(
-                    f"{self._optimizer.__name__} needs whole weights, as for their norms, so OnValues cannot run "
-                    "it under tensor parallelism. Give it the model's parameters directly"
+                    f"{self._optimizer.__name__} needs whole weights, as for their norms, so OnValues "
+                    "cannot run it under tensor parallelism. Give it the model's parameters directly"
                 )
         # Every bucket starts from the same counters and options, so the new ones are stored at the end.
         counters: dict[Any, Any] = {}
@@ -159,7 +159,7 @@ class OnValues(WrappingOptimizer):
 
     @cached_property
     def _bucket_size(self) -> float:
-        """Without 16-bit parameters, or if the optimizer compares parameters as Prodigy does, there is no limit."""
+        """The size is unlimited without 16-bit parameters, or if the optimizer sums over all parameters."""
         has_16_bits = any(map(rounding.is_16_bit, self._parameters()))
         return _BUCKET_SIZE if has_16_bits and self._passes_trial_in_parts(self._block_size) else math.inf
 
@@ -173,7 +173,7 @@ class OnValues(WrappingOptimizer):
         return trial.float32_keys(self._optimizer, self._options, self._parameters()[0].device)
 
     def _passes_trial_in_parts(self, block_size: int | None) -> bool:
-        """Return whether the results stay the same if each parameter is stepped alone, and is cut at a block."""
+        """Return whether parameters may be stepped one by one, with their values cut at a block."""
 
         def make(groups: list[Group]) -> Optimizer:
             in_parts = OnValues(groups, self._optimizer, **self._options)

@@ -93,8 +93,8 @@ def _thresholds(step: torch.Tensor | int, device: torch.device) -> torch.Tensor:
 def round_into(target: torch.Tensor, wide: torch.Tensor, thresholds: torch.Tensor) -> torch.Tensor:
     """Round a float32 tensor into a 16-bit one, and return that. The float32 tensor is overwritten.
 
-    A fraction of the gap is added away from zero, and the extra bits are cut off. A value that the 16-bit dtype
-    holds exactly therefore never changes. Subnormal float16 values are rounded to the nearest.
+    A fraction of the gap is added away from zero, and the extra bits are cut off. A value that the 16-bit
+    dtype holds exactly therefore never changes. Subnormal float16 values are rounded to the nearest.
     """
     dropped, values = _DROPPED_BITS[target.dtype], local_part(wide).detach().contiguous()
     # The quarter keeps an infinite gap from being multiplied by zero, and is rounded away otherwise.

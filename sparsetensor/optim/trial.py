@@ -24,7 +24,8 @@ from ..tensor import SparseTensor
 # The first weight is large enough for optimizers that factor or quantize only large weights.
 _SHAPES = ((192, 160), (24, 16), (16,))
 _DENSITY = 0.3
-# A trial in parts cuts the first weight's values after this many. Both parts are large enough to be quantized.
+# A trial in parts cuts the first weight's values after this many. Both parts are large enough to be
+# quantized.
 BUCKET_SIZE = 5120
 # RAdam changes its rule after five steps, and Lookahead after six.
 _STEPS = 7

@@ -45,8 +45,8 @@ class LanguageModel:
         self.refuse_adapter(path)
         if path.is_dir() and not (path / configs.CONFIG).exists():
             raise FileNotFoundError(
-                f"cannot load {name!r}: it has no {configs.CONFIG}. If a run of prune or distill was interrupted there, "
-                "repeat its command"
+                f"cannot load {name!r}: it has no {configs.CONFIG}. If a run of prune or distill was "
+                "interrupted there, repeat its command"
             )
         with self.loading():
             self.config = AutoConfig.from_pretrained(name, trust_remote_code=False)
