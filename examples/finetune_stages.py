@@ -47,7 +47,7 @@ if "OMP_NUM_THREADS" not in os.environ:  # torchrun sets it. Under mpiexec, each
 device = "cuda" if torch.cuda.is_available() else "cpu"
 options = {"stages": args.stages, "microbatches": args.rows, "device": device, "dtype": torch.bfloat16}
 pipe = widen_slow_products(pipeline(args.model, **options))  # <--
-optimizer = torch.optim.AdamW(pipe.parameters(), lr=3e-4, fused=True)
+optimizer = st.optim.OnValues(pipe.parameters(), torch.optim.AdamW, lr=3e-4, fused=True)  # <--
 before = pipe.evaluate(test, test).exp()  # <--
 
 pipe.train()

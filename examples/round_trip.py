@@ -57,10 +57,8 @@ def prune(model: PreTrainedModel, rows: Rows, sparsity: float) -> tuple[PreTrain
 def fine_tune(model: PreTrainedModel, rows: Rows, sparsity: float) -> tuple[PreTrainedModel, float]:
     from bitsandbytes.optim import AdamW8bit
 
-    if sparsity:
-        optimizer = st.optim.OnValues(model.parameters(), AdamW8bit, lr=1e-4)  # <--
-    else:
-        optimizer = AdamW8bit(model.parameters(), lr=1e-4)
+    # The dense model gets OnValues too, since bfloat16 would round away its small updates otherwise.
+    optimizer = st.optim.OnValues(model.parameters(), AdamW8bit, lr=1e-4)  # <--
     return model, train(model, optimizer, rows.training)
 
 

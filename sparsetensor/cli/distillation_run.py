@@ -23,14 +23,17 @@ from . import delivery
 from .destination import Destination, text_identity
 from .language_options import print_status
 
-# These options affect the result, so an interrupted run continues only if they are unchanged.
-_RESULT_OPTIONS = ("minutes", "tokens", "sparsity", "own_text", "column", "lr", "seed")
+# These options affect the result, so an interrupted run continues only if they are unchanged. The
+# checkpoint guards --lr and --batch-size, so that changing them does not cost the generated text.
+_RESULT_OPTIONS = ("minutes", "tokens", "sparsity", "own_text", "column", "seed")
 # A token takes about a third as long to generate as to train on, so this gives text for about one pass.
 _SHARE_OF_TIME_FOR_TEXT = 0.25
 # The first group of rows that the teacher generates is small, and shows how fast it is.
 _FIRST_ROWS = 4
 # With `--minutes` and `--own-text 0`, the user's text is read up to this many tokens for each minute.
 _TOKENS_PER_MINUTE = {"cpu": 2**16, "gpu": 2**20}
+# The text is tokenized in memory, on every rank.
+_MOST_TOKENS_READ = 2**26
 # How many rows are held out from the whole mix to judge the student, and from each `--text` for the report.
 _HELD_OUT_ROWS, _REPORT_ROWS = 8, 4
 # The disk holds the result, and two checkpoints while one replaces the other. Each has two copies of the
@@ -62,6 +65,8 @@ class DistillationRun:
         self._context = min(model.context(options.context) for model in (teacher, student))
         self._kind = "cpu" if options.device == "cpu" else "gpu"
         self._batch_size = options.batch_size or self._ranks.count * (1 if self._kind == "cpu" else 8)
+        if self._batch_size < self._ranks.count:
+            raise ValueError(f"--batch-size must be at least {self._ranks.count}, the number of ranks")
         self._reader = reader = TextReader(teacher.tokenizer, self._context, options.column)
         # The report's rows come first in each source, so that they do not depend on the length of the run.
         starts = {source: reader.rows(source, 4 * _REPORT_ROWS) for source in options.text}
@@ -76,7 +81,6 @@ class DistillationRun:
         } | {
             "--teacher": options.teacher,
             "--context": self._context,
-            "--batch-size": self._batch_size,
             "--text": list(map(text_identity, options.text)),
             "the model's digest": self._source.digest(),
         }
@@ -143,33 +147,31 @@ class DistillationRun:
         return delivery.write_draft(model, self._source, destination.draft, rows[0])
 
     def _own_text(self, teacher: PreTrainedModel) -> tuple[torch.Tensor, float]:
-        """Let the teacher write rows, saving them as they come. Return them, and the seconds used."""
+        """Let the teacher write rows, saving them every minute. Return them, and the seconds used."""
         path, tokenizer, ranks = self._destination.own_text, self._teacher.tokenizer, self._ranks
         rows, seconds, seconds_per_row = torch.zeros(0, self._context, dtype=torch.int64), 0.0, 0.0
         if stored := ranks.from_first(sources.read_all(path) if ranks.rank == 0 and path.exists() else None):
-            rows, (seconds, seconds_per_row) = stored["rows"], stored["seconds"].tolist()
-        earlier = seconds
-        while True:
-            count = self._rows_to_generate(len(rows), seconds, seconds_per_row)
-            if count > 0:
-                self._say(
-                    f"the teacher has written {rows.numel():,} tokens, and writes {count * ranks.count} "
-                    "more rows"
-                )
-                began, chats = time.monotonic(), conversation_count(tokenizer, count)
-                seed = f"distill/{self._options.seed}/{len(rows)}/{ranks.rank}"
-                new = sample_rows(
-                    teacher, tokenizer, chats, count - chats, self._context, seed, progress=not ranks.rank
-                )
-                rows, now = torch.cat([rows, *ranks.from_each(new.ids)]), time.monotonic()
-                seconds, seconds_per_row = ranks.maximum(
-                    [earlier + now - self._started, (now - began) / count]
-                )
+            rows, (seconds, seconds_per_row) = stored["rows"].long(), stored["seconds"].tolist()
+
+        def save() -> None:
             if ranks.rank == 0:
                 times = torch.tensor([seconds, seconds_per_row], dtype=torch.float64)
-                packed.write(path, contents_of({"rows": rows, "seconds": times}))
-            if count <= 0:
-                return rows, seconds
+                packed.write(path, contents_of({"rows": rows.int(), "seconds": times}))
+
+        earlier = seconds
+        while (count := self._rows_to_generate(len(rows), seconds, seconds_per_row)) > 0:
+            self._say(f"the teacher has written {rows.numel():,} tokens so far")
+            began, chats, minute = time.monotonic(), conversation_count(tokenizer, count), seconds // 60
+            seed = f"distill/{self._options.seed}/{len(rows)}/{ranks.rank}"
+            new = sample_rows(
+                teacher, tokenizer, chats, count - chats, self._context, seed, progress=not ranks.rank
+            )
+            rows, now = torch.cat([rows, *ranks.from_each(new.ids)]), time.monotonic()
+            seconds, seconds_per_row = ranks.maximum([earlier + now - self._started, (now - began) / count])
+            if seconds // 60 > minute:
+                save()
+        save()
+        return rows, seconds
 
     def _rows_to_generate(self, have: int, seconds: float, seconds_per_row: float) -> int:
         """Return how many rows each rank generates next."""
@@ -191,7 +193,7 @@ class DistillationRun:
         else:
             tokens = options.tokens or options.minutes * _TOKENS_PER_MINUTE[self._kind] * self._ranks.count
             wanted = tokens / self._context + _HELD_OUT_ROWS
-        each = math.ceil(wanted / max(1, len(self._reserved)))
+        each = math.ceil(min(wanted, _MOST_TOKENS_READ / self._context) / max(1, len(self._reserved)))
         parts = {
             f"from {source}": self._reader.rows(source, len(reserved) + each)[len(reserved) :]
             for source, reserved in self._reserved.items()

@@ -18,7 +18,8 @@ _VERSION = 1
 
 def fingerprint(tensors: Iterable[torch.Tensor]) -> float:
     """Return a number that tells these tensors from others, and is nearly the same on any device."""
-    sums = (kept_values(tensor).double().abs().sum().item() for tensor in tensors)
+    parts = (part for tensor in tensors for part in kept_values(tensor).split(2**22))
+    sums = (part.double().abs().sum().item() for part in parts)
     return math.fsum((1 + number % 7) * total for number, total in enumerate(sums))
 
 

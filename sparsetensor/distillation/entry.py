@@ -15,7 +15,6 @@ from ..model import sharded
 from ..model.distributed_module import DistributedModule
 from ..model.swapping import check_model
 from ..pruning.blockwise.replay import without_caches
-from ..pruning.blockwise.spared import vocabulary_head
 from ..pruning.model_state import evaluating, preserve_rng, unwrapped, without_hub_kernels
 from ..pruning.sparsities import parse_sparsity
 from ..pruning.weights import Selectors, reusable
@@ -23,6 +22,7 @@ from ..pruning.wide_products import wide_products
 from ..tensor import SparseTensor
 from .loop import Distillation, Options
 from .objective import Loss
+from .vocabulary import head_layer
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -79,9 +79,7 @@ def distill(
         >>> student[0].weight.nnz
         256
     """
-    for name, value in {"epochs": epochs, "minutes": minutes, "lr": lr}.items():
-        if value is not None and not (isinstance(value, Real) and 0 < float(value) < math.inf):
-            raise ValueError(f"{name} must be a positive number, not {value!r}")
+    epochs, minutes, lr = _positive(epochs, "epochs"), _positive(minutes, "minutes"), _positive(lr, "lr")
     if sparsity is None and not (include is None and exclude is None):
         raise ValueError("include and exclude choose the weights to prune, so they need a sparsity")
     if loss is not None:
@@ -89,11 +87,17 @@ def distill(
     target = None if sparsity is None else parse_sparsity(sparsity)
     ours, theirs = _checked_models(student, teacher, will_prune=target is not None)
     options = Options(
-        target, epochs or (None if minutes else 1), minutes, lr, reusable(include), reusable(exclude)
+        target, epochs or (None if minutes else 1.0), minutes, lr, reusable(include), reusable(exclude)
     )
     with _prepared(ours, theirs):
         Distillation(ours, theirs, batches, held_out, loss, options).run(checkpoint, progress=progress)
     return student
+
+
+def _positive(value: float | None, name: str) -> float | None:
+    if value is not None and not (isinstance(value, Real) and 0 < float(value) < math.inf):
+        raise ValueError(f"{name} must be a positive number, not {value!r}")
+    return None if value is None else float(value)
 
 
 def _check_loss(loss: Loss) -> None:
@@ -149,9 +153,13 @@ def _prepared(student: nn.Module, teacher: nn.Module) -> Iterator[None]:
         for model in (student, teacher):
             for context in (without_hub_kernels, evaluating, without_caches):
                 stack.enter_context(context(model))
+        # The caller's autocast would otherwise keep its first copy of each weight for the whole run.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        torch.clear_autocast_cache()
         stack.enter_context(preserve_rng(student))
         stack.enter_context(wide_products(nn.ModuleList([student, teacher])))
-        for layer in filter(None, [*layers, vocabulary_head(student)]):
+        for layer in filter(None, [*layers, head_layer(student)]):
             for parameter in layer.parameters():
                 if (
                     parameter.requires_grad

@@ -13,7 +13,6 @@ import sys
 import time
 import warnings
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -84,7 +83,6 @@ class Distillation:
         loss: Loss | None,
         options: Options,
     ) -> None:
-        self._started = time.monotonic()
         self._student, self._teacher, self._options = student, teacher, options
         self._ranks = Ranks(next(student.parameters()).device)
         self._data = Data(batches, held_out)
@@ -93,7 +91,7 @@ class Distillation:
         self._steps = max(1, round(options.epochs * self._data.length)) if options.epochs else math.inf
         self._stages = None
         if options.sparsity is not None:
-            first = list(islice(self._data.stream(), min(self._data.length, stages.CALIBRATION_BATCHES)))
+            first = self._data.peek(stages.CALIBRATION_BATCHES)
             self._stages = stages.Stages(student, options.sparsity, first, options.include, options.exclude)
         self._optimizer = self._new_optimizer()
         # The weights with the lowest held-out loss at the present sparsity, in CPU memory.
@@ -104,7 +102,8 @@ class Distillation:
         layout = "{l_bar}{bar}| {elapsed}, {remaining} left{postfix}"
         self._shows = progress and self._ranks.rank == 0
         self._begin()
-        at, batches = self._at, islice(self._data.stream(), self._at.step, None)
+        at, batches = self._at, self._data.stream(self._at.step)
+        self._started = time.monotonic() - at.seconds
         self._bar = tqdm(
             desc="distilling",
             total=1,
@@ -125,12 +124,13 @@ class Distillation:
                 self._student.zero_grad()
                 self._student.load_state_dict(self._best, strict=False)
         if at.best_loss >= at.first_loss:
-            warnings.warn(
+            message = (
                 f"training did not lower the held-out loss of {at.first_loss:.4g}, so its steps were undone. "
-                "Give more batches or larger ones, or a lower lr",
-                SparsityWarning,
-                stacklevel=users_line().stack_level,
+                "Give more batches or larger ones, or a lower lr"
+                if at.step > at.stage_start
+                else "the run ended with its last pruning, and left no time to train: run for longer"
             )
+            warnings.warn(message, SparsityWarning, stacklevel=users_line().stack_level)
 
     @property
     def _done(self) -> float:
@@ -160,7 +160,6 @@ class Distillation:
             self._student.load_state_dict(stored["weights"], strict=False)
             self._optimizer.load_state_dict(stored["optimizer"])
             self._best, self._origin = stored["best"], stored["students"][0]
-            self._started -= self._at.seconds
             self._say(f"continuing from step {self._at.step}")
         else:
             self._start_from(loss)
@@ -213,6 +212,9 @@ class Distillation:
             loss, excess = model(own)
             (loss * factor).backward()
         steps, groups = self._at.step - self._at.stage_start, self._optimizer.param_groups
+        for parameter in self._student.parameters():
+            if parameter.grad is not None:  # One bad batch must not end a long run. A test would synchronize.
+                parameter.grad.nan_to_num_(0, 0, 0)
         if self._options.lr is None and steps < rates.MEASURED_STEPS:
             rates.measure(self._optimizer, self._ranks.mean(excess.item() * factor), is_first=steps == 0)
         warm_up = (steps + 1) / min(_MOST_WARM_UP_STEPS, self._steps / 10)
@@ -260,9 +262,11 @@ class Distillation:
         return {name: weight.to("cpu", copy=True) for name, weight in self._weights().items()}
 
     def _settings(self) -> dict[str, object]:
-        sparsity, *numbers = self._options[:4]
-        return dict(zip(("epochs", "minutes", "lr"), (number and float(number) for number in numbers))) | {
-            "sparsity": str(sparsity),
+        return {
+            "sparsity": str(self._options.sparsity),
+            "epochs": self._options.epochs,
+            "minutes": self._options.minutes,
+            "lr": self._options.lr,
             "number of batches": self._data.length,
             "data": fingerprint(tensors_in(self._data.first)),
             "teacher": fingerprint(self._teacher.parameters()),

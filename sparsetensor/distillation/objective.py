@@ -6,7 +6,7 @@ models.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -19,13 +19,13 @@ from ..pruning.batches import (
     call_model,
     example_count,
     examples,
+    has_decoder,
     padding_masks,
     tensors_in,
 )
 from ..pruning.blockwise.regrouping import first_tokens
-from ..pruning.blockwise.spared import vocabulary_head
-from .data import has_decoder, inputs_for, moved_to
-from .vocabulary import Head, divergence
+from .data import inputs_for, moved_to
+from .vocabulary import Head, divergence, head_layer
 
 Loss = Callable[[Any, Any, Any], torch.Tensor]
 
@@ -47,10 +47,9 @@ class Objective(nn.Module):
         self._scales: list[float] = []
         if loss is None:
             ours, theirs = (_find_head(model, sample) for model in self._models)
-            self._heads = (ours, theirs) if ours and theirs else None
+            self._heads = (ours._replace(scale=theirs.scale), theirs) if ours and theirs else None
             if self._heads is None:
-                outputs = _results(_run(teacher, sample, None))
-                masks = _masks(student, sample)
+                outputs = _vectors(_run(teacher, sample, None), masks := _masks(student, sample))
                 self._scales = [_variance(output, masks) for output in outputs]
 
     def forward(self, batch: object) -> tuple[torch.Tensor, torch.Tensor]:
@@ -80,7 +79,7 @@ class Objective(nn.Module):
 
     def _output_error(self, output: object, target: object, masks: list[torch.Tensor]) -> torch.Tensor:
         """Return the mean squared error of the outputs, as a fraction of the teacher's variance."""
-        ours, theirs = _results(output), _results(target)
+        ours, theirs = _vectors(output, masks), _vectors(target, masks)
         shapes = [[tuple(tensor.shape) for tensor in some] for some in (ours, theirs)]
         if not ours or shapes[0] != shapes[1]:
             raise ValueError(
@@ -112,7 +111,7 @@ def _run(model: nn.Module, batch: object, head: Head | None) -> Any:
 
 def _find_head(model: nn.Module, sample: object) -> Head | None:
     """Return the head over the vocabulary, if the model has one whose result is the model's first output."""
-    if (layer := vocabulary_head(model)) is None:
+    if (layer := head_layer(model)) is None:
         return None
     found: list[torch.Tensor] = []
     sample = examples(sample, slice(1)) if example_count(sample) else sample
@@ -130,13 +129,23 @@ def _results(output: object) -> list[torch.Tensor]:
     return [t for t in tensors_in(output) if t.is_floating_point() and t.dim() and t.numel()]
 
 
+def _vectors(output: object, masks: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Like `_results`, but one number for each token, such as a span's score, becomes a vector."""
+    return [t[..., None] if any(t.shape == mask.shape for mask in masks) else t for t in _results(output)]
+
+
 def _wide(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def _masks(model: nn.Module, batch: object) -> list[torch.Tensor]:
     """Return the masks of the real tokens: none, one, or an encoder's and then a decoder's."""
-    masks = padding_masks(model, named) if isinstance(named := as_keywords(model, batch), dict) else {}
+    named = as_keywords(model, batch)
+    # sentence-transformers takes its features as one argument.
+    candidates = [named, *named.values()] if isinstance(named, dict) else []
+    masks = next(
+        filter(None, (padding_masks(model, dict(c)) for c in candidates if isinstance(c, Mapping))), {}
+    )
     return list({id(mask): mask for mask in masks.values()}.values())
 
 

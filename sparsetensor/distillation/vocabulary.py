@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ..compat.torch_private import AutogradContext
+from ..pruning.blockwise.spared import vocabulary_head
 
 _LOGITS_AT_ONCE = 2**22
 # A product with fewer tokens than this would spend its time on reading the head's weight.
@@ -26,6 +27,16 @@ class Head(NamedTuple):
         logits: torch.Tensor = self.layer(hidden)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         return logits if self.scale == 1 else logits * self.scale
+
+
+def head_layer(model: nn.Module) -> nn.Module | None:
+    """Return the head over the model's vocabulary, if it has one.
+
+    A Hugging Face model declares its head. Its classifier may be as wide as a table of token types by chance.
+    """
+    layer = vocabulary_head(model)
+    declared = [m.get_output_embeddings() for m in model.modules() if hasattr(m, "get_output_embeddings")]  # type: ignore[operator]
+    return layer if not declared or layer in declared else None
 
 
 def divergence(

@@ -97,11 +97,12 @@ def to_inner(parameter: torch.Tensor, state: State, block_size: int | None = Non
     elif MASK_DIGEST_KEY not in state:
         own = {key: _flat(value, local) for key, value in own.items()}
     values, grad = _values_of(local), _local_gradient(parameter)
-    parts, states = [slice(None)], [own]
+    parts: list[Any] = [...]
+    states = [own]
     if _TAIL in state:
         cut = next(len(value) for value in own.values() if _is_vector(value))
         parts, states = [slice(cut), slice(cut, None)], [own, dict(state[_TAIL])]
-    elif not state and (cut := whole_blocks(values, block_size)) < len(values):
+    elif not state and values.dim() and (cut := whole_blocks(values, block_size)) < len(values):
         parts, states = [slice(cut), slice(cut, None)], [{}, {}]
     inners = [InnerParameter(values[part].detach(), state) for part, state in zip(parts, states)]
     if grad is not None:
@@ -136,11 +137,18 @@ def _flat(value: object, parameter: SparseTensor) -> object:
     return raw.values(value if is_packed_as(value, pattern, stride) else repack(value, pattern, stride))
 
 
-def state_from_inner(parameter: torch.Tensor, inners: list[InnerParameter]) -> State:
-    """Return the parameter's state, assembled from the states of its inner parameters."""
+def state_from_inner(
+    parameter: torch.Tensor, inners: list[InnerParameter], *, may_be_quantized: bool = False
+) -> State:
+    """Return the parameter's state, assembled from the states of its inner parameters.
+
+    If the optimizer's state `may_be_quantized`, a shard's state is stored flat even if it is not. Whether it
+    is quantized depends on the shard's size, and a distributed checkpoint needs one form on all ranks.
+    """
     (first, state), *rest = inners
     local = local_part(parameter)
-    if rest or not all(can_be_repacked(value, first) for value in state.values()):
+    is_by_rank = may_be_quantized and is_shard(parameter)
+    if rest or is_by_rank or not all(can_be_repacked(value, first) for value in state.values()):
         flat = state | {MASK_DIGEST_KEY: _mask_name(local)} | ({_TAIL: rest[0].state} if rest else {})
         if key := _shard_key(parameter):
             flat = {MASK_DIGEST_KEY: "sharded", key: flat}

@@ -17,15 +17,17 @@ from .flat_state import MASK_DIGEST_KEY, InnerParameter, State
 _BITSANDBYTES_BLOCK = 256
 
 
-def check_can_follow(name: str, parameter: torch.Tensor, state: State | None) -> None:
+def check_can_follow(name: str, parameter: torch.Tensor, state: State) -> None:
     """Raise unless this optimizer state of the named parameter can be converted to a new mask."""
-    if not state or MASK_DIGEST_KEY not in state:
+    if MASK_DIGEST_KEY not in state:
         return
     flat_state.check_fits(parameter, state)
     for tensor, own in flat_state.to_inner(parameter, state):
         codes = _quantized_keys(own)
         if not all(
-            own[key].shape == tensor.shape if key in codes else flat_state.can_be_repacked(own[key], tensor)
+            (own[key].shape, own[key].device) == (tensor.shape, tensor.device)
+            if key in codes
+            else flat_state.can_be_repacked(own[key], tensor)
             for key in own.keys() - _helper_keys(own)
         ):
             raise MaskError(
@@ -36,9 +38,9 @@ def check_can_follow(name: str, parameter: torch.Tensor, state: State | None) ->
 
 
 @contextmanager
-def as_floats(parameter: torch.Tensor, states: Iterable[State | None]) -> Iterator[None]:
+def as_floats(parameter: torch.Tensor, states: Iterable[State]) -> Iterator[None]:
     """Within the block, each of these states is ordinary state, and the parameter's mask may change."""
-    formats = [(state, _decode(parameter, state)) for state in states if state and MASK_DIGEST_KEY in state]
+    formats = [(state, _decode(parameter, state)) for state in states if MASK_DIGEST_KEY in state]
     yield
     for state, old in formats:
         _encode(parameter, state, old)
@@ -68,7 +70,8 @@ def _decode(parameter: torch.Tensor, state: State) -> State:
     floats = {key: old[key] for key in old if key not in _helper_keys(old)}
     for key in _quantized_keys(old):
         if hasattr(old[key], "block_size"):
-            floats[key] = old[key].dequantize()
+            # This is the dtype of the state that torchao has not quantized, on this rank or on another.
+            floats[key] = old[key].dequantize(torch.bfloat16 if tensor.itemsize == 2 else tensor.dtype)
         else:
             from bitsandbytes.functional import dequantize_blockwise
 
@@ -91,17 +94,16 @@ def _encode(parameter: torch.Tensor, state: State, old: State) -> None:
     block_size = next((old[key].block_size for key in keys if hasattr(old[key], "block_size")), None)
     # As in `to_inner`, only a vector of values is cut, and never a whole plain parameter.
     cut = len(tensor) if tensor is parameter else flat_state.whole_blocks(tensor, block_size)
-    first = floats | {key: floats[key][:cut] for key in _per_value_keys(floats)}
     if (count := tensor[:cut].numel()) < flat_state.FEWEST_QUANTIZED or count % (block_size or 1):
-        return
+        cut, keys = len(tensor), []
+    first = floats | {key: floats[key][:cut] for key in _per_value_keys(floats)}
     inners = [InnerParameter(tensor[:cut], first)]
     if cut < len(tensor):
-        dtype = torch.bfloat16 if tensor.itemsize == 2 else tensor.dtype
-        tail = {key: floats[key][cut:].to(dtype, copy=True) for key in _per_value_keys(floats)}
+        tail = {key: floats[key][cut:].clone() for key in _per_value_keys(floats)}
         counters = copy.deepcopy({key: value for key, value in floats.items() if key not in tail})
         inners.append(InnerParameter(tensor[cut:], counters | tail))
     for key in keys:
-        values = first[key].contiguous()
+        values = first[key].float().contiguous()
         if block_size:
             signed = {"signed": old[key].signed} if hasattr(old[key], "signed") else {}
             options = {"block_size": block_size, "device": values.device, "dtype": old[key].dtype, **signed}
@@ -113,7 +115,7 @@ def _encode(parameter: torch.Tensor, state: State, old: State) -> None:
             first[key], info = quantize_blockwise(values, code=book, blocksize=_BITSANDBYTES_BLOCK)
             first[_helper("absmax", key)] = info.absmax
     state.clear()
-    state.update(flat_state.state_from_inner(parameter, inners))
+    state.update(flat_state.state_from_inner(parameter, inners, may_be_quantized=True))
 
 
 def _per_value_keys(state: State) -> list[str]:

@@ -33,11 +33,11 @@ def cut_dim(tensor: torch.Tensor) -> int | None:
 
 
 def own_part(like: "DTensor", whole: torch.Tensor) -> torch.Tensor:
-    """Return this rank's shard of `whole`, with the sharding, dtype and device of `like`."""
+    """Return this rank's shard of `whole`, with the sharding and the device of `like`."""
     from .dtensors import ShardSpec
 
     device = like.device_mesh.device_type if like.is_meta else like.device
-    part = ShardSpec.of(like).own_part(whole).to(device, like.dtype)
+    part = ShardSpec.of(like).own_part(whole).to(device)
     return part if isinstance(like, nn.Parameter) else part.to_dense()
 
 

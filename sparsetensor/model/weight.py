@@ -108,7 +108,12 @@ class Weight:
         assert isinstance(self.parameter, SparseTensor)
         state = optimizer.state.get(self.parameter, {})
         for key, old in state.items():
-            if key in keys and isinstance(old, torch.Tensor) and old.shape == self.shape:
+            if (
+                key in keys
+                and isinstance(old, torch.Tensor)
+                and old.is_floating_point()
+                and old.shape == self.shape
+            ):
                 # The state may still have an old mask, since host offload keeps it on another device.
                 state[key] = pack(old, raw.pattern(self.parameter).to(old.device), self.stride)
                 edit(key, raw.kept(state[key]))

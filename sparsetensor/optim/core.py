@@ -107,6 +107,11 @@ class WrappingOptimizer(Optimizer):
             )
         super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
         self.state = loaded
+        for group in self.param_groups:
+            # These kernels read the step count on the parameter's device.
+            for parameter in group["params"] if group.get("fused") or group.get("capturable") else ():
+                if isinstance(step := loaded.get(parameter, {}).get("step"), torch.Tensor):
+                    loaded[parameter]["step"] = step.to(self._state_device(parameter))
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:  # type: ignore[override]
@@ -175,7 +180,7 @@ class WrappingOptimizer(Optimizer):
         """
         before = [options_of(group) for group, _ in groups]
         inner_groups = [
-            options | {"params": [inner.tensor for inner in members]}
+            _with_own_counters(options) | {"params": [inner.tensor for inner in members]}
             for options, (_, members) in zip(before, groups)
         ]
         inners = [inner for _, members in groups for inner in members]
@@ -198,3 +203,8 @@ class WrappingOptimizer(Optimizer):
             group["params"] = []  # The inner parameters hold gradients, which `zero_grad` must free.
         states = {inner.tensor: state.pop(inner.tensor, {}) for inner in inners}
         return StepResult(states, changed, dict(state), optimizer)
+
+
+def _with_own_counters(options: Group) -> Group:
+    """Copy the tensors that an optimizer may advance in place, so that all buckets start alike."""
+    return {k: v.clone() if isinstance(v, torch.Tensor) and k != "lr" else v for k, v in options.items()}

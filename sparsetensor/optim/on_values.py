@@ -121,8 +121,12 @@ class OnValues(WrappingOptimizer):
                 )
                 for inner, (copy, _) in zip(own, wide[parameter])
             ]
-            is_whole = is_shard(updated[0].tensor)
-            if state := updated[0].state if is_whole else flat_state.state_from_inner(parameter, updated):
+            state = updated[0].state
+            if not is_shard(updated[0].tensor):
+                # These attributes mark the optimizers of torchao and of bitsandbytes.
+                quantizes = any(hasattr(stepped.optimizer, name) for name in ("block_size", "name2qmap"))
+                state = flat_state.state_from_inner(parameter, updated, may_be_quantized=quantizes)
+            if state:
                 self.state[parameter] = state
             if parameter.grad is not None:
                 if isinstance(local := local_part(parameter), SparseTensor):

@@ -17,7 +17,7 @@ import torch
 from ..model.flat_state import InnerParameter, State
 from ..model.local_parts import local_part
 
-# The step count of an optimizer that has no tensor "step" of its own is stored under this key.
+# The step count of an optimizer that counts no "step" of its own is stored under this key.
 _STEPS = "rounding_steps"
 # Thresholds are multiples of 2**-16. These are the fractions of the golden ratio and of the root of 2.
 _PER_STEP, _PER_POSITION = 40503, 27145
@@ -56,7 +56,8 @@ def round_back(
     state = wide.state | {key: value for key, value in inner.state.items() if key == _STEPS}
     if wide.tensor is inner.tensor:
         return state
-    if not isinstance(step := state.get("step"), torch.Tensor):
+    step = state.get("step", 0)
+    if not isinstance(step, torch.Tensor) and step == inner.state.get("step", 0):
         step = state[_STEPS] = state.get(_STEPS, 0) + 1
     thresholds = _thresholds(step, local_part(inner.tensor).device)
     round_into(inner.tensor, wide.tensor, thresholds)

@@ -21,6 +21,7 @@ from ..checkpoint.saving import storable_state
 from ..files import container, packed
 from ..files.contents import Contents, contents_of
 from ..model import sharded
+from ..model.flat_state import MASK_DIGEST_KEY
 from .gathering import write_on_first_rank
 from .grid import Grid
 from .p2p import trees
@@ -92,7 +93,7 @@ def save_optimizer(
     """Write each parameter's optimizer state and settings by name. A tied parameter is written once."""
     index: dict[str, object] = {}
     tensors: dict[str, torch.Tensor] = {}
-    first_names = _first_names(ties)
+    first_names, unshared = _first_names(ties), set[str]()
     stored_elsewhere = {tie.names[0] for tie in ties if tie.stages[0] != grid.stage}
     with grid.agreement():
         groups, stored = _named_groups(stage, optimizer), optimizer.state_dict()
@@ -100,11 +101,16 @@ def save_optimizer(
             settings = {key: value for key, value in group.items() if key not in ("params", "param_names")}
             for (name, parameter), key in zip(named, group["params"]):
                 if (name := first_names.get(name, name)) not in stored_elsewhere:
-                    tree, own = trees.flatten(
-                        (tuple(parameter.shape), settings, stored["state"].get(key, {}))
-                    )
+                    state = stored["state"].get(key, {})
+                    # A shard's quantized state cannot be joined to the other shards', so each has its own
+                    # name.
+                    if is_own := sharded.is_shard(parameter) and MASK_DIGEST_KEY in state:
+                        name = f"{name}@{grid.shard}"
+                    tree, own = trees.flatten((tuple(parameter.shape), settings, state))
                     index[name] = [tree, len(own)]
-                    tensors.update({f"{name}/{number}": tensor for number, tensor in enumerate(own)})
+                    numbered = {f"{name}/{number}": tensor for number, tensor in enumerate(own)}
+                    tensors |= numbered
+                    unshared.update(numbered if is_own else ())
     index = grid.reduce(index if grid.replica == 0 else {}, operator.or_)
     text = json.dumps({"version": _FORMAT_VERSION, "class": type(optimizer).__name__, "parameters": index})
 
@@ -112,7 +118,7 @@ def save_optimizer(
         own = contents_of({_INDEX: torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)})
         packed.write(path, Contents(contents.entries | own.entries, contents.ties))
 
-    write_on_first_rank(grid, tensors, {}, write)
+    write_on_first_rank(grid, tensors, {}, write, unshared=unshared)
 
 
 def load_optimizer(
@@ -128,7 +134,10 @@ def load_optimizer(
         index = _read_index(contents, path, type(optimizer).__name__)
         for named, group in zip(groups, state["param_groups"]):
             for place, ((name, parameter), key) in enumerate(zip(named, group["params"])):
-                known = next((alias for alias in aliases.get(name, (name,)) if alias in index), None)
+                names = (
+                    alias + end for alias in aliases.get(name, (name,)) for end in ("", f"@{grid.shard}")
+                )
+                known = next((one for one in names if one in index), None)
                 if known is None:
                     raise container.unreadable_error(path, f"it has no optimizer state for {name!r}")
                 shape, settings, own = _read_state(contents, path, known, index[known])

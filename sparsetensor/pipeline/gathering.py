@@ -1,7 +1,7 @@
 """Gathering all ranks' tensors into one checkpoint on rank 0, which fetches one tensor at a time."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -30,6 +30,8 @@ def write_on_first_rank(
     tensors: Mapping[str, torch.Tensor],
     ties: Mapping[str, str],
     write: Callable[[Contents], None],
+    *,
+    unshared: Container[str] = (),
 ) -> None:
     """Have rank 0 call `write` with the first replica's tensors. This is a collective.
 
@@ -38,12 +40,15 @@ def write_on_first_rank(
         tensors: this rank's tensors, by name.
         ties: maps each alias of a tied tensor to the name under which a stage lists the tensor.
         write: may read each entry any number of times. If it raises, all ranks raise.
+        unshared: the names of plain tensors that no other rank of tensor parallelism has a copy of.
     """
     channel = grid.channel
     dims = {name: cut_dim(tensor) for name, tensor in tensors.items()}
     with grid.agreement():
         offered = (
-            name for name in tensors if grid.replica == 0 and (grid.shard == 0 or dims[name] is not None)
+            name
+            for name in tensors
+            if grid.replica == 0 and (grid.shard == 0 or dims[name] is not None or name in unshared)
         )
         own = contents_of({name: local_part(tensors[name]) for name in offered})
     parts = {

@@ -20,6 +20,8 @@ def launch_lines(job: Job, cluster: Cluster, plan: Plan, source: str | None) -> 
     parameters = f"{'model' if layout.fsdp else 'pipe'}.parameters()"
     if job.precision.eight_bit:
         script.append(f"optimizer = st.optim.OnValues({parameters}, bitsandbytes.optim.AdamW8bit)")
+    elif job.precision.itemsize == 2:
+        script.append(f"optimizer = st.optim.OnValues({parameters}, torch.optim.AdamW)")
     else:
         script.append(f"optimizer = torch.optim.AdamW({parameters})")
     script.append(_about_a_step(job, plan))

@@ -8,10 +8,9 @@ from .stages import fits, memory, stages_of
 def possible_layouts(job: Job, cluster: Cluster) -> list[Layout]:
     """Return every layout of all the GPUs that the library can run, the simplest first.
 
-    Tensor parallelism stays inside a machine. Tensor parallelism and FSDP2 both need torchrun, and one of
-    torch's own optimizers.
+    Tensor parallelism stays inside a machine. Tensor parallelism and FSDP2 both need torchrun.
     """
-    can_shard = cluster.transport is Transport.NCCL and not job.precision.eight_bit
+    can_shard = cluster.transport is Transport.NCCL
     in_a_node = min(cluster.gpus, cluster.gpus_per_node) if can_shard else 1
     layouts = []
     for shards in _divisors(in_a_node, in_a_node):

@@ -21,6 +21,7 @@ Batch = TypeVar("Batch")
 _IGNORED_LABEL = -100
 # An iterable without a length may never end, so it is refused once it has yielded this much.
 _MOST_STREAMED_BATCHES, _MOST_STREAMED_BYTES = 4096, 2 * 10**9
+_FEW_ARE_ENOUGH = "A few batches are enough: pass itertools.islice(batches, 32), or a list if you want more"
 
 
 def map_tensors(convert: Callable[[torch.Tensor], object], tree: Any) -> Any:
@@ -55,7 +56,13 @@ def tensors_in(tree: object) -> list[torch.Tensor]:
     return found
 
 
-def each_batch(batches: Iterable[Batch]) -> Iterator[Batch]:
+def length_of(batches: Iterable[object]) -> int | None:
+    with suppress(TypeError):  # A DataLoader has `__len__` even if its data set has none.
+        return len(batches)  # type: ignore[arg-type]
+    return None
+
+
+def each_batch(batches: Iterable[Batch], if_endless: str = _FEW_ARE_ENOUGH) -> Iterator[Batch]:
     """Yield the batches. Raise if `batches` is a single batch, is empty, or is too long a stream."""
     if isinstance(batches, torch.Tensor | Mapping | str) or not isinstance(batches, Iterable):
         advice = (
@@ -64,16 +71,13 @@ def each_batch(batches: Iterable[Batch]) -> Iterator[Batch]:
         raise TypeError(
             f"batches must be a list or a loader of batches, not a {type(batches).__name__}: {advice}"
         )
-    count, nbytes, length = 0, 0, None
-    with suppress(TypeError):  # A DataLoader has `__len__` even if its data set has none.
-        length = len(batches)  # type: ignore[arg-type]
+    count, nbytes, length = 0, 0, length_of(batches)
     for count, batch in enumerate(batches, start=1):
         nbytes += sum(tensor.numel() * tensor.itemsize for tensor in tensors_in(batch))
         if length is None and (count > _MOST_STREAMED_BATCHES or nbytes > _MOST_STREAMED_BYTES):
             raise ValueError(
                 f"batches has no length, and goes on past {_MOST_STREAMED_BATCHES:,} batches or "
-                f"{text.size(_MOST_STREAMED_BYTES)}. A few batches are enough: pass "
-                "itertools.islice(batches, 32), or a list if you want more"
+                f"{text.size(_MOST_STREAMED_BYTES)}. {if_endless}"
             )
         yield batch
     if not count:
@@ -119,7 +123,8 @@ def _names_of_parts(model: nn.Module, parts: tuple[object, ...] | list[object]) 
     except TypeError:
         raise TypeError(
             f"a batch has {len(parts)} parts, which the model's forward does not take. If one is the labels, "
-            "pass `(x for x, _ in loader)` to wanda or prune, or pass a loss_fn(model, batch) to snip"
+            "pass `(x for x, _ in loader)` to wanda or prune, a loader of the inputs alone to distill, or a "
+            "loss_fn(model, batch) to snip"
         ) from None
     except ValueError:  # Its forward has no signature.
         return []
@@ -167,14 +172,27 @@ def without_padding(model: nn.Module, batch: object) -> Iterator[object]:
             yield group | {name: group[name][:, mask[rows[0]]] for name, mask in masks.items()}
 
 
+def check_has_tensors(batch: Batch) -> Batch:
+    if not tensors_in(batch):
+        raise TypeError(
+            f"a batch must hold tensors, and this {type(batch).__name__} has none. Tokenize text first, "
+            'with return_tensors="pt"'
+        )
+    return batch
+
+
+def has_decoder(model: nn.Module) -> bool:
+    """Return whether this is one of Hugging Face's encoder-decoder models."""
+    return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
+
+
 def padding_masks(model: nn.Module, batch: dict[str, Any]) -> dict[str, torch.Tensor]:
     """Return a mask of the real tokens for each tensor of the batch that has a padded sequence dimension."""
     tensors = {
         name: part for name, part in batch.items() if isinstance(part, torch.Tensor) and part.dim() >= 2
     }
-    has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     of_decoder = {
-        name for name in tensors if name.startswith("decoder_") or (has_decoder and name == "labels")
+        name for name in tensors if name.startswith("decoder_") or (has_decoder(model) and name == "labels")
     }
     decoder_mask = tensors.get("decoder_attention_mask")
     if decoder_mask is None and "labels" in of_decoder:

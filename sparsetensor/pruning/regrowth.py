@@ -87,7 +87,7 @@ def initialize_grown_state(
 
     Args:
         optimizer: its state for `weight` is changed.
-        weight: the weight, which has its new mask already.
+        weight: the weight, which has its new mask already, within `state_as_floats`.
         is_grown: a mask over the whole weight's kept values, true at those that have just been grown.
         relative_gradient: each grown weight's gradient, as a multiple of the survivors' root mean square.
     """
@@ -97,5 +97,4 @@ def initialize_grown_state(
         scale = relative_gradient.to(values.device) ** _DIVISORS[key]
         values[is_grown.to(values.device)] = (mean * scale).to(values.dtype)
 
-    with weight.state_as_floats([optimizer]):
-        weight.edit_state(optimizer, _DIVISORS, edit)
+    weight.edit_state(optimizer, _DIVISORS, edit)

@@ -221,9 +221,11 @@ class RigL(Schedule):
             relative_gradient = torch.ones_like(positions[is_grown], dtype=torch.float32)
         relative_gradient = relative_gradient.nan_to_num(nan=1, posinf=1).clamp(min=1, max=1000)
         del scores
-        weight.change_mask(Pattern.from_indices(positions, weight.shape.numel()), weight.stride, optimizers)
-        for optimizer in optimizers:
-            initialize_grown_state(optimizer, weight, is_grown, relative_gradient)
+        pattern = Pattern.from_indices(positions, weight.shape.numel())
+        with weight.state_as_floats(optimizers):
+            weight.change_mask(pattern, weight.stride, optimizers)
+            for optimizer in optimizers:
+                initialize_grown_state(optimizer, weight, is_grown, relative_gradient)
         return len(relative_gradient)
 
 

@@ -20,6 +20,11 @@ KINDS = {
     ),
     "masked": lambda: transformers.BertForMaskedLM(transformers.BertConfig(**_SIZES)),
     "encoder": lambda: transformers.BertModel(transformers.BertConfig(**_SIZES)),
+    "spans": lambda: transformers.BertForQuestionAnswering(transformers.BertConfig(**_SIZES)),
+    # Its one output makes its last layer as wide as its table of token types.
+    "reranker": lambda: transformers.BertForSequenceClassification(
+        transformers.BertConfig(num_labels=1, type_vocab_size=1, **_SIZES)
+    ),
     "t5": lambda: transformers.T5ForConditionalGeneration(
         transformers.T5Config(decoder_start_token_id=0, **_T5)
     ),

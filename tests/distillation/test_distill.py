@@ -27,7 +27,7 @@ def outputs(model, batch):
         takes_labels = model.config.is_encoder_decoder
         given = {key: value.to(DEVICE) for key, value in batch.items() if key != "labels" or takes_labels}
         output = model.eval()(**given)
-        return output.logits if "logits" in output else output.last_hidden_state
+        return next(value for key, value in output.items() if key != "loss")
     return model.eval()(batch.to(DEVICE, next(model.parameters()).dtype))
 
 
@@ -84,7 +84,7 @@ def test_its_steps_equal_masked_dense_training_on_the_whole_logits(kind, selecto
     assert_same_weights(student, reference, 1e-5)
 
 
-@pytest.mark.parametrize("kind", ["llama", "encoder", "t5"])
+@pytest.mark.parametrize("kind", ["llama", "encoder", "t5", "spans"])
 def test_padding_does_not_count(kind):
     def padded(batch, extra, token):
         mask = torch.arange(6 + extra) < torch.tensor([[6], [3], [5], [4]])
@@ -175,9 +175,8 @@ def test_it_never_returns_a_worse_student():
         distill(student, teacher, batches_for("mlp"), lr=100)
     assert_same_weights(student, start)
     batches = batches_for("mlp")
-    batches[15] = batches[15] * torch.nan
-    with pytest.raises(ValueError, match="has become nan"):
-        distill(student, teacher, batches)
+    batches[3] = batches[3] * torch.nan
+    distill(student, teacher, batches)
     assert error(student, teacher, "mlp") < error(start, teacher, "mlp")
 
 
@@ -197,6 +196,47 @@ def test_held_out_examples_of_a_shuffled_loader_are_never_trained_on():
     )
     distill(student, teacher, DataLoader(torch.cat(batches_for("mlp", 10)), 16, shuffle=True), epochs=3)
     assert (len(seen[True]), len(seen[False]), len(seen[True] | seen[False])) == (144, 16, 160)
+
+
+def test_a_loader_with_its_own_generator_holds_out_in_one_pass_and_warns_in_the_next():
+    def loader():
+        return DataLoader(torch.cat(batches_for("mlp", 10)), 16, shuffle=True, generator=torch.Generator())
+
+    distill(*pair("mlp"), loader())
+    with pytest.warns(st.SparsityWarning, match="another order"):
+        distill(*pair("mlp"), loader(), epochs=2)
+
+
+def test_features_in_one_argument_have_their_padding_left_out():
+    class TakesFeatures(nn.Sequential):
+        def forward(self, features):
+            return features | {"token_embeddings": super().forward(features["inputs"])}
+
+    students, mask = [], (torch.arange(4) < 3).expand(4, 4)
+    for padding in (0, 5):
+        student, teacher = (TakesFeatures(*model) for model in pair("mlp"))
+        inputs = [x.view(4, 4, 16).masked_fill(~mask[..., None], padding) for x in batches_for("mlp")]
+        students.append(distill(student, teacher, [({"inputs": x, "attention_mask": mask},) for x in inputs]))
+    assert_same_weights(*students, 1e-9)
+
+
+def test_a_new_lora_adapter_trains():
+    peft = pytest.importorskip("peft")
+    student, teacher = pair("llama", torch.float32)
+    student = peft.get_peft_model(student, peft.LoraConfig(target_modules="all-linear"))
+    before = error(student, teacher, "llama")
+    assert error(distill(student, teacher, batches_for("llama", 31, 16)), teacher, "llama") < 0.9 * before
+
+
+def test_dense_parameters_train_inside_autocast():
+    student, teacher = pair("mlp", torch.float32, include="0")
+    other, before = copy.deepcopy(student), error(student, teacher, "mlp")
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        distill(student, teacher, batches_for("mlp"))
+    gains = [
+        before - error(one, teacher, "mlp") for one in (student, distill(other, teacher, batches_for("mlp")))
+    ]
+    assert gains[0] == pytest.approx(gains[1], rel=0.03)
 
 
 def press_ctrl_c(monkeypatch, at):

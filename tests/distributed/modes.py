@@ -42,18 +42,20 @@ class Job:
     mode means one process.
     """
 
-    def __init__(self, mode, make_pruner=None, *, prunes_first=False, fsdp_options=None, **options):
+    def __init__(
+        self, mode, make_pruner=None, *, prunes_first=False, fsdp_options=None, dtype=torch.float64, **options
+    ):
         torch.manual_seed(0)
         mesh = (
             init_device_mesh(DEVICE.type, tuple(mode.values()), mesh_dim_names=tuple(mode)) if mode else None
         )
-        self.mode, self.pruner, self._options = mode, None, options
+        self.mode, self.pruner, self._options = mode, None, options | {"dtype": dtype}
         if "pp" in mode:
             self.model = pipeline(
-                config(**options), dtype=torch.float64, mesh=mesh, microbatches=2, device=DEVICE.type
+                config(**options), dtype=dtype, mesh=mesh, microbatches=2, device=DEVICE.type
             )
         else:
-            self.model = blank_model(**options)
+            self.model = blank_model(**self._options)
             if prunes_first:
                 self.pruner = make_pruner(st.distributed.materialize(self.model, device=DEVICE))
             if "tp" in mode:

@@ -68,6 +68,7 @@ def test_a_value_goes_to_a_neighbour_and_is_right_on_average(dtype, size, sign, 
         ("torch.optim.SGD", torch.float16, {"lr": 1e-4, "momentum": 0.9}),
         ("torch.optim.Adagrad", torch.bfloat16, {"lr": 4e-5}),
         ("timm.optim.Lamb", torch.bfloat16, {"lr": 3e-4, "max_grad_norm": 0.01}),
+        ("timm.optim.Lamb", torch.bfloat16, {"lr": 3e-4, "max_grad_norm": None}),
         ("timm.optim.MADGRAD", torch.bfloat16, {"lr": 1e-4}),
         ("bitsandbytes.optim.AdamW8bit", torch.bfloat16, {"lr": 1e-5}),
         ("torchao.optim.AdamW8bit", torch.bfloat16, {"lr": 1e-5}),
@@ -80,6 +81,7 @@ def test_small_updates_add_up_as_in_float32(name, dtype, options):
         optimizer = OnValues(each.parameters(), kind, **options)
         for _ in range(40):
             step(each, optimizer, batch(each, 0))
+        assert optimizer.param_groups[0].get("step", 40) == 40
     # Rounding to the nearest would keep almost nothing of what the larger weights gain.
     for ours, theirs, first in zip(model[2].parameters(), exact[2].parameters(), start[2].parameters()):
         large = first.to_dense().abs() > 2**-5

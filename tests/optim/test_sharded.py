@@ -12,8 +12,9 @@ from tests.optim.test_on_values import eight_bit_adamw
 from tests.processes import run_ranks
 
 MODES = [{"fsdp": 2}, {"tp": 2}]
-# Each shard of the MLP's weights keeps enough values for 8-bit state.
-WIDE = {"hidden_size": 64, "intermediate_size": 640, "num_hidden_layers": 1}
+# Each shard of the MLP's weights keeps enough values for 8-bit state. Only the first shard of the embedding
+# does.
+WIDE = {"hidden_size": 64, "intermediate_size": 640, "num_hidden_layers": 1, "vocab_size": 127}
 
 
 def job(mode, pruner, kind, dtype=torch.float64, sizes=None, **options):
@@ -23,7 +24,9 @@ def job(mode, pruner, kind, dtype=torch.float64, sizes=None, **options):
 
 
 def change_from(start, end):
-    return torch.cat([(end[name].float() - start[name].float()).to_dense().flatten() for name in start])
+    return torch.cat(
+        [(end[name].float() - start[name].float()).to_dense().flatten() for name in start]
+    ).detach()
 
 
 def _equals_one_process(rank, mode, folder):
@@ -63,7 +66,7 @@ def _small_updates_and_8_bit_state_follow_a_pruner_and_resume(rank, mode, librar
         for each in (ours, exact):
             each.train([0] * 20)
     found, right = (change_from(start, each.whole(folder / "whole")) for each in (ours, exact))
-    assert (share := found @ right / (right @ right)) == pytest.approx(1, abs=0.1), share
+    assert (share := (found @ right / (right @ right)).item()) == pytest.approx(1, abs=0.1), share
     norm = ours.model.model.norm.weight
     if "tp" in mode:
         dist.all_gather_object(norms := [None, None], st.model.sharded.local_part(norm).cpu())
@@ -102,3 +105,27 @@ def test_sharded_steps(mode, tmp_path):
 @pytest.mark.parametrize("mode", MODES, ids=str)
 def test_torchao(mode, tmp_path):
     run_ranks(_small_updates_and_8_bit_state_follow_a_pruner_and_resume, mode, "torchao.optim", tmp_path)
+
+
+def _a_pipeline_resumes_exactly(rank, folder):
+    def pruner(model):
+        return Gradual(model, 0.5, end=2)
+
+    for kind, dtype in [
+        (eight_bit_adamw("bitsandbytes.optim"), torch.bfloat16),
+        (torch.optim.AdamW, torch.float16),
+    ]:
+        ours, resumed = (job({"pp": 1, "tp": 2}, pruner, kind, dtype, WIDE) for _ in range(2))
+        ours.train(range(3))
+        ours.save(folder / kind.__name__)
+        resumed.load(folder / kind.__name__)
+        for each in (ours, resumed):
+            each.train([3])
+        assert_same_model(resumed.whole(folder / "whole"), ours.whole(folder / "whole"), 0)
+        for each in (ours, resumed):
+            each.close()
+
+
+@pytest.mark.slow
+def test_a_pipeline_with_tensor_parallelism_resumes_exactly(tmp_path):
+    run_ranks(_a_pipeline_resumes_exactly, tmp_path)

@@ -90,10 +90,8 @@ def test_the_search_offers_only_what_can_run_and_puts_the_fastest_first():
     assert {layout.gpus for layout in layouts} == {12} and {layout.shards for layout in layouts} == {1, 2}
     steps = [plan.step for plan in search.best_plans(SPARSE, cluster, layouts)]
     assert steps == sorted(steps) and len(steps) == len(layouts)
-    eight_bit = dataclasses.replace(SPARSE, precision=Precision(2, eight_bit=True))
-    for job, transport in ((eight_bit, Transport.NCCL), (SPARSE, Transport.MPI)):
-        plain = search.possible_layouts(job, dataclasses.replace(cluster, transport=transport))
-        assert plain == [Layout(stages, 12 // stages) for stages in (1, 2, 3, 4, 6, 12)]
+    plain = search.possible_layouts(SPARSE, dataclasses.replace(cluster, transport=Transport.MPI))
+    assert plain == [Layout(stages, 12 // stages) for stages in (1, 2, 3, 4, 6, 12)]
 
 
 def test_sizes_are_a_real_models():
@@ -225,7 +223,6 @@ def test_a_long_batch_is_extrapolated_closely(last, transfer, latency):
         ("--model 1.3B --link nan", "a positive number"),
         ("--model 1.3B --stages 3", "one of [1, 2, 4, 8]"),
         ("--model 1.3B --tensor-parallel 3", "one of [1, 2, 4, 8]"),
-        ("--model 1.3B --tensor-parallel 2 --eight-bit", "one of [1]"),
         ("--model 1.3B --bf16 --fp32", "--bf16 weights"),
         ("--model 1,3B", "must be a whole number"),
         ("--model 1.3B --plot plan.txt", "must end in .png"),

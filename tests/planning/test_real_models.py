@@ -46,7 +46,7 @@ def test_the_state_is_what_summary_counts(family, tmp_path):
     eight_bit = eight_bit_adamw("bitsandbytes.optim")
     for flags, dtype, make in (
         ("", torch.float32, torch.optim.AdamW),
-        ("--bf16", torch.bfloat16, torch.optim.AdamW),
+        ("--bf16", torch.bfloat16, lambda parameters: st.optim.OnValues(parameters, torch.optim.AdamW)),
         ("--bf16 --eight-bit", torch.bfloat16, lambda parameters: st.optim.OnValues(parameters, eight_bit)),
     ):
         optimizer = make(model.to(dtype).parameters())

@@ -12,6 +12,7 @@ from torch import nn
 
 from ..batches import (
     as_keywords,
+    check_has_tensors,
     each_batch,
     example_count,
     examples,
@@ -30,12 +31,7 @@ def unpadded_batches(model: nn.Module, batches: Iterable[object]) -> list[Any]:
     """Return the batches without their padding, on the device of the model's first parameter."""
     device, result = next(model.parameters()).device, list[Any]()
     for batch in each_batch(batches):
-        named = as_keywords(model, batch)
-        if not tensors_in(named):
-            raise TypeError(
-                f"a batch must hold tensors, and this {type(batch).__name__} has none. Tokenize text first, "
-                'with return_tensors="pt"'
-            )
+        named = as_keywords(model, check_has_tensors(batch))
         if isinstance(named, dict) and "use_cache" in named:
             named["use_cache"] = False
         result += without_padding(model, map_tensors(lambda t: t.detach().to(device), named))
