@@ -19,8 +19,8 @@ from ..dense_baseline import use_fastest_products
 from ..language_models import heading, llama
 from ..masks.pretrained import MODELS
 from ..run import Run, command_line
-from ..table import Row, Table, formatted
-from ..timing import DEVICE
+from ..table import Row, Table, formatted, ratio
+from ..timing import DEVICE, compare
 from ..wikitext import add_text_arguments, read_texts
 
 STEPS, CONTEXT, CALIBRATION_ROWS, TEST_ROWS = 40, 128, 32, 32
@@ -77,6 +77,34 @@ def bytes_table() -> Table:
     return table
 
 
+def step_table() -> Table:
+    """Time `OnValues` beside its optimizer alone, which steps plain vectors and rounds to the nearest."""
+    table, model = Table("step", "The optimizer's step, for Llama-150M in bfloat16 at 50%"), llama(0.5)
+    tokens = torch.randint(512, (1, 8), device=DEVICE)
+    model(input_ids=tokens, labels=tokens).loss.backward()
+
+    def flat(tensor: torch.Tensor) -> torch.Tensor:
+        return (
+            tensor.detach().values()
+            if isinstance(tensor, st.SparseTensor)
+            else tensor.detach().flatten().clone()
+        )
+
+    vectors = [nn.Parameter(flat(parameter)) for parameter in model.parameters()]
+    for vector, parameter in zip(vectors, model.parameters()):
+        vector.grad = flat(parameter.grad)
+    for name, kind, options in [
+        ("8-bit AdamW", AdamW8bit, {}),
+        ("fused AdamW", torch.optim.AdamW, {"fused": True}),
+    ]:
+        alone, ours = kind(vectors, **options), st.optim.OnValues(model.parameters(), kind, **options)
+        times = compare({"Alone": alone.step, "In `OnValues`": ours.step}, rounds=5)
+        table.rows.append(
+            {"Optimizer": name, **times, "Ratio": ratio(times["In `OnValues`"].over(times["Alone"]))}
+        )
+    return table
+
+
 def fine_tune(training: str, test: str) -> tuple[float, dict[str, Outcome]]:
     """Prune SmolLM2 by Wanda, and return its perplexity, and each recipe's outcome."""
     tokenizer = AutoTokenizer.from_pretrained(MODELS["smollm2"])
@@ -119,7 +147,7 @@ def main() -> None:
     scores = {"before": before} | {name: outcome.perplexity for name, outcome in outcomes.items()}
     rows: list[Row] = [{"Run": name, "Perplexity": formatted("{:.1f}", one)} for name, one in scores.items()]
     table = Table("perplexity", f"Test perplexity after {STEPS} steps", rows)
-    run.add("round_trip.eight_bit", [sizes, table])
+    run.add("round_trip.eight_bit", [sizes, step_table(), table])
     run.save_plot(plot(outcomes), "round_trip_eight_bit", run.hardware)
 
 

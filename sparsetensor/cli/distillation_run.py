@@ -36,9 +36,9 @@ _TOKENS_PER_MINUTE = {"cpu": 2**16, "gpu": 2**20}
 _MOST_TOKENS_READ = 2**26
 # How many rows are held out from the whole mix to judge the student, and from each `--text` for the report.
 _HELD_OUT_ROWS, _REPORT_ROWS = 8, 4
-# The disk holds the result, and two checkpoints while one replaces the other. Each has two copies of the
-# weights, and AdamW's two moments.
-_COPIES_ON_DISK = 9
+# Beside the result, the disk holds two checkpoints while one replaces the other. Each has two copies of the
+# trained weights, and AdamW's two moments.
+_COPIES_ON_DISK = 8
 
 
 class DistillationRun:
@@ -119,7 +119,8 @@ class DistillationRun:
             batch = {"input_ids": torch.arange(delivery.TRIAL_TOKENS)[None, : self._context]}
             Stages(student, parse_sparsity(options.sparsity), [batch], None, None).sparsities()
         if self._ranks.rank == 0:
-            destination.begin(self._settings, _COPIES_ON_DISK * summary(student).packed_bytes)
+            whole, frozen = (summary(part).packed_bytes for part in (student, student.get_input_embeddings()))
+            destination.begin(self._settings, whole + _COPIES_ON_DISK * (whole - frozen))
         own, seconds = self._own_text(teacher)
         rows = self._mixed(own)
         if rows.max() >= len(teacher.get_input_embeddings().weight):

@@ -37,6 +37,8 @@ class Checkpoint:
         self._path, self._settings = Path(path), settings
         if self._path.is_dir():
             raise IsADirectoryError(f"the checkpoint must be a file, and {str(path)!r} is a folder")
+        if not self._path.absolute().parent.is_dir():
+            raise FileNotFoundError(f"cannot write {str(path)!r}: its folder does not exist")
 
     def read(self, student: float) -> dict[str, Any] | None:
         """Return the stored state, or None if there is no file. `student` is the student's fingerprint."""

@@ -22,7 +22,6 @@ from ..pruning.wide_products import wide_products
 from ..tensor import SparseTensor
 from .loop import Distillation, Options
 from .objective import Loss
-from .vocabulary import head_layer
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -144,11 +143,7 @@ def _checked_models(
 
 @contextmanager
 def _prepared(student: nn.Module, teacher: nn.Module) -> Iterator[None]:
-    """Put both models into eval mode, and freeze the student's dense embeddings and head, within the block.
-
-    Training those gains nothing that we could measure, and their dense state would be most of the memory.
-    """
-    layers = [m for m in student.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    """Within the block, both models are in eval mode, and gradients are off."""
     with ExitStack() as stack:
         for model in (student, teacher):
             for context in (without_hub_kernels, evaluating, without_caches):
@@ -159,13 +154,4 @@ def _prepared(student: nn.Module, teacher: nn.Module) -> Iterator[None]:
         torch.clear_autocast_cache()
         stack.enter_context(preserve_rng(student))
         stack.enter_context(wide_products(nn.ModuleList([student, teacher])))
-        for layer in filter(None, [*layers, head_layer(student)]):
-            for parameter in layer.parameters():
-                if (
-                    parameter.requires_grad
-                    and parameter.dim() > 1
-                    and not isinstance(parameter, SparseTensor)
-                ):
-                    stack.callback(parameter.requires_grad_)
-                    parameter.requires_grad_(False)
         yield

@@ -13,6 +13,7 @@ import sys
 import time
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +33,7 @@ from .checkpoints import Checkpoint, fingerprint
 from .data import Data
 from .objective import Loss, Objective
 from .ranks import Ranks
+from .vocabulary import head_layer
 
 _EVALUATIONS = 10
 _SECONDS_BETWEEN_SAVES = 600
@@ -93,15 +95,35 @@ class Distillation:
         if options.sparsity is not None:
             first = self._data.peek(stages.CALIBRATION_BATCHES)
             self._stages = stages.Stages(student, options.sparsity, first, options.include, options.exclude)
-        self._optimizer = self._new_optimizer()
         # The weights with the lowest held-out loss at the present sparsity, in CPU memory.
         self._best: dict[str, torch.Tensor] = {}
 
     def run(self, path: str | os.PathLike[str] | None, *, progress: bool) -> None:
+        """Start the run, or continue it from the checkpoint at `path`."""
         self._checkpoint = None if path is None else Checkpoint(path, self._settings())
-        layout = "{l_bar}{bar}| {elapsed}, {remaining} left{postfix}"
         self._shows = progress and self._ranks.rank == 0
-        self._begin()
+        self._origin = self._fingerprint({})
+        stored = self._checkpoint.read(self._origin) if self._checkpoint else None
+        self._ranks.check_same(stored["position"]["step"] if stored else -1, "checkpoint, in a shared folder")
+        if stored:
+            self._at = _Position(**stored["position"])
+        else:
+            self._at = _Position(self._stages.sparsities() if self._stages else [])
+            if not math.isfinite(loss := self._held_out_loss()):
+                raise ValueError(f"the held-out loss is {loss}: a model's outputs are not finite")
+        if self._stages:
+            self._stages.pack()
+        with _dense_tables_frozen(self._student):
+            self._optimizer = self._new_optimizer()
+            if stored:
+                self._continue_from(stored)
+            else:
+                self._start_from(loss)
+            del stored
+            self._run_to_the_end()
+
+    def _run_to_the_end(self) -> None:
+        layout = "{l_bar}{bar}| {elapsed}, {remaining} left{postfix}"
         at, batches = self._at, self._data.stream(self._at.step)
         self._started = time.monotonic() - at.seconds
         self._bar = tqdm(
@@ -142,27 +164,11 @@ class Distillation:
     def _due_stage(self) -> int:
         return min(len(self._at.sparsities), 1 + int(self._done / stages.INTERVAL))
 
-    def _begin(self) -> None:
-        """Start the run, or continue it from the checkpoint."""
-        self._origin = fingerprint(self._weights().values())
-        stored = self._checkpoint and self._checkpoint.read(self._origin)
-        self._ranks.check_same(stored["position"]["step"] if stored else -1, "checkpoint, in a shared folder")
-        self._at = (
-            _Position(**stored["position"])
-            if stored
-            else _Position(self._stages.sparsities() if self._stages else [])
-        )
-        if not stored and not math.isfinite(loss := self._held_out_loss()):
-            raise ValueError(f"the held-out loss is {loss}: a model's outputs are not finite")
-        if self._stages:
-            self._stages.pack()
-        if stored:
-            self._student.load_state_dict(stored["weights"], strict=False)
-            self._optimizer.load_state_dict(stored["optimizer"])
-            self._best, self._origin = stored["best"], stored["students"][0]
-            self._say(f"continuing from step {self._at.step}")
-        else:
-            self._start_from(loss)
+    def _continue_from(self, stored: dict[str, Any]) -> None:
+        self._student.load_state_dict(stored["weights"], strict=False)
+        self._optimizer.load_state_dict(stored["optimizer"])
+        self._best, self._origin = stored["best"], stored["students"][0]
+        self._say(f"continuing from step {self._at.step}")
 
     def _start_from(self, loss: float) -> None:
         """Make the present weights, which have this held-out loss, the ones that training must beat."""
@@ -261,6 +267,10 @@ class Distillation:
     def _copy_of_weights(self) -> dict[str, torch.Tensor]:
         return {name: weight.to("cpu", copy=True) for name, weight in self._weights().items()}
 
+    def _fingerprint(self, weights: dict[str, torch.Tensor]) -> float:
+        """Return the fingerprint that the student would have with these weights."""
+        return fingerprint((dict(self._student.named_parameters()) | weights).values())
+
     def _settings(self) -> dict[str, object]:
         return {
             "sparsity": str(self._options.sparsity),
@@ -275,16 +285,31 @@ class Distillation:
     def _save(self) -> None:
         if self._checkpoint is None or self._ranks.rank:
             return
-        weights = self._weights()
         state: dict[str, Any] = {
-            "weights": weights,
+            "weights": self._weights(),
             "best": self._best,
             "optimizer": self._optimizer.state_dict(),
         }
         # The run can be continued with the original student, or with the one that an interruption has left.
-        state["students"] = [self._origin, fingerprint(weights.values()), fingerprint(self._best.values())]
+        state["students"] = [self._origin, self._fingerprint({}), self._fingerprint(self._best)]
         self._checkpoint.write(state | {"position": dataclasses.asdict(self._at)})
 
     def _say(self, message: str) -> None:
         if self._shows:
             tqdm.write(message, file=sys.stderr)
+
+
+@contextmanager
+def _dense_tables_frozen(student: nn.Module) -> Iterator[None]:
+    """Freeze the embeddings and the head over the vocabulary within the block, unless they are packed.
+
+    Training those gains nothing that we could measure, and their dense state would be most of the memory.
+    """
+    layers = [m for m in student.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    tables = nn.ModuleList(filter(None, [*layers, head_layer(student)])).parameters()
+    with ExitStack() as stack:
+        for table in tables:
+            if table.requires_grad and table.dim() > 1 and not isinstance(table, SparseTensor):
+                stack.callback(table.requires_grad_)
+                table.requires_grad_(False)
+        yield

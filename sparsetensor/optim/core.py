@@ -194,6 +194,8 @@ class WrappingOptimizer(Optimizer):
         state: dict[Any, Any] = optimizer.state
         state.update(copy.deepcopy(counters))
         state.update({inner.tensor: inner.state for inner in inners if inner.state})
+        for options, group in zip(before, optimizer.param_groups):
+            options["lr"] = group.get("lr")  # torchao's tensor must not replace the user's float.
         optimizer.step()
         changed = [
             {key: value for key, value in options_of(group).items() if value is not options.get(key)}

@@ -161,6 +161,17 @@ def test_the_sparsity_rises_in_stages(start, final, stages, monkeypatch):
         assert (student[3].weight.mask().view(-1, 4).sum(1) == 2).all()
 
 
+def test_a_head_is_trained_if_the_run_prunes_it(monkeypatch):
+    (student, teacher), step, seen = pair("llama", sparsity=0), loop.Distillation._step, []
+    head = student.lm_head.weight
+    monkeypatch.setattr(
+        loop.Distillation, "_step", lambda *a: (seen.append(head.detach().values()), step(*a))
+    )
+    distill(student, teacher, batches_for("llama", 31, 16), sparsity=0.25, include=["*_proj", "lm_head"])
+    assert not torch.equal(seen[0], seen[-1]) and head.nnz == 0.75 * head.numel()
+    assert torch.equal(student.model.embed_tokens.weight, teacher.model.embed_tokens.weight)
+
+
 def test_it_beats_prune_alone():
     (student, teacher), batches = pair("mlp", sparsity=0), batches_for("mlp", 200)
     pruned = st.prune(copy.deepcopy(student), 0.8, [x.double() for x in batches[:32]], progress=False)
