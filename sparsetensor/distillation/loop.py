@@ -134,6 +134,7 @@ class Distillation:
             smoothing=0,
             disable=not self._shows,
         )
+        self._student.zero_grad()
         try:
             while self._done < 1 or at.stage < len(at.sparsities):
                 if self._due_stage > at.stage:
