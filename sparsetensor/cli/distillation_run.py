@@ -26,11 +26,12 @@ from .language_options import print_status
 # These options affect the result, so an interrupted run continues only if they are unchanged. The
 # checkpoint guards --lr and --batch-size, so that changing them does not cost the generated text.
 _RESULT_OPTIONS = ("minutes", "tokens", "sparsity", "own_text", "column", "seed")
-# A token takes about a third as long to generate as to train on, so this gives text for about one pass.
+# On a CPU, a token takes two thirds as long to generate as to train on, so this gives text for two passes.
 _SHARE_OF_TIME_FOR_TEXT = 0.25
 # The first group of rows that the teacher generates is small, and shows how fast it is.
 _FIRST_ROWS = 4
-# With `--minutes` and `--own-text 0`, the user's text is read up to this many tokens for each minute.
+# With `--minutes` and `--own-text 0`, the user's text is read up to this many tokens for each minute,
+# as if the run had at least 16 minutes.
 _TOKENS_PER_MINUTE = {"cpu": 2**16, "gpu": 2**20}
 # The text is tokenized in memory, on every rank.
 _MOST_TOKENS_READ = 2**26
@@ -190,9 +191,13 @@ class DistillationRun:
         """Return the teacher's rows and the user's, shuffled."""
         options = self._options
         if options.own_text:
-            wanted = len(own) * (1 - options.own_text) / options.own_text
+            # If a short run has left the teacher little time, the user's text fills in.
+            wanted = max(len(own) * (1 - options.own_text) / options.own_text, ROWS_AT_ONCE - len(own))
         else:
-            tokens = options.tokens or options.minutes * _TOKENS_PER_MINUTE[self._kind] * self._ranks.count
+            tokens = (
+                options.tokens
+                or max(options.minutes, 16) * _TOKENS_PER_MINUTE[self._kind] * self._ranks.count
+            )
             wanted = tokens / self._context + _HELD_OUT_ROWS
         each = math.ceil(min(wanted, _MOST_TOKENS_READ / self._context) / max(1, len(self._reserved)))
         parts = {

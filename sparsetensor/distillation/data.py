@@ -38,6 +38,8 @@ class Data:
     """
 
     def __init__(self, batches: Iterable[object], held_out: Iterable[object] | None) -> None:
+        if isinstance(held_out, int | float):
+            raise TypeError(f"held_out must be a list or a loader of batches, and not the number {held_out}")
         torch.default_generator.manual_seed(0)
         self.held_out = [] if held_out is None else list(map(check_has_tensors, each_batch(held_out)))
         if (length := length_of(batches)) is None or isinstance(batches, Iterator):

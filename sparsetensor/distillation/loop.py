@@ -183,12 +183,14 @@ class Distillation:
         self._student.load_state_dict(self._best, strict=False)
         self._optimizer = self._new_optimizer()
         stage, sparsities = self._due_stage, self._at.sparsities
-        self._stages.prune(sparsities[stage - 1], is_last=stage == len(sparsities), progress=self._shows)
+        sparsity = sparsities[stage - 1]
+        self._stages.prune(sparsity, is_last=stage == len(sparsities), progress=self._shows)
         with uninterrupted():
             # Ranks on different GPUs may round differently, and so choose different masks.
             self._student.load_state_dict(self._ranks.from_first(self._copy_of_weights()), strict=False)
             self._at.stage = stage
             self._read_clock([])
+            self._say(f"pruned to {sparsity if isinstance(sparsity, str) else f'{sparsity:.0%}'}")
             self._start_from(self._held_out_loss())
 
     def _train(self, batches: Iterator[object]) -> None:

@@ -123,8 +123,8 @@ def _names_of_parts(model: nn.Module, parts: tuple[object, ...] | list[object]) 
     except TypeError:
         raise TypeError(
             f"a batch has {len(parts)} parts, which the model's forward does not take. If one is the labels, "
-            "pass `(x for x, _ in loader)` to wanda or prune, a loader of the inputs alone to distill, or a "
-            "loss_fn(model, batch) to snip"
+            "pass `(x for x, _ in loader)` to wanda or prune, or a loss_fn(model, batch) to snip. For "
+            "distill, give the loader a collate_fn that drops the labels"
         ) from None
     except ValueError:  # Its forward has no signature.
         return []

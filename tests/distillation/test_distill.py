@@ -336,6 +336,7 @@ def test_bad_arguments_are_refused_before_anything_changes():
         ({"sparsity": 0.2}, "cannot lower it"),
         ({"sparsity": 70}, "fraction from 0 to 1"),
         ({"sparsity": "2:3"}, "not a multiple of 3"),
+        ({"held_out": 4}, "held_out must be a list"),
         ({"exclude": "0"}, "need a sparsity"),
         ({"minutes": 0}, "minutes must be a positive number"),
         ({"epochs": "2"}, "epochs must be a positive number"),
