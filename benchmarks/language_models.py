@@ -39,11 +39,17 @@ def random_weight_mask(weight: torch.Tensor, sparsity: float | Literal["2:4"]) -
 
 
 def llama(
-    sparsity: Sparsity, dtype: torch.dtype = torch.bfloat16, family: str = "llama", **shape: int
+    sparsity: Sparsity,
+    dtype: torch.dtype = torch.bfloat16,
+    family: str = "llama",
+    *,
+    fastest: bool = True,
+    **shape: int,
 ) -> nn.Module:
     """Build Llama-150M, with `shape` overriding its configuration, and prune the matrices of its blocks.
 
-    Each matrix is packed as soon as it is made, as when a file is loaded.
+    Each matrix is packed as soon as it is made, as when a file is loaded. With `fastest`, the dense layers
+    use the fastest products, which may keep further copies of their weights.
     """
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -59,7 +65,7 @@ def llama(
         if sparsity is not None and own and name.endswith(("_proj", "experts")):
             st.sparsify(module, {key: random_weight_mask(weight, sparsity) for key, weight in own.items()})
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(DEVICE)
-    return use_fastest_products(model)
+    return use_fastest_products(model) if fastest else model
 
 
 def generate_call(model: nn.Module, *, batch: int = 1, new_tokens: int = NEW_TOKENS) -> Timed:

@@ -30,7 +30,7 @@ def _batches() -> list[dict[str, torch.Tensor]]:
 
 
 def _model(sparsity: float | None, dtype: torch.dtype, blocks: int) -> torch.nn.Module:
-    model = llama(sparsity, dtype, num_hidden_layers=blocks, **SHAPE)
+    model = llama(sparsity, dtype, fastest=False, num_hidden_layers=blocks, **SHAPE)
     model.lm_head.weight = model.model.embed_tokens.weight
     return model
 
