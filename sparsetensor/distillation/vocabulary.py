@@ -59,23 +59,30 @@ def divergence(
     for part, goal, weight in zip(*chunks):
         logits = ours.logits(part.requires_grad_(needs_gradients))
         with torch.no_grad():
-            expected = theirs.logits(goal).to(logits.device).log_softmax(-1)
-            if expected.shape != logits.shape:
-                raise ValueError(
-                    f"the student predicts {logits.shape[-1]:,} tokens, and the teacher "
-                    f"{expected.shape[-1]:,}: they need the same vocabulary"
-                )
-            found, probabilities = logits.log_softmax(-1), expected.exp()
-            total = total + (expected.sub_(found).mul_(probabilities).sum(-1, keepdim=True) * weight).sum()
-            gradient = found.exp_().sub_(probabilities).mul_(weight)
+            divergences, gradient = _compare(logits, theirs.logits(goal).to(logits.device))
+            total = total + (divergences * weight).sum()
         if needs_gradients:
-            first, *others = torch.autograd.grad(logits, [part, *trained], gradient)
+            first, *others = torch.autograd.grad(logits, [part, *trained], gradient.mul_(weight))
             of_hidden.append(first)
             of_head = [old.add_(new) for old, new in zip(of_head, others)] or others
+        del logits, gradient  # They are freed before the next chunk's are made.
     if not needs_gradients:
         return total
     gradients = [torch.cat(of_hidden).view(hidden.shape), *of_head]
     return _WithGradients.apply(total, gradients, hidden, *trained)  # type: ignore[no-any-return]
+
+
+def _compare(logits: torch.Tensor, target: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return each token's divergence, and its gradient with respect to `logits`. This overwrites `target`."""
+    if target.shape != logits.shape:
+        raise ValueError(
+            f"the student predicts {logits.shape[-1]:,} tokens, and the teacher {target.shape[-1]:,}: they "
+            "need the same vocabulary"
+        )
+    expected, found = target.log_softmax(-1), logits.log_softmax(-1)
+    probabilities = torch.exp(expected, out=target)
+    divergences = expected.sub_(found).mul_(probabilities).sum(-1, keepdim=True)
+    return divergences, found.exp_().sub_(probabilities)
 
 
 class _WithGradients(torch.autograd.Function):
