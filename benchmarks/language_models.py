@@ -13,6 +13,7 @@ from .timing import DEVICE, Timed
 # The fraction that is pruned, two of every four, or None for the dense model.
 Sparsity = float | Literal["2:4"] | None
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA_150M = {
     "num_hidden_layers": 6,
     "hidden_size": 1536,

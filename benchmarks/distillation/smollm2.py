@@ -18,13 +18,13 @@ from sparsetensor.integrations.huggingface.calibration.own_text import sample_ro
 from sparsetensor.integrations.huggingface.calibration.tokens import Rows
 from sparsetensor.integrations.huggingface.measuring import accuracy, reply
 
+from ..language_models import SMOLLM2
 from ..masks.unseen import CONTEXT, PROMPTS, ROWS, unseen_rows
 from ..run import Run, command_line
 from ..table import Row, Table, formatted
 from ..timing import DEVICE
 from ..wikitext import add_text_arguments
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPARSITIES = ("50", "70")
 # The held-out KL divergence after each number of tokens.
 Curve = dict[int, float]
@@ -49,12 +49,12 @@ def _curve(log: Path) -> Curve:
 def measure(run: Run, sparsity: str, args: argparse.Namespace) -> None:
     pruned, distilled = (args.out / f"smollm2-{sparsity}-{name}" for name in ("pruned", "distilled"))
     length = ["--tokens", args.tokens] if args.tokens else ["--minutes", args.minutes]
-    _command("prune", MODEL, pruned, "--sparsity", f"{sparsity}%", "--text", args.text)
-    _command("distill", pruned, distilled, "--teacher", MODEL, *length, "--text", args.text)
+    _command("prune", SMOLLM2, pruned, "--sparsity", f"{sparsity}%", "--text", args.text)
+    _command("distill", pruned, distilled, "--teacher", SMOLLM2, *length, "--text", args.text)
 
     tokenizer, dense = (
-        AutoTokenizer.from_pretrained(MODEL),
-        AutoModelForCausalLM.from_pretrained(MODEL).to(DEVICE),
+        AutoTokenizer.from_pretrained(SMOLLM2),
+        AutoModelForCausalLM.from_pretrained(SMOLLM2).to(DEVICE),
     )
     unseen = unseen_rows(tokenizer, args.eval_text.read_text(encoding="utf-8-sig"))
     texts = {kind: Rows.all_scored(ids) for kind, ids in unseen.items()}
@@ -82,7 +82,9 @@ def plot(curves: dict[str, Curve]) -> Figure:
     for axes, (sparsity, curve) in zip(figure.subplots(1, len(curves), squeeze=False)[0], curves.items()):
         axes.plot([tokens / 1000 for tokens in curve], list(curve.values()), "o-")
         axes.set(
-            title=f"SmolLM2-135M at {sparsity}%", xlabel="thousands of tokens trained on", ylim=(0, None)
+            title=f"SmolLM2-135M at {sparsity}%",
+            xlabel="thousands of tokens trained on",
+            ylim=(0, 1.1 * max(curve.values())),
         )
         axes.set(ylabel="held-out KL divergence, in nats per token")
         axes.grid(alpha=0.3)

@@ -21,13 +21,13 @@ from sparsetensor.integrations.huggingface.calibration.mix import read_mix
 from sparsetensor.integrations.huggingface.calibration.user_text import TextReader
 from sparsetensor.integrations.huggingface.measuring import perplexity, reply
 
+from ..language_models import SMOLLM2
 from ..run import Run, command_line
 from ..table import Row, Table, formatted
 from ..timing import DEVICE
 from ..wikitext import add_text_arguments
 from .unseen import CONTEXT, PROMPTS, unseen_rows
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 METHODS = {"SparseGPT": "sparsegpt", "Wanda": "wanda", "magnitude": "magnitude"}
 QUANTIZATIONS = {"8 bits (Q8_0)": GGMLQuantizationType.Q8_0, "4 bits (Q4_0)": GGMLQuantizationType.Q4_0}
 # The command's defaults, which the other methods get too.

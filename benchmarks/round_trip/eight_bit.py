@@ -16,8 +16,7 @@ from sparsetensor.integrations.huggingface.calibration.tokens import first_token
 from sparsetensor.integrations.huggingface.measuring import perplexity
 
 from ..dense_baseline import use_fastest_products
-from ..language_models import heading, llama
-from ..masks.pretrained import MODELS
+from ..language_models import SMOLLM2, heading, llama
 from ..run import Run, command_line
 from ..table import Row, Table, formatted, ratio
 from ..timing import DEVICE, compare
@@ -107,13 +106,13 @@ def step_table() -> Table:
 
 def fine_tune(training: str, test: str) -> tuple[float, dict[str, Outcome]]:
     """Prune SmolLM2 by Wanda, and return its perplexity, and each recipe's outcome."""
-    tokenizer = AutoTokenizer.from_pretrained(MODELS["smollm2"])
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
     rows, test_rows = (
         torch.tensor(first_tokens(tokenizer, text, count * CONTEXT), device=DEVICE).view(count, CONTEXT)
         for text, count in ((training, 4 * STEPS), (test, TEST_ROWS))
     )
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:STEPS]]
-    start = AutoModelForCausalLM.from_pretrained(MODELS["smollm2"], dtype=torch.bfloat16).to(DEVICE)
+    start = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.bfloat16).to(DEVICE)
     st.prune(start, 0.5, [rows[:CALIBRATION_ROWS]], method="wanda", tune=0, progress=False)
     outcomes = {}
     for name, recipe in RECIPES.items():
