@@ -3,7 +3,7 @@
 Adam moves every weight by about its learning rate in each step. So a parameter's rate is proportional to the
 size of its values, and the common factor is the one at which a step's first-order effect on the loss is about
 as large as the loss. That factor grows with the batch size and with the damage that pruning has done, as the
-best rate does, and the best rates of our models differ a hundredfold.
+best rate does.
 """
 
 import math
