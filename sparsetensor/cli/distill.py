@@ -8,8 +8,6 @@ import os
 from fractions import Fraction
 from pathlib import Path
 
-import torch
-
 from ..base.arguments import check_count
 from ..pruning.blockwise.entry import usable_device
 from . import language_options, numbers
@@ -80,7 +78,7 @@ def run(options: argparse.Namespace) -> None:
         raise ValueError(f"--lr must be above 0 and below 1, not {options.lr}")
     if not (options.own_text or options.text):
         raise ValueError("--own-text 0 leaves nothing to train on: give a --text")
-    if options.device == "cuda" and torch.distributed.is_torchelastic_launched():
+    if options.device == "cuda" and "LOCAL_RANK" in os.environ:
         options.device = f"cuda:{os.environ['LOCAL_RANK']}"
     usable_device(options.device)
     destination = Destination(options.new_folder, "distillation")

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..distributed import register_comm_hook
+from .. import distributed
 from ..pruning.batches import example_count, examples, tensors_in
 from .checkpoints import fingerprint, is_same
 
@@ -20,12 +20,16 @@ class Ranks:
     """The ranks of the default process group, which is started here if torchrun launched the program."""
 
     def __init__(self, device: torch.device) -> None:
-        if dist.is_torchelastic_launched() and not dist.is_initialized():
+        if dist.is_available() and dist.is_torchelastic_launched() and not dist.is_initialized():
             if device.type == "cuda":
                 torch.cuda.set_device(device)
             dist.init_process_group(dist.get_default_backend_for_device(device))
             atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
-        self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.rank, self.count = (
+            (dist.get_rank(), dist.get_world_size())
+            if dist.is_available() and dist.is_initialized()
+            else (0, 1)
+        )
         # Numbers on the host travel through gloo, so that exchanging them does not wait for a GPU.
         self._host_group: Any = dist.new_group(backend="gloo") if self.count > 1 else None
 
@@ -34,7 +38,7 @@ class Ranks:
         if self.count == 1:
             return module
         ddp = DistributedDataParallel(module, broadcast_buffers=False, find_unused_parameters=True)
-        register_comm_hook(ddp)
+        distributed.register_comm_hook(ddp)
         return ddp
 
     def check_batch(self, batch: object) -> None:
@@ -79,13 +83,7 @@ class Ranks:
         ), own * self.count / total
 
     def maximum(self, numbers: Sequence[float]) -> list[float]:
-        return self._reduce(numbers, dist.ReduceOp.MAX)
+        return [max(column) for column in zip(*self.from_each(numbers))]
 
     def mean(self, number: float) -> float:
-        return self._reduce([number], dist.ReduceOp.SUM)[0] / self.count
-
-    def _reduce(self, numbers: Sequence[float], operation: "dist.ReduceOp.RedOpType") -> list[float]:
-        tensor = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-        if self.count > 1:
-            dist.all_reduce(tensor, operation, self._host_group)
-        return tensor.tolist()
+        return sum(self.from_each(number)) / self.count

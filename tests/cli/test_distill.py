@@ -85,6 +85,7 @@ def test_it_lowers_the_divergence_and_continues_exactly_after_ctrl_c(arguments, 
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:the run ended with its last pruning")  # On a busy machine, it does.
 @pytest.mark.parametrize(("model", "sparsity", "kept"), [("half", "70%", 0.3), ("dense", "2:4", 0.5)])
 def test_minutes_and_a_sparsity(arguments, model, sparsity, kept):
     assert main(arguments("--minutes", "4s", "--sparsity", sparsity, model=model)) == 0

@@ -251,6 +251,7 @@ def test_dense_parameters_train_inside_autocast():
 
 
 def press_ctrl_c(monkeypatch, at):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores the signal.
     step, count = loop.Distillation._step, itertools.count(1)
 
     def pressing(*arguments):

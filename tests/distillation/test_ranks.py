@@ -7,11 +7,12 @@ import signal
 import pytest
 import torch
 
+import sparsetensor as st
 from tests.processes import run_ranks
 
 pytest.importorskip("transformers")
 
-from sparsetensor.distillation import loop, ranks
+from sparsetensor.distillation import loop
 from tests.distillation.models import assert_same_weights, batches_for, distill, pair
 
 CASES = [("llama", None), ("mlp", 0.8), ("cnn", None)]
@@ -24,8 +25,8 @@ def run(kind, sparsity, dtype=torch.float64, **options):
 
 
 def _equals_one_process(rank, path):
-    hooks, register = [], ranks.register_comm_hook
-    ranks.register_comm_hook = lambda ddp: hooks.append(register(ddp))
+    hooks, register = [], st.distributed.register_comm_hook
+    st.distributed.register_comm_hook = lambda ddp: hooks.append(register(ddp))
     for case, alone in zip(CASES, torch.load(path, weights_only=False)):
         assert_same_weights(run(*case), alone, 1e-5)
     assert 0 < hooks[0].bytes_sent < 0.6 * hooks[0].bytes_dense
@@ -56,6 +57,7 @@ def _signal_in_step(number, kind):
 
 
 def _is_interrupted_and_then_killed(rank, path):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores the signal.
     if rank == 1:
         _signal_in_step(3, signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):

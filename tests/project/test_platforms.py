@@ -45,6 +45,8 @@ def test_training_needs_neither_torch_distributed_nor_posix(tmp_path):
                 optimizer.step()
                 pruner.step(optimizer)
             assert not torch.equal(model.weight.values(), start)
+            batches = list(torch.randn(9, 4, 8))
+            distill(model, torch.nn.Linear(8, 8), batches, held_out=batches, progress=False)
             save(model, path := {str(tmp_path / "model.safetensors")!r})
             print(summary(load(torch.nn.Linear(8, 8), path)).nnz)
         try:
