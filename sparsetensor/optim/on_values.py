@@ -110,6 +110,7 @@ class OnValues(WrappingOptimizer):
         groups = [
             (self.param_groups[i], [one for p in some for one in wide[p]]) for i, some in bucket.items()
         ]
+        idle = [_idle_end(p) for p in inners if p.grad is not None and _is_sharded_column(p)]
         stepped = self._step_inner(groups, self._stored_counters(), self._inner_optimizers.get(number))
         self._inner_optimizers[number] = stepped.optimizer
         for parameter, own in inners.items():
@@ -132,6 +133,8 @@ class OnValues(WrappingOptimizer):
                 if isinstance(local := local_part(parameter), SparseTensor):
                     raw.background(local).zero_()
                 torch.autograd.graph.increment_version(parameter)
+        for end, is_idle in idle:
+            end.masked_fill_(is_idle, 0)
         return stepped.counters, dict(zip(bucket, stepped.options))
 
     def _to_inner(self, parameter: torch.Tensor) -> list[InnerParameter]:
@@ -191,3 +194,19 @@ class OnValues(WrappingOptimizer):
         except ValueError:
             return False
         return True
+
+
+def _is_sharded_column(parameter: torch.Tensor) -> bool:
+    """Return whether the parameter has the form in which FSDP2 holds the values of a packed weight."""
+    is_column = parameter.dim() > 1 and parameter.numel() == len(parameter)
+    return is_column and is_shard(parameter) and not has_packed_part(parameter)
+
+
+def _idle_end(parameter: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the last values of such a shard, and which of them are zero and have no gradient.
+
+    The value of the pruned entries and FSDP2's padding are among those, and must stay zero. Quantized state
+    may not hold an exact zero, and would then move them.
+    """
+    end, grad = (local_part(t)[-parameter.device_mesh.size() :] for t in (parameter, parameter.grad))
+    return end, (end == 0) & (grad == 0)
