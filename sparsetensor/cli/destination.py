@@ -1,5 +1,6 @@
 """The output folder of `sparsetensor prune` or `distill`, which also keeps an unfinished run."""
 
+import argparse
 import json
 import shutil
 from collections.abc import Iterable, Mapping
@@ -134,6 +135,15 @@ def _readable(setting: object) -> str:
     return repr(setting)
 
 
-def text_identity(source: str) -> list[object]:
-    """Return what identifies a `--text` source: its name, and its size if it is a file."""
-    return [source, Path(source).stat().st_size if Path(source).is_file() else None]
+def run_settings(
+    options: argparse.Namespace, names: Iterable[str], context: int, digest: str
+) -> dict[str, object]:
+    """Return what a continued run must repeat: the named options, the rows' length, the text and the model.
+
+    A `--text` source is identified by its name, and by its size if it is a file.
+    """
+    texts = [
+        [source, Path(source).stat().st_size if Path(source).is_file() else None] for source in options.text
+    ]
+    named = {f"--{name.replace('_', '-')}": getattr(options, name) for name in names}
+    return named | {"--context": context, "--text": texts, "the model's digest": digest}

@@ -38,27 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=language_options.sparsity,
         help="prune further during the run, such as to 0.7 or 2:4",
     )
-    add(
-        "--text",
-        action="append",
-        default=[],
-        metavar="DATA",
-        help=f"text similar to what the model will be used on: {language_options.TEXT_FORMS}",
-    )
-    add(
-        "--own-text",
-        type=numbers.fraction,
-        default=0.75,
-        metavar="SHARE",
-        help="with --text, the share of the rows that the teacher generates; may be 0 (default: 0.75)",
-    )
-    add(
-        "--eval-text",
-        action="append",
-        default=[],
-        metavar="DATA",
-        help="text for the final report, in the same formats as --text (default: unused rows of --text)",
-    )
+    language_options.add_text_arguments(parser)
     add(
         "--batch-size",
         type=count,

@@ -20,12 +20,12 @@ from ..integrations.huggingface.source_folder import SourceFolder
 from ..model.summary import summary
 from ..pruning.sparsities import parse_sparsity
 from . import delivery
-from .destination import Destination, text_identity
+from .destination import Destination, run_settings
 from .language_options import print_status
 
 # These options affect the result, so an interrupted run continues only if they are unchanged. The
 # checkpoint guards --lr and --batch-size, so that changing them does not cost the generated text.
-_RESULT_OPTIONS = ("minutes", "tokens", "sparsity", "own_text", "column", "seed")
+_RESULT_OPTIONS = ("minutes", "tokens", "sparsity", "own_text", "column", "seed", "teacher")
 # On a CPU, a token takes two thirds as long to generate as to train on, so this gives text for two passes.
 _SHARE_OF_TIME_FOR_TEXT = 0.25
 # The first group of rows that the teacher generates is small, and shows how fast it is.
@@ -59,7 +59,7 @@ class DistillationRun:
                 f"{options.model!r} is not a packed folder: run sparsetensor prune first, or give a "
                 "--sparsity"
             )
-        if len({getattr(one.config.get_text_config(), "vocab_size", None) for one in (teacher, student)}) > 1:
+        if student.vocabulary_size != teacher.vocabulary_size:
             raise ValueError(
                 f"the vocabularies of {student.name!r} and of its teacher {teacher.name!r} differ"
             )
@@ -77,14 +77,7 @@ class DistillationRun:
         } or {f"{source}, held out": rows for source, rows in self._reserved.items() if len(rows)}
         self._source = SourceFolder(student, destination.folder)
         destination.check([*self._source.copied, Path(configs.GENERATION_CONFIG)])
-        self._settings = {
-            f"--{name.replace('_', '-')}": getattr(options, name) for name in _RESULT_OPTIONS
-        } | {
-            "--teacher": options.teacher,
-            "--context": self._context,
-            "--text": list(map(text_identity, options.text)),
-            "the model's digest": self._source.digest(),
-        }
+        self._settings = run_settings(options, _RESULT_OPTIONS, self._context, self._source.digest())
         destination.check_same_run(self._settings)
 
     def run(self) -> None:

@@ -103,8 +103,7 @@ def load_and_compare(
     from ..integrations.huggingface.calibration.tokens import Rows
     from ..integrations.huggingface.measuring import compare, held_out_text
 
-    sizes = {getattr(model.config.get_text_config(), "vocab_size", None) for model in (dense, pruned)}
-    if len(sizes) > 1:
+    if pruned.vocabulary_size != dense.vocabulary_size:
         raise ValueError(f"{pruned.name!r} was not pruned from {dense.name!r}: their vocabularies differ")
     pruned_model = pruned.load().to(device)
     dense_model = dense.load(dtype=pruned_model.dtype).to(device)

@@ -41,6 +41,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_text_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options that choose the text for `prune` and `distill`, and for their final report."""
+    add = parser.add_argument
+    add(
+        "--text",
+        action="append",
+        default=[],
+        metavar="DATA",
+        help=f"text similar to what the model will be used on: {TEXT_FORMS}",
+    )
+    add(
+        "--own-text",
+        type=numbers.fraction,
+        default=0.75,
+        metavar="SHARE",
+        help="with --text, the share of the rows that the dense model generates; may be 0 (default: 0.75)",
+    )
+    add(
+        "--eval-text",
+        action="append",
+        default=[],
+        metavar="DATA",
+        help="text for the final report, in the same formats as --text (default: unused rows of --text)",
+    )
+
+
 def sparsity(word: str) -> float | str:
     if ":" not in word:
         return numbers.fraction(word)

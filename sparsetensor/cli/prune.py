@@ -9,7 +9,7 @@ from pathlib import Path
 from ..base.arguments import check_count
 from ..pruning.blockwise.entry import PruneOptions
 from ..pruning.blockwise.one_block import METHODS
-from . import language_options, numbers
+from . import language_options
 from .destination import Destination
 
 _DTYPES = ("auto", "bfloat16", "float16", "float32")
@@ -26,30 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         help="the fraction to prune, such as 0.5 or 50%%, or 2:4",
     )
-    add(
-        "--text",
-        action="append",
-        default=[],
-        metavar="DATA",
-        help=f"calibration text, similar to what the model will be used on: {language_options.TEXT_FORMS}",
-    )
-    add(
-        "--own-text",
-        type=numbers.fraction,
-        default=0.75,
-        metavar="SHARE",
-        help="with --text, the share of calibration rows that the model generates itself; may be 0 "
-        "(default: 0.75)",
-    )
+    language_options.add_text_arguments(parser)
     add("--rows", type=count, default=32, help="how many token sequences to calibrate on (default: 32)")
     add("--seed", type=int, default=0, help="the seed for the text that the model generates (default: 0)")
-    add(
-        "--eval-text",
-        action="append",
-        default=[],
-        metavar="DATA",
-        help="text for the final report, in the same formats as --text (default: unused rows of --text)",
-    )
     add(
         "--eval-rows",
         type=count,

@@ -16,7 +16,7 @@ from ..integrations.huggingface.source_folder import SourceFolder
 from ..pruning.blockwise.entry import PruneOptions
 from ..pruning.sparsities import NOfM, parse_sparsity
 from . import delivery
-from .destination import Destination, text_identity
+from .destination import Destination, run_settings
 from .language_options import print_status
 
 # These options affect the result, so an interrupted run continues only if they are unchanged.
@@ -58,13 +58,7 @@ class PruningRun:
         } or {f"{source}, held out": rows for source, rows in self._mix.held_out.items()}
         self._source = SourceFolder(dense, destination.folder)
         destination.check([*self._source.copied, Path(configs.GENERATION_CONFIG)])
-        self._settings = {
-            f"--{name.replace('_', '-')}": getattr(options, name) for name in _RESULT_OPTIONS
-        } | {
-            "--context": self._context,
-            "--text": list(map(text_identity, options.text)),
-            "the model's digest": self._source.digest(),
-        }
+        self._settings = run_settings(options, _RESULT_OPTIONS, self._context, self._source.digest())
         destination.check_same_run(self._settings)
 
     def run(self) -> None:

@@ -186,8 +186,8 @@ class Distillation:
         sparsity = sparsities[stage - 1]
         self._stages.prune(sparsity, is_last=stage == len(sparsities), progress=self._shows)
         with uninterrupted():
-            # Ranks on different GPUs may round differently, and so choose different masks.
-            self._student.load_state_dict(self._ranks.from_first(self._copy_of_weights()), strict=False)
+            if self._ranks.count > 1:  # Different GPUs may round differently, and so choose different masks.
+                self._student.load_state_dict(self._ranks.from_first(self._copy_of_weights()), strict=False)
             self._at.stage = stage
             self._read_clock([])
             self._say(f"pruned to {sparsity if isinstance(sparsity, str) else f'{sparsity:.0%}'}")

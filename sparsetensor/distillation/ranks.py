@@ -52,8 +52,8 @@ class Ranks:
             )
 
     def check_same(self, number: float, what: str) -> None:
-        highest, negated_lowest = self.maximum([number, -number])
-        if not is_same(highest, -negated_lowest):
+        numbers = self.from_each(number)
+        if not is_same(max(numbers), min(numbers)):
             raise ValueError(f"every rank must get the same {what}")
 
     def from_first(self, value: Value) -> Value:

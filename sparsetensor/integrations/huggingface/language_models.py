@@ -53,6 +53,10 @@ class LanguageModel:
         self.model_class = self._saved_class()
         self.tokenizer = self._tokenizer() if tokenizer is None else tokenizer
 
+    @property
+    def vocabulary_size(self) -> int | None:
+        return getattr(self.config.get_text_config(), "vocab_size", None)
+
     def refuse_adapter(self, folder: Path) -> None:
         if (folder / configs.ADAPTER_CONFIG).exists():
             raise ValueError(
