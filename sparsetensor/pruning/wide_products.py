@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +22,8 @@ _PRODUCTS = {
     torch.Tensor.matmul,
     torch.Tensor.__matmul__,
 }
-# A large weight, such as an output head, is converted to float32 this many entries at a time.
+# A large weight, or attention's keys, are converted to float32 this many entries at a time. The copies then
+# stay in the CPU's cache, and need no new pages.
 _ENTRIES_AT_ONCE = 2**20
 
 
@@ -59,10 +61,31 @@ class _WideProducts(TorchFunctionMode):
             return function(*args, **kwargs)
         if function is F.linear:
             return _linear(*args, **kwargs)
-        args, kwargs = map_instances(
-            torch.Tensor, lambda t: t.float() if t.is_floating_point() else t, (args, kwargs)
-        )
-        return function(*args, **kwargs).to(floats[0].dtype)
+        if function is F.scaled_dot_product_attention:
+            return _attention(*args, **kwargs)
+        return _in_float32(function, *args, **kwargs).to(floats[0].dtype)
+
+
+def _in_float32(function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+    args, kwargs = map_instances(
+        torch.Tensor, lambda t: t.float() if t.is_floating_point() else t, (args, kwargs)
+    )
+    return function(*args, **kwargs)
+
+
+def _attention(query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Attend for a few examples at a time. An argument that is broadcast over the examples is not cut."""
+    examples = len(query) if query.dim() == 4 and query.numel() else 1
+    at_once, results = max(1, _ENTRIES_AT_ONCE * examples // max(1, key.numel())), []
+
+    def cut(first: int, tensor: torch.Tensor) -> torch.Tensor:
+        is_cut = at_once < examples and tensor.dim() == 4 and len(tensor) == examples
+        return tensor[first : first + at_once] if is_cut else tensor
+
+    for first in range(0, examples, at_once):
+        some, options = map_instances(torch.Tensor, partial(cut, first), ((query, key, *args), kwargs))
+        results.append(_in_float32(F.scaled_dot_product_attention, *some, **options).to(query.dtype))
+    return torch.cat(results) if len(results) > 1 else results[0]
 
 
 def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:

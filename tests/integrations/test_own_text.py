@@ -1,5 +1,6 @@
 """`generate_calibration`."""
 
+import contextlib
 import copy
 import re
 
@@ -11,6 +12,7 @@ from tests.reference import assert_same_state
 pytest.importorskip("transformers")
 
 from sparsetensor.integrations.huggingface import generate_calibration
+from sparsetensor.integrations.huggingface.calibration import growing_cache, own_text
 from sparsetensor.integrations.huggingface.calibration.own_text import sample_rows
 from tests.cli.tiny_folders import tiny_model, tiny_tokenizer
 
@@ -39,6 +41,29 @@ def test_it_is_seeded_shows_progress_and_changes_nothing(capsys):
     assert model.training and torch.equal(generator, torch.get_rng_state())
     assert model.generation_config == before.generation_config
     assert_same_state(model, before)
+
+
+@pytest.mark.parametrize(
+    "kind", ["llama", "gpt2", "bloom", "gemma3_text", "deepseek_v3", "qwen3_next", "mamba"]
+)
+def test_the_cache_that_grows_in_place_gives_the_logits_of_the_usual_one(kind, monkeypatch):
+    model, logits = tiny_model(kind).float(), []
+    model.register_forward_hook(lambda model, args, output: logits.append(output.logits))
+    monkeypatch.setattr(growing_cache, "_SPARE_TOKENS", 4)
+    sampled(model, tiny_tokenizer(), 3, 20)
+    monkeypatch.setattr(own_text, "growing_cache", contextlib.nullcontext)
+    sampled(model, tiny_tokenizer(), 3, 20)
+    torch.testing.assert_close(logits[:19], logits[19:])
+
+
+def test_the_cache_is_copied_only_when_its_spare_room_is_used_up(monkeypatch):
+    model, copies, update = tiny_model("llama"), [], growing_cache.DynamicLayer.update
+    monkeypatch.setattr(growing_cache, "_SPARE_TOKENS", 9)
+    monkeypatch.setattr(
+        growing_cache.DynamicLayer, "update", lambda *args, **_: copies.append(1) or update(*args)
+    )
+    sampled(model, tiny_tokenizer(), 3, 20)
+    assert len(copies) == 2 * model.config.num_hidden_layers
 
 
 def test_tokens_follow_the_model_and_not_its_generation_config():

@@ -18,6 +18,7 @@ from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedModel, 
 from ....base.arguments import check_count
 from ....pruning.wide_products import wide_products
 from ..generating import check_context, end_tokens, generate_greedily
+from .growing_cache import growing_cache
 from .tokens import Rows, encode, render_chat, row_start
 
 ROWS_AT_ONCE = 64
@@ -105,6 +106,7 @@ def sample_rows(
             desc="sampling the model's own text", total=total, bar_format=layout, disable=not progress
         ) as bar,
         wide_products(model),
+        growing_cache(model),
     ):
         for first in range(0, len(writers), ROWS_AT_ONCE):
             group = writers[first : first + ROWS_AT_ONCE]
