@@ -1,20 +1,15 @@
 """The steps of `sparsetensor distill`. Importing this module needs transformers."""
 
 import argparse
-import math
 import time
 from pathlib import Path
 
 import torch
-from transformers import PreTrainedModel
 
 from ..distillation import distill
 from ..distillation.ranks import Ranks
 from ..distillation.stages import Stages
-from ..files import configs, folders, packed, sources
-from ..files.contents import contents_of
-from ..integrations.huggingface.calibration.own_text import ROWS_AT_ONCE, conversation_count, sample_rows
-from ..integrations.huggingface.calibration.user_text import TextReader
+from ..files import configs, folders
 from ..integrations.huggingface.language_models import LanguageModel
 from ..integrations.huggingface.source_folder import SourceFolder
 from ..model.summary import summary
@@ -22,21 +17,11 @@ from ..pruning.sparsities import parse_sparsity
 from . import delivery
 from .destination import Destination, run_settings
 from .language_options import print_status
+from .training_text import TrainingText
 
 # These options affect the result, so an interrupted run continues only if they are unchanged. The
 # checkpoint guards --lr and --batch-size, so that changing them does not cost the generated text.
 _RESULT_OPTIONS = ("minutes", "tokens", "sparsity", "own_text", "column", "seed", "teacher")
-# On a CPU, a token takes two thirds as long to generate as to train on, so this gives text for two passes.
-_SHARE_OF_TIME_FOR_TEXT = 0.25
-# The first group of rows that the teacher generates is small, and shows how fast it is.
-_FIRST_ROWS = 4
-# With `--minutes` and `--own-text 0`, the user's text is read up to this many tokens for each minute,
-# as if the run had at least 16 minutes.
-_TOKENS_PER_MINUTE = {"cpu": 2**16, "gpu": 2**20}
-# The text is tokenized in memory, on every rank.
-_MOST_TOKENS_READ = 2**26
-# How many rows are held out from the whole mix to judge the student, and from each `--text` for the report.
-_HELD_OUT_ROWS, _REPORT_ROWS = 8, 4
 # Beside the result, the disk holds two checkpoints while one replaces the other. Each has two copies of the
 # trained weights, and AdamW's two moments.
 _COPIES_ON_DISK = 8
@@ -49,7 +34,7 @@ class DistillationRun:
     """
 
     def __init__(self, options: argparse.Namespace, destination: Destination) -> None:
-        self._started = time.monotonic()
+        started = time.monotonic()
         self._options, self._destination = options, destination
         self._ranks = Ranks(torch.device(options.device))
         self._teacher = teacher = LanguageModel(options.teacher)
@@ -64,17 +49,7 @@ class DistillationRun:
                 f"the vocabularies of {student.name!r} and of its teacher {teacher.name!r} differ"
             )
         self._context = min(model.context(options.context) for model in (teacher, student))
-        self._kind = "cpu" if options.device == "cpu" else "gpu"
-        self._batch_size = options.batch_size or self._ranks.count * (1 if self._kind == "cpu" else 8)
-        if self._batch_size < self._ranks.count:
-            raise ValueError(f"--batch-size must be at least {self._ranks.count}, the number of ranks")
-        self._reader = reader = TextReader(teacher.tokenizer, self._context, options.column)
-        # The report's rows come first in each source, so that they do not depend on the length of the run.
-        starts = {source: reader.rows(source, 4 * _REPORT_ROWS) for source in options.text}
-        self._reserved = {source: rows[: len(rows) // 4] for source, rows in starts.items()}
-        self._report_texts = {
-            source: reader.rows(source, 4 * _REPORT_ROWS) for source in options.eval_text
-        } or {f"{source}, held out": rows for source, rows in self._reserved.items() if len(rows)}
+        self._text = TrainingText(options, teacher, self._context, self._ranks, destination.own_text, started)
         self._source = SourceFolder(student, destination.folder)
         destination.check([*self._source.copied, Path(configs.GENERATION_CONFIG)])
         self._settings = run_settings(options, _RESULT_OPTIONS, self._context, self._source.digest())
@@ -86,8 +61,8 @@ class DistillationRun:
             try:
                 trial = self._train_and_write()
             except KeyboardInterrupt:
-                if destination.own_text.exists():
-                    self._say("interrupted: the same command continues from here")
+                if self._ranks.rank == 0 and destination.own_text.exists():
+                    print_status("interrupted: the same command continues from here")
                 raise
             if trial is not None:
                 delivery.check_draft(self._student, destination.draft, *trial)
@@ -97,7 +72,7 @@ class DistillationRun:
                 destination,
                 self._source,
                 self._teacher,
-                self._report_texts,
+                self._text.report_texts,
                 context=self._context,
                 device=self._options.device,
             )
@@ -115,96 +90,20 @@ class DistillationRun:
         if self._ranks.rank == 0:
             whole, frozen = (summary(part).packed_bytes for part in (student, student.get_input_embeddings()))
             destination.begin(self._settings, whole + _COPIES_ON_DISK * (whole - frozen))
-        own, seconds = self._own_text(teacher)
-        rows = self._mixed(own)
-        if rows.max() >= len(teacher.get_input_embeddings().weight):
-            raise ValueError(f"the tokenizer of {self._teacher.name!r} gives tokens that its embedding lacks")
-        count = max(1, min(_HELD_OUT_ROWS, len(rows) // 4))
-        held_out, training = (
-            [{"input_ids": batch} for batch in part.split(self._batch_size)]
-            for part in (rows[:count], rows[count:])
-        )
+        held_out, training, seconds = self._text.batches(teacher)
         stored_dtype = student.dtype
         distill(
             student.float() if stored_dtype is torch.float16 else student,
             teacher,
-            training,
+            [{"input_ids": batch} for batch in training],
             sparsity=options.sparsity,
-            epochs=options.tokens and options.tokens / rows[count:].numel(),
+            epochs=options.tokens and options.tokens / sum(batch.numel() for batch in training),
             minutes=options.minutes and max(options.minutes - seconds / 60, options.minutes / 10),
             lr=options.lr,
-            held_out=held_out,
+            held_out=[{"input_ids": batch} for batch in held_out],
             checkpoint=destination.work / "checkpoint.pt",
         )
         if self._ranks.rank:
             return None
         model = student.half() if stored_dtype is torch.float16 else student
-        return delivery.write_draft(model, self._source, destination.draft, rows[0])
-
-    def _own_text(self, teacher: PreTrainedModel) -> tuple[torch.Tensor, float]:
-        """Let the teacher write rows, saving them every minute. Return them, and the seconds used."""
-        path, tokenizer, ranks = self._destination.own_text, self._teacher.tokenizer, self._ranks
-        rows, seconds, seconds_per_row = torch.zeros(0, self._context, dtype=torch.int64), 0.0, 0.0
-        if stored := ranks.from_first(sources.read_all(path) if ranks.rank == 0 and path.exists() else None):
-            rows, (seconds, seconds_per_row) = stored["rows"].long(), stored["seconds"].tolist()
-
-        def save() -> None:
-            if ranks.rank == 0:
-                times = torch.tensor([seconds, seconds_per_row], dtype=torch.float64)
-                packed.write(path, contents_of({"rows": rows.int(), "seconds": times}))
-
-        earlier = seconds
-        while (count := self._rows_to_generate(len(rows), seconds, seconds_per_row)) > 0:
-            self._say(f"the teacher has written {rows.numel():,} tokens so far")
-            began, chats, minute = time.monotonic(), conversation_count(tokenizer, count), seconds // 60
-            seed = f"distill/{self._options.seed}/{len(rows)}/{ranks.rank}"
-            new = sample_rows(
-                teacher, tokenizer, chats, count - chats, self._context, seed, progress=not ranks.rank
-            )
-            rows, now = torch.cat([rows, *ranks.from_each(new.ids)]), time.monotonic()
-            seconds, seconds_per_row = ranks.maximum([earlier + now - self._started, (now - began) / count])
-            if seconds // 60 > minute:
-                save()
-        save()
-        return rows, seconds
-
-    def _rows_to_generate(self, have: int, seconds: float, seconds_per_row: float) -> int:
-        """Return how many rows each rank generates next."""
-        options = self._options
-        share = options.own_text if options.text else 1
-        if options.tokens:
-            wanted = share * (options.tokens / self._context + _HELD_OUT_ROWS)
-            return min(ROWS_AT_ONCE, math.ceil((wanted - have) / self._ranks.count))
-        if not share or not have:
-            return max(_FIRST_ROWS, self._batch_size // self._ranks.count) if share else 0
-        count = int((60 * options.minutes * _SHARE_OF_TIME_FOR_TEXT * share - seconds) / seconds_per_row)
-        return min(ROWS_AT_ONCE, count) if count >= _FIRST_ROWS else 0
-
-    def _mixed(self, own: torch.Tensor) -> torch.Tensor:
-        """Return the teacher's rows and the user's, shuffled."""
-        options = self._options
-        if options.own_text:
-            # If a short run has left the teacher little time, the user's text fills in.
-            wanted = max(len(own) * (1 - options.own_text) / options.own_text, ROWS_AT_ONCE - len(own))
-        else:
-            tokens = (
-                options.tokens
-                or max(options.minutes, 16) * _TOKENS_PER_MINUTE[self._kind] * self._ranks.count
-            )
-            wanted = tokens / self._context + _HELD_OUT_ROWS
-        each = math.ceil(min(wanted, _MOST_TOKENS_READ / self._context) / max(1, len(self._reserved)))
-        parts = {
-            f"from {source}": self._reader.rows(source, len(reserved) + each)[len(reserved) :]
-            for source, reserved in self._reserved.items()
-        } | {"that the teacher wrote": own}
-        if len(rows := torch.cat(list(parts.values()))) < 2:
-            raise ValueError(
-                "the text fills only one row, and distill needs two: give more, or a shorter --context"
-            )
-        counts = ", ".join(f"{len(part):,} {what}" for what, part in parts.items() if len(part))
-        self._say(f"training on rows of {self._context} tokens, {self._batch_size} in each step: {counts}")
-        return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(options.seed))]
-
-    def _say(self, message: str) -> None:
-        if self._ranks.rank == 0:
-            print_status(message)
+        return delivery.write_draft(model, self._source, destination.draft, held_out[0][0])

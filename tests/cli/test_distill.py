@@ -13,7 +13,7 @@ from tests.processes import launch
 pytest.importorskip("transformers")
 
 import sparsetensor as st
-from sparsetensor.cli import distillation_run
+from sparsetensor.cli import training_text
 from sparsetensor.integrations.huggingface import from_pretrained, save_pretrained
 from tests.cli.tiny_folders import TEXT, save_folder, tiny_model, tiny_tokenizer
 from tests.distillation.test_distill import press_ctrl_c
@@ -79,7 +79,7 @@ def test_it_lowers_the_divergence_and_continues_exactly_after_ctrl_c(arguments, 
     press_ctrl_c(monkeypatch, 15)
     assert main(arguments(*options)) == 130 and "the same command continues" in capsys.readouterr().err
     assert main(arguments(*options, "--seed", 1)) == 1 and "--seed was 0" in capsys.readouterr().err
-    monkeypatch.setattr(distillation_run, "sample_rows", None)
+    monkeypatch.setattr(training_text, "sample_rows", None)
     assert main(arguments(*options)) == 0 and "continuing from step 15" in capsys.readouterr().err
     assert files_in("new") == files_in("unbroken")
 
