@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import shutil
 import signal
 
 import pytest
@@ -12,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 import sparsetensor as st
+from tests.processes import ROOT
 from tests.reference import DEVICE, masks_of
 
 pytest.importorskip("transformers")
@@ -286,6 +288,18 @@ def test_after_ctrl_c_it_continues_exactly(at, is_same_student, monkeypatch, tmp
     for _ in range(2):  # A finished run returns its result at once.
         assert_same_weights(run(student, checkpoint=tmp_path / "run.pt"), unbroken)
     assert masks_of(student) == masks_of(unbroken)
+
+
+def test_a_stored_checkpoint_of_version_1_continues(tmp_path, capsys):
+    """The fixture was interrupted at step 9. `inputs.pt` has its arguments, and the unbroken run's result."""
+    folder = shutil.copytree(ROOT / "tests" / "fixtures" / "distill_v1", tmp_path / "stored")
+    stored, (student, teacher) = torch.load(folder / "inputs.pt"), pair("mlp")
+    student.load_state_dict(stored["student"])
+    teacher.load_state_dict(stored["teacher"])
+    st.distill(student, teacher, stored["batches"], checkpoint=folder / "run.pt")
+    assert "continuing from step 9" in capsys.readouterr().err
+    found = {name: p.detach().to_dense().cpu() for name, p in student.named_parameters()}
+    torch.testing.assert_close(found, stored["result"], rtol=0, atol=1e-6)
 
 
 def test_a_checkpoint_of_another_run_or_any_other_file_is_refused_and_kept(tmp_path):
