@@ -61,8 +61,8 @@ class _WideProducts(TorchFunctionMode):
             return function(*args, **kwargs)
         if function is F.linear:
             return _linear(*args, **kwargs)
-        if function is F.scaled_dot_product_attention:
-            return _attention(*args, **kwargs)
+        if function is F.scaled_dot_product_attention and _is_one_new_token(floats):
+            return _attention_by_parts(*args, **kwargs)
         return _in_float32(function, *args, **kwargs).to(floats[0].dtype)
 
 
@@ -73,19 +73,24 @@ def _in_float32(function: Callable[..., torch.Tensor], *args: Any, **kwargs: Any
     return function(*args, **kwargs)
 
 
-def _attention(query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _is_one_new_token(inputs: list[torch.Tensor]) -> bool:
+    """Return whether these are attention's inputs in a step of generation, where the keys are most of it."""
+    return all(t.dim() == 4 and not t.is_nested and t.numel() for t in inputs) and inputs[0].shape[2] == 1
+
+
+def _attention_by_parts(query: torch.Tensor, key: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     """Attend for a few examples at a time. An argument that is broadcast over the examples is not cut."""
-    examples = len(query) if query.dim() == 4 and query.numel() else 1
-    at_once, results = max(1, _ENTRIES_AT_ONCE * examples // max(1, key.numel())), []
+    examples, results = len(query), []
+    at_once = max(1, _ENTRIES_AT_ONCE * examples // key.numel())
 
     def cut(first: int, tensor: torch.Tensor) -> torch.Tensor:
-        is_cut = at_once < examples and tensor.dim() == 4 and len(tensor) == examples
+        is_cut = tensor.dim() == 4 and len(tensor) == examples
         return tensor[first : first + at_once] if is_cut else tensor
 
     for first in range(0, examples, at_once):
         some, options = map_instances(torch.Tensor, partial(cut, first), ((query, key, *args), kwargs))
-        results.append(_in_float32(F.scaled_dot_product_attention, *some, **options).to(query.dtype))
-    return torch.cat(results) if len(results) > 1 else results[0]
+        results.append(_in_float32(F.scaled_dot_product_attention, *some, **options))
+    return torch.cat(results).to(query.dtype)
 
 
 def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:

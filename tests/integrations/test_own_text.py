@@ -63,7 +63,7 @@ def test_the_cache_is_copied_only_when_its_spare_room_is_used_up(monkeypatch):
         growing_cache.DynamicLayer, "update", lambda *args, **_: copies.append(1) or update(*args)
     )
     sampled(model, tiny_tokenizer(), 3, 20)
-    assert len(copies) == 2 * model.config.num_hidden_layers
+    assert len(copies) == 3 * model.config.num_hidden_layers
 
 
 def test_tokens_follow_the_model_and_not_its_generation_config():

@@ -26,11 +26,11 @@ def test_results_are_the_float32_ones_rounded_once(tokens, monkeypatch):
             torch.testing.assert_close(product(*tensors), expected, rtol=2**-7, atol=0)
 
 
-@pytest.mark.parametrize("mask_shape", [(5, 1, 3, 5), (1, 1, 3, 5), (3, 5)])
+@pytest.mark.parametrize("mask_shape", [(5, 1, 1, 5), (1, 1, 1, 5), (1, 5)])
 def test_attention_for_a_few_examples_at_a_time_equals_that_for_all(mask_shape, monkeypatch):
     monkeypatch.setattr(module, "_ENTRIES_AT_ONCE", 2 * 2 * 5 * 8)
     tensors = [
-        torch.randn(shape).bfloat16() for shape in ((5, 4, 3, 8), (5, 2, 5, 8), (1, 2, 5, 8), mask_shape)
+        torch.randn(shape).bfloat16() for shape in ((5, 4, 1, 8), (5, 2, 5, 8), (1, 2, 5, 8), mask_shape)
     ]
 
     def attend(query, key, value, mask):

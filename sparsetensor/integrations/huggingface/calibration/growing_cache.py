@@ -18,15 +18,14 @@ _SPARE_TOKENS = 64
 def growing_cache(model: nn.Module) -> AbstractContextManager[object]:
     """Return a context in which the plain layers of the cache that `generate` makes grow in place."""
 
-    def replace_layers(module: nn.Module, args: object, kwargs: dict[str, Any]) -> None:
+    def convert_layers(module: nn.Module, args: object, kwargs: dict[str, Any]) -> None:
         for cache in kwargs.values():
-            if type(cache) is DynamicCache:
-                cache.layers[:] = [
-                    _GrowingLayer() if type(layer) is DynamicLayer and not layer.is_initialized else layer
-                    for layer in cache.layers
-                ]
+            for layer in cache.layers if type(cache) is DynamicCache else ():
+                # In its first step, a model may check a layer's exact class, and keep a reference to it.
+                if type(layer) is DynamicLayer and layer.is_initialized:
+                    layer.__class__ = _GrowingLayer
 
-    return model.register_forward_pre_hook(replace_layers, with_kwargs=True)
+    return model.register_forward_pre_hook(convert_layers, with_kwargs=True)
 
 
 class _GrowingLayer(DynamicLayer):
