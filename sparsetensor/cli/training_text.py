@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedModel
@@ -15,11 +16,15 @@ from ..files.contents import contents_of
 from ..integrations.huggingface.calibration.own_text import ROWS_AT_ONCE, conversation_count, sample_rows
 from ..integrations.huggingface.calibration.user_text import TextReader
 from ..integrations.huggingface.language_models import LanguageModel
+from ..pruning.wide_products import wide_products
 from .language_options import print_status
 
-# On a CPU, a token takes about half as long to generate as to train on, so this gives text for under two
-# passes.
-_SHARE_OF_TIME_FOR_TEXT = 0.25
+# With `--minutes`, the teacher writes as much text as the remaining time can train on once, since a second
+# pass gains almost nothing. A training step takes about as long as this many forward passes of the teacher.
+_FORWARD_PASSES_PER_STEP = 4
+_MOST_TIME_FOR_TEXT = 0.75
+# A forward pass is timed on at most this many rows, since it holds all their logits.
+_TIMED_ROWS = 8
 # The first group of rows that the teacher generates is small, and shows how fast it is.
 _FIRST_ROWS = 4
 # With `--minutes` and `--own-text 0`, the user's text is read up to this many tokens for each minute,
@@ -29,6 +34,14 @@ _TOKENS_PER_MINUTE = {"cpu": 2**16, "gpu": 2**20}
 _MOST_TOKENS_READ = 2**26
 # How many rows are held out from the whole mix to judge the student, and from each `--text` for the report.
 _HELD_OUT_ROWS, _REPORT_ROWS = 8, 4
+
+
+class _Seconds(NamedTuple):
+    """The time that the run has used, and how long one rank takes to generate a row and to train on it."""
+
+    used: float = 0.0
+    generating: float = 0.0
+    training: float = 0.0
 
 
 class TrainingText:
@@ -83,41 +96,57 @@ class TrainingText:
     def _own_text(self, teacher: PreTrainedModel) -> tuple[torch.Tensor, float]:
         """Let the teacher write rows, saving them every minute. Return them, and the seconds used."""
         path, tokenizer, ranks = self._path, self._teacher.tokenizer, self._ranks
-        rows, seconds, seconds_per_row = torch.zeros(0, self._context, dtype=torch.int64), 0.0, 0.0
+        rows, seconds = torch.zeros(0, self._context, dtype=torch.int64), _Seconds()
         if stored := ranks.from_first(sources.read_all(path) if ranks.rank == 0 and path.exists() else None):
-            rows, (seconds, seconds_per_row) = stored["rows"].long(), stored["seconds"].tolist()
+            rows, seconds = stored["rows"].long(), _Seconds(*stored["seconds"].tolist())
 
         def save() -> None:
             if ranks.rank == 0:
-                times = torch.tensor([seconds, seconds_per_row], dtype=torch.float64)
+                times = torch.tensor(seconds, dtype=torch.float64)
                 packed.write(path, contents_of({"rows": rows.int(), "seconds": times}))
 
-        earlier = seconds
-        while (count := self._rows_to_generate(len(rows), seconds, seconds_per_row)) > 0:
+        earlier = seconds.used
+        while (count := self._rows_to_generate(len(rows), seconds)) > 0:
             self._say(f"the teacher has written {rows.numel():,} tokens so far")
-            began, chats, minute = time.monotonic(), conversation_count(tokenizer, count), seconds // 60
+            began, chats, minute = time.monotonic(), conversation_count(tokenizer, count), seconds.used // 60
             seed = f"distill/{self._options.seed}/{len(rows)}/{ranks.rank}"
             new = sample_rows(
                 teacher, tokenizer, chats, count - chats, self._context, seed, progress=not ranks.rank
             )
-            rows, now = torch.cat([rows, *ranks.from_each(new.ids)]), time.monotonic()
-            seconds, seconds_per_row = ranks.maximum([earlier + now - self._started, (now - began) / count])
-            if seconds // 60 > minute:
+            generating = (time.monotonic() - began) / count
+            training = min(self._training_time(teacher, new.ids), seconds.training or math.inf)
+            rows = torch.cat([rows, *ranks.from_each(new.ids)])
+            used = earlier + time.monotonic() - self._started
+            seconds = _Seconds(*ranks.maximum([used, generating, training]))
+            if seconds.used // 60 > minute:
                 save()
         save()
-        return rows, seconds
+        return rows, seconds.used
 
-    def _rows_to_generate(self, have: int, seconds: float, seconds_per_row: float) -> int:
+    def _training_time(self, teacher: PreTrainedModel, rows: torch.Tensor) -> float:
+        """Estimate the seconds that training takes for each row."""
+        batch, began = rows[: min(_TIMED_ROWS, self._batch_size // self._ranks.count)], time.monotonic()
+        with torch.no_grad(), wide_products(teacher):
+            teacher(batch.to(teacher.device), use_cache=False).logits[0, 0, 0].item()  # This waits for a GPU.
+        return _FORWARD_PASSES_PER_STEP * (time.monotonic() - began) / len(batch)
+
+    def _rows_to_generate(self, have: int, seconds: _Seconds) -> int:
         """Return how many rows each rank generates next."""
-        options = self._options
+        options, ranks = self._options, self._ranks.count
         share = options.own_text if options.text else 1
         if options.tokens:
             wanted = share * (options.tokens / self._context + _HELD_OUT_ROWS)
-            return min(ROWS_AT_ONCE, math.ceil((wanted - have) / self._ranks.count))
+            return min(ROWS_AT_ONCE, math.ceil((wanted - have) / ranks))
         if not share or not have:
-            return max(_FIRST_ROWS, self._batch_size // self._ranks.count) if share else 0
-        count = int((60 * options.minutes * _SHARE_OF_TIME_FOR_TEXT * share - seconds) / seconds_per_row)
-        return min(ROWS_AT_ONCE, count) if count >= _FIRST_ROWS else 0
+            return max(_FIRST_ROWS, self._batch_size // ranks) if share else 0
+        # Each generated row brings its share of the user's rows with it.
+        limit, training = 60 * options.minutes, seconds.training / share
+        count = min(
+            (limit - seconds.used - training * have / ranks) / (seconds.generating + training),
+            (_MOST_TIME_FOR_TEXT * limit - seconds.used) / seconds.generating,
+            ROWS_AT_ONCE,
+        )
+        return int(count) if count >= _FIRST_ROWS else 0
 
     def _mixed(self, own: torch.Tensor) -> torch.Tensor:
         """Return the teacher's rows and the user's, shuffled."""

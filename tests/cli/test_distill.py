@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from tests.processes import launch
 pytest.importorskip("transformers")
 
 import sparsetensor as st
-from sparsetensor.cli import training_text
+from sparsetensor.cli import distillation_run, training_text
 from sparsetensor.integrations.huggingface import from_pretrained, save_pretrained
 from tests.cli.tiny_folders import TEXT, save_folder, tiny_model, tiny_tokenizer
 from tests.distillation.test_distill import press_ctrl_c
@@ -92,6 +93,36 @@ def test_minutes_and_a_sparsity(arguments, model, sparsity, kept):
     weight = from_pretrained("new").model.layers[0].mlp.up_proj.weight
     assert weight.nnz / weight.numel() == pytest.approx(kept, abs=0.01)
     assert weight.dtype is (torch.float16 if model == "half" else torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("generating", "with_text", "rows"),
+    # In 600 s, with 2 s to train on a row. In the last case, generating stops after three quarters of them.
+    [(1, False, 600 / 3), (1, True, 600 / (0.75 + 2)), (4, False, 600 / 6), (10, False, 450 / 10)],
+)
+def test_minutes_are_divided_so_that_each_row_is_trained_on_once(
+    arguments, folders, monkeypatch, generating, with_text, rows
+):
+    clock, given, sample_rows = [0], {}, training_text.sample_rows
+
+    def slow_sampling(*arguments, **options):
+        sampled = sample_rows(*arguments, **options)
+        clock[0] += generating * len(sampled.ids)
+        return sampled
+
+    def record(student, teacher, batches, held_out, minutes, **options):
+        given.update(rows=sum(len(batch["input_ids"]) for batch in batches + held_out), minutes=minutes)
+        raise KeyboardInterrupt
+
+    for module in (training_text, distillation_run):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(training_text, "sample_rows", slow_sampling)
+    monkeypatch.setattr(training_text.TrainingText, "_training_time", lambda *_: 2)
+    monkeypatch.setattr(distillation_run, "distill", record)
+    for _ in range(2):  # A run that is continued generates nothing more.
+        assert main(arguments("--minutes", 10, *["--text", folders / "text.txt"] * with_text)) == 130
+        assert given["rows"] == pytest.approx(rows, abs=5)
+        assert given["minutes"] == pytest.approx(10 - clock[0] / 60)
 
 
 @pytest.mark.slow
