@@ -96,8 +96,8 @@ class PruningRun:
 
     def _dry_run(self, model: PreTrainedModel) -> int:
         """Try sampling and layer selection, so that errors come early. Return the bytes to be written."""
-        if any(rows.max() >= len(model.get_input_embeddings().weight) for rows in self._mix.given.values()):
-            raise ValueError(f"the tokenizer of {self._dense.name!r} gives tokens that its embedding lacks")
+        for rows in self._mix.given.values():
+            self._dense.check_embeds(model, int(rows.max()))
         try:
             (batch,) = generate_calibration(
                 model, self._dense.tokenizer, 1, min(delivery.TRIAL_TOKENS, self._context), progress=False

@@ -88,8 +88,7 @@ class TrainingText:
         """Return the held-out batches, the training batches, and the seconds that the run has used."""
         own, seconds = self._own_text(teacher)
         rows = self._mixed(own)
-        if rows.max() >= len(teacher.get_input_embeddings().weight):
-            raise ValueError(f"the tokenizer of {self._teacher.name!r} gives tokens that its embedding lacks")
+        self._teacher.check_embeds(teacher, int(rows.max()))
         count = max(1, min(_HELD_OUT_ROWS, len(rows) // 4))
         return rows[:count].split(self._batch_size), rows[count:].split(self._batch_size), seconds
 

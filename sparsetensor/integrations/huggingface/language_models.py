@@ -84,9 +84,13 @@ class LanguageModel:
         if missing := sorted(report["missing_keys"]):
             raise ValueError(f"{self.name!r} lacks the weights {text.some_names(missing)}")
         ordinary_tokens = len(self.tokenizer) - len(self.tokenizer.added_tokens_decoder)
-        if ordinary_tokens > len(model.get_input_embeddings().weight):
-            raise ValueError(f"the tokenizer of {self.name!r} gives tokens that its embedding lacks")
+        self.check_embeds(model, ordinary_tokens - 1)
         return model
+
+    def check_embeds(self, model: PreTrainedModel, highest_token: int) -> None:
+        """Raise if the loaded model's embedding has no row for this token."""
+        if highest_token >= len(model.get_input_embeddings().weight):
+            raise ValueError(f"the tokenizer of {self.name!r} gives tokens that its embedding lacks")
 
     @contextmanager
     def loading(self, what: str = "") -> Iterator[None]:
