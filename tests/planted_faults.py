@@ -19,6 +19,7 @@ SELECTION, PATTERN = "distributed/test_selection.py", "tensor/test_pattern.py"
 FEW_TOKENS, TILED = f"{PRODUCTS}::test_products_of_a_few_tokens", f"{PRODUCTS}::test_tiled_products"
 LARGE = f"{PRODUCTS}::test_large_products_give_the_same_bits_on_any_number_of_threads"
 FUSED = "backends/test_fused_products.py"
+SLABS = f"{PRODUCTS}::test_a_tall_matrix_carries_its_sums_from_slab_to_slab"
 LOOKUPS = f"{PRODUCTS}::test_look_up_and_sum_rows"
 
 # The file, its text, the faulty text, and the tests that must notice.
@@ -71,11 +72,20 @@ FAULTS = [
     ("backends/cpu/list_products.py", "return add(total, other)", "return total", TILED),
     ("backends/cpu/tiled_kernels.py", "lists.sums[entry] = 0", "lists.sums[entry] = 1", TILED),
     ("backends/cpu/tiles.py", "if reading and present < size:", "if False:", TILED),
-    ("backends/cpu/few_token_kernels.py", " and low & 7 == 0", "", FEW_TOKENS),
+    ("backends/cpu/tiles.py", "inside, size, outside, stride)", "inside, size, outside, size)", TILED),
+    ("backends/cpu/tiles.py", "arguments.first + first,", "first,", SLABS),
+    ("backends/cpu/tiled_kernels.py", "if not call.continues:", "if True:", SLABS),
+    ("backends/cpu/tiled_kernels.py", "(tile * lines + first)", "first", SLABS),
+    ("backends/cpu/lists.py", "= slot + entry\n", "= slot\n", TILED),
+    ("backends/cpu/launch.py", "range(begin, end)", "range(begin, min(end, 1))", LARGE),
+    ("backends/cpu/few_token_kernels.py", "low & 7 == 0 and ", "", FEW_TOKENS),
+    ("backends/cpu/few_token_kernels.py", "|= 1 << column", "= 1 << column", FEW_TOKENS),
+    ("backends/cpu/token_groups.py", "[INT64(token)])) for", "[INT64(0)])) for", FEW_TOKENS),
+    ("backends/cpu/rows.py", "if not arguments.writing:", "if True:", LOOKUPS),
     (
         "backends/cpu/few_token_kernels.py",
-        "low + shape.columns) if",
-        "low + shape.columns + 1) if",
+        "word, low + shape.columns)",
+        "word, low + shape.columns + 1)",
         f"{PRODUCTS}::test_a_nan_weight_reaches_only_its_own_output",
     ),
     ("backends/cpu/few_token_kernels.py", "sums[member] + added", "sums[member]", FEW_TOKENS),

@@ -172,7 +172,7 @@ class SparseProducts(Protocol):
         (batch, outputs, length). `values_grad` is summed over the batch, and laid out like the values.
         `length` is 1 when features come last, and otherwise the number of tokens in each item of the batch.
 
-        Returns False, with nothing written, if the caller must take the dense route. Either the backend has
+        Returns False, with `out` unwritten, if the caller must take the dense route. Either the backend has
         no kernel for the call, or `source` holds an inf or NaN, which a dense product would also spread
         through the pruned entries.
         """

@@ -35,6 +35,10 @@ TorchDispatchMode = _python_dispatch.TorchDispatchMode
 # The `ctx` of an autograd Function. It accepts any attribute, so PyTorch has no type for it.
 AutogradContext: TypeAlias = Any
 
+# A loaded library in which ctypes finds torch's C functions. Except on Windows, a search includes the
+# libraries that this one depends on.
+CPU_LIBRARY = "torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__
+
 # The functions that PyTorch's pickles name for a tensor, a layout and, under `pickle.dump`, a storage. The
 # checkpoint readers recognise these names but never call the functions. `tests/files/test_sources.py` fails
 # if PyTorch writes other names.
@@ -179,11 +183,26 @@ def has_deferred_op(tensor: torch.Tensor) -> bool:
     return tensor._is_zerotensor() or tensor.is_neg() or tensor.is_conj()
 
 
+def is_materialized(tensor: torch.Tensor) -> bool:
+    """Return whether a kernel can read the tensor's memory as it is."""
+    return tensor.is_contiguous() and not has_deferred_op(tensor)
+
+
 def materialized(tensor: torch.Tensor) -> torch.Tensor:
     """Return the tensor in a form that a kernel can read: contiguous, and with any lazy op applied."""
     if has_deferred_op(tensor):
         return tensor.clone(memory_format=torch.contiguous_format)
     return tensor.contiguous()
+
+
+def like_these(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """Return a test of whether other tensors equal these in all but their contents. It keeps none alive.
+
+    It compares classes, dtypes, devices, sizes, strides and dispatch keys. The keys stand for the layout, for
+    lazy ops, and for autocast and the other modes of the calling thread. Python would take ten times as long.
+    """
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def is_channels_last(tensor: torch.Tensor) -> bool:

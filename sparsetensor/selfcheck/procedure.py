@@ -93,7 +93,7 @@ def check(ranks: Ranks, *, device: str | None, backend: BackendName | None, only
         backend=target.backend,
         interpreted=target.interpreted,
         note=target.note,
-        versions=versions(target.backend),
+        versions=versions(),
         results=results,
         fallback=check_fallback(target.device)
         if failed and target.backend is not BackendName.TORCH

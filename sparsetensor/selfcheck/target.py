@@ -90,7 +90,7 @@ def installed_version(package: str) -> str | None:
         return None
 
 
-def versions(checked: BackendName) -> dict[str, str | None]:
+def versions() -> dict[str, str | None]:
     """Return the versions of the libraries that decide which code runs, with None for a missing library."""
     # Different builds of torch install Triton under different package names.
     tritons = map(installed_version, ("triton", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm"))
@@ -102,11 +102,4 @@ def versions(checked: BackendName) -> dict[str, str | None]:
         "rocm": torch.version.hip,
         "triton": next(filter(None, tritons), None),
         "numba": installed_version("numba"),
-        "numba threading layer": _threading_layer() if checked is BackendName.CPU else None,
     }
-
-
-def _threading_layer() -> str:
-    from ..backends.cpu.launch import threading_layer  # This loads Numba.
-
-    return threading_layer()

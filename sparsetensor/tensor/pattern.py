@@ -20,7 +20,7 @@ import torch
 import torch.nn.functional as F
 
 from ..backends import Backend, Positions, backend_for, torch_backend
-from ..backends.allocation import allocate
+from ..backends.allocation import with_huge_pages
 from ..backends.positions import bitmask_is_smaller, index_dtype
 from ..compat.dispatcher_private import register_deferred
 from ..compat.torch_private import in_backward, is_fake, materialized, needs_dispatcher
@@ -303,7 +303,7 @@ def _scatter(
     pattern.check(values, pattern.slots)
     if not 0 <= start <= stop <= pattern.numel:
         raise IndexError(f"entries {start} to {stop} are outside a buffer of {pattern.numel} entries")
-    out = allocate(stop - start, dtype, pattern.device)
+    out = with_huge_pages(torch.empty(stop - start, dtype=dtype, device=pattern.device))
     if stop > start:
         _backend(out).scatter(materialized(values), pattern, out, start)
     return out
@@ -344,7 +344,7 @@ def _from_bitmask(bitmask: torch.Tensor, numel: int) -> Pattern:
 
 
 def _address(code: torch.Tensor, numel: int) -> Hashable:
-    return code.data_ptr(), code.device, len(code), numel
+    return code.data_ptr(), code.device, code.numel(), numel
 
 
 def _intern(new: Pattern) -> Pattern:

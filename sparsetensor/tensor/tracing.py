@@ -64,7 +64,8 @@ def refuse_onnx_export(tensor: PackedView) -> None:
 
 def flatten(tensor: PackedView) -> tuple[list[str], Description]:
     """Return the names of the tensor's two inner tensors, and the description needed to rebuild it."""
-    refuse_onnx_export(tensor)
+    if torch.compiler.is_exporting():  # This is quicker to ask, and compiled code flattens in every call.
+        refuse_onnx_export(tensor)
     _prepare_compiler()
     return list(_INNER_NAMES), _describe(tensor)
 

@@ -1,4 +1,4 @@
-"""Numba's threads beside torch's. Each test needs an interpreter in which Numba has not started."""
+"""Running kernels on torch's threads, and caching them. Each test needs a new interpreter."""
 
 import os
 import textwrap
@@ -8,7 +8,7 @@ import pytest
 from tests.processes import run_python
 
 SETUP = """
-import numba, torch, sparsetensor as st
+import torch, sparsetensor as st
 from sparsetensor.backends.cpu import launch
 torch.set_num_threads(2)
 dense, mask = torch.randn(1000, 1000), torch.rand(1000, 1000) < 0.2
@@ -22,15 +22,27 @@ def run(source, **environment):
     return run_python(SETUP + textwrap.dedent(source), **environment)
 
 
-def test_kernels_follow_torchs_thread_count_and_change_no_ones():
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="needs Linux's list of threads")
+def test_kernels_follow_torchs_thread_count_and_start_no_threads_of_their_own():
     source = """
+        import os
+        before = set(os.listdir("/proc/self/task"))
         assert round_trip()
-        print(torch.get_num_threads(), numba.get_num_threads(), launch.thread_count(10**7))
+        started = set(os.listdir("/proc/self/task")) - before
+        print(torch.get_num_threads(), launch.thread_count(10**7), not started)
         torch.set_num_threads(1)
         assert round_trip()
         print(torch.get_num_threads(), launch.thread_count(10**7))
     """
-    assert run(source, NUMBA_NUM_THREADS="3").split() == ["2", "3", "2", "1", "1"]
+    assert run(source).split() == ["2", "2", "True", "1", "1"]
+
+
+def test_every_part_runs_if_torch_has_fewer_threads_than_parts():
+    source = """
+        launch.torch = type("Torch", (), {"get_num_threads": lambda: 7})
+        print(launch.thread_count(10**6), round_trip())
+    """
+    assert run(source).split() == ["7", "True"]
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -46,43 +58,23 @@ def test_a_forked_child_runs_kernels():
     assert run(source).strip() == "0"
 
 
-def test_two_python_threads_share_the_workqueue_pool():
+def test_two_python_threads_run_kernels_at_once():
     source = """
         from concurrent.futures import ThreadPoolExecutor
         with ThreadPoolExecutor(2) as pool:
-            print(all(pool.map(lambda _: round_trip(), range(30))), numba.threading_layer())
+            print(all(pool.map(lambda _: round_trip(), range(30))))
     """
-    assert run(source, NUMBA_THREADING_LAYER="workqueue").split() == ["True", "workqueue"]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("platform", "environment", "order"),
-    [
-        ("linux", {}, "omp workqueue tbb"),
-        ("darwin", {}, "workqueue omp tbb"),
-        ("darwin", {"NUMBA_THREADING_LAYER_PRIORITY": "tbb omp workqueue"}, "tbb omp workqueue"),
-    ],
-)
-def test_the_threading_layer_is_chosen_unless_the_user_has(platform, environment, order):
-    source = f"""
-        import types
-        launch.sys = types.SimpleNamespace(platform={platform!r})
-        assert round_trip()
-        print(*numba.config.THREADING_LAYER_PRIORITY, launch.threading_layer())
-    """
-    *priority, layer = run(source, **environment).split()
-    assert priority == order.split() and (priority[0] != "workqueue" or layer == "workqueue")
+    assert run(source).strip() == "True"
 
 
 def cache_hits(folder, before=""):
-    """Run the kernels with this cache, and return whether it held the scatter and the threaded loop."""
+    """Run the kernels with this cache, and return whether it held the scatter and the loop over parts."""
     source = f"""
         {before}
         import numpy as np
         from sparsetensor.backends.cpu.scatter import _scatter_kernel
         assert round_trip()
-        print(_scatter_kernel(np.int32, np.int32).cache_hits, len(launch._threaded_loop().stats.cache_hits))
+        print(_scatter_kernel(np.int32, np.int32).cache_hits, launch._run_parts().cache_hits)
     """
     return [int(hits) for hits in run(source, NUMBA_CACHE_DIR=str(folder)).split()]
 
@@ -90,7 +82,7 @@ def cache_hits(folder, before=""):
 @pytest.mark.slow
 def test_cut_files_are_replaced_and_the_next_process_loads_kernels_from_disk(tmp_path):
     assert cache_hits(tmp_path) == [0, 0]
-    (index,), (code,) = tmp_path.rglob("*_all_parts*.nbi"), tmp_path.rglob("*_scatter_kernel*.nbc")
+    (index,), (code,) = tmp_path.rglob("*_run_parts*.nbi"), tmp_path.rglob("*_scatter_kernel*.nbc")
     os.truncate(index, 0)
     os.truncate(code, code.stat().st_size // 2)
     assert cache_hits(tmp_path) == [0, 0]

@@ -125,14 +125,17 @@ def test_tiled_products(
     densities,
     s.sampled_from(NARROW_PAIRS),
     starts,
+    encodings,
     s.booleans(),
     s.just(1) | s.integers(1, 13),
     s.booleans(),
     seeds,
 )
-def test_products_of_a_few_tokens(rows, columns, density, dtypes, start, transposed, tokens, biased, seed):
+def test_products_of_a_few_tokens(
+    rows, columns, density, dtypes, start, encoding, transposed, tokens, biased, seed
+):
     torch.manual_seed(seed)
-    matrix = random_matrix(rows, columns, density, dtypes, start)
+    matrix = random_matrix(rows, columns, density, dtypes, start, encoding)
     check_few_tokens(matrix, transposed=transposed, tokens=tokens, biased=biased)
 
 
@@ -170,10 +173,37 @@ def test_large_products_give_the_same_bits_on_any_number_of_threads(
         torch.set_num_threads(threads)
         torch.manual_seed(seed)
         results.append([*check_multiply(*matrix, transposed=transposed, batch=batch, length=length)])
-        if encoding == "bitmask":
-            results[-1].append(check_few_tokens(matrix, transposed=transposed, tokens=min(batch, 9)))
+        results[-1].append(check_few_tokens(matrix, transposed=transposed, tokens=min(batch, 9)))
     for one, two in zip(*results):
         assert_equal(one, two)
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(
+    s.integers(4096, 7000),
+    sides,
+    s.sampled_from([0.02, 0.3, "uneven"]),
+    s.sampled_from([FLOAT32, BFLOAT16]),
+    starts,
+    encodings,
+    s.sampled_from([(70, 1), (2, 49)]),
+    s.booleans(),
+    seeds,
+)
+def test_a_tall_matrix_carries_its_sums_from_slab_to_slab(
+    rows, columns, density, dtypes, start, encoding, tokens, sddmm, seed
+):
+    torch.manual_seed(seed)
+    assert len(tiled._slabs(rows, columns)) > 1
+    matrix, (batch, length) = random_matrix(rows, columns, density, dtypes, start, encoding), tokens
+    check_multiply(*matrix, transposed=True, batch=batch, length=length, sddmm=sddmm)
+
+
+def test_a_nan_in_the_last_slab_is_declined():
+    matrix, _, _ = random_matrix(5000, 8, 0.2, FLOAT32)
+    source, out = torch.randn(70, 5000, 1), torch.zeros(70, 8, 1)
+    source[-1, -1] = torch.nan
+    assert not tiled.multiply(matrix, source, transposed=True, length=1, out=out) and not out.any()
 
 
 @pytest.mark.parametrize("is_bitmask", [False, True])
@@ -188,8 +218,7 @@ def test_a_matrix_beyond_32_bits(is_bitmask):
     moved = matrix._replace(positions=far, start=2**33), dense, mask
     for transposed, tokens in itertools.product((False, True), (3, 70)):
         check_multiply(*moved, transposed=transposed, batch=tokens)
-        if is_bitmask:
-            check_few_tokens(moved, transposed=transposed, tokens=tokens)
+        check_few_tokens(moved, transposed=transposed, tokens=tokens)
 
 
 @pytest.mark.parametrize("nonfinite", [torch.inf, -torch.inf, torch.nan])

@@ -19,7 +19,7 @@ def test_an_older_x86_cpu(cpu):
         check_kernels()
         print(PATH.name)
     """
-    assert run_python(source, **environment(cpu), NUMBA_NUM_THREADS="7").strip() == CPUS[cpu].path
+    assert run_python(source, **environment(cpu)).strip() == CPUS[cpu].path
 
 
 @pytest.mark.slow

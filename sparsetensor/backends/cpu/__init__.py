@@ -3,6 +3,7 @@
 This package implements `Backend`, `SparseProducts` and `SparseLookups`, which `interface.py` documents. Start
 with `launch.py`, which explains how a kernel is written and run.
 
+    compiling and running       compiling, numba_private, launch
     copies                      scatter, gather, nonzeros, threshold_select, rows (embeddings)
     the choice of a product     products, costs
     products of a few tokens    few_tokens, few_token_kernels, token_groups

@@ -28,17 +28,20 @@ class _VendorCost(NamedTuple):
     break_even: float
 
 
-# The cost of one group of tokens in `few_tokens`.
-_GROUP_COST = {
-    VectorPath.VBMI2: 4.5,
-    VectorPath.AVX512: 4.5,
-    VectorPath.AVX2: 6.5,
-    VectorPath.NEON: 10,
-    VectorPath.PORTABLE: 50,
+# The cost in `few_tokens` of a single token, and of one group of several.
+_FEW_TOKEN_COSTS = {
+    VectorPath.VBMI2: (4.5, 4.5),
+    VectorPath.AVX512: (4.5, 4.5),
+    VectorPath.AVX2: (3.3, 8),
+    VectorPath.NEON: (10, 10),
+    VectorPath.PORTABLE: (50, 50),
 }
+# How much longer the Python code of a tiled product takes than that of `few_tokens`, for the whole matrix.
+_TILED_CALL = 3e6
 # The cost per byte of making the dense route's copy, plus the vendor's repacking of that copy.
 _COPY_ON_AMD, _COPY = 12, 18
-# The cost of decoding the matrix into lists of kept weights (`lists.py`): per entry, and per kept entry.
+# The cost of decoding the matrix into lists of kept weights (`lists.py`): per entry of a bitmask, and
+# per kept entry.
 _LIST_ENTRY, _LIST_KEPT = 8, 60
 # The cost of transposing one input or output feature, as an equivalent number of kept weights.
 _TRANSPOSE_ON_AMD, _TRANSPOSE = 4, 6
@@ -77,18 +80,29 @@ def by_tiles(matrix: Matrix, dtype: torch.dtype, tokens: int) -> float:
     vendor = _vendor_cost(dense_dtype(dtype))
     tile = tile_shape(tokens, dtype).tokens
     density = _effective_density(matrix)
-    return _LIST_ENTRY + density * (
+    return _LIST_ENTRY * matrix.positions.is_bitmask + density * (
         _LIST_KEPT + math.ceil(tokens / tile) * tile * vendor.token / vendor.break_even
     )
 
 
 def by_few_tokens(matrix: Matrix, dtype: torch.dtype, tokens: int) -> float:
     """Estimate the cost of the kernels in `few_token_kernels.py`. It is infinite where they cannot run."""
-    if not matrix.positions.is_bitmask or dtype is torch.float64:
+    if dtype is torch.float64:
         return math.inf
     padding = math.ceil(matrix.columns / WORD) * WORD / matrix.columns
     group = few_tokens.group_size(matrix.values.dtype, dtype, tokens, transposed=False)
-    return _GROUP_COST[PATH] * math.ceil(tokens / group) * padding
+    single, several = _FEW_TOKEN_COSTS[PATH]
+    return (single if tokens == 1 else several * math.ceil(tokens / group)) * padding
+
+
+def few_tokens_beat_tiles(matrix: Matrix, dtype: torch.dtype, tokens: int) -> bool:
+    """Return whether the kernels for a few tokens are faster than the tiled ones.
+
+    Their work follows the matrix's size, and that of the tiled kernels follows its kept entries. So a large
+    and very sparse matrix takes the tiled kernels even for one token.
+    """
+    call = _TILED_CALL / (matrix.rows * matrix.columns)
+    return by_few_tokens(matrix, dtype, tokens) <= by_tiles(matrix, dtype, tokens) + call
 
 
 def tiles_beat_convolution(matrix: Matrix, dtype: torch.dtype) -> bool:

@@ -1,7 +1,7 @@
 """The kernels for products of a few tokens, as in generation. `few_tokens.py` prepares and launches them.
 
 They compute `out = source @ M.T + bias`, where M is the matrix or its transpose, and `source` has the shape
-(tokens, features). The mask must be a bitmask.
+(tokens, features).
 
 With few tokens, most of the time goes into reading the weight. Each step expands the next packed values into
 a register, with zeros where pruned, and multiplies as a dense product would. So the values and the bitmask
@@ -18,9 +18,9 @@ import numpy as np
 import torch
 
 from .bitmasks import copy_step, count_bits, expand_floats, lane_of, step_entries, step_marks
+from .compiling import KernelBody, helper, kernel
 from .features import HAS_BFLOAT16_DOT, PATH, VectorPath
 from .floats import STORED_AS, converted
-from .launch import KernelBody, helper, inlined_helper, kernel
 from .memory import (
     address_of,
     atomic_increment,
@@ -32,9 +32,9 @@ from .memory import (
     shift,
 )
 from .numba_types import Pointer, Vector
-from .spans import bits_in
+from .spans import bits_in, integer_at
 from .token_groups import add_products, add_scaled_rows_at, splat_each, sum_each, zero_floats
-from .vectors import add, load, store, width
+from .vectors import add, load, store
 
 # Rows are padded to a multiple of this many entries.
 WORD = 64
@@ -65,7 +65,9 @@ class FewTokenCall(NamedTuple):
 class FewTokenShape(NamedTuple):
     """The arguments that are the same for every call with one matrix and number of tokens."""
 
-    bitmask_at: int
+    code_at: int
+    # The size of an index, or 0 if the code is a bitmask.
+    index_bytes: int
     nnz: int
     start: int
     rows: int
@@ -85,25 +87,31 @@ def _steps_at_once(entries: int) -> int:
     return max(2, 32 // entries)
 
 
-@inlined_helper
+@helper
 def _row(shape: FewTokenShape, values: Pointer, row: int, end: int, room_at: int) -> Row:
     """Return a row's bitmask and values, in memory where whole steps can safely read them.
 
-    Both are usually read in place. The bitmask is copied to `room_at` if the row does not begin at a byte
-    boundary or is not a whole number of words long. The values are copied there if they are near the end of
-    their buffer. A row at or past `end` is empty.
+    Both are usually read in place. The bitmask is written to `room_at` if the mask is stored as indices, or
+    if the row does not begin at a byte boundary or is not a whole number of words long. The values are copied
+    there if they are near the end of their buffer. A row at or past `end` is empty.
     """
     low, starts = shape.start + row * shape.columns, pointer(shape.row_starts_at, np.int64)
-    bitmask, copied = pointer(shape.bitmask_at, np.uint8), pointer(room_at, np.int64)
-    if row < end and low & 7 == 0 and shape.columns == shape.padded_columns:
-        bitmask = shift(bitmask, low >> 3)
+    bitmask, copied = pointer(room_at, np.uint8), pointer(room_at, np.int64)
+    code = pointer(shape.code_at, np.uint8)
+    if row >= end or shape.index_bytes:
+        for word in range(shape.padded_columns // WORD):
+            copied[word] = 0
+        for slot in range(starts[min(row, end)], starts[min(row + 1, end)]):
+            column = integer_at(shape.code_at, shape.index_bytes, slot) - low
+            copied[column // WORD] |= 1 << column % WORD
+    elif low & 7 == 0 and shape.columns == shape.padded_columns:
+        bitmask = shift(code, low >> 3)
         for byte in range(0, shape.columns >> 3, 64):
             prefetch_once(bitmask, byte + _MARKS_AHEAD_BYTES)
         prefetch_once(starts, row + 16)
     else:
         for word in range(shape.padded_columns // WORD):
-            copied[word] = bits_in(bitmask, low + WORD * word, low + shape.columns) if row < end else 0
-        bitmask = pointer(room_at, np.uint8)
+            copied[word] = bits_in(code, low + WORD * word, low + shape.columns)
     if row < end and starts[row + 1] + WORD <= shape.nnz:
         return Row(bitmask, shift(values, starts[row]))
     own = pointer_like(values, room_at + shape.padded_columns // 8)
@@ -113,7 +121,7 @@ def _row(shape: FewTokenShape, values: Pointer, row: int, end: int, room_at: int
     return Row(bitmask, own)
 
 
-@inlined_helper
+@helper
 def _three_rows(
     shape: FewTokenShape, values: Pointer, row: int, stride: int, end: int, room_at: int
 ) -> tuple[Row, Row, Row]:
@@ -234,7 +242,8 @@ def along_rows(value: type, operand: type, group: int) -> KernelBody:
 @helper
 def _scales(
     zero: Vector,
-    entries: int,
+    values: Pointer,
+    group: int,
     shape: FewTokenShape,
     source: Pointer,
     token: int,
@@ -247,11 +256,11 @@ def _scales(
     The result is zero past the last token, and from row `end` on. `each` is scratch memory for one float per
     token.
     """
-    for member in range(width(zero) // entries):
+    for member in range(group):
         present = token + member < shape.tokens and row < end
         place = (token + member) * shape.rows + row
         each[member] = converted(source[place], each) if present else np.float32(0)
-    return splat_each(zero, entries, each)
+    return splat_each(zero, values, each)
 
 
 @kernel
@@ -287,9 +296,9 @@ def across_rows(value: type, operand: type, group: int) -> KernelBody:
                     rows = beginnings
                     totals = shift(all_totals, panel * size + token * padded)
                     scales = (
-                        _scales(zero, entries, shape, source, token, row, end, each),
-                        _scales(zero, entries, shape, source, token, row + stride, end, each),
-                        _scales(zero, entries, shape, source, token, row + 2 * stride, end, each),
+                        _scales(zero, values, group, shape, source, token, row, end, each),
+                        _scales(zero, values, group, shape, source, token, row + stride, end, each),
+                        _scales(zero, values, group, shape, source, token, row + 2 * stride, end, each),
                     )
                     for run_of_steps in range(padded // (steps * entries)):
                         _prefetch_ahead(rows)

@@ -33,7 +33,7 @@ def _panels(rows: int) -> int:
 
 
 class FewTokens:
-    """A `PreparedProduct` that runs `along_rows` or, if transposed, `across_rows`. It needs a bitmask."""
+    """A `PreparedProduct` that runs `along_rows` or, if transposed, `across_rows`."""
 
     def __init__(self, matrix: Matrix, dtype: torch.dtype, tokens: int, *, transposed: bool) -> None:
         positions, values, start, rows, columns = matrix
@@ -46,7 +46,8 @@ class FewTokens:
         row_bytes = (padded // 8 + (padded + WORD) * values.itemsize + 63) & -64
         floats_bytes = 4 * groups * group * padded
         shape = FewTokenShape(
-            bitmask_at=positions.code.data_ptr(),
+            code_at=positions.code.data_ptr(),
+            index_bytes=0 if positions.is_bitmask else positions.code.itemsize,
             nnz=positions.nnz,
             start=start,
             rows=rows,
@@ -70,13 +71,10 @@ class FewTokens:
     ) -> None:
         threads = thread_count(self._work)
         memory, work_at = workspace(self._shared_bytes + threads * self._thread_bytes)
+        bias_at = 0 if bias is None else bias.data_ptr()
+        # Keywords would take twice as long.
         arguments = FewTokenCall(
-            shape_at=self._shape_at,
-            values_at=values.data_ptr(),
-            source_at=source.data_ptr(),
-            bias_at=0 if bias is None else bias.data_ptr(),
-            out_at=out.data_ptr(),
-            work_at=work_at,
+            self._shape_at, values.data_ptr(), source.data_ptr(), bias_at, out.data_ptr(), work_at
         )
         launch(self._kernel, arguments, threads=threads)
         del memory

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 
 from ..positions import BLOCK, Positions
-from .launch import KernelBody, kernel, launch, thread_count
+from .compiling import KernelBody, kernel
+from .launch import launch, thread_count
 from .memory import pointer, read_fields
 from .scatter import element_types
 from .spans import Mask, gather_span, kernel_mask, slot_at

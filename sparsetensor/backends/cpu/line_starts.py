@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from ..interface import Matrix
-from .launch import KernelBody, kernel, launch
+from .compiling import KernelBody, kernel
+from .launch import launch
 from .memory import pointer, read_fields, scratch
 from .spans import LIST_SLACK, LONGEST_LIST, Mask, kernel_mask, list_span, slot_at
 

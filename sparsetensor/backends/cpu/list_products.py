@@ -1,6 +1,6 @@
 """The inner loops of the tiled products: each weight of a list multiplies one vector of a source tile."""
 
-from .launch import helper
+from .compiling import helper
 from .lists import LIST_STEP, Lists
 from .memory import shift
 from .numba_types import Pointer, Vector

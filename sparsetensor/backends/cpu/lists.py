@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .compiling import helper
 from .floats import converted, rounded
-from .launch import helper, inlined_helper
 from .memory import pointer, prefetch, shift
 from .numba_types import Pointer, Scalar
 from .spans import Mask, list_span
@@ -70,7 +70,7 @@ def _weight(matrix: Weights, slot: int, lists: Lists) -> Scalar:
     return rounded(converted(matrix.values[slot], lists.weights), matrix.values, matrix.like_operands)
 
 
-@inlined_helper
+@helper
 def list_row(
     matrix: Weights, low: int, high: int, slot: int, lists: Lists, begin: int, with_grad: bool
 ) -> tuple[int, int]:
@@ -87,9 +87,8 @@ def list_row(
         for entry in range(count):
             lists.weights[begin + entry] = _weight(matrix, slot + entry, lists)
     if with_grad:
-        for entry in range(0, count, 8):
-            for lane in range(8):
-                lists.slots[begin + entry + lane] = slot + entry + lane
+        for entry in range(count):
+            lists.slots[begin + entry] = slot + entry
     return count, _pad(lists, begin + count)
 
 

@@ -12,15 +12,13 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ..allocation import temporary
 from .features import IS_AMD
 from .instructions import INT32, INT64, call_intrinsic
 from .numba_types import Builder, Context, Generate, Intrinsic, NumbaType, Signature, TypingContext, Values
 
-# Each thread keeps work memory of this size, since allocating it takes as long as a small kernel does.
-_WORKSPACE_BYTES = 2**18
-_this_thread = threading.local()
-_BYTES = torch.empty(0, dtype=torch.uint8, device="cpu")
+# Each thread keeps its work memory up to this size. New memory would miss the caches, and often has to be
+# paged in, which takes as long as a narrow layer's product.
+_MAX_KEPT_BYTES = 8 * 2**20
 _BITS = {1: np.int8, 2: np.int16, 4: np.int32, 8: np.int64}
 
 
@@ -29,18 +27,28 @@ def bits_type(dtype: torch.dtype) -> type:
     return _BITS[dtype.itemsize]
 
 
+class _Kept(threading.local):
+    """A thread's work memory: its usable size, and its owner with its address."""
+
+    nbytes = -1
+    memory: tuple[object, int] = None, 0
+
+
+_kept = _Kept()
+
+
 def workspace(nbytes: int) -> tuple[object, int]:
-    """Return scratch memory for a kernel, as its owner and its address.
+    """Return scratch memory for a kernel, as its owner and its address, which is aligned to a cache line.
 
     Keep a reference to the owner until the kernel ends. The thread's next call may return the same memory.
     """
-    if nbytes > _WORKSPACE_BYTES:
-        large = temporary(_BYTES, (1, nbytes), (nbytes, 1))
-        return large, large.data_ptr()
-    if not hasattr(_this_thread, "workspace"):
-        small = np.empty(_WORKSPACE_BYTES + 64, np.uint8)
-        _this_thread.workspace = small, (small.ctypes.data + 63) & -64
-    return _this_thread.workspace
+    if nbytes <= _kept.nbytes:
+        return _kept.memory
+    owner = np.empty(nbytes + 64, np.uint8)
+    memory = owner, (owner.ctypes.data + 63) & -64
+    if nbytes <= _MAX_KEPT_BYTES:
+        _kept.nbytes, _kept.memory = nbytes, memory
+    return memory
 
 
 @intrinsic

@@ -33,7 +33,7 @@ def prepare_product(
 ) -> PreparedProduct | None:
     if not _can_read(matrix, dtype):
         return None
-    if costs.by_few_tokens(matrix, dtype, tokens) <= costs.by_tiles(matrix, dtype, tokens):
+    if costs.few_tokens_beat_tiles(matrix, dtype, tokens):
         return FewTokens(matrix, dtype, tokens, transposed=transposed)
     return None
 

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from ..interface import Matrix
-from .launch import KernelBody, kernel, launch, thread_count
+from .compiling import KernelBody, kernel
+from .launch import launch, thread_count
 from .line_starts import line_starts
 from .memory import bits_type, pointer, read_fields, shift
 from .spans import Mask, gather_span, kernel_mask, scatter_span
@@ -20,11 +21,12 @@ class _Arguments(NamedTuple):
     ids_at: int
     tokens: int
     dense_at: int
+    writing: int
     padding_id: int
 
 
 @kernel
-def _copy_rows(value: type, writing: bool) -> KernelBody:
+def _copy_rows(value: type) -> KernelBody:
     """`dense[t] = W[ids[t]]` or, if `writing`, `W[ids[t]] = dense[t]` at W's kept entries.
 
     W has the shape (rows, columns), `ids` (tokens,) and `dense` (tokens, columns). For writing, the ids must
@@ -40,7 +42,7 @@ def _copy_rows(value: type, writing: bool) -> KernelBody:
             low = arguments.start + row * arguments.columns
             high = low + arguments.columns
             dense = shift(pointer(arguments.dense_at, value), token * arguments.columns - low)
-            if not writing:
+            if not arguments.writing:
                 scatter_span(mask, low, high, starts[row], values, dense, value(0))
             elif row != arguments.padding_id:
                 gather_span(mask, low, high, starts[row], starts[row + 1], dense, values)
@@ -61,9 +63,10 @@ def _launch(
         ids_at=ids.data_ptr(),
         tokens=ids.numel(),
         dense_at=dense.data_ptr(),
+        writing=writing,
         padding_id=padding_id,
     )
-    compiled = _copy_rows(bits_type(dense.dtype), writing=writing)
+    compiled = _copy_rows(bits_type(dense.dtype))
     launch(compiled, kernel_mask(positions) + arguments, threads=thread_count(dense.numel()))
 
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 
 from ..positions import BLOCK, Positions
+from .compiling import KernelBody, kernel
 from .floats import STORED_AS
-from .launch import KernelBody, kernel, launch, thread_count
+from .launch import launch, thread_count
 from .memory import bits_type, pointer, read_fields
 from .spans import Mask, kernel_mask, scatter_span, slot_at
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from ..positions import BLOCK, Positions
 from .bitmasks import compress, count_bits, expand, list_bits, word_at
+from .compiling import helper
 from .floats import converted
-from .launch import helper, inlined_helper
 from .memory import pointer, prefetch, shift
 from .numba_types import Pointer, Scalar
 from .vectors import eight_of, full, load, store
@@ -44,7 +44,7 @@ def kernel_mask(positions: Positions) -> Mask:
 
 
 @helper
-def _integer(address: int, width: int, number: int) -> Scalar:
+def integer_at(address: int, width: int, number: int) -> Scalar:
     """Read element `number` of an array of integers that are `width` bytes wide: 4 or 8."""
     if width == 4:
         return np.int64(pointer(address, np.int32)[number])
@@ -56,13 +56,13 @@ def slot_between(mask: Mask, position: int, first: int, last: int) -> int:
     """Return `slot_at(mask, position)`, given that the result is between `first` and `last`."""
     if mask.is_bitmask:
         words = pointer(mask.code_at, np.int64)
-        slot = _integer(mask.block_starts_at, mask.index_bytes, position // BLOCK)
+        slot = integer_at(mask.block_starts_at, mask.index_bytes, position // BLOCK)
         for word in range(position // BLOCK * (BLOCK // 64), position >> 6):
             slot += count_bits(words[word])
         return slot + count_bits(words[position >> 6] << (64 - (position & 63))) if position & 63 else slot
     while first < last:
         middle = (first + last) >> 1
-        if _integer(mask.code_at, mask.index_bytes, middle) < position:
+        if integer_at(mask.code_at, mask.index_bytes, middle) < position:
             first = middle + 1
         else:
             last = middle
@@ -87,8 +87,8 @@ def scatter_span(
         filler = converted(background, out)
         for position in range(low, high):
             out[position] = filler
-        while slot < mask.nnz and _integer(mask.code_at, mask.index_bytes, slot) < high:
-            out[_integer(mask.code_at, mask.index_bytes, slot)] = converted(values[slot], out)
+        while slot < mask.nnz and integer_at(mask.code_at, mask.index_bytes, slot) < high:
+            out[integer_at(mask.code_at, mask.index_bytes, slot)] = converted(values[slot], out)
             slot += 1
         return slot
     bitmask, position = pointer(mask.code_at, np.uint8), low
@@ -119,7 +119,7 @@ def gather_span(
     """Write the span's kept entries into the slots from `slot` to `end`."""
     if not mask.is_bitmask:
         for kept in range(slot, end):
-            values[kept] = converted(dense[_integer(mask.code_at, mask.index_bytes, kept)], values)
+            values[kept] = converted(dense[integer_at(mask.code_at, mask.index_bytes, kept)], values)
         return
     bitmask, position = pointer(mask.code_at, np.uint8), low
     while slot < end:
@@ -149,7 +149,7 @@ def bits_in(bitmask: Pointer, low: int, high: int) -> int:
     return word if high - low >= 64 else word & ((1 << (high - low)) - 1)
 
 
-@inlined_helper
+@helper
 def list_span(mask: Mask, low: int, high: int, slot: int, out: Pointer) -> int:
     """Write the span's kept positions, relative to `low`, as 16-bit integers, and return their number."""
     count: Scalar = np.int64(0)
@@ -159,7 +159,7 @@ def list_span(mask: Mask, low: int, high: int, slot: int, out: Pointer) -> int:
             list_bits(word, first - low, shift(out, count))
             count += count_bits(word)
         return count
-    while slot + count < mask.nnz and _integer(mask.code_at, mask.index_bytes, slot + count) < high:
-        out[count] = _integer(mask.code_at, mask.index_bytes, slot + count) - low
+    while slot + count < mask.nnz and integer_at(mask.code_at, mask.index_bytes, slot + count) < high:
+        out[count] = integer_at(mask.code_at, mask.index_bytes, slot + count) - low
         count += 1
     return count

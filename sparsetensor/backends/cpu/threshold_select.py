@@ -12,7 +12,8 @@ import torch
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from ..interface import Candidates
-from .launch import KernelBody, kernel, launch, thread_count
+from .compiling import KernelBody, vectorised_kernel
+from .launch import launch, thread_count
 from .memory import pointer, prefetch, read_fields, shift
 
 # The number of entries in a run, which is one for each bit of an int64.
@@ -34,7 +35,7 @@ class _Arguments(NamedTuple):
     slots: int
 
 
-@kernel
+@vectorised_kernel
 def _threshold_select(real: type) -> KernelBody:
     """`residual = residual * keep + gradient * gain`, and copy out the entries that reach the threshold.
 

@@ -7,6 +7,9 @@ multiply-add, whatever the mask. The work is then divided in two ways:
   thread owns a range of chunks, so nothing is summed across threads.
 - The source's features are split into panels that stay in the L1 cache or, for a very sparse matrix, in L2.
 
+The backward pass of a tall matrix, such as a language model's head, has a source that is too large for any
+cache. That product therefore runs one slab of rows at a time, and carries its sums from slab to slab.
+
 `tiled_kernels.py` has the kernels. In the backward pass they compute the input's gradient and the weight's
 gradient together, because both read the same vectors.
 """
@@ -19,9 +22,10 @@ from typing import NamedTuple
 import torch
 
 from ..interface import Matrix
+from .compiling import CompiledKernel
 from .features import REGISTER_BYTES
 from .floats import STORED_AS
-from .launch import CompiledKernel, launch, thread_count
+from .launch import launch, thread_count
 from .line_starts import line_starts
 from .lists import LIST_STEP
 from .memory import workspace
@@ -40,6 +44,8 @@ _WEIGHTS_PER_FEATURE, _MAX_LINES, _MAX_WEIGHTS = 32, 1024, 2**18
 _ALIGNMENT = 32
 # A line's fixed cost, mostly for its transposes, as an equivalent number of kept weights.
 _LINE_COST = 8
+# The fewest rows in a slab.
+_SLAB_ROWS = 2048
 
 
 class _TiledPlan(NamedTuple):
@@ -130,6 +136,20 @@ def _plan(
     return _TiledPlan(kernel, arguments, row_starts, edges, work_bytes=threads * work.end)
 
 
+def _cached_plan(
+    matrix: Matrix, dtype: torch.dtype, tile: TileShape, threads: int, *, transposed: bool
+) -> _TiledPlan:
+    positions, values, start, rows, columns = matrix
+    key = "tiled", start, rows, columns, transposed, values.dtype, dtype, tile.registers, threads
+    return positions.table(key, lambda: _plan(matrix, dtype, tile, threads, transposed=transposed))
+
+
+def _slabs(rows: int, columns: int) -> list[range]:
+    """Split the rows of a matrix into ranges of about equal length, for its transposed product."""
+    count = max(1, rows // max(_SLAB_ROWS, 2 * columns))
+    return [range(rows * number // count, rows * (number + 1) // count) for number in range(count)]
+
+
 def _address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
@@ -162,33 +182,36 @@ def multiply(
     tokens, dtype = source.numel() // features, source.dtype
     tile = tile_shape(tokens, dtype)
     tiles = -(-tokens // tile.tokens)
+    slabs = _slabs(features, lines) if transposed and tile.registers != NARROW else [range(features)]
     kept = positions.nnz * rows * columns // positions.numel
     threads = thread_count((kept + _LINE_COST * lines) * (tiles * tile.registers + 1))
-    key = "tiled", start, rows, columns, transposed, values.dtype, dtype, tile.registers, threads
-    plan = positions.table(key, lambda: _plan(matrix, dtype, tile, threads, transposed=transposed))
-
-    tile_bytes = (tiles * features * tile.vector_bytes + 63) & -64
-    memory, tiles_at = workspace(tile_bytes + plan.work_bytes)
-    finite = write_tiles(
-        source, tiles_at, tokens=tokens, features=features, length=length, registers=tile.registers
-    )
-    if out is not None and not finite:
-        return False
     if values_grad is not None and rows * columns < positions.numel:
         values_grad.zero_()
-    plan_at, _ = plan.arguments.buffer_info()
-    call = TiledCall(
-        plan_at=plan_at,
-        values_at=values.data_ptr(),
-        tiles_at=tiles_at,
-        tokens=tokens,
-        length=length,
-        out_at=_address(out),
-        bias_at=_address(bias),
-        other_operand_at=_address(other_operand),
-        values_grad_at=_address(values_grad),
-        work_at=tiles_at + tile_bytes,
-    )
-    launch(plan.kernel, call, threads=threads)
-    del memory
+    carried_bytes = tiles * lines * tile.registers * REGISTER_BYTES
+    carried = source.new_empty(carried_bytes, dtype=torch.uint8) if len(slabs) > 1 else None
+    for slab in slabs:
+        part = Matrix(positions, values, start + slab.start * columns, len(slab), columns)
+        plan = _cached_plan(part if transposed else matrix, dtype, tile, threads, transposed=transposed)
+        tile_bytes = (tiles * len(slab) * tile.vector_bytes + 63) & -64
+        memory, tiles_at = workspace(tile_bytes + plan.work_bytes)
+        finite = write_tiles(source, slab, tiles_at, tokens=tokens, length=length, registers=tile.registers)
+        if out is not None and not finite:
+            return False
+        plan_at, _ = plan.arguments.buffer_info()
+        call = TiledCall(
+            plan_at=plan_at,
+            values_at=values.data_ptr(),
+            tiles_at=tiles_at,
+            tokens=tokens,
+            length=length,
+            out_at=_address(out) if slab.stop == features else 0,
+            bias_at=_address(bias),
+            other_operand_at=_address(other_operand),
+            values_grad_at=_address(values_grad),
+            work_at=tiles_at + tile_bytes,
+            carried_at=_address(carried),
+            continues=slab.start > 0,
+        )
+        launch(plan.kernel, call, threads=threads)
+        del memory
     return True

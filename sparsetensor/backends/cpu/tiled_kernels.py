@@ -17,9 +17,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .compiling import KernelBody, helper, kernel
 from .features import HAS_BFLOAT16_DOT
 from .floats import converted, summed_as
-from .launch import KernelBody, helper, kernel
 from .list_products import spmm, spmm_and_sddmm
 from .lists import Lists, Sorting, Weights, list_columns, list_row, list_rows, write_sums
 from .memory import address_of, pointer, prefetch, read_fields, shift
@@ -43,6 +43,9 @@ class TiledCall(NamedTuple):
     other_operand_at: int
     values_grad_at: int
     work_at: int
+    # If the matrix is one slab of several: every tile's totals, and whether they hold earlier slabs' sums.
+    carried_at: int
+    continues: int
 
 
 class Shape(NamedTuple):
@@ -202,7 +205,10 @@ def by_lists(value: type, operand: type, registers: int) -> KernelBody:
             for entry in range(end * with_grad):
                 lists.sums[entry] = 0
             for tile in range((call.tokens + width(zero) - 1) // width(zero)):
-                _start_totals(zero, totals, pointer(call.bias_at, operand), first, count)
+                if call.carried_at:
+                    totals = shift(pointer(call.carried_at, total), (tile * lines + first) * width(zero))
+                if not call.continues:
+                    _start_totals(zero, totals, pointer(call.bias_at, operand), first, count)
                 if with_grad:
                     copy_tile(zero, other_operand, tile, first, count, other_vectors, reading=True)
                 for left in range(0, features, shape.panel):

@@ -12,9 +12,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from .compiling import KernelBody, helper, kernel
 from .features import REGISTER_BYTES
 from .floats import STORED_AS, converted, summed_as
-from .launch import KernelBody, helper, kernel, launch, thread_count
+from .launch import launch, thread_count
 from .memory import pointer, read_fields, scratch, shift
 from .numba_types import Pointer, Vector
 from .vectors import (
@@ -69,18 +70,25 @@ def tile_shape(tokens: int, dtype: torch.dtype) -> TileShape:
 
 @helper
 def _transpose(
-    like: Vector, source: Pointer, stride: int, target: Pointer, target_stride: int, rows: int, columns: int
+    like: Vector, corner: Pointer, stride: int, tokens: int, count: int, block: Pointer, reading: bool
 ) -> None:
-    """Copy a (rows, columns) block into its transpose. A stride is the distance between two rows."""
-    side = lanes(like)
-    whole_rows, whole_columns = rows - rows % side, columns - columns % side
-    for row in range(0, whole_rows, side):
-        for column in range(0, whole_columns, side):
-            corner = shift(target, column * target_stride + row)
-            transpose_square(like, shift(source, row * stride + column), stride, corner, target_stride)
-    for row in range(rows):
-        for column in range(whole_columns if row < whole_rows else 0, columns):
-            target[column * target_stride + row] = converted(source[row * stride + column], target)
+    """Do `copy_tile` for an operand whose tokens are rows, `stride` elements apart, from `corner` on."""
+    side, size = lanes(like), width(like)
+    whole_tokens, whole_features = tokens - tokens % side, count - count % side
+    # Follow the operand's rows. They often share a cache set, which has no room for all of a tile's rows.
+    for token in range(0, whole_tokens, side):
+        for feature in range(0, whole_features, side):
+            outside, inside = shift(corner, token * stride + feature), shift(block, feature * size + token)
+            if reading:
+                transpose_square(like, outside, stride, inside, size)
+            else:
+                transpose_square(like, inside, size, outside, stride)
+    for token in range(tokens):
+        for feature in range(whole_features if token < whole_tokens else 0, count):
+            if reading:
+                block[feature * size + token] = converted(corner[token * stride + feature], block)
+            else:
+                corner[token * stride + feature] = converted(block[feature * size + token], corner)
 
 
 @helper
@@ -109,11 +117,7 @@ def copy_tile(
         for feature in range(count):
             store(like, block, feature * size)
     if length == 1:
-        corner = shift(data, token * features + first)
-        if reading:
-            _transpose(like, corner, features, block, size, present, count)
-        else:
-            _transpose(like, block, size, corner, features, count, present)
+        _transpose(like, shift(data, token * features + first), features, present, count, block, reading)
         return
     done = 0
     while done < present:  # Within each item of the batch, the tokens are already contiguous.
@@ -140,23 +144,25 @@ class _Arguments(NamedTuple):
     tokens: int
     features: int
     length: int
+    first: int
+    count: int
     tiles_at: int
     checks_at: int
 
 
 @kernel
 def _tile(stored: type, registers: int) -> KernelBody:
-    """`tiles[t, f, n] = operand[token t * width + n, feature f]`, with zeros past the last token.
+    """`tiles[t, f, n] = operand[token t * width + n, feature first + f]`, with zeros past the last token.
 
-    `tiles` has the shape (ceil(tokens / width), features, width), where a vector holds `width` tokens.
+    `tiles` has the shape (ceil(tokens / width), count, width), where a vector holds `width` tokens.
     `checks` has a zero for each thread, which becomes NaN if the thread meets an inf or NaN.
     """
     total, element = summed_as(stored), tile_type(stored, registers)
 
     def run(arguments_at: int, part: int, parts: int) -> None:
         arguments, zero = read_fields(arguments_at, _Arguments), zeros(total, registers)
-        tokens, features = arguments.tokens, arguments.features
-        operand = Operand(pointer(arguments.data_at, stored), tokens, features, arguments.length)
+        tokens, features = arguments.tokens, arguments.count
+        operand = Operand(pointer(arguments.data_at, stored), tokens, arguments.features, arguments.length)
         size, strips = width(zero), (features + _STRIP - 1) // _STRIP
         work, checks = (tokens + size - 1) // size * strips, zero
         tiles = pointer(arguments.tiles_at, element)
@@ -164,7 +170,7 @@ def _tile(stored: type, registers: int) -> KernelBody:
         for item in range(work * part // parts, work * (part + 1) // parts):
             tile, first = item // strips, item % strips * _STRIP
             count = min(_STRIP, features - first)
-            copy_tile(zero, operand, tile, first, count, block, reading=True)
+            copy_tile(zero, operand, tile, arguments.first + first, count, block, reading=True)
             for feature in range(count):
                 vector = load(zero, block, feature * size)
                 checks = add_scaled(checks, 0, vector)  # 0 * inf is NaN.
@@ -175,17 +181,19 @@ def _tile(stored: type, registers: int) -> KernelBody:
 
 
 def write_tiles(
-    operand: torch.Tensor, tiles_at: int, *, tokens: int, features: int, length: int, registers: int
+    operand: torch.Tensor, features: range, tiles_at: int, *, tokens: int, length: int, registers: int
 ) -> bool:
-    """Write the operand's tiles, one after another, and return whether all its entries are finite."""
-    threads = thread_count(tokens * features)
+    """Write the tiles of a range of the operand's features, and return whether all of these are finite."""
+    threads = thread_count(tokens * len(features))
     checks = array("d" if operand.dtype is torch.float64 else "f", [0] * threads)
     checks_at, _ = checks.buffer_info()
     arguments = _Arguments(
         data_at=operand.data_ptr(),
         tokens=tokens,
-        features=features,
+        features=operand.numel() // tokens,
         length=length,
+        first=features.start,
+        count=len(features),
         tiles_at=tiles_at,
         checks_at=checks_at,
     )

@@ -9,6 +9,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from .bitmasks import step_entries
 from .instructions import INT32, INT64, dot_pairs, joined, lanes_of, load_as, multiply_add, splat, store_at
 from .numba_types import Builder, Context, Intrinsic, NumbaType, Signature, TypingContext, Values
 from .vectors import PAIRS, VectorType
@@ -73,12 +74,12 @@ def add_scaled_rows_at(
     return types.void(totals, weights, scales), generate
 
 
-@intrinsic(prefer_literal=True)
+@intrinsic
 def splat_each(
-    typing_context: TypingContext, like: NumbaType, entries: NumbaType, each: NumbaType
+    typing_context: TypingContext, like: NumbaType, values: NumbaType, each: NumbaType
 ) -> Intrinsic:
-    """Load one float per token, and broadcast it over that token's `entries` lanes."""
-    step = ir.VectorType(ir.FloatType(), entries.literal_value)
+    """Load one float per token, and broadcast it over that token's lanes, for a step of such values."""
+    step = ir.VectorType(ir.FloatType(), step_entries(values.dtype.bitwidth // 8))
 
     def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
         _, _, each_ptr = args
@@ -87,7 +88,7 @@ def splat_each(
         )
         return joined(builder, [splat(builder, step, one) for one in floats])
 
-    return like(like, entries, each), generate
+    return like(like, values, each), generate
 
 
 @intrinsic(prefer_literal=True)

@@ -6,6 +6,7 @@ So `__torch_function__` replaces each call with one autograd node whose backward
 - `shortcuts.py` and `convolutions.py` decide whether a shortcut applies.
 - `autograd_nodes.py` has the autograd nodes. They are skipped when gradients are disabled.
 - `products.py` and `lookups.py` choose between the sparse and the dense route, and call the backend.
+- `repeats.py` runs a product of a few tokens again without those decisions, as generation needs.
 
 For example, `F.linear` on a packed parameter takes this path:
 

@@ -7,6 +7,7 @@ A `ProductPlan` chooses among three ways to compute the product:
 - The dense route, which unpacks the matrix into a temporary dense copy and calls the vendor's GEMM.
 """
 
+from collections.abc import Hashable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,13 +15,14 @@ import torch
 import torch.nn.functional as F
 
 from ...backends import Matrix, backend_for
-from ...backends.allocation import temporary
+from ...backends.allocation import temporary, with_huge_pages
 from ...backends.interface import PreparedProduct, ProductKind
 from ...backends.overrides import Route, forced_choices
 from ...backends.routes import product_kernels, takes_sparse_route
-from ...compat.torch_private import materialized, needs_dispatcher, no_autocast
+from ...compat.torch_private import is_materialized, materialized, needs_dispatcher, no_autocast
 from ..pattern import Pattern, custom_op
 from ..subclass import SparseTensor
+from . import repeats
 from .dense_products import dense_product, gather_part, outer_sum
 from .operands import ProductSpec, in_dtype, output_shape, product_spec
 
@@ -73,6 +75,20 @@ class ProductPlan:
         wide_bias = None if bias is None else in_dtype(bias, self._dense_dtype)
         with no_autocast():  # The caller has chosen the dtypes.
             return in_dtype(self._dense(pattern, values, wide_x, wide_bias, self.spec), x.dtype)
+
+    def remember(
+        self,
+        pattern: Pattern,
+        key: Hashable,
+        values: torch.Tensor,
+        x: torch.Tensor,
+        bias: torch.Tensor | None,
+    ) -> None:
+        """After `forward`, let `repeats.repeat` run that product again, if it was one of a few tokens."""
+        way, shape = self._choices.get((x.shape, self.spec.transposed, True), (_DENSE, ()))
+        operands = (values, x) if bias is None else (values, x, bias)
+        if not isinstance(way, Route) and all(map(is_materialized, operands)):
+            repeats.remember(pattern, key, operands, way, shape)
 
     def backward(
         self,
@@ -151,7 +167,7 @@ class ProductPlan:
         if x.numel() == 0:
             return x.new_empty(shape), None if other is None else torch.zeros_like(values)
         assert self._kernels is not None
-        out = x.new_empty(shape) if needs_product else None
+        out = with_huge_pages(x.new_empty(*shape)) if needs_product else None
         values_grad = None if other is None else torch.empty_like(values)
         done = self._kernels.multiply(
             Matrix(pattern, values, *spec[:3]),
@@ -244,8 +260,12 @@ def product(
     pattern: Pattern, values: torch.Tensor, x: torch.Tensor, bias: torch.Tensor | None, *spec: int
 ) -> torch.Tensor:
     """Compute a product plus the bias, in x's dtype. Under autocast the values have a different dtype."""
-    plan = _cached_plan(pattern, values, ProductSpec._make(spec), x.dtype)
-    return plan.forward(pattern, materialized(values), x, bias)
+    key = spec, forced_choices()
+    if (out := repeats.repeat(pattern, key, values, x, bias)) is None:
+        plan = _cached_plan(pattern, values, ProductSpec._make(spec), x.dtype)
+        out = plan.forward(pattern, materialized(values), x, bias)
+        plan.remember(pattern, key, values, x, bias)
+    return out
 
 
 def _fake_backward(

@@ -14,14 +14,16 @@ from typing import Any, TypeGuard
 import torch
 import torch.nn.functional as F
 
+from ...backends.overrides import forced_choices
 from ...compat import torch_private
 from ..subclass import SparseTensor
 from ..tables import override, shortcut
 from ..tracing import refuse_onnx_export
+from . import repeats
 from .autograd_nodes import Lookup, Product
 from .lookups import lookup
 from .operands import in_dtype, is_ordinary, operands_fit, product_spec
-from .products import plan_for
+from .products import ProductPlan, plan_for
 
 # Autocast converts only tensors of these dtypes.
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -75,17 +77,26 @@ def weight_product(
     """
     if not (isinstance(x, torch.Tensor) and shortcut_applies(weight)):
         return None
+    storage = weight._packed
+    pattern, values, key = storage.pattern, storage.values, None
+    if storage.mask_locked and weight._order and not torch.is_grad_enabled():
+        key = weight._order, transposed, features_last, forced_choices()
+        if (out := repeats.repeat(pattern, key, values, x, bias)) is not None:
+            return out
     if (dtype := product_dtype(weight, x, bias)) is None:
         return None
     plan = plan_for(weight, dtype, transposed=transposed, features_last=features_last)
-    storage = weight._packed
-    if plan is None or not operands_fit(plan.spec, x, bias, storage.pattern.device):
+    if plan is None or not operands_fit(plan.spec, x, bias, pattern.device):
         return None
     x = in_dtype(x, dtype)
     bias = None if bias is None else in_dtype(bias, dtype)
     if torch.is_grad_enabled():
         return _apply_product(x, weight, bias, plan, transposed)
-    return plan.forward(storage.pattern, storage.values, x, bias)
+    out = plan.forward(pattern, values, x, bias)
+    # A repeat would not notice a change of autocast's dtype.
+    if key and isinstance(plan, ProductPlan) and not torch.is_autocast_enabled(pattern.device_type):
+        plan.remember(pattern, key, values, x, bias)
+    return out
 
 
 def _is_packed_matrix(tensor: object) -> TypeGuard[SparseTensor]:
