@@ -200,6 +200,7 @@ def like_these(*tensors: torch.Tensor) -> Callable[..., bool]:
 
     It compares classes, dtypes, devices, sizes, strides and dispatch keys. The keys stand for the layout, for
     lazy ops, and for autocast and the other modes of the calling thread. Python would take ten times as long.
+    Never pass the test a nested tensor: it has no sizes, and the C++ exception would not be caught.
     """
     guards: Any = torch._C._dynamo.guards
     return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check

@@ -69,4 +69,5 @@ def thread_count(work: int) -> int:
 def launch(compiled: CompiledKernel, arguments: tuple[int, ...], *, threads: int) -> None:
     """Run a kernel and wait for it. The caller must keep alive each tensor whose address it passes."""
     memory = array("q", (compiled.address, threads, *arguments))
-    _parallel_for(0, threads, 1, _run_parts().address, memory.buffer_info()[0])
+    if _parallel_for(0, threads, 1, _run_parts().address, memory.buffer_info()[0]):
+        raise RuntimeError("PyTorch could not run a kernel of sparsetensor on its CPU threads")

@@ -44,8 +44,8 @@ _WEIGHTS_PER_FEATURE, _MAX_LINES, _MAX_WEIGHTS = 32, 1024, 2**18
 _ALIGNMENT = 32
 # A line's fixed cost, mostly for its transposes, as an equivalent number of kept weights.
 _LINE_COST = 8
-# The fewest rows in a slab.
-_SLAB_ROWS = 2048
+# The fewest rows in a slab, and the most slabs, whose plans must all fit in `Positions.tables`.
+_SLAB_ROWS, _MAX_SLABS = 2048, 128
 
 
 class _TiledPlan(NamedTuple):
@@ -146,7 +146,7 @@ def _cached_plan(
 
 def _slabs(rows: int, columns: int) -> list[range]:
     """Split the rows of a matrix into ranges of about equal length, for its transposed product."""
-    count = max(1, rows // max(_SLAB_ROWS, 2 * columns))
+    count = max(1, min(rows // max(_SLAB_ROWS, 2 * columns), _MAX_SLABS))
     return [range(rows * number // count, rows * (number + 1) // count) for number in range(count)]
 
 

@@ -48,8 +48,8 @@ class ProductPlan:
 
     On a GPU or with a small weight, choosing the kernel takes longer than running it, and a layer repeats the
     same product many times. So each pattern caches its plans. A plan references neither the pattern nor any
-    values, so all weights with that mask can share it. The values, and the input's shape and layout, are
-    still examined on every call.
+    values, so all weights with that mask can share it. A plan examines the values, and the input's shape and
+    layout, on every call. `repeats.py` shortens that work for a few tokens.
     """
 
     def __init__(self, pattern: Pattern, spec: ProductSpec, dtype: torch.dtype) -> None:

@@ -43,7 +43,7 @@ def repeat(
     """Return the product if the one remembered under `key` had operands like these, and otherwise None."""
     operands = (values, x) if bias is None else (values, x, bias)
     last = pattern.tables.get(("last product", key, len(operands)))
-    if last is None or not last.accepts(*operands):
+    if last is None or x.is_nested or (bias is not None and bias.is_nested) or not last.accepts(*operands):
         return None
     last.kernel(values, x, bias, out := x.new_empty(*last.out_shape))
     return out

@@ -79,7 +79,8 @@ def weight_product(
         return None
     storage = weight._packed
     pattern, values, key = storage.pattern, storage.values, None
-    if storage.mask_locked and weight._order and not torch.is_grad_enabled():
+    # The values of a weight that is being traced are not a plain tensor, and its sizes may be symbols.
+    if storage.mask_locked and weight._order and type(values) is torch.Tensor and not torch.is_grad_enabled():
         key = weight._order, transposed, features_last, forced_choices()
         if (out := repeats.repeat(pattern, key, values, x, bias)) is not None:
             return out

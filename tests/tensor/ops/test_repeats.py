@@ -91,3 +91,17 @@ def test_gradients_modes_and_forced_routes_are_followed(warm, monkeypatch):
         with block:
             F.linear(x, weight, bias)
     assert len(calls) == 1
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_input_is_not_given_to_the_comparison(warm):
+    weight, _, x, bias = warm
+    with pytest.raises((RuntimeError, TypeError)):
+        F.linear(torch.nested.nested_tensor([x, x[:1]]), weight, bias[1:])
+
+
+def test_a_weight_with_symbolic_sizes_compiles(warm):
+    weight, dense, x, bias = warm
+    compiled = torch.compile(lambda *operands: F.linear(*operands), dynamic=True, backend="aot_eager")
+    for _ in range(2):
+        assert_close(compiled(x, weight, bias), F.linear(x, dense, bias))

@@ -1,0 +1,1 @@
+"""The headline benchmarks: published models, with their own weights, vocabularies and heads."""
