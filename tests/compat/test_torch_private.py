@@ -1,5 +1,6 @@
 """Each private PyTorch name still does what the library needs of it."""
 
+import ctypes
 import re
 import sys
 import weakref
@@ -34,6 +35,20 @@ def test_a_threads_slot_is_set_and_cleared():
     assert slot.get() == 1
     slot.clear()
     assert slot.get() == 0
+
+
+def test_tensors_are_alike_if_only_their_contents_differ():
+    tensor = torch.ones(2, 2)
+    accepts = torch_private.like_these(tensor)
+    assert accepts(torch.zeros(2, 2))
+    for other in (tensor.t(), tensor[:1], tensor.double(), tensor.to("meta"), tensor._neg_view(), [1.0]):
+        assert not accepts(other)
+    with torch.autocast("cpu"):
+        assert not accepts(tensor)
+
+
+def test_the_cpu_library_has_torchs_parallel_loop():
+    assert hasattr(ctypes.CDLL(torch_private.CPU_LIBRARY), "torch_parallel_for")
 
 
 def test_a_wrapper_has_a_geometry_and_no_memory():

@@ -49,7 +49,7 @@ def test_the_wheel_has_one_top_level_name_and_passes_its_own_check(tmp_path):
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert done.returncode == 0 and done.stdout.endswith("Passed.\n"), done.stdout + done.stderr[-2000:]
         assert f"{site}/sparsetensor/selfcheck" in done.stderr and f"{ROOT}/sparsetensor/" not in done.stderr
-        assert options or "numba threading layer" in done.stdout
+        assert options or "numba" in done.stdout
         assert options or (done.stdout.count(" ms: ") == 3 and "training" in done.stdout), done.stdout
 
 

@@ -280,6 +280,25 @@ def _expand_bfloat16_by_avx2(builder: Builder, values: ir.Value, marks: ir.Value
     return instructions.pick_bytes(builder, packed, table_row(builder, "widening", rows, INT8, marks))
 
 
+def _expand_float32_by_avx2(builder: Builder, values: ir.Value, marks: ir.Value) -> ir.Value:
+    """Load the values of four entries into each half of a register, and expand both with a single shuffle.
+
+    This is faster than the permutation of lanes in `expand`, which needs more instructions to write zeros.
+    """
+    rows = [
+        [
+            -1 if one is None else 4 * one + byte
+            for half in (row & 15, row >> 4)
+            for one in _sources_when_expanding(half, 4)
+            for byte in range(4)
+        ]
+        for row in range(256)
+    ]
+    upper = builder.gep(values, [builder.ctpop(builder.and_(marks, INT64(15)))])
+    packed = joined(builder, [load_as(builder, ir.VectorType(INT8, 16), half) for half in (values, upper)])
+    return instructions.pick_bytes(builder, packed, table_row(builder, "halves", rows, INT8, marks))
+
+
 @intrinsic
 def expand_floats(
     typing_context: TypingContext, values: NumbaType, marks: NumbaType, inputs: NumbaType
@@ -297,6 +316,8 @@ def expand_floats(
         elements = ir.VectorType(context.get_data_type(stored), count)
         if PATH is VectorPath.AVX2 and stored == BFLOAT16:
             return builder.bitcast(_expand_bfloat16_by_avx2(builder, pointer, marks), floats)
+        if PATH is VectorPath.AVX2 and stored == types.float32:
+            return builder.bitcast(_expand_float32_by_avx2(builder, pointer, marks), floats)
         if not HAS_AVX512:
             return convert(
                 builder, _expand_eight(builder, pointer, marks, elements(None), width), stored, types.float32

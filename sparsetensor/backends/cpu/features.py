@@ -5,12 +5,13 @@ The vector paths differ in how they expand packed values into a register by a bi
     path        16-bit values                                 32-bit values
     VBMI2       one expanding load for 32 entries             one expanding load for 16 entries
     AVX512      widens 16 entries, and then expands them      one expanding load for 16 entries
-    AVX2        a byte shuffle for 8, from a table of 256     a lane permutation for 8, from a table
+    AVX2        a byte shuffle for 8, from a table of 256     a byte shuffle for 8, from a table
     NEON        `tbl` for 8 entries, from a table             `tbl` for 4 entries
     PORTABLE    a branch per entry; float16 products take     a branch per entry
                 the dense route
 
-Only the products use AVX-512's expanding loads. Scatter and gather use AVX2's shuffles on those CPUs too.
+Only the products use AVX-512's expanding loads. Scatter and gather use AVX2's shuffles and lane permutations
+on those CPUs too.
 
 Setting `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` makes a newer CPU use an older CPU's path, which is how the
 x86 paths are tested. The tests compile the NEON path, but it has not run on an Arm CPU.
