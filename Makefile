@@ -39,7 +39,7 @@ fuzz: $(READY)-for-dev ## Give mutated files to every reader. ARGS="--cases N --
 	$(BIN)/python -m tests.files.fuzz $(ARGS)
 
 faults: $(READY)-for-dev ## Plant faults in a copy of the kernels and rules, and see that the tests catch each
-	$(BIN)/python -m tests.planted_faults
+	$(BIN)/python -m tests.planted_faults $(ARGS)
 
 check: ## Run one long check, such as NAME=oldest-torch. CONTRIBUTING.md lists them
 	$(MAKE) check-$(or $(NAME),$(error Name a check from CONTRIBUTING.md, as in NAME=opinfo))

@@ -1,6 +1,7 @@
 """Plants one fault at a time in a copy of the source, and checks that the Hypothesis tests catch it.
 
-Run with `make faults`. It is too slow for CI, where `test_project.py` only checks that each still applies.
+Run with `make faults`, or for the files whose paths hold a word with `make faults ARGS=backends/cpu`. It is
+too slow for CI, where `test_project.py` only checks that each still applies.
 """
 
 import shutil
@@ -9,6 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from sparsetensor.backends.cpu.features import PATH, VectorPath
 from tests.processes import ROOT
 from tests.selfcheck.faults import NUMBA_FAULTS
 
@@ -70,6 +72,7 @@ FAULTS = [
     ("backends/cpu/lists.py", "cursors[line] += kept", "pass", LARGE),
     ("backends/cpu/lists.py", "cursors[top + row], seen = slot, ", "seen = ", LARGE),
     ("backends/cpu/list_products.py", "return add(total, other)", "return total", TILED),
+    ("backends/cpu/list_products.py", "lists, entry + 2)", "lists, entry)", TILED),
     ("backends/cpu/tiled_kernels.py", "lists.sums[entry] = 0", "lists.sums[entry] = 1", TILED),
     ("backends/cpu/tiles.py", "if reading and present < size:", "if False:", TILED),
     ("backends/cpu/tiles.py", "inside, size, outside, stride)", "inside, size, outside, size)", TILED),
@@ -116,6 +119,12 @@ FAULTS = [
     ("tensor/guards/swaps.py", "successor.grad = grad", "pass", SEQUENCES),
     ("tensor/guards/optimizer_steps.py", "_match_memory_formats(optimizer)", "pass", SEQUENCES),
 ]
+# A fault in code that this CPU does not run would go unnoticed.
+if PATH is VectorPath.AVX2:
+    FAULTS += [
+        ("backends/cpu/bitmasks.py", "(row & 15, row >> 4)", "(row & 15, row >> 5)", FEW_TOKENS),
+        ("backends/cpu/list_products.py", "lists.weights[entry + 1], b)", "lists.weights[entry], b)", TILED),
+    ]
 
 
 def run_tests(folder, *tests):
@@ -144,27 +153,29 @@ def caught_by_the_check(folder, number):
     return done.returncode == 0
 
 
-def main():
+def main(word=""):
+    faults = [fault for fault in FAULTS if word in fault[0]]
+    for_the_check = {number: fault for number, fault in enumerate(NUMBA_FAULTS) if word in fault.path}
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary, "source")
         shutil.copytree(ROOT, folder, symlinks=True, ignore=shutil.ignore_patterns(".*", "__pycache__"))
-        if run_tests(folder, *sorted({tests for *_, tests in FAULTS})) != 0:
+        if run_tests(folder, *sorted({tests for *_, tests in faults})) != 0:
             return "the tests fail even without a fault"
         missed = 0
-        for path, text, fault, tests in FAULTS:
+        for path, text, fault, tests in faults:
             noticed = caught(folder, path, text, fault, tests)
             missed += not noticed
             print(f"{'caught' if noticed else 'MISSED'}  {path}: {text.strip()}", flush=True)
-        for number, fault in enumerate(NUMBA_FAULTS):
+        for number, fault in for_the_check.items():
             noticed = caught_by_the_check(folder, number)
             missed += not noticed
             print(
                 f"{'caught' if noticed else 'MISSED'}  {fault.path}: {fault.kernel}, by the check", flush=True
             )
-    planted = len(FAULTS) + len(NUMBA_FAULTS)
+    planted = len(faults) + len(for_the_check)
     print(f"{planted - missed} of {planted} faults caught")
     return missed
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(*sys.argv[1:]))

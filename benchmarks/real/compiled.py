@@ -62,7 +62,11 @@ def measure() -> Iterator[Table]:
     bert, smollm2 = MODELS["BERT-base"], MODELS[SMOLLM2]
     rows = [
         *(_training_row(name, MODELS[name]) for name in (SMOLLM2, "BERT-base")),
-        _row("BERT-base, inference", bert.load(torch.float32), partial(inference_call, bert), _compile_blocks),
-        _row(f"{SMOLLM2}, bfloat16 generation", smollm2.load(torch.bfloat16), generate_call, _compile_decoding),
+        _row(
+            "BERT-base, inference", bert.load(torch.float32), partial(inference_call, bert), _compile_blocks
+        ),
+        _row(
+            f"{SMOLLM2}, bfloat16 generation", smollm2.load(torch.bfloat16), generate_call, _compile_decoding
+        ),
     ]
     yield Table("gains", "The gain from torch.compile, and the speed-up at 90% when both are compiled", rows)

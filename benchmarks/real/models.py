@@ -84,7 +84,9 @@ def packed(dense: nn.Module, pruning: Pruning) -> nn.Module:
     for part in [blocks(model), *([model.get_input_embeddings()] if pruning.with_embedding else [])]:
         mask = st.pruning.magnitude(part, pruning.sparsity, budget="uniform")
         if pruning.at_random:
-            mask = {name: torch.rand(one.shape, device=DEVICE) >= pruning.sparsity for name, one in mask.items()}
+            mask = {
+                name: torch.rand(one.shape, device=DEVICE) >= pruning.sparsity for name, one in mask.items()
+            }
         st.sparsify(part, mask)
     return model
 

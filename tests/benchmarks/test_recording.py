@@ -18,13 +18,13 @@ from benchmarks import (
     llama,
     manual,
     results,
-    smollm2_steps,
     steps,
     workloads,
 )
 from benchmarks.masks import images
 from benchmarks.masks.training import Evaluation, Outcome
 from benchmarks.network import LINKS, Measurement
+from benchmarks.real import inference, linear_layers, models, training
 from benchmarks.results import MACHINES, ROOT
 from benchmarks.run import Run, command_line
 from benchmarks.table import Table, markdown
@@ -125,9 +125,23 @@ def test_what_would_make_a_file_untrue_is_refused_before_measuring(clone, capsys
     assert "commit or stash" in refusal("epyc-zen4")
 
 
+def tiny_published(published, dtype):
+    """Stand in for a download with a tiny model of the same kind."""
+    import transformers
+
+    if published.task == "language":
+        return language_model("llama", dtype=dtype)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    if published.task == "text":
+        return transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=64, **sizes)).to(
+            dtype
+        )
+    return transformers.ViTForImageClassification(transformers.ViTConfig(image_size=32, **sizes)).to(dtype)
+
+
 def live_sections(monkeypatch):
     """Return the real tables of the sections that the README draws on, for tiny models and made-up times."""
-    for module in (layers, llama, smollm2_steps, steps):
+    for module in (layers, llama, steps, training, inference, linear_layers):
         monkeypatch.setattr(
             module, "compare", lambda calls, rounds: {name: Timing([7.0, 7.0]) for name in calls}
         )
@@ -141,13 +155,19 @@ def live_sections(monkeypatch):
     monkeypatch.setattr(steps, "gpt2", lambda length: tiny())
     monkeypatch.setattr(steps, "autocast_is_usable", lambda device: True)
     monkeypatch.setattr(layers, "SIZES", (128,))
+    monkeypatch.setattr(models.Published, "load", tiny_published)
+    monkeypatch.setattr(linear_layers, "SHAPES", [(64, 32)])
     measured = {link: [dict.fromkeys(links.Exchange, Measurement(7.0, 7))] * 2 for link in LINKS}
     outcomes = [[Outcome(*case, [Evaluation(7, 7.0, 7.0)], ticket_step=None)] for case in images.CASES]
     return {
         "layers": layers.measure(),
         "llama": llama.measure(),
         "steps": steps.measure(),
-        "smollm2_steps": [smollm2_steps.measure(language_model("llama", dtype=torch.float32))],
+        "real.training": training.measure(),
+        "real.bfloat16": training.measure_bfloat16(),
+        "real.encoders": inference.measure_encoders(),
+        "real.generation": inference.measure_generation(),
+        "real.layers": linear_layers.measure(),
         "links": links.tables(measured),
         "masks.images": images.tables(outcomes),
     }
@@ -165,7 +185,7 @@ def test_live_tables_have_the_recorded_columns_and_fill_the_pages(clone, monkeyp
                 assert columns <= {column for row in live["tables"][table]["rows"] for column in row}
             machine["sections"][name] = live
     readme = manual.filled((clone / "README.md").read_text(encoding="utf-8"), machines)
-    assert "| Speed relative to dense | 1.00 | 1.00 | 1.00 | 1.00 | 1.00 |" in readme
+    assert "| BERT-base | 1.00 | 1.00 | 1.00 | 1.00 |" in readme
     assert "a step is 1.00 times as fast" in readme
     assert manual.NOT_MEASURED not in manual.filled((clone / "docs/results.md").read_text("utf-8"), machines)
 

@@ -83,6 +83,7 @@ TRITON_FAULTS = _in(
 NUMBA_FAULTS = _in(
     "backends/cpu",
     ("scatter", "_scatter_kernel", "values[mask.nnz] if arguments.has_background else ", "", "scatter"),
+    ("launch", "_run_parts", "range(begin, end)", "range(max(begin, 1), end)", "gather"),
     ("gather", "_gather_kernel", "values[mask.nnz] = 0", "pass", "gather"),
     ("threshold_select", "_threshold_select", ">= cutoff) << offset", ">= cutoff)", "threshold_select"),
     ("rows", "_copy_rows", "dense, value(0))", "dense, value(1))", "embedding"),

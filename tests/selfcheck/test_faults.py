@@ -91,7 +91,9 @@ def test_every_triton_kernel_has_a_fault():
 
 def test_every_numba_kernel_has_a_fault_that_still_applies():
     functions = functions_in("backends/cpu").items()
-    kernels = {key for key, node in functions if "kernel" in map(ast.unparse, node.decorator_list)}
+    kernels = {
+        key for key, node in functions if any(ast.unparse(d).endswith("kernel") for d in node.decorator_list)
+    }
     assert {(fault.path, fault.kernel) for fault in NUMBA_FAULTS} == kernels
     assert not [fault for fault in NUMBA_FAULTS if fault.text not in (PACKAGE / fault.path).read_text()]
 
@@ -158,7 +160,7 @@ def test_one_wrong_entry_from_a_cpu_kernel_is_named(function, argument, row, cpu
 
 def test_a_product_that_leaves_its_output_unwritten_shows_the_poison(cpu, monkeypatch):
     monkeypatch.setattr(cpu, "multiply", lambda *args, **kwargs: True)
-    status, report = check("--device", "cpu", "--only", "product", variant="99%, 1 ")
+    status, report = check("--device", "cpu", "--only", "product", variant="99%, 4 ")
     assert status == 1 and all(" is nan, not " in one["detail"] for one in report["ranks"][0]["results"])
     assert not torch.are_deterministic_algorithms_enabled()
 

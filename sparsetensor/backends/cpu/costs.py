@@ -86,8 +86,9 @@ def by_tiles(matrix: Matrix, dtype: torch.dtype, tokens: int) -> float:
 
 
 def by_few_tokens(matrix: Matrix, dtype: torch.dtype, tokens: int) -> float:
-    """Estimate the cost of the kernels in `few_token_kernels.py`. It is infinite where they cannot run."""
-    if dtype is torch.float64:
+    """Estimate the cost of the kernels in `few_token_kernels.py`. It is infinite where they are not used."""
+    # For several tokens, the tiled kernels read indices at least as quickly.
+    if dtype is torch.float64 or not (matrix.positions.is_bitmask or tokens == 1):
         return math.inf
     padding = math.ceil(matrix.columns / WORD) * WORD / matrix.columns
     group = few_tokens.group_size(matrix.values.dtype, dtype, tokens, transposed=False)

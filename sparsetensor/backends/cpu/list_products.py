@@ -1,10 +1,11 @@
 """The inner loops of the tiled products: each weight of a list multiplies one vector of a source tile."""
 
 from .compiling import helper
+from .features import HAS_AVX512
 from .lists import LIST_STEP, Lists
 from .memory import shift
 from .numba_types import Pointer, Vector
-from .vectors import add, add_sums, add_two_scaled, as_picked, partial_dot, pick
+from .vectors import add, add_scaled, add_sums, add_two_scaled, as_picked, partial_dot, pick
 
 
 @helper
@@ -20,7 +21,7 @@ def spmm(total: Vector, zero: Vector, source: Pointer, lists: Lists, begin: int,
 
 
 @helper
-def _two_weights(
+def _two_weights_at_once(
     total: Vector, other_operand: Vector, source: Pointer, lists: Lists, entry: int
 ) -> tuple[Vector, Vector, Vector]:
     """Add two weights' terms to the total. Also return their vectors' `partial_dot` with the operand."""
@@ -30,6 +31,21 @@ def _two_weights(
         partial_dot(a, other_operand),
         partial_dot(b, other_operand),
     )
+
+
+@helper
+def _two_weights_in_turn(
+    total: Vector, other_operand: Vector, source: Pointer, lists: Lists, entry: int
+) -> tuple[Vector, Vector, Vector]:
+    """Give the same results, but finish with one vector before loading the other."""
+    a = pick(total, source, lists.picks[entry])
+    total, first_dot = add_scaled(total, lists.weights[entry], a), partial_dot(a, other_operand)
+    b = pick(total, source, lists.picks[entry + 1])
+    return add_scaled(total, lists.weights[entry + 1], b), first_dot, partial_dot(b, other_operand)
+
+
+# AVX-512's dot product needs both vectors at once. AVX2 has too few registers to hold them.
+_two_weights = _two_weights_at_once if HAS_AVX512 else _two_weights_in_turn
 
 
 @helper

@@ -144,8 +144,9 @@ class _Arguments(NamedTuple):
     tokens: int
     features: int
     length: int
+    # The range of features to write.
     first: int
-    count: int
+    end: int
     tiles_at: int
     checks_at: int
 
@@ -154,14 +155,14 @@ class _Arguments(NamedTuple):
 def _tile(stored: type, registers: int) -> KernelBody:
     """`tiles[t, f, n] = operand[token t * width + n, feature first + f]`, with zeros past the last token.
 
-    `tiles` has the shape (ceil(tokens / width), count, width), where a vector holds `width` tokens.
+    `tiles` has the shape (ceil(tokens / width), end - first, width), where a vector holds `width` tokens.
     `checks` has a zero for each thread, which becomes NaN if the thread meets an inf or NaN.
     """
     total, element = summed_as(stored), tile_type(stored, registers)
 
     def run(arguments_at: int, part: int, parts: int) -> None:
         arguments, zero = read_fields(arguments_at, _Arguments), zeros(total, registers)
-        tokens, features = arguments.tokens, arguments.count
+        tokens, features = arguments.tokens, arguments.end - arguments.first
         operand = Operand(pointer(arguments.data_at, stored), tokens, arguments.features, arguments.length)
         size, strips = width(zero), (features + _STRIP - 1) // _STRIP
         work, checks = (tokens + size - 1) // size * strips, zero
@@ -193,7 +194,7 @@ def write_tiles(
         features=operand.numel() // tokens,
         length=length,
         first=features.start,
-        count=len(features),
+        end=features.stop,
         tiles_at=tiles_at,
         checks_at=checks_at,
     )

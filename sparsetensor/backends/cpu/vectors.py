@@ -201,13 +201,13 @@ def as_picked(typing_context: TypingContext, vector: NumbaType, tile: NumbaType)
 def add_scaled(
     typing_context: TypingContext, total: NumbaType, scale: NumbaType, vector: NumbaType
 ) -> Intrinsic:
-    """Return `total + scale * vector`."""
+    """Return `total + scale * vector`. The vector may be in the form in which a tile stores it."""
 
     def generate(context: Context, builder: Builder, signature: Signature, args: Values) -> ir.Value:
         sums, factor, terms = args
-        return multiply_add(builder, splat(builder, sums.type, factor), terms, sums)
+        return multiply_add(builder, splat(builder, sums.type, factor), _floats(builder, terms, vector), sums)
 
-    return total(total, total.element, total), generate
+    return total(total, total.element, vector), generate
 
 
 @intrinsic
