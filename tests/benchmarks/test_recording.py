@@ -7,7 +7,6 @@ import sys
 from functools import partial
 
 import pytest
-import torch
 
 from benchmarks import (
     environment,
