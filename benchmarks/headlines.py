@@ -3,6 +3,8 @@
 from .results import Results
 from .table import StoredRow, markdown, text
 
+_COLUMNS = ["50%", "80%", "90%", "90%, embedding too"]
+
 
 def _rows(machine: Results, section: str, table: str) -> dict[str, StoredRow]:
     """Return a table's rows by their first cells."""
@@ -11,9 +13,16 @@ def _rows(machine: Results, section: str, table: str) -> dict[str, StoredRow]:
 
 
 def headlines(machines: dict[str, Results]) -> str:
-    """Return the README's table of a real model's steps, and its sentences on traffic and accuracy."""
+    """Return the README's table of published models' steps, and its sentences on other results."""
     epyc, xeon = machines["epyc-avx2"], machines["xeon-ice-lake"]
-    steps = _rows(epyc, "smollm2_steps", "steps")
+    speeds, state = (_rows(epyc, "real.training", table) for table in ("speeds", "state"))
+    steps = [
+        {"Speed relative to dense": name, **{column: row[column] for column in _COLUMNS}}
+        for name, row in speeds.items()
+    ]
+    small = state["SmolLM2-135M"]
+    encoder = _rows(epyc, "real.encoders", "speeds")["BERT-base"]
+    generating = _rows(epyc, "real.generation", "speeds")["SmolLM2-135M, bfloat16"]
     dense, sparse = (_rows(xeon, "links", "steps")[name] for name in ("dense DDP", "ours, 90%"))
     scratch = _rows(machines["epyc-zen5"], "pretraining.smaller_dense.bible", "models")
     full, at_80, narrow = (
@@ -23,7 +32,12 @@ def headlines(machines: dict[str, Results]) -> str:
     pruned = _rows(epyc, "command.smollm2-no-text", "defaults")["SmolLM2-135M-Instruct"]
     return (
         "This is a float32 training step with AdamW at each sparsity, on two cores of an AMD EPYC CPU:\n\n"
-        f"{markdown([steps['Training state (MB)'], steps['Speed relative to dense']])}\n"
+        f"{markdown(steps)}\n"
+        f"- **Memory.** SmolLM2-135M's weights, gradients and optimizer state take {text(small['Dense'])} MB "
+        f"dense, {text(small['90%'])} MB at 90%, and {text(small['90%, embedding too'])} MB if its embedding "
+        "is pruned too.\n"
+        f"- **Inference.** At 90%, BERT-base classifies a batch {text(encoder['90%'])} times as fast. "
+        f"SmolLM2-135M generates {text(generating['90%'])} times as fast in bfloat16.\n"
         "- **Traffic.** At 90%, two DDP ranks of a 29M-parameter GPT exchange "
         f"{text(sparse['MB per step'])} MB per step in place of {text(dense['MB per step'])} MB. "
         "On an Intel Xeon CPU, with the link limited to 1 Gbit/s, "

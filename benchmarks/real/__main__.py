@@ -29,7 +29,7 @@ def plot(tables: dict[str, Table]) -> Figure:
         state.bar(places, [row[column].values[0] / row["Dense"].values[0] for row in sizes], 0.2)
     for axes, title in [(speed, "Speed of a training step"), (state, "Training state")]:
         axes.axhline(1, color="gray", linewidth=1, label="dense" if axes is speed else None)
-        axes.set_xticks(range(len(speeds)), [row["Model"] for row in speeds], fontsize="small")
+        axes.set_xticks(range(len(speeds)), [row["Model"].replace("2-", "2\n") for row in speeds])
         axes.set(title=title, ylabel="relative to dense")
     figure.legend(loc="outside upper center", ncols=5, frameon=False)
     return figure

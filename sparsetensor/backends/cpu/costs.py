@@ -34,7 +34,7 @@ _FEW_TOKEN_COSTS = {
     VectorPath.AVX512: (4.5, 4.5),
     VectorPath.AVX2: (3.3, 8),
     VectorPath.NEON: (10, 10),
-    VectorPath.PORTABLE: (50, 50),
+    VectorPath.PORTABLE: (150, 150),
 }
 # How much longer the Python code of a tiled product takes than that of `few_tokens`, for the whole matrix.
 _TILED_CALL = 3e6
