@@ -1,6 +1,6 @@
 """Train pruned PyTorch models with packed weights, gradients, optimizer state and traffic."""
 
-from . import distributed, optim, pipeline, pruning
+from . import deltas, distributed, optim, pipeline, pruning
 from .backends import backend, route
 from .base import migrations
 from .checkpoint import load, save
@@ -17,6 +17,7 @@ __all__ = [
     "SparseTensor",
     "SparsityWarning",
     "backend",
+    "deltas",
     "densify",
     "distill",
     "distributed",

@@ -38,7 +38,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     check_model(model)
     if isinstance(model, DistributedModule):
         model._save(path)
-    elif sharded.has_shards(model):
+    elif sharded.is_sharded(model):
         write_on_first_rank(
             model, lambda state, describe: packed.write(path, describe(storable_state(model, state)))
         )

@@ -38,7 +38,7 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-_CODES = {dtype: code for code, dtype in DTYPES.items()}
+CODES = {dtype: code for code, dtype in DTYPES.items()}
 _METADATA = "__metadata__"
 # The safetensors library refuses a header that is longer than this.
 _LONGEST_HEADER = 100_000_000
@@ -182,12 +182,12 @@ def write(
     for name in sorted(specs, key=lambda name: -specs[name].dtype.itemsize):
         spec = specs[name]
         check_name(name)
-        if spec.dtype not in _CODES:
+        if spec.dtype not in CODES:
             raise ValueError(f"a safetensors file cannot hold {name!r}, of dtype {spec.dtype}")
         cursors[name] = end
         ends[name] = end = end + spec.nbytes
         header[name] = {
-            "dtype": _CODES[spec.dtype],
+            "dtype": CODES[spec.dtype],
             "shape": spec.shape,
             "data_offsets": (cursors[name], end),
         }

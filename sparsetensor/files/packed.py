@@ -9,7 +9,7 @@ import json
 import math
 import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -56,10 +56,11 @@ def write(
     path: str | os.PathLike[str],
     contents: Contents,
     progress: Callable[[Iterable[str]], Iterable[str]] = iter,
+    more_metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Write a packed file atomically. Each entry is read once, and only one is held at a time.
 
-    `progress` wraps the loop over the entries' names, as `tqdm` does.
+    `progress` wraps the loop over the entries' names, as `tqdm` does. `more_metadata` opens the header.
     """
     entries, ties = contents
     specs: dict[str, Spec] = {}
@@ -86,7 +87,7 @@ def write(
             for name, entry in entries.items()
         }
         description = {"version": FORMAT_VERSION, "tensors": tensors, "ties": ties}
-        return {METADATA_KEY: json.dumps(description, separators=(",", ":"))}
+        return {**(more_metadata or {}), METADATA_KEY: json.dumps(description, separators=(",", ":"))}
 
     container.write(path, specs, chunks(), metadata)
 

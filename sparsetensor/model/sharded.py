@@ -51,7 +51,7 @@ def fill(parameter: "DTensor", local: torch.Tensor) -> None:
 def weights_by_id(model: nn.Module) -> dict[int, Weight]:
     """Return a `Weight` for each of the model's parameters, by the parameter's id."""
     shards: Mapping[int, Weight] = {}
-    if is_under_fsdp(model) or has_shards(model):
+    if is_sharded(model):
         from .sharded_weights import sharded_weights
 
         shards = sharded_weights(model)
@@ -92,8 +92,13 @@ def is_under_fsdp(model: nn.Module) -> bool:
     return fsdp is not None and any(isinstance(module, fsdp.FSDPModule) for module in model.modules())
 
 
+def is_sharded(model: nn.Module) -> bool:
+    """Return whether the state dict has shards. FSDP2's parameters can be whole after a forward pass."""
+    return has_shards(model) or is_under_fsdp(model)
+
+
 def refuse_if_sharded(model: nn.Module, way_out: str) -> None:
     """Raise a RuntimeError that ends with the advice `way_out`, if the model is sharded."""
-    if has_shards(model):
+    if is_sharded(model):
         cause = "fully_shard" if is_under_fsdp(model) else "parallelize_module"
         raise RuntimeError(f"this cannot be done to a model after {cause}: {way_out}")

@@ -17,6 +17,7 @@ import sys
 import tempfile
 import traceback
 import warnings
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -26,6 +27,7 @@ import torch
 import sparsetensor as st
 from sparsetensor.cli import conversion, inspect
 from sparsetensor.files import sources
+from tests.deltas import fuzz as deltas
 from tests.files import mutations, references
 from tests.files.samples import TRIPWIRE, blank, write_samples
 
@@ -187,13 +189,18 @@ def fuzz(seed, cases):
             valid = Path("valid", sample.source)
             with silenced():
                 assert outcome_of(reader, valid, valid, Mutation.ONE_FIELD) != "refused", sample.source
+    published = deltas.write_chain()
     cap_memory()
+    # This signal ends the process, even within a C loop. The file stays, and the stack is printed.
+    restart_timer = partial(signal.setitimer, signal.ITIMER_PROF, _CPU_SECONDS_A_FILE)
+    counts += deltas.fuzz(
+        published, seed, cases // 4, is_clear_refusal=is_clear_refusal, restart_timer=restart_timer
+    )
     for case in range(cases):
         random = Random(f"{seed} {case}")
         (sample,) = random.choices(samples, [4 if s.source.startswith("packed") else 1 for s in samples])
         mutation, path = write_mutant(sample, random), Path(sample.source)
-        # This signal ends the process, even within a C loop. The file stays, and the stack is printed.
-        signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS_A_FILE)
+        restart_timer()
         for reader in readers[sample.source]:
             try:
                 with silenced():
@@ -225,7 +232,9 @@ def cap_memory():
 
 def main(arguments=None):
     parser = argparse.ArgumentParser("python -m tests.files.fuzz", description=__doc__)
-    parser.add_argument("--cases", type=int, default=20_000, help="how many files to try")
+    parser.add_argument(
+        "--cases", type=int, default=20_000, help="how many files to try, and a quarter as many deltas"
+    )
     parser.add_argument("--seed", type=int, default=Random().randrange(10**6), help="by default, a new one")
     options = parser.parse_args(arguments)
     torch.set_num_threads(1)

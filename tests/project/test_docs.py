@@ -112,7 +112,7 @@ def test_planner_commands_run(capsys, tmp_path, monkeypatch):
 def test_every_public_name_is_in_the_reference():
     reference = (ROOT / "docs/reference/api.md").read_text()
     manual = "".join((ROOT / page).read_text() for page in PAGES)
-    for module in (st, st.distributed, st.optim, st.pipeline, st.pruning):
+    for module in (st, st.deltas, st.distributed, st.optim, st.pipeline, st.pruning):
         for name in module.__all__:
             assert re.search(rf"[`.]{name}\b", reference), name
             if not inspect.ismodule(thing := getattr(module, name)) and name[-5:] not in ("Error", "rning"):

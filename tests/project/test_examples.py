@@ -116,6 +116,14 @@ def test_two_stages_learn_and_write_a_folder_that_generates(tmp_path):
     assert after < 0.9 * before and masks_of(from_pretrained(tmp_path / "end")) == masks_of(start)
 
 
+@pytest.mark.slow
+def test_a_worker_follows_its_trainer_by_deltas(pretrained):
+    command = [sys.executable, EXAMPLES / "sync_weights.py", "--model", pretrained, "--steps", "2", "--here"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert re.findall(r"^\d, \w+", done.stdout, re.M) == ["1, full", "2, delta", "3, delta"]
+
+
 def test_widened_products_equal_torchs_own(monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": False})
     layer, x = torch.nn.Linear(24, 16).bfloat16(), torch.randn(2, 20, 24).bfloat16().requires_grad_()

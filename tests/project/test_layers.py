@@ -31,6 +31,7 @@ LAYERS = [
     "pipeline",
     "planning",
     "integrations",
+    "deltas",
     "selfcheck",
     "cli",
 ]

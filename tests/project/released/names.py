@@ -17,7 +17,7 @@ from .process_group import single_rank
 
 MODULES = [
     "sparsetensor",
-    *(f"sparsetensor.{name}" for name in ("distributed", "optim", "pipeline", "pruning")),
+    *(f"sparsetensor.{name}" for name in ("deltas", "distributed", "optim", "pipeline", "pruning")),
 ]
 TRAINER_MODULES = [f"sparsetensor.integrations.{name}" for name in ("huggingface", "lightning", "peft")]
 _REQUEST = "sparsetensor.pipeline.p2p:Request"
