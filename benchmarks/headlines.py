@@ -22,6 +22,7 @@ def headlines(machines: dict[str, Results]) -> str:
     ]
     small = state["SmolLM2-135M"]
     encoder = _rows(epyc, "real.encoders", "speeds")["BERT-base"]
+    compiled = _rows(epyc, "real.compiled", "gains")["SmolLM2-135M, bfloat16 generation"]
     generating = _rows(epyc, "real.generation", "speeds")["SmolLM2-135M, bfloat16"]
     dense, sparse = (_rows(xeon, "links", "steps")[name] for name in ("dense DDP", "ours, 90%"))
     scratch = _rows(machines["epyc-zen5"], "pretraining.smaller_dense.bible", "models")
@@ -31,13 +32,15 @@ def headlines(machines: dict[str, Results]) -> str:
     )
     pruned = _rows(epyc, "command.smollm2-no-text", "defaults")["SmolLM2-135M-Instruct"]
     return (
-        "This is a float32 training step with AdamW at each sparsity, on two cores of an AMD EPYC CPU:\n\n"
+        "This is a float32 training step with AdamW, on two cores of an AMD EPYC CPU. The matrices of the "
+        "blocks are pruned to each sparsity. Beyond 50%, a model is useful only after training.\n\n"
         f"{markdown(steps)}\n"
         f"- **Memory.** SmolLM2-135M's weights, gradients and optimizer state take {text(small['Dense'])} MB "
         f"dense, {text(small['90%'])} MB at 90%, and {text(small['90%, embedding too'])} MB if its embedding "
         "is pruned too.\n"
         f"- **Inference.** At 90%, BERT-base classifies a batch {text(encoder['90%'])} times as fast. "
-        f"SmolLM2-135M generates {text(generating['90%'])} times as fast in bfloat16.\n"
+        f"SmolLM2-135M generates {text(generating['90%'])} times as fast in bfloat16, and "
+        f"{text(compiled['Speed-up, both compiled'])} times if both models are compiled.\n"
         "- **Traffic.** At 90%, two DDP ranks of a 29M-parameter GPT exchange "
         f"{text(sparse['MB per step'])} MB per step in place of {text(dense['MB per step'])} MB. "
         "On an Intel Xeon CPU, with the link limited to 1 Gbit/s, "

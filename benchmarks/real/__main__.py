@@ -25,7 +25,9 @@ def plot(tables: dict[str, Table]) -> Figure:
     speeds, sizes = tables["speeds"].rows, tables["state"].rows
     for number, column in enumerate(_PLOTTED):
         places = [model + (number - 1.5) / 5 for model in range(len(speeds))]
-        speed.bar(places, [row[column].values[0] for row in speeds], 0.2, label=column)
+        speed.bar(
+            places, [row[column].values[0] for row in speeds], 0.2, label=column.replace("%", "% sparse")
+        )
         state.bar(places, [row[column].values[0] / row["Dense"].values[0] for row in sizes], 0.2)
     for axes, title in [(speed, "Speed of a training step"), (state, "Training state")]:
         axes.axhline(1, color="gray", linewidth=1, label="dense" if axes is speed else None)

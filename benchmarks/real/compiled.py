@@ -47,8 +47,8 @@ def _row(
     return {
         "Job": name,
         "Dense, compiled": timings["compiled dense"],
-        "Gain of dense": ratio(timings["dense"].over(timings["compiled dense"])),
-        "Gain at 90%": ratio(timings["packed"].over(timings["compiled packed"])),
+        "Gain from compiling, dense": ratio(timings["dense"].over(timings["compiled dense"])),
+        "Gain from compiling, 90%": ratio(timings["packed"].over(timings["compiled packed"])),
         "Speed-up, both compiled": ratio(timings["compiled dense"].over(timings["compiled packed"])),
     }
 

@@ -61,7 +61,7 @@ def _profile_row(name: str, step: Step, own: Timing, dense: Timing) -> Row:
         "Model": name,
         **{part: formatted("{:.0%}", share) for part, share in cells.items()},
         "Speed-up": ratio(dense.over(own)),
-        "With free products": ratio(dense.over(own) / (1 - shares["Packed products"])),
+        "Limit of the speed-up": ratio(dense.over(own) / (1 - shares["Packed products"])),
     }
 
 

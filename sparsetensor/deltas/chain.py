@@ -96,8 +96,8 @@ class Chain:
         if str(digest) != self.end.digest:
             raise ValueError(
                 f"the files do not give the weights that were published as version {self.end.number}. Either "
-                "a file is damaged, or something else has changed the model since its last update. Call "
-                "update again to start from a full copy"
+                "a file is damaged, or something else has changed the model since its last update, as "
+                "batch norm does unless you call eval(). Call update again to start from a full copy"
             )
 
 

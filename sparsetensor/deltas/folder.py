@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 _NAME = r"([0-9]{8,18})\.(full|delta)\.safetensors"
 # What a publisher leaves behind if it is killed while writing.
 _UNFINISHED = rf"\.{_NAME}\.[0-9a-f]{{8}}\.partial"
+# While a file of this name exists, no version is removed.
+_KEEP_ALL = "keep-all-versions"
 
 
 class File(NamedTuple):
@@ -57,6 +59,10 @@ class Folder:
 
         self._system, root = url_to_fs(os.fspath(path), **(storage_options or {}))
         self._root, self._is_local = root.rstrip("/") + "/", isinstance(self._system, LocalFileSystem)
+
+    def __str__(self) -> str:
+        """Describe the folder for a message. A URL is left out, since it may hold a password."""
+        return repr(self._root) if self._is_local else "this URL"
 
     def _names(self) -> list[str]:
         if self._is_local and Path(self._root).is_file():
@@ -106,8 +112,13 @@ class Folder:
             self._system.put_file(os.path.join(temporary, file.name), unfinished)
             self._system.mv(unfinished, self._root + file.name)
 
-    def remove_old(self, keep: int) -> None:
-        """Remove the versions before the newest `keep` full copies."""
+    def remove_old(self, keep: int | None) -> None:
+        """Remove the versions before the newest `keep` full copies, unless any publisher has kept all."""
+        if _KEEP_ALL in self._names():
+            return
+        if keep is None:
+            self._system.touch(self._root + _KEEP_ALL)
+            return
         files = sorted(self.files(), reverse=True)
         full_copies = [file.version for file in files if file.is_full]
         # The newest go first, so that the versions which remain after a kill can all be read.

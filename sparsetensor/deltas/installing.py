@@ -12,12 +12,13 @@ from ..model.swapping import can_change_mask_in_place, make_packed, make_plain
 from ..tensor import SparseTensor, raw
 from ..tensor.geometry import compact_strides
 from ..tensor.guards.shared_memory import check_no_process_shares
-from .states import Flat, Layout, unwrapped
+from .states import Flat, Layout, check_no_merged_adapter, unwrapped
 
 
 def writable_tensors(model: nn.Module) -> tuple[dict[str, torch.Tensor], Layout]:
     """Return the model's distinct tensors and their layout. Raise unless each can be changed by itself."""
     sharded.refuse_if_sharded(model, "give the Subscriber a model that this process holds whole")
+    check_no_merged_adapter(model)
     state, own = unwrapped(storable_state(model)), set(map(id, chain(model.parameters(), model.buffers())))
     for name, tensor in state.items():
         if id(tensor) not in own:

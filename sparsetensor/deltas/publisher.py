@@ -21,7 +21,7 @@ from ..tensor.checks import DTYPES
 from . import chain, patches
 from .chain import LONGEST_CHAIN, PATCH, Version
 from .folder import File, Folder, from_last_full_copy
-from .states import Digest, Flat, Layout, MisfitError, check_kind_of_model, unwrapped
+from .states import Digest, Flat, Layout, MisfitError, check_kind_of_model, check_no_merged_adapter, unwrapped
 
 _NEW_PATH = "Publish another model, or another dtype, to a path of its own"
 
@@ -38,7 +38,8 @@ class Publisher:
         dtype: the dtype to which floating-point tensors are rounded. By default each keeps its own.
         full_every: a full copy is written as well every this many versions, for workers that join late.
             One comes sooner if the deltas since the last one are larger than it.
-        keep: how many full copies to keep. Versions before the oldest of them are removed. None keeps all.
+        keep: how many full copies to keep. Versions before the oldest of them are removed. None keeps all,
+            and also stops later publishers on this path from removing any.
         storage_options: options for fsspec's file system, such as credentials.
 
     Example:
@@ -84,10 +85,9 @@ class Publisher:
             ValueError: the path holds versions of a model with other names, shapes or dtypes.
             RuntimeError: another publisher has written to the path since this one did.
         """
-        with (
-            torch.inference_mode(mode=False),
-            torch.no_grad(),
-        ):  # Later calls write to the copy of the weights.
+        check_no_merged_adapter(self._model)
+        # Later calls write to the copy of the weights, so it must not be made in inference mode.
+        with torch.inference_mode(mode=False), torch.no_grad():
             if sharded.is_sharded(self._model):
                 write_on_first_rank(self._model, self._publish)
             elif _is_first_replica(self._model):
@@ -125,8 +125,7 @@ class Publisher:
             chain.write(self._folder, Contents(entries, layout.ties), version, None)
             self._delta_bytes = 0
         self._last = version
-        if self._keep is not None:
-            self._folder.remove_old(self._keep)
+        self._folder.remove_old(self._keep)
 
     def _layout(self, contents: Contents) -> Layout:
         """Return the layout in which these contents are published."""

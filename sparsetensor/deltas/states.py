@@ -112,6 +112,12 @@ def check_kind_of_model(model: nn.Module) -> None:
         raise TypeError("deltas do not support a Pipeline: use sparsetensor.save and sparsetensor.load")
 
 
+def check_no_merged_adapter(model: nn.Module) -> None:
+    """Raise if PEFT has merged an adapter. The weights would then count it twice, or not at all."""
+    if any(getattr(module, "merged_adapters", None) for module in model.modules()):
+        raise ValueError("the model has a merged adapter: call unmerge_adapter() first, and merge it after")
+
+
 def unwrapped(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Return a state dict without the parts of names that DDP and other wrappers add, after checking it."""
     renamed: dict[str, torch.Tensor] = {}

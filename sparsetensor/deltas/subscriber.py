@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -69,7 +70,8 @@ class Subscriber:
         check_kind_of_model(model)
         self._model, self._folder = model, Folder(path, storage_options)
         self._held: Version | None = None
-        self._failures = 0  # Since the last success.
+        # Since the last success: how often a chain that begins with each file has failed.
+        self._failures = Counter[File]()
 
     @property
     def version(self) -> int | None:
@@ -112,6 +114,9 @@ class Subscriber:
         Args:
             version: as for `update`, whose errors this raises before it yields anything.
         """
+        return self._changes(version, self._held)
+
+    def _changes(self, version: int, held: Version | None) -> Iterator[Change]:
         with self._checked(self._files_for(version)) as (opened, tensors, _):
             before = partial(_flat, tensors, opened)
             old, new = (
@@ -119,6 +124,8 @@ class Subscriber:
                 for read in (before, lambda name: opened.replay(name, before(name)))
             )
             for name, (spec, _, read_new) in new.items():
+                if self._held is not held:
+                    raise RuntimeError("the model was updated before its changes were read: read them first")
                 values = read_new().reshape(-1)
                 positions = torch.from_numpy(patches.changed_positions(old[name].read().reshape(-1), values))
                 if len(positions):
@@ -132,8 +139,8 @@ class Subscriber:
         files = self._folder.files()
         if not files:
             raise FileNotFoundError(
-                "nothing has been published at the subscriber's path. To wait for the trainer, call newest() "
-                "until it is not None"
+                f"nothing has been published at {self._folder}. If that is the right path, wait for the "
+                "trainer by calling newest() until it is not None"
             )
         oldest, newest = min(files).version, max(files).version
         wanted, held = newest if version is None else int(version), self._held
@@ -148,7 +155,7 @@ class Subscriber:
                 f"version {wanted} cannot be read, because it or a file that leads to it is missing. The "
                 f"path has files from version {oldest} to version {newest}"
             )
-        return ways[self._failures % len(ways)]
+        return min(ways, key=lambda way: self._failures[way[0]])
 
     @contextmanager
     def _checked(self, files: list[File]) -> Iterator[tuple[Chain, dict[str, torch.Tensor], list[str]]]:
@@ -157,7 +164,7 @@ class Subscriber:
         This yields the chain, the model's distinct tensors, and the names of those that would change type.
         """
         tensors, layout = writable_tensors(self._model)
-        self._failures += 1
+        self._failures.update(files[:1])
         with chain.opened(self._folder, files, self._held) as opened:
             published = opened.end.layout
             for name, spec in layout.specs.items():
@@ -168,7 +175,7 @@ class Subscriber:
             )
             results = opened.verified(partial(_flat, tensors, opened))
             swapped = [name for name, flat in results if needs_swap(name, tensors[name], flat)]
-            self._failures = 0
+            self._failures.clear()
             yield opened, tensors, swapped
 
 

@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from torch import nn
@@ -114,12 +115,32 @@ def test_tensors_that_cannot_change_one_by_one_are_refused(view, words, tmp_path
         st.deltas.Subscriber(model, tmp_path).update()
 
 
-def test_after_an_error_a_worker_takes_a_later_full_copy(tmp_path):
+@pytest.mark.parametrize("errors", [1, 2, 3])
+def test_after_errors_a_worker_takes_the_next_full_copy(errors, tmp_path):
     run = Run(tmp_path, full_every=2)
     edit(tmp_path / DELTA, lambda data: data[:-5])
-    with pytest.raises(ValueError, match="cut short"):
-        run.subscriber.update()
-    assert run.subscriber.update() == 3 and snapshot(run.worker) == snapshot(run.model)
+    (tmp_path / "00000003.full.safetensors").unlink()
+    for _ in range(errors):
+        with pytest.raises(ValueError, match="cut short"):
+            run.subscriber.update()
+    assert run.publisher.publish() == run.subscriber.update() == 4
+    assert snapshot(run.worker) == snapshot(run.model)
+
+
+def test_a_merged_adapter_is_refused_on_both_sides(tmp_path):
+    model = peft.get_peft_model(nn.Sequential(nn.Linear(8, 8)), peft.LoraConfig(target_modules=["0"]))
+    (publisher := st.deltas.Publisher(model, tmp_path)).publish()
+    model.merge_adapter()
+    for call in (publisher.publish, st.deltas.Subscriber(model, tmp_path).update):
+        with pytest.raises(ValueError, match="unmerge_adapter"):
+            call()
+
+
+def test_changes_that_are_read_after_the_update_raise(run):
+    changes = run.subscriber.changes(3)
+    run.subscriber.update(3)
+    with pytest.raises(RuntimeError, match="read them first"):
+        next(changes)
 
 
 def test_a_weight_that_cannot_become_packed_changes_nothing(run):

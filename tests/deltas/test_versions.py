@@ -39,6 +39,15 @@ def test_a_full_copy_comes_sooner_if_the_deltas_outweigh_it(tmp_path):
     assert names_in(tmp_path) == ["5.delta", "5.full", "6.delta"]
 
 
+def test_a_later_publisher_leaves_a_kept_history_alone(tmp_path):
+    publish(model := build(), st.deltas.Publisher(model, tmp_path, full_every=1, keep=None), 3)
+    publish(model, publisher := st.deltas.Publisher(model, tmp_path, full_every=1), 1)
+    assert "1.full" in names_in(tmp_path)
+    (tmp_path / "keep-all-versions").unlink()
+    publish(model, publisher, 1)
+    assert names_in(tmp_path)[0] == "4.delta"
+
+
 def test_any_kept_version_can_be_reached_from_any_other(tmp_path):
     states = publish(model := build(), st.deltas.Publisher(model, tmp_path, full_every=3, keep=None), 7)
     subscriber = st.deltas.Subscriber(worker := build(), tmp_path)
