@@ -96,9 +96,8 @@ class Folder:
     @contextmanager
     def writing(self, file: File) -> Iterator[Path]:
         """Yield a local path, which the caller writes atomically. The file appears whole, or not at all."""
-        if (
-            not self._system.async_impl
-        ):  # An object store needs no folders, and would create a mistyped bucket.
+        # An object store needs no folders, and would create a mistyped bucket.
+        if not self._system.async_impl:
             self._system.makedirs(self._root, exist_ok=True)
         for name in self._names():
             if re.fullmatch(_UNFINISHED, name):

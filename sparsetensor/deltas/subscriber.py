@@ -196,10 +196,8 @@ def _as_in_checkpoint(model: nn.Module, layout: Layout, read: Callable[[str], Fl
     entries = {name: Entry(spec, None, partial(dense, name)) for name, spec in layout.specs.items()}
     modeling = sys.modules.get("transformers.modeling_utils")
     inner = modeling and next((m for m in model.modules() if isinstance(m, modeling.PreTrainedModel)), None)
-    if inner is None or (state := unwrapped(inner.state_dict(keep_vars=True))).keys() != {
-        *entries,
-        *layout.ties,
-    }:
+    state = {} if inner is None else unwrapped(inner.state_dict(keep_vars=True))
+    if inner is None or state.keys() != {*entries, *layout.ties}:
         return entries
     from ..integrations.huggingface.conversions import as_stored, to_store
 
