@@ -195,10 +195,9 @@ def test_the_command_records_a_real_section(clone):
     subprocess.run(command, cwd=clone, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True, timeout=600)
     machines = results.recorded(clone)
     assert machines["new"] == results.read(clone / "benchmarks/results/results.json")
-    live, older = (
-        machines[stem]["sections"]["selection"]["tables"]["selection"] for stem in ("new", "xeon-ice-lake")
-    )
-    assert [list(row) for row in live["rows"]] == [list(row) for row in older["rows"]]
+    sections = [one["sections"]["selection"] for one in machines.values() if "selection" in one["sections"]]
+    headings = [[list(row) for row in section["tables"]["selection"]["rows"]] for section in sections]
+    assert len(headings) > 1 and all(one == headings[0] for one in headings)
     assert "| new | normal |" in (clone / "benchmarks/FIGURES.md").read_text(encoding="utf-8")
     assert not manual.regenerate(clone)
 

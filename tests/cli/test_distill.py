@@ -1,5 +1,6 @@
 """`sparsetensor distill`, on a tiny model."""
 
+import itertools
 import json
 import re
 from pathlib import Path
@@ -15,6 +16,7 @@ pytest.importorskip("transformers")
 
 import sparsetensor as st
 from sparsetensor.cli import distillation_run, training_text
+from sparsetensor.distillation import loop
 from sparsetensor.integrations.huggingface import from_pretrained, save_pretrained
 from tests.cli.tiny_folders import TEXT, save_folder, tiny_model, tiny_tokenizer
 from tests.distillation.test_distill import press_ctrl_c
@@ -86,9 +88,12 @@ def test_it_lowers_the_divergence_and_continues_exactly_after_ctrl_c(arguments, 
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:the run ended with its last pruning")  # On a busy machine, it does.
 @pytest.mark.parametrize(("model", "sparsity", "kept"), [("half", "70%", 0.3), ("dense", "2:4", 0.5)])
-def test_minutes_and_a_sparsity(arguments, model, sparsity, kept):
+def test_minutes_and_a_sparsity(arguments, monkeypatch, model, sparsity, kept):
+    # Each reading advances this clock, so that the number of steps does not depend on the machine's load.
+    clock = SimpleNamespace(monotonic=itertools.count(step=0.02).__next__)
+    for module in (training_text, distillation_run, loop):
+        monkeypatch.setattr(module, "time", clock)
     assert main(arguments("--minutes", "4s", "--sparsity", sparsity, model=model)) == 0
     weight = from_pretrained("new").model.layers[0].mlp.up_proj.weight
     assert weight.nnz / weight.numel() == pytest.approx(kept, abs=0.01)
