@@ -71,7 +71,7 @@ def measure() -> Iterator[Table]:
     parts = Table("parts", "Where the time of a step at 90% goes")
     for name, published in MODELS.items():
         steps = _steps(published, torch.float32, list(PRUNINGS))
-        timings = compare(steps, rounds=5)
+        timings = compare(steps, rounds=9)
         dense = timings["Dense"]
         speeds.rows.append({"Model": name, "Dense step": dense, **speed_ups(dense, timings)})
         sizes = {

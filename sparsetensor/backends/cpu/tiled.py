@@ -66,7 +66,9 @@ class _TiledPlan(NamedTuple):
 
 def _panel(features: int, density: float, vector_bytes: int) -> int:
     """Return a panel's number of features, such that the panels are about equal."""
-    ideal = max(int(_LIST_WEIGHTS / density), _SMALL_PANEL_BYTES // vector_bytes)
+    # A weight takes twice as long with AVX-512's widest vectors, so half as many amortise a list.
+    weights = _LIST_WEIGHTS // 2 if vector_bytes == 256 else _LIST_WEIGHTS
+    ideal = max(int(weights / density), _SMALL_PANEL_BYTES // vector_bytes)
     return -(-features // -(-features // min(ideal, _LARGE_PANEL_BYTES // vector_bytes, LONGEST_LIST)))
 
 
