@@ -44,12 +44,15 @@ def _row(
         compile_model(compiled := copy.deepcopy(model))
         calls[kind], calls[f"compiled {kind}"] = job(use_fastest_products(model)), job(compiled)
     timings = compare(calls, rounds=5)
+    # On AMD with AVX-512, inductor's float32 products are slower than those of the eager baseline.
+    fastest = min(timings["dense"], timings["compiled dense"], key=lambda timing: timing.median)
     return {
         "Job": name,
         "Dense, compiled": timings["compiled dense"],
         "Gain from compiling, dense": ratio(timings["dense"].over(timings["compiled dense"])),
         "Gain from compiling, 90%": ratio(timings["packed"].over(timings["compiled packed"])),
         "Speed-up, both compiled": ratio(timings["compiled dense"].over(timings["compiled packed"])),
+        "Speed-up over the faster dense model": ratio(fastest.over(timings["compiled packed"])),
     }
 
 
