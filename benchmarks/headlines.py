@@ -14,7 +14,7 @@ def _rows(machine: Results, section: str, table: str) -> dict[str, StoredRow]:
 
 def headlines(machines: dict[str, Results]) -> str:
     """Return the README's table of published models' steps, and its sentences on other results."""
-    epyc, xeon = machines["epyc-avx2"], machines["xeon-ice-lake"]
+    epyc, xeon = machines["epyc-zen5"], machines["xeon-ice-lake"]
     speeds, state = (_rows(epyc, "real.training", table) for table in ("speeds", "state"))
     steps = [
         {"Speed relative to dense": name, **{column: row[column] for column in _COLUMNS}}
@@ -22,25 +22,24 @@ def headlines(machines: dict[str, Results]) -> str:
     ]
     small = state["SmolLM2-135M"]
     encoder = _rows(epyc, "real.encoders", "speeds")["BERT-base"]
-    compiled = _rows(epyc, "real.compiled", "gains")["SmolLM2-135M, bfloat16 generation"]
     generating = _rows(epyc, "real.generation", "speeds")["SmolLM2-135M, bfloat16"]
     dense, sparse = (_rows(xeon, "links", "steps")[name] for name in ("dense DDP", "ours, 90%"))
-    scratch = _rows(machines["epyc-zen5"], "pretraining.smaller_dense.bible", "models")
+    scratch = _rows(epyc, "pretraining.smaller_dense.bible", "models")
     full, at_80, narrow = (
         next(text(row["Validation loss"]).split()[0] for name, row in scratch.items() if words in name)
         for words in ("width 128", "`Gradual` at 80%", "state at 80%")
     )
-    pruned = _rows(epyc, "command.smollm2-no-text", "defaults")["SmolLM2-135M-Instruct"]
+    pruned = _rows(machines["epyc-avx2"], "command.smollm2-no-text", "defaults")["SmolLM2-135M-Instruct"]
     return (
-        "This is a float32 training step with AdamW, on two cores of an AMD EPYC CPU. The matrices of the "
-        "blocks are pruned to each sparsity. Beyond 50%, a model is useful only after training.\n\n"
+        "This is a float32 training step with AdamW, on two cores of an AMD Zen 5 EPYC CPU. The matrices of "
+        "the blocks are pruned to each sparsity. Beyond 50%, a model is useful only after training.\n\n"
         f"{markdown(steps)}\n"
         f"- **Memory.** SmolLM2-135M's weights, gradients and optimizer state take {text(small['Dense'])} MB "
         f"dense, {text(small['90%'])} MB at 90%, and {text(small['90%, embedding too'])} MB if its embedding "
         "is pruned too.\n"
         f"- **Inference.** At 90%, BERT-base classifies a batch {text(encoder['90%'])} times as fast. "
-        f"SmolLM2-135M generates {text(generating['90%'])} times as fast in bfloat16, and "
-        f"{text(compiled['Speed-up, both compiled'])} times if both models are compiled.\n"
+        f"SmolLM2-135M generates {text(generating['90%'])} times as fast in bfloat16. "
+        "On an EPYC with only AVX2, BERT-base gains more, and SmolLM2-135M gains almost nothing.\n"
         "- **Traffic.** At 90%, two DDP ranks of a 29M-parameter GPT exchange "
         f"{text(sparse['MB per step'])} MB per step in place of {text(dense['MB per step'])} MB. "
         "On an Intel Xeon CPU, with the link limited to 1 Gbit/s, "
