@@ -112,6 +112,7 @@ class Rebuilder:
             case "numpy.core.multiarray._reconstruct", [kind, *_] if name_of(kind) == "numpy.ndarray":
                 match call.state:
                     case [1, shape, dtype, int(is_fortran), data]:
+                        data = data.encode("latin-1") if isinstance(data, str) else data  # From Python 2.
                         return self._array(data, dtype, shape, "F" if is_fortran else "C")
             case "numpy.core.numeric._frombuffer", [data, dtype, shape, order]:
                 return self._array(data, dtype, shape, order)
@@ -176,7 +177,8 @@ class Rebuilder:
         """Return a copy of stored bytes. Protocol 2 has no opcode for bytes, and stores them as a string."""
         if isinstance(node, Placeholder) and node.name.endswith((".encode", ".bytes", ".bytearray")):
             node = node.arguments[0] if node.arguments else b""
-        if not isinstance(node, str | bytes | bytearray):
+            node = node.encode("latin-1") if isinstance(node, str) else node
+        if not isinstance(node, bytes | bytearray):
             raise ValueError("an array has no data")
         self.budget.spend(len(node))
-        return bytearray(node.encode("latin-1") if isinstance(node, str) else node)
+        return bytearray(node)

@@ -311,6 +311,23 @@ def test_a_pickle_that_torch_would_not_read_so_is_refused(change, assert_refused
     assert_refused("model.pt", "damaged|could run code")
 
 
+def test_text_is_an_arrays_data_only_where_python_2_stored_it(assert_refused):
+    array = np.array([1, 2, 3], np.float32)
+    text = array.tobytes().decode("latin-1")
+
+    class FromPython2:
+        def __reduce__(self):
+            function, arguments, (*state, _) = array.__reduce__()
+            return function, arguments, (*state, text)
+
+    dump({"bias": FromPython2()}, "old.pkl", protocol=2)
+    assert main(["unpack", "old.pkl", "old.safetensors"]) == 0
+    assert safetensors.torch.load_file("old.safetensors")["bias"].tolist() == [1, 2, 3]
+    function, (_, *layout) = array.__reduce_ex__(5)
+    dump({"bias": Payload(function, text, *layout)}, "damaged.pkl")
+    assert_refused("damaged.pkl", "an array has no data")
+
+
 def test_a_legacy_file_whose_last_length_is_damaged_is_refused(assert_refused):
     save_legacy({"0.bias": torch.ones(12)}, "model.pt")
     data = bytearray(Path("model.pt").read_bytes())
